@@ -1,0 +1,59 @@
+"""Kernel methods in JAX: write a convex loss as a lambda, and get the optimum with a bound on its error."""
+
+from . import losses, penalties
+from .core.errors import ConvergenceWarning, PrecisionWarning, TooLargeError
+from .fitting import fit, objective
+from .kernels.base import Kernel
+from .kernels.parameters import constrain, parameters, unconstrain
+from .kernels.standard import (
+    RBF,
+    Brownian,
+    Constant,
+    Laplacian,
+    Linear,
+    Matern,
+    Periodic,
+    Polynomial,
+    RationalQuadratic,
+)
+from .kernels.user import Precomputed, kernel
+from .linalg.definite import check_kernel
+from .linalg.gram import distance, gram, gram_diag, gram_matvec
+from .solvers.solution import Solution, Status
+from .space.function import Function, inner
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "RBF",
+    "Brownian",
+    "Constant",
+    "ConvergenceWarning",
+    "Function",
+    "Kernel",
+    "Laplacian",
+    "Linear",
+    "Matern",
+    "Periodic",
+    "Polynomial",
+    "PrecisionWarning",
+    "Precomputed",
+    "RationalQuadratic",
+    "Solution",
+    "Status",
+    "TooLargeError",
+    "check_kernel",
+    "constrain",
+    "distance",
+    "fit",
+    "gram",
+    "gram_diag",
+    "gram_matvec",
+    "inner",
+    "kernel",
+    "losses",
+    "objective",
+    "parameters",
+    "penalties",
+    "unconstrain",
+]

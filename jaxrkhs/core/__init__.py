@@ -1,0 +1,1 @@
+"""What every layer shares: arrays, pytree modules, errors and the capture of users' functions."""

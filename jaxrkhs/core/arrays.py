@@ -1,0 +1,179 @@
+"""Users' data as checked arrays.
+
+Concrete data are handled with NumPy, because each eager JAX operation costs a compilation.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .errors import ENABLE_FLOAT64
+
+PyTree = Any
+
+
+def working_dtype() -> np.dtype:
+    """float32, or float64 where the user has enabled it in JAX."""
+    return np.dtype(jax.dtypes.canonicalize_dtype(float))
+
+
+def epsilon(like: Array) -> float:
+    return float(jnp.finfo(like.dtype).eps)
+
+
+def is_traced(*trees: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def count_rows(tree: PyTree) -> int:
+    return jax.tree.leaves(tree)[0].shape[0]
+
+
+def take_rows(tree: PyTree, index: Any) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def row_spec(tree: PyTree) -> PyTree:
+    """The shapes and dtypes of one row."""
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), tree)
+
+
+def show_shapes(tree: PyTree) -> str:
+    return str(jax.tree.map(lambda leaf: tuple(leaf.shape), tree))
+
+
+def as_numeric(value: Any, name: str) -> Any:
+    """`value` as a real NumPy array in its own precision. Traced values pass through."""
+    if is_traced(value):
+        return jnp.asarray(value)
+    if hasattr(value, "toarray"):
+        raise TypeError(f"{name} is a sparse matrix. Pass {name}.toarray().")
+    if np.ma.is_masked(value):
+        value = value.astype(float).filled(np.nan)
+    try:
+        array = np.asarray(value)
+        if array.dtype == object or jnp.issubdtype(array.dtype, jnp.bfloat16):
+            array = array.astype(float)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} is not a rectangular array of numbers ({error}). "
+            "Give every row the same length, encode text as numbers and fill missing values."
+        ) from None
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} has dtype {array.dtype}. Convert it to real numbers.")
+    return array
+
+
+def as_rows(data: Any, name: str) -> PyTree:
+    """An array, or a dict or tuple of arrays, as finite arrays with one common, nonzero length."""
+    tree = _as_fields(data, name)
+    fields = {
+        name + jax.tree_util.keystr(path): leaf for path, leaf in jax.tree_util.tree_leaves_with_path(tree)
+    }
+    if not fields:
+        raise ValueError(f"{name} is empty. Pass at least one row.")
+    for label, leaf in fields.items():
+        if leaf.ndim == 0:
+            raise ValueError(
+                f"{label} is a single number, but its first axis must count rows. Wrap it in a list."
+            )
+        if leaf.size == 0:
+            missing = "columns" if len(leaf) else "rows"
+            raise ValueError(f"{label} has no {missing} (shape {leaf.shape}). Pass at least one.")
+        require_finite(leaf, label)
+    lengths = {label: len(leaf) for label, leaf in fields.items()}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"The fields of {name} differ in length: {lengths}. Give each one entry per row.")
+    return tree
+
+
+def _as_fields(data: Any, name: str) -> PyTree:
+    if isinstance(data, Mapping):
+        return {key: _as_fields(field, f"{name}[{key!r}]") for key, field in data.items()}
+    if isinstance(data, tuple) and not all(np.isscalar(field) for field in data):
+        fields = [_as_fields(field, f"{name}[{i}]") for i, field in enumerate(data)]
+        return type(data)(*fields) if hasattr(data, "_fields") else tuple(fields)
+    if data is None:
+        raise TypeError(f"{name} is None. Pass an array with one entry per row.")
+    return as_numeric(data, name)
+
+
+def first_bad_row(bad: np.ndarray) -> int | None:
+    """The first row in which any entry of `bad` is true."""
+    return int(np.argwhere(np.atleast_1d(bad))[0, 0]) if bad.any() else None
+
+
+def require_finite(array: Any, name: str) -> None:
+    """Raise unless every entry is finite in the working precision."""
+    if is_traced(array) or array.dtype.kind != "f" or array.size == 0:
+        return
+    limit = float(np.finfo(working_dtype()).max)
+    if -limit <= float(array.min()) and float(array.max()) <= limit:
+        return
+    bad = ~(np.abs(array.astype(float)) <= limit)
+    value, row = array[bad][0], first_bad_row(bad)
+    if np.isfinite(value):
+        raise ValueError(
+            f"{name} has {value} in row {row}, which overflows {working_dtype()}. "
+            f"Rescale it, or {ENABLE_FLOAT64}."
+        )
+    raise ValueError(f"{name} has {value} in row {row}. Drop that row or fill in a finite value.")
+
+
+def to_device(array: Any, dtype: Any = None) -> Array:
+    """`array` in the working precision, or in `dtype`, sharing no memory that the user can change."""
+    dtype = dtype or working_dtype()
+    if isinstance(array, jax.Array):
+        return array if array.dtype == dtype and not jax.typeof(array).weak_type else array.astype(dtype)
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(np.array(array, dtype=dtype, order="C"))
+
+
+def as_parameter(value: Any, name: str, *, sign: str = "positive", vector: bool = False) -> Array:
+    """A checked parameter. `sign` is "positive", "nonnegative" or "finite"."""
+    array = as_numeric(value, name)
+    if array.ndim and not vector:
+        raise ValueError(f"{name} has shape {array.shape}. Pass a single number.")
+    require_sign(array, name, sign)
+    return to_device(array)
+
+
+def require_sign(array: Any, name: str, sign: str) -> None:
+    if is_traced(array):
+        return
+    given = np.asarray(array)
+    limits = np.finfo(working_dtype())
+    lowest = {"positive": float(limits.tiny), "nonnegative": 0.0, "finite": -float(limits.max)}[sign]
+    bad = ~((given.astype(float) >= lowest) & (given.astype(float) <= float(limits.max)))
+    if bad.any():
+        where = f" at index {first_bad_row(bad)}" if given.ndim else ""
+        raise ValueError(
+            f"{name} is {given[bad][0]!s}{where}. It must be a {sign} number in the range of {limits.dtype}."
+        )
+
+
+def as_count(value: Any, name: str, least: int = 1) -> int:
+    whole = isinstance(value, int | np.integer) or (isinstance(value, float) and value.is_integer())
+    if not whole or isinstance(value, bool) or value < least:
+        raise ValueError(f"{name} is {value!r}. It must be an integer, at least {least}.")
+    return int(value)
+
+
+def dot(a: Array, b: Array) -> Array:
+    """a @ b in full precision. By default recent GPUs round to TF32, which makes K indefinite."""
+    return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+
+
+def safe_sqrt(x: Array) -> Array:
+    """√max(x, 0), with derivative 0 instead of infinity at 0."""
+    at_zero = x <= 0
+    return jnp.where(at_zero, 0, jnp.sqrt(jnp.where(at_zero, 1, x)))
+
+
+def safe_divide(a: Any, b: Array) -> Array:
+    """a / b, and 0 where b is 0."""
+    return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))

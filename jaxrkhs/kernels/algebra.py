@@ -1,0 +1,151 @@
+"""Sums, products, scalings and powers of kernels. Each keeps the fast path of its parts."""
+
+import abc
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+
+from ..core.arrays import PyTree, as_count, as_parameter
+from .base import Kernel, encoded_rows, nonnegative_field
+from .standard import Constant
+from .user import as_kernel
+
+
+class Combination(Kernel):
+    """An elementwise function of other kernels' values."""
+
+    @abc.abstractmethod
+    def _combine(self, values: list[Array]) -> Array: ...
+
+    @abc.abstractmethod
+    def _rebuild(self, parts: list[Kernel]) -> Kernel: ...
+
+    def encode(self, X: Any) -> Any:
+        return tuple(encoded_rows(part, X, "X") for part in self._parts()) if self._encodes() else X
+
+    def evaluate(self, x: PyTree, z: PyTree) -> Array:
+        pairs = zip(self._each(x), self._each(z), strict=True)
+        return self._combine([part.evaluate(a, b) for (part, a), (_, b) in pairs])
+
+    def _each(self, X: PyTree) -> list[tuple[Kernel, PyTree]]:
+        """Every part with its input: its own encoding if there are any, and otherwise X."""
+        return [(part, X[i] if self._encodes() else X) for i, part in enumerate(self._parts())]
+
+    def _encodes(self) -> bool:
+        return any(part._encodes() for part in self._parts())
+
+    def _stationary(self) -> bool:
+        return all(part._stationary() for part in self._parts())
+
+    def _bind(self, point: PyTree) -> Kernel:
+        return self._rebuild([part._bind(own) for part, own in self._each(point)])
+
+    def _check(self, X: PyTree, name: str) -> None:
+        for part, own in self._each(X):
+            part._check(own, name)
+
+    def _features(self, X: PyTree, reference: PyTree) -> PyTree:
+        pairs = zip(self._each(X), self._each(reference), strict=True)
+        return [part._features(own, shared) for (part, own), (_, shared) in pairs]
+
+    def _matrix(self, A: PyTree, B: PyTree, careful: bool) -> Array:
+        return self._combine([part._matrix(A[i], B[i], careful) for i, part in enumerate(self._parts())])
+
+    def _cancels(self, A: PyTree, B: PyTree, skip: Callable[[], Array | bool]) -> Array | None:
+        answers = (part._cancels(A[i], B[i], skip) for i, part in enumerate(self._parts()))
+        flags = [flag for flag in answers if flag is not None]
+        return jnp.any(jnp.stack(flags)) if flags else None
+
+    def _width(self, features: PyTree) -> int:
+        return max(part._width(features[i]) for i, part in enumerate(self._parts()))
+
+
+class _OfMany(Combination):
+    kernels: tuple[Kernel, ...]
+
+    def __init__(self, kernels: Sequence[Kernel]) -> None:
+        nested = [k._parts() if type(k) is type(self) else (k,) for k in kernels]
+        self.kernels = tuple(k for group in nested for k in group)
+
+    def _parts(self) -> tuple[Kernel, ...]:
+        return self.kernels
+
+    def _rebuild(self, parts: list[Kernel]) -> Kernel:
+        return type(self)(parts)
+
+
+class Sum(_OfMany):
+    """k(x, z) = Σ kernels[i](x, z)."""
+
+    def _combine(self, values: list[Array]) -> Array:
+        return functools.reduce(operator.add, values)
+
+    def __repr__(self) -> str:
+        return f"({' + '.join(map(repr, self.kernels))})"
+
+
+class Product(_OfMany):
+    """k(x, z) = Π kernels[i](x, z)."""
+
+    def _combine(self, values: list[Array]) -> Array:
+        return functools.reduce(operator.mul, values)
+
+    def __repr__(self) -> str:
+        return f"({' * '.join(map(repr, self.kernels))})"
+
+
+class OfOne(Combination):
+    """A combination with a single part."""
+
+    kernel: Kernel
+
+    def _parts(self) -> tuple[Kernel, ...]:
+        return (self.kernel,)
+
+    def _rebuild(self, parts: list[Kernel]) -> Kernel:
+        return eqx.tree_at(lambda k: k.kernel, self, parts[0])
+
+
+class Scaled(OfOne):
+    """k(x, z) = scale · kernel(x, z)."""
+
+    scale: Array = nonnegative_field()
+
+    def __init__(self, kernel: Kernel, scale: Any) -> None:
+        self.kernel = kernel
+        self.scale = as_parameter(scale, "The scale c in c * kernel", sign="nonnegative")
+
+    def _combine(self, values: list[Array]) -> Array:
+        return self.scale * values[0]
+
+
+class Power(OfOne):
+    """k(x, z) = kernel(x, z)^exponent."""
+
+    exponent: int = eqx.field(static=True)
+
+    def __init__(self, kernel: Kernel, exponent: int) -> None:
+        self.kernel = kernel
+        self.exponent = as_count(exponent, "The exponent p in kernel ** p")
+
+    def _combine(self, values: list[Array]) -> Array:
+        return values[0] ** self.exponent
+
+
+def add(left: Any, right: Any) -> Kernel:
+    """The sum of two kernels, where a number stands for a constant kernel."""
+    if isinstance(left, int) and left == 0:  # The start of Python's sum().
+        return right
+    return Sum([as_kernel(k) if callable(k) else Constant(k) for k in (left, right)])
+
+
+def multiply(left: Any, right: Any) -> Kernel:
+    """The product of two kernels, or of a kernel and a number."""
+    if callable(left) and callable(right):
+        return Product([as_kernel(left), as_kernel(right)])
+    return Scaled(left, right) if callable(left) else Scaled(right, left)

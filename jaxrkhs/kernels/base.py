@@ -1,0 +1,144 @@
+"""The kernel protocol."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..core.arrays import PyTree, as_rows
+from ..core.module import Module
+
+
+def positive_field() -> Any:
+    """Declare a parameter that `unconstrain` maps to its logarithm."""
+    return eqx.field(metadata={"sign": "positive"})
+
+
+def nonnegative_field() -> Any:
+    """Declare a parameter like `positive_field`, which may also be zero."""
+    return eqx.field(metadata={"sign": "nonnegative"})
+
+
+def flatten(x: PyTree) -> Array:
+    """One point as a vector of floats; the fields of a dict come in sorted order."""
+    return jnp.concatenate([jnp.ravel(leaf).astype(float) for leaf in jax.tree.leaves(x)])
+
+
+class Kernel(Module):
+    """A symmetric, positive semidefinite function of two points.
+
+    A subclass declares its parameters as fields and defines `evaluate`. It may define `encode`.
+    The underscored methods are the internal fast path, and their defaults suit any kernel.
+    """
+
+    __array_ufunc__ = None  # So that NumPy scalars defer to __rmul__.
+
+    @abc.abstractmethod
+    def evaluate(self, x: PyTree, z: PyTree) -> Array:
+        """k(x, z) for one pair of encoded points."""
+
+    def encode(self, X: Any) -> Any:
+        """Turn a batch of inputs into arrays whose first axis counts points. Runs on the host."""
+        return X
+
+    def __call__(self, x: Any, z: Any) -> Array:
+        """k(x, z) for one pair of points."""
+        from .inputs import evaluate_pair
+
+        return evaluate_pair(self, x, z)
+
+    def __add__(self, other: Any) -> Kernel:
+        from .algebra import add
+
+        return add(self, other)
+
+    def __radd__(self, other: Any) -> Kernel:
+        from .algebra import add
+
+        return add(other, self)
+
+    def __mul__(self, other: Any) -> Kernel:
+        from .algebra import multiply
+
+        return multiply(self, other)
+
+    def __rmul__(self, other: Any) -> Kernel:
+        from .algebra import multiply
+
+        return multiply(other, self)
+
+    def __pow__(self, exponent: int) -> Kernel:
+        from .algebra import Power
+
+        return Power(self, exponent)
+
+    def on(self, columns: Any) -> Kernel:
+        """This kernel on some columns only: positions, a slice, a mask, or the keys of a dict."""
+        from .transforms import On
+
+        return On(self, columns)
+
+    def after(self, fn: Callable[[PyTree], PyTree]) -> Kernel:
+        """k(fn(x), fn(z)). If `fn` is a network, its weights become parameters."""
+        from .transforms import After
+
+        return After(self, fn)
+
+    def normalized(self) -> Kernel:
+        """k(x, z) / √(k(x, x) k(z, z)), and 0 where either of those is 0."""
+        from .transforms import Normalized
+
+        return Normalized(self)
+
+    def _parts(self) -> tuple[Kernel, ...]:
+        """The kernels that this one is built from."""
+        return ()
+
+    def _stationary(self) -> bool:
+        """Whether k depends on x − z alone."""
+        return False
+
+    def _proven(self) -> bool:
+        """Whether k is positive semidefinite by construction, so that a fit need not test it."""
+        built_in = type(self).__module__.startswith(__package__)
+        return built_in and all(part._proven() for part in self._parts())
+
+    def _encodes(self) -> bool:
+        """Whether `encode` changes the inputs."""
+        return type(self).encode is not Kernel.encode
+
+    def _bind(self, point: PyTree) -> Kernel:
+        """This kernel with users' functions frozen, for points of the given shapes."""
+        return self
+
+    def _check(self, X: PyTree, name: str) -> None:
+        """Raise if the host arrays X lie outside the kernel's domain."""
+
+    def _features(self, X: PyTree, reference: PyTree) -> PyTree:
+        """The work done once per point. Both sides of a matrix share `reference`."""
+        return X
+
+    def _matrix(self, A: PyTree, B: PyTree, careful: bool) -> Array:
+        """k on all pairs of two sets of features. Unless `careful`, formulas that can cancel are allowed."""
+        return jax.vmap(lambda x: jax.vmap(lambda z: self.evaluate(x, z))(B))(A)
+
+    def _cancels(self, A: PyTree, B: PyTree, skip: Callable[[], Array | bool]) -> Array | None:
+        """Whether a pair outside the mask `skip()` needs `careful`. None if no pair ever does."""
+        return None
+
+    def _width(self, features: PyTree) -> int:
+        """About how many numbers `_matrix` holds in memory for each entry."""
+        return sum(int(np.prod(leaf.shape[1:])) for leaf in jax.tree.leaves(features))
+
+
+def encoded_rows(kernel: Kernel, X: Any, name: str) -> PyTree:
+    """X as checked host arrays. A 1-D array becomes one column."""
+    rows = as_rows(kernel.encode(X), name)
+    return rows[:, None] if getattr(rows, "ndim", None) == 1 else rows

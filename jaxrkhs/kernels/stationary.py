@@ -1,0 +1,106 @@
+"""The bases of kernels that have a lengthscale, and the fast path for profiles of r²."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..core.arrays import PyTree, as_parameter, dot, epsilon
+from .base import Kernel, flatten, positive_field
+from .differences import sum_differences
+
+# Up to this many features, direct differences are as fast as a matrix product.
+_FEW_FEATURES = 4
+
+
+class Stationary(Kernel):
+    """A function of (x − z) / lengthscale."""
+
+    lengthscale: Array = positive_field()
+
+    def __init__(self, lengthscale: Any = 1.0) -> None:
+        self.lengthscale = as_parameter(lengthscale, "lengthscale", vector=True)
+
+    def _stationary(self) -> bool:
+        return True
+
+    def _width(self, features: PyTree) -> int:
+        return 1
+
+    def _bind(self, point: PyTree) -> Kernel:
+        d = sum(leaf.size for leaf in jax.tree.leaves(point))
+        if self.lengthscale.ndim and self.lengthscale.size not in (1, d):
+            raise ValueError(
+                f"lengthscale has shape {self.lengthscale.shape}, but each point has shape ({d},). "
+                "Pass one number, or one for each feature."
+            )
+        return self
+
+    def _scale(self) -> Array:
+        return 1 / self.lengthscale.ravel()
+
+
+class _Features(NamedTuple):
+    raw: Array
+    centred: Array  # In lengthscales.
+    norm2: Array
+
+
+class Radial(Stationary):
+    """A profile of r² = ‖(x − z) / lengthscale‖². A subclass defines `profile`."""
+
+    @abc.abstractmethod
+    def profile(self, r2: Array) -> Array:
+        """k as a function of r², elementwise."""
+
+    def evaluate(self, x: PyTree, z: PyTree) -> Array:
+        return self.profile(jnp.sum(((self._embed(x) - self._embed(z)) * self._scale()) ** 2))
+
+    def _embed(self, x: PyTree) -> Array:
+        return flatten(x)
+
+    def _steepness(self) -> float:
+        """A bound on |dk/dr²|."""
+        return float("inf")
+
+    def _features(self, X: PyTree, reference: PyTree) -> _Features:
+        raw = jax.vmap(self._embed)(X)
+        centre = jax.lax.stop_gradient(jax.vmap(self._embed)(reference).mean(0, keepdims=True))
+        centred = (raw - centre) * self._scale()[None]
+        return _Features(raw, centred, jnp.sum(centred**2, 1))
+
+    def _matrix(self, A: _Features, B: _Features, careful: bool) -> Array:
+        if careful or A.raw.shape[1] <= _FEW_FEATURES:
+            return self.profile(sum_differences(jnp.square, A.raw, B.raw, self._scale()))
+        return self.profile(_clamp(_expand(A, B)))
+
+    def _cancels(self, A: _Features, B: _Features, skip: Callable[[], Array | bool]) -> Array | None:
+        if A.raw.shape[1] <= _FEW_FEATURES:
+            return None
+        # The expansion errs by about eps · (‖x‖² + ‖z‖²). That is harmless if the points are near the
+        # centre, and also if they are far from each other, since the error is then small beside r².
+        roundings = 32.0 if epsilon(A.raw) > 1e-10 else 1024.0
+        near = roundings / self._steepness()
+
+        def has_close_pair() -> Array:
+            size = A.norm2[:, None] + B.norm2[None, :]
+            harmless = (size <= near) | (size <= roundings * _expand(A, B))
+            return ~jnp.all(harmless | skip())
+
+        return jax.lax.cond(A.norm2.max() + B.norm2.max() <= near, lambda: jnp.bool(False), has_close_pair)
+
+
+def _expand(A: _Features, B: _Features) -> Array:
+    return (A.norm2[:, None] + B.norm2[None, :]) + dot(-2 * A.centred, B.centred.T)
+
+
+@jax.custom_jvp
+def _clamp(r2: Array) -> Array:
+    """max(r², 0). It only removes rounding, so derivatives pass through."""
+    return jnp.maximum(r2, 0)
+
+
+_clamp.defjvps(lambda tangent, _, __: tangent)

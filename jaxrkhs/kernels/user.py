@@ -1,0 +1,132 @@
+"""Kernels that users supply: a function of one pair, or a finished matrix."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..core.arrays import (
+    PyTree,
+    as_numeric,
+    as_parameter,
+    first_bad_row,
+    require_finite,
+    show_shapes,
+    to_device,
+)
+from ..core.capture import UserFunction
+from ..core.module import show
+from .base import Kernel, flatten
+
+
+class UserKernel(Kernel):
+    """k(x, z) = fn(x, z, **params). Each parameter is also an attribute."""
+
+    fn: UserFunction
+    positive: dict[str, Array] = eqx.field(metadata={"sign": "positive", "inline": True})
+    free: dict[str, PyTree] = eqx.field(metadata={"inline": True})
+
+    def evaluate(self, x: PyTree, z: PyTree) -> Array:
+        value = jnp.asarray(self.fn(x, z, **self.positive, **self.free))
+        if value.size != 1 or jnp.iscomplexobj(value):
+            raise ValueError(
+                f"kernel returned {value.dtype} of shape {value.shape} for one pair of points of shape "
+                f"{show_shapes(x)}. It must return one real number; sum over the features."
+            )
+        return value.reshape(()).astype(float)
+
+    def __getattr__(self, name: str) -> Any:
+        for group in ("positive", "free"):
+            if name in (params := self.__dict__.get(group, {})):
+                return params[name]
+        raise AttributeError(f"This kernel has no parameter {name!r}.")
+
+    def __repr__(self) -> str:
+        params = (f", {name}={show(value)}" for name, value in (self.positive | self.free).items())
+        return f"kernel({self.fn!r}{''.join(params)})"
+
+    def _proven(self) -> bool:
+        return False
+
+    def _bind(self, point: PyTree) -> Kernel:
+        fn = self.fn.frozen(point, point, **self.positive, **self.free)
+        return UserKernel(fn, self.positive, self.free)
+
+
+def kernel(fn: Callable[..., Any], positive: Iterable[str] = (), **params: Any) -> Kernel:
+    """The kernel `fn(x, z, **params)`.
+
+    The `params` are learnable leaves, and those named in `positive` stay positive under `unconstrain`.
+    """
+    names = [positive] if isinstance(positive, str) else list(positive)
+    if unknown := set(names) - set(params):
+        raise ValueError(f"positive names {sorted(unknown)}, but the parameters are {sorted(params)}.")
+    if taken := [name for name in params if name == "free" or hasattr(UserKernel, name)]:
+        raise ValueError(f"The parameter name {taken[0]!r} is an attribute of every kernel. Rename it.")
+    values = {
+        name: as_parameter(value, name, sign="positive" if name in names else "finite", vector=True)
+        for name, value in params.items()
+    }
+    constrained = {name: values.pop(name) for name in set(names)}
+    return UserKernel(UserFunction.wrap(fn, "kernel"), constrained, values)
+
+
+def as_kernel(candidate: Any) -> Kernel:
+    if isinstance(candidate, Kernel):
+        return candidate
+    if isinstance(candidate, type):
+        raise TypeError(
+            f"kernel is the class {candidate.__name__}. Pass an instance: {candidate.__name__}()."
+        )
+    if not callable(candidate):
+        raise TypeError(
+            f"kernel is of type {type(candidate).__name__}. Pass a kernel such as rk.RBF(1.0), a function "
+            "k(x, z) of one pair of points, or rk.Precomputed(K) for a matrix."
+        )
+    return kernel(candidate)
+
+
+class Precomputed(Kernel):
+    """k(i, j) = K[i, j]. The inputs are row numbers, and K is not a parameter."""
+
+    K: Array = eqx.field(metadata={"fixed": True})
+
+    def __init__(self, K: Any) -> None:
+        matrix = as_numeric(K, "K")
+        if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
+            raise ValueError(
+                f"K has shape {matrix.shape}. Pass one square matrix over all the points, test points "
+                "included, and select from it by row number."
+            )
+        require_finite(matrix, "K")
+        self.K = to_device(K if isinstance(K, jax.Array) else matrix)
+
+    def evaluate(self, x: PyTree, z: PyTree) -> Array:
+        i, j = (flatten(point)[0].astype(jnp.int32) for point in (x, z))
+        # Traced row numbers cannot be checked, so those out of range give NaN instead of the nearest row.
+        return self.K.at[i, j].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
+
+    def _proven(self) -> bool:
+        return False
+
+    def _bind(self, point: PyTree) -> Kernel:
+        if sum(leaf.size for leaf in jax.tree.leaves(point)) != 1:
+            raise ValueError(
+                f"Precomputed takes one row number for each point, but the points have shape "
+                f"{show_shapes(point)}. Pass row numbers such as np.arange({len(self.K)})."
+            )
+        return self
+
+    def _check(self, X: PyTree, name: str) -> None:
+        (rows,) = jax.tree.leaves(X)
+        if rows.dtype == bool:
+            raise ValueError(f"{name} is a mask, but Precomputed takes row numbers. Use np.flatnonzero.")
+        if (row := first_bad_row((rows < 0) | (rows >= len(self.K)) | (rows % 1 != 0))) is not None:
+            raise ValueError(
+                f"{name} has {rows[row].item()} in row {row}, but Precomputed takes whole row numbers "
+                f"from 0 to {len(self.K) - 1}."
+            )

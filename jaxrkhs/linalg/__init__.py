@@ -1,0 +1,1 @@
+"""K as a matrix and as an operator. Nothing here knows of losses."""

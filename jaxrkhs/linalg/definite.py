@@ -1,0 +1,102 @@
+"""Tests that a kernel is symmetric and positive semidefinite."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..core.arrays import count_rows, first_bad_row, is_traced, take_rows
+from ..kernels.base import Kernel
+from ..kernels.inputs import Points, prepare
+from ..kernels.parameters import parameters
+from .blocks import make_grid, map_blocks
+from .lowrank import Factor
+from .operators import Operator
+
+# The eigenvalue test costs the cube of this.
+_SAMPLE = 2048
+_REMEDY = (
+    "Such a function defines no norm and no optimum. Use a built-in kernel, a sum or product of them, "
+    "or an inner product of features."
+)
+
+
+def check_kernel(kernel: Any, X: Any) -> None:
+    """Raise `ValueError` unless on X the kernel is symmetric, positive semidefinite and has finite gradients.
+
+    Of more than 2,048 points, a fixed random sample of that size is tested.
+    """
+    kernel, points = prepare(kernel, X)
+    if is_traced(kernel, points):
+        raise TypeError("check_kernel needs concrete values. Call it outside jit, vmap and grad.")
+    rows = _sample(count_rows(points.values), np.random.default_rng(0))
+    K, by_parameter, by_point = _with_gradients(kernel, take_rows(points, rows))
+    _require_valid_matrix(np.asarray(K), rows)
+    gradients = parameters(by_parameter) | {"X": np.concatenate([np.ravel(g) for g in by_point] or [[]])}
+    if broken := [name for name, value in gradients.items() if not np.isfinite(value).all()]:
+        raise ValueError(
+            f"kernel has a nan or inf gradient in {' and '.join(broken)}. The usual cause is a root or a norm "
+            "of 0 at x = z; guard it, as in jnp.where(s > 0, jnp.sqrt(jnp.where(s > 0, s, 1)), 0)."
+        )
+
+
+@jax.jit
+def _with_gradients(kernel: Kernel, points: Points) -> tuple[Array, Kernel, list[Array]]:
+    def total(kernel: Kernel, points: Points) -> tuple[Array, Array]:
+        K = map_blocks(make_grid(kernel, points, None))
+        return jnp.sum(K), K
+
+    (by_parameter, by_point), K = jax.grad(total, (0, 1), has_aux=True, allow_int=True)(kernel, points)
+    return K, by_parameter, [g for g in jax.tree.leaves(by_point.values) if g.dtype == K.dtype]
+
+
+def require_valid_operator(operator: Operator, factor: Factor, rng: np.random.Generator) -> None:
+    """Test a principal submatrix. It includes the rows that the factor has made suspect."""
+    diagonal = np.asarray(operator.diagonal)
+    rows = _sample(len(diagonal), rng)
+    if len(rows) < len(diagonal):
+        overshoot = np.asarray(factor.residual) / np.maximum(np.abs(diagonal), np.finfo(diagonal.dtype).tiny)
+        suspects = np.argsort(overshoot)[: _SAMPLE // 2]
+        rows = np.union1d(suspects, rng.permutation(np.setdiff1d(rows, suspects))[: _SAMPLE // 2])
+    _require_valid_matrix(np.asarray(_submatrix(operator, rows)), rows)
+
+
+@jax.jit
+def _submatrix(operator: Operator, rows: Array) -> Array:
+    return jax.lax.map(lambda row: operator.rows(row[None])[0, rows], rows)
+
+
+def _sample(n: int, rng: np.random.Generator) -> np.ndarray:
+    return np.sort(rng.permutation(n)[:_SAMPLE])
+
+
+def _require_valid_matrix(K: np.ndarray, rows: np.ndarray) -> None:
+    if (bad := first_bad_row(~np.isfinite(K))) is not None:
+        raise ValueError(
+            f"kernel gives nan or inf in row {rows[bad]} of X. Scale X to about unit size, "
+            "and look for a division by 0 or a root of a negative number."
+        )
+    # A matrix that was computed in float32 keeps that rounding when it is promoted.
+    eps = float(
+        np.finfo(np.float32 if np.all(np.abs(K) < 1e38) and np.all(K == K.astype("f")) else K.dtype).eps
+    )
+    K = K.astype(float)
+    scale = np.sqrt(np.abs(np.diag(K)))
+    scale[scale == 0] = scale.max() or np.sqrt(np.abs(K).max()) or 1.0
+    unit = K / np.outer(scale, scale)  # So that rows of small values count as much as the others.
+    i, j = np.unravel_index(np.argmax(np.abs(unit - unit.T)), K.shape)
+    if abs(unit[i, j] - unit[j, i]) > 1000 * eps:
+        raise ValueError(
+            f"kernel is not symmetric: on rows {rows[i]} and {rows[j]} of X it gives {K[i, j]:.6g} one way "
+            f"round and {K[j, i]:.6g} the other. {_REMEDY}"
+        )
+    try:
+        np.linalg.cholesky(unit + eps * (500 * np.sqrt(len(K)) + 2 * np.linalg.norm(unit)) * np.eye(len(K)))
+    except np.linalg.LinAlgError:
+        lowest, *_, highest = np.linalg.eigvalsh(K)[[0, -1]]
+        raise ValueError(
+            f"kernel is not positive semidefinite: the eigenvalues of its matrix on {len(K)} rows of X run "
+            f"from {lowest:.4g} to {highest:.4g}. {_REMEDY}"
+        ) from None

@@ -1,0 +1,119 @@
+"""The public functions that evaluate a kernel on many points."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..core.arrays import (
+    as_numeric,
+    count_rows,
+    epsilon,
+    is_traced,
+    require_finite,
+    safe_sqrt,
+    to_device,
+    working_dtype,
+)
+from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, TooLargeError, warn
+from ..kernels.base import Kernel
+from ..kernels.inputs import Points, prepare, prepare_like, resolve
+from .blocks import make_grid, map_blocks, product
+from .memory import available_bytes, show_bytes
+
+
+def gram(kernel: Any, X: Any, Z: Any = None) -> Array:
+    """The matrix K[i, j] = k(X[i], Z[j]), with Z = X by default.
+
+    The first axis of X and Z counts points. A matrix that cannot fit in memory raises `TooLargeError`.
+    """
+    kernel, rows, columns = _prepare(kernel, X, Z)
+    _require_room(kernel, rows, columns)
+    return _gram(kernel, rows, columns)
+
+
+def gram_diag(kernel: Any, X: Any) -> Array:
+    """The vector k(X[i], X[i])."""
+    return diagonal(*prepare(kernel, X))
+
+
+def gram_matvec(kernel: Any, X: Any, Z: Any, v: Any) -> Array:
+    """gram(kernel, X, Z) @ v without storing the matrix, for v of shape (m,) or (m, c). Z may be None."""
+    kernel, rows, columns = _prepare(kernel, X, Z)
+    return matvec(kernel, rows, columns, as_coefficients(v, "v", columns or rows))
+
+
+def distance(kernel: Any, X: Any, Z: Any = None) -> Array:
+    """The matrix ‖k(x, ·) − k(z, ·)‖ = √(k(x, x) + k(z, z) − 2 k(x, z)).
+
+    The subtraction cannot resolve distances below about √(eps · k(x, x)). If even the largest distance
+    is near that level, a `PrecisionWarning` says so.
+    """
+    kernel, rows, columns = _prepare(kernel, X, Z)
+    _require_room(kernel, rows, columns, copies=2)
+    result, unresolved = _distance(kernel, rows, columns)
+    if not is_traced(unresolved) and unresolved:
+        warn(
+            f"The distances between these points are lost in the rounding of k(x, x) in {result.dtype}. "
+            f"Centre X, shorten the lengthscale, or {ENABLE_FLOAT64}.",
+            PrecisionWarning,
+        )
+    return result
+
+
+def as_coefficients(v: Any, name: str, points: Points) -> Array:
+    """`v` as a checked array with one row for each of the points."""
+    array, m = as_numeric(v, name), count_rows(points.values)
+    if array.ndim not in (1, 2) or len(array) != m:
+        raise ValueError(f"{name} has shape {array.shape}, but {m} points need shape ({m},) or ({m}, c).")
+    require_finite(array, name)
+    return to_device(v if isinstance(v, jax.Array) else array)
+
+
+def _prepare(kernel: Any, X: Any, Z: Any) -> tuple[Kernel, Points, Points | None]:
+    if Z is None or Z is X:
+        return *prepare(kernel, X), None
+    kernel, columns = prepare(kernel, Z, "Z")
+    return kernel, prepare_like(kernel, X, columns, "X", "Z"), columns
+
+
+def _require_room(kernel: Kernel, rows: Points, columns: Points | None, copies: int = 1) -> None:
+    n, m = count_rows(rows.values), count_rows((columns or rows).values)
+    size = n * m * np.dtype(working_dtype()).itemsize
+    if size > 2**26 and copies * size > (free := available_bytes()):
+        raise TooLargeError(
+            f"A {n} × {m} matrix in {working_dtype()} takes {show_bytes(size)}, and {show_bytes(free)} of "
+            "memory is free. rk.gram_matvec multiplies by it without storing it, and so does rk.fit; "
+            "or pass X in slices."
+        )
+
+
+@jax.jit
+def _gram(kernel: Kernel, X: Points, Z: Points | None) -> Array:
+    return map_blocks(make_grid(kernel, X, Z))
+
+
+@jax.jit
+def matvec(kernel: Kernel, X: Points, Z: Points | None, v: Array) -> Array:
+    return product(make_grid(kernel, X, Z), v)
+
+
+@jax.jit
+def diagonal(kernel: Kernel, X: Points) -> Array:
+    x = resolve(kernel, X, X)
+    return jax.vmap(kernel.evaluate)(x, x)
+
+
+@jax.jit
+def _distance(kernel: Kernel, X: Points, Z: Points | None) -> tuple[Array, Array]:
+    left, right = diagonal(kernel, X), diagonal(kernel, Z or X)
+    size = left[:, None] + right[None, :]
+    squared = size - 2 * _gram(kernel, X, Z)
+    # What lies within the rounding of the sum is 0, so that equal points are at distance exactly 0.
+    squared = jnp.where(squared <= 4 * epsilon(size) * size, 0, squared)
+    x, z = resolve(kernel, X, Z or X), resolve(kernel, Z or X, Z or X)
+    differ = jax.tree.map(lambda a, b: jnp.any(a != b[:1]) | jnp.any(b != b[:1]), x, z)
+    lost = squared.max() < 1e3 * epsilon(size) * (left.max() + right.max())
+    return safe_sqrt(squared), lost & jnp.any(jnp.stack(jax.tree.leaves(differ)))

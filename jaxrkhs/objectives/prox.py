@@ -1,0 +1,172 @@
+"""Proximal points of any convex loss, found by bisection on its slope, and line searches through them."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..core.arrays import epsilon, safe_divide
+from .rowloss import RowLoss, nudge
+
+
+class Cut(NamedTuple):
+    """For each row, a line that touches ℓ_i at `point`.
+
+    For any s from `low` to `high`, and any f:  ℓ_i(f) ≥ value + s (f − point) − |s − tangent| · width.
+    """
+
+    point: Array
+    value: Array
+    slope: Array
+    tangent: Array
+    low: Array
+    high: Array
+    width: Array
+    curvature: Array  # Infinite at a kink.
+    wall: Array  # +1 where the loss's domain ends just above the point, −1 just below, else 0.
+    undefined: Array  # Whether the loss is NaN beyond that wall, rather than infinite.
+
+
+def resolve(loss: RowLoss, z: Array, slope: Array, rho: Array, slope_scale: Array) -> Cut:
+    """Solve ℓ_i′(p) + rho (p − z) = slope for p, with rho ≥ 0.
+
+    This is the prox of ℓ_i / rho at z + slope / rho, in a form that does not cancel for small rho.
+    """
+
+    def slope_at(p: Array) -> Array:
+        at = loss(p)
+        # The domain contains 0, so outside it the loss rises away from 0.
+        inside = jnp.isfinite(at.value) & jnp.isfinite(at.slope)
+        return jnp.where(inside, at.slope, jnp.where(p > 0, jnp.inf, -jnp.inf))
+
+    def halve(_: int, bracket: Array) -> Array:
+        low, high = bracket
+        middle = (low >> 1) + (high >> 1) + (low & high & 1)
+        p = _from_rank(middle, z.dtype)
+        excess = (slope_at(p) - slope) + rho * (p - z)
+        below = (excess > 0) | ((excess == 0) & (p > z))
+        return jnp.stack([jnp.where(below, low, middle), jnp.where(below, middle, high)])
+
+    # Bisecting on the ranks of floats needs no bracket, and one pass for each bit reaches the last digit
+    # at any scale. The irregular ends keep the trial points off round numbers, where kinks tend to be.
+    bits, far = z.dtype.itemsize * 8, farthest(z)
+    ends = np.array([far * 0.7310586, far * 0.0173205], z.dtype).view(f"int{bits}") * np.array(
+        [-1, 1], "int8"
+    )
+    bracket = jax.lax.fori_loop(0, bits, halve, jnp.broadcast_to(ends[:, None], (2, len(z))))
+    lo, hi = _from_rank(bracket, z.dtype)
+
+    # The bracket may end exactly on a kink, so read the slopes a little outside it.
+    points = jnp.stack([lo - nudge(lo), hi + nudge(hi)])
+    at = jax.vmap(loss)(points)
+    outside = ~(jnp.isfinite(at.value) & jnp.isfinite(at.slope))
+    pick = lambda pair: jnp.where(outside[0], pair[1], pair[0])
+    point, tangent, width = pick(points), pick(at.slope), points[1] - points[0]
+    low = jnp.where(outside[0], -jnp.inf, at.slope[0])
+    high = jnp.where(outside[1], jnp.inf, jnp.maximum(at.slope[1], low))
+
+    curvature = jnp.maximum(jnp.max(jnp.where(outside, 0, at.curvature), 0), 0)
+    rounding = 256 * epsilon(z) * (slope_scale + jnp.abs(tangent))
+    kink = ~(high - low <= 2 * curvature * width + rounding)
+    wanted = slope - rho * (lo - z)
+    blended = tangent + safe_divide(curvature, curvature + rho) * (slope - rho * (point - z) - tangent)
+    return Cut(
+        point=point,
+        value=pick(at.value),
+        slope=jnp.clip(jnp.where(kink | jnp.isinf(curvature), wanted, blended), low, high),
+        tangent=tangent,
+        low=low,
+        high=high,
+        width=width,
+        curvature=jnp.where(kink, jnp.inf, curvature),
+        wall=outside[1].astype(z.dtype) - outside[0].astype(z.dtype),
+        undefined=jnp.any(jnp.isnan(at.value) | jnp.isnan(at.slope), 0),
+    )
+
+
+def farthest(like: Array) -> float:
+    """The largest |f| that is searched."""
+    return float(jnp.finfo(like.dtype).max) ** 0.75
+
+
+def _from_rank(rank: Array, dtype: np.dtype) -> Array:
+    size = jax.lax.bitcast_convert_type(jnp.abs(rank), dtype)
+    return jnp.where(rank < 0, -size, size)
+
+
+def stiffness(cut: Cut, rho: Array) -> Array:
+    """The derivative of the cut's slope in z."""
+    return jnp.where(jnp.isinf(cut.curvature), rho, cut.curvature * safe_divide(rho, cut.curvature + rho))
+
+
+class Line(NamedTuple):
+    """The equation  Σ share_i slope_i(z + t direction) direction_i + offset + t quadratic = 0  for t."""
+
+    direction: Array
+    offset: Array
+    quadratic: Array
+    tolerance: Array
+    start: Array
+    low: Array
+    high: Array
+    reach: Array  # A sensible first move.
+
+
+def intercept_line(like: Array, reach: Array | float, enabled: Array | bool) -> Line:
+    """The shift of all rows that makes their slopes sum to zero; or no shift, if not `enabled`."""
+    number = lambda value: jnp.asarray(value).astype(like.dtype)
+    zero, inf = number(0), number(jnp.inf)
+    return Line(jnp.full_like(like, enabled), zero, zero, zero, zero, -inf, inf, number(reach))
+
+
+class _Search(NamedTuple):
+    t: Array
+    next: Array
+    low: Array
+    high: Array
+    moves: Array  # The last two.
+    count: Array
+    done: Array
+    cut: Cut
+
+
+@jax.jit
+def search(
+    loss: RowLoss, z: Array, slope: Array, rho: Array, slope_scale: Array, line: Line
+) -> tuple[Array, Cut]:
+    """Solve `line` by Newton's method inside a bracket. Returns t and the cuts there.
+
+    Every use of the prox goes through this function, so that a new loss is compiled only once.
+    """
+
+    def refine(s: _Search) -> _Search:
+        t = s.next
+        # Moving the slope is the same as moving z, and does not round a small move away.
+        cut = resolve(loss, z, slope + rho * (t * line.direction), rho, slope_scale)
+        terms = loss.share * line.direction
+        residual = jnp.sum(terms * cut.slope) + line.offset + t * line.quadratic
+        rate = jnp.sum(terms * line.direction * stiffness(cut, rho)) + line.quadratic
+        rounding = 2 * epsilon(z) * jnp.sum(jnp.abs(terms * cut.slope))
+        low, high = jnp.where(residual < 0, t, s.low), jnp.where(residual < 0, s.high, t)
+
+        limit = jnp.maximum(line.reach, 8 * jnp.abs(t))
+        move = jnp.clip(-residual / rate, -limit, limit)
+        open_ended = jnp.isinf(high - low)
+        trusted = (t + move > low) & (t + move < high) & (jnp.abs(move) < s.moves[0] / 2)
+        # Towards an open end, a move that did not shrink fast enough grows instead.
+        onward = -jnp.sign(residual) * jnp.minimum(jnp.maximum(jnp.abs(move), 2 * s.moves[1]), limit)
+        following = jnp.where(trusted, t + move, jnp.where(open_ended, t + onward, (low + high) / 2))
+        settled = ~(jnp.abs(residual) > line.tolerance + rounding)
+        settled |= jnp.abs(move) <= 2 * epsilon(z) * jnp.abs(t)
+        settled |= (following <= low) | (following >= high) | (s.count >= 50)
+        moves = jnp.stack([s.moves[1], jnp.abs(following - t)])
+        return _Search(t, following, low, high, moves, s.count + 1, settled, cut)
+
+    zero = jnp.zeros_like(z)
+    blank = Cut(*[zero] * 9, undefined=jnp.zeros(z.shape, bool))
+    moves = jnp.full(2, jnp.inf, z.dtype)
+    first = _Search(line.start, line.start, line.low, line.high, moves, jnp.int32(0), jnp.bool(False), blank)
+    last = jax.lax.while_loop(lambda s: ~s.done, refine, first)
+    return last.t, last.cut

@@ -1,0 +1,97 @@
+"""What a solver must know of a loss before it starts: its floor, its scales, and whether it has corners."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from ..core.arrays import first_bad_row, to_device
+from .prox import Cut, Line, farthest, search
+from .rowloss import RowLoss, evaluate
+
+
+class Survey(NamedTuple):
+    constant: Array  # The best constant prediction if there is an intercept, and otherwise 0.
+    start: Array  # The mean loss of that constant.
+    floor: Array  # The mean of inf ℓ_i, which may be −∞.
+    span: Array  # How far predictions typically have to move.
+    slope: Array  # A typical |ℓ_i′|.
+    sharp: Array  # Whether the slope turns within a small fraction of the span.
+    resolution: Array  # How much rounding the constant can change the mean loss.
+
+
+def survey(loss: RowLoss, intercept: bool) -> Survey:
+    """Measure the loss by asking where its slope takes a few chosen values."""
+    share = np.asarray(loss.share)
+    dtype, eps = share.dtype, float(np.finfo(share.dtype).eps)
+    zero, one, inf = (dtype.type(value) for value in (0, 1, np.inf))
+    zeros, far = np.zeros_like(share), 1e-6 * farthest(loss.share)
+
+    def mean(values: np.ndarray, rows: np.ndarray | bool = True) -> float:
+        weights = share.astype(float) * rows
+        return float(weights @ np.where(weights > 0, values, 0) / weights.sum()) if weights.any() else 0.0
+
+    def slopes(f: float) -> np.ndarray:
+        _, below, above = jax.device_get(evaluate(loss, zeros + dtype.type(f)))
+        return np.where(np.isfinite(below), np.where(np.isfinite(above), below / 2 + above / 2, below), above)
+
+    def solve(f: float, slope: np.ndarray, rho: float = 0.0, reach: float = 0.0) -> tuple[float, Cut]:
+        line = Line(zeros + (reach > 0), zero, zero, zero, zero, -inf, inf, one * reach)  # type: ignore[arg-type]
+        shift, cut = search(loss, zeros + one * f, slope, zeros + one * rho, one * typical, line)
+        return f + float(shift), jax.device_get(cut)
+
+    def measure_span(f: float, slope: np.ndarray) -> float:
+        distance = np.abs(solve(f, slope / 2)[1].point - f)
+        return mean(distance, (slope != 0) & (distance < far))
+
+    _require_finite_at_zero(loss, slopes(0))
+    constant, slope = 0.0, slopes(0)
+    typical = mean(np.abs(slope))
+    span = measure_span(0, slope)
+    if intercept and typical:
+        # A prox this stiff is the loss itself, except that it stays finite and has no jumps in slope.
+        reach = span or 1.0
+        trial = solve(0, zeros, min(typical / reach / eps, far), reach)[0]
+        values = [np.asarray(evaluate(loss, zeros + one * f).value) for f in (0, trial)]
+        if mean(values[1] - values[0].astype(float)) <= 0 and np.isfinite(slopes(trial)).all():
+            constant, slope = float(one * trial), slopes(trial)
+            typical, span = mean(np.abs(slope)) or typical, measure_span(constant, slope) or span
+
+    at = jax.device_get(evaluate(loss, zeros + one * constant))
+    cuts = [solve(constant, slope * dtype.type(fraction))[1] for fraction in (0, 0.4, 0.9, -0.6, 3)]
+    lowest = cuts[0]
+    # A loss that is still falling far out has no floor.
+    nearer = np.asarray(evaluate(loss, lowest.point * dtype.type(1e-3)).value)
+    falling = nearer - lowest.value > 1e-3 * np.abs(at.value - nearer)
+    unbounded = np.any((np.abs(lowest.point) > far) & falling) or not np.isfinite(lowest.value).all()
+    floor = -np.inf if unbounded else mean(np.fmin(lowest.value, at.value))
+
+    span, typical = max(span, 4 * eps * abs(constant)) or 1.0, typical or 1.0
+    sharp = any(
+        np.any((cut.curvature > 30 * np.maximum(typical, np.abs(slope)) / span) & _is_real(cut, far))
+        for cut in cuts
+    )
+    steepest = np.fmax(np.abs(at.below), np.abs(at.above))
+    resolution = 8 * eps * abs(constant) * mean(steepest, np.isfinite(steepest))
+    numbers = map(to_device, (constant, mean(at.value), floor, span, typical))
+    return Survey(*numbers, sharp=to_device(sharp, bool), resolution=to_device(resolution))  # type: ignore[misc]
+
+
+def _is_real(cut: Cut, far: float) -> np.ndarray:
+    """Rows whose point is a feature of the loss, not the end of the search or an overflow."""
+    return (np.abs(cut.point) < far) & ~cut.undefined & (np.abs(cut.value) < far)
+
+
+def _require_finite_at_zero(loss: RowLoss, slope: np.ndarray) -> None:
+    value = np.asarray(evaluate(loss, np.zeros_like(slope)).value)
+    if (row := first_bad_row(~np.isfinite(value))) is not None:
+        raise ValueError(
+            f"loss returned {value[row]} for {loss.describe(row, 0)}. It must be finite at f = 0; if it takes "
+            "a logarithm or a root, check the range of y, or let f be the logarithm of a positive quantity."
+        )
+    if (row := first_bad_row(~np.isfinite(slope))) is not None:
+        raise ValueError(
+            f"loss has slope {slope[row]} on both sides of {loss.describe(row, 0)}. Autodiff fails on a root "
+            "or a logarithm of 0, even in a term that vanishes; guard that term with jnp.where."
+        )

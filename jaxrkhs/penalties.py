@@ -1,0 +1,5 @@
+"""The built-in penalties. Each is a function Q(r) of the norm r = ‖f‖."""
+
+from .objectives.penalties import Ridge
+
+__all__ = ["Ridge"]

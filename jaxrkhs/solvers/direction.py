@@ -1,0 +1,106 @@
+"""The Newton direction, by preconditioned conjugate gradients.
+
+With a = −C ℓ′(z), curvatures D = C ℓ″(z) and r = α − a, the step (δ, δb) solves
+
+    δ + D (Kδ + δb) = −r,    and Σ (α + δ) = 0 if there is an intercept.
+
+Writing S = √D and δ = δ₀ + S u turns this into a symmetric system in u, with matrix I + S K S. It is
+nonsingular even when K is singular.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..core.arrays import dot, epsilon, safe_divide
+from ..linalg.lowrank import Factor, Preconditioner
+from .problem import Data
+
+_MAX_PRODUCTS = 100
+
+
+class Direction(NamedTuple):
+    delta: Array
+    K_delta: Array
+    intercept: Array
+
+
+class Accuracy(NamedTuple):
+    """The solve ends once what it forgoes, in units of the objective, meets either of the two bounds."""
+
+    relative: Array  # As a fraction of the decrease that the direction promises.
+    absolute: Array | float
+    price: Array  # The cost of a unit error in each prediction; at a kink it is of first order.
+
+
+class _State(NamedTuple):
+    delta: Array
+    K_delta: Array
+    intercept: Array
+    residual: Array
+    search: Array
+    size: Array
+    count: Array
+    done: Array
+
+
+def newton_direction(
+    data: Data,
+    factor: Factor,
+    preconditioner: Preconditioner,
+    alpha: Array,
+    a: Array,
+    D: Array,
+    accuracy: Accuracy,
+) -> Direction:
+    operator, eps = data.operator, epsilon(alpha)
+    S, r, DK = jnp.sqrt(D), alpha - a, D * operator.diagonal
+    # Rounding can make K slightly indefinite. This much damping keeps the system definite.
+    damping = 1 + eps * jnp.linalg.norm(DK)
+    # A stiff row needs only a small part of −r, so starting it there would cancel.
+    stiff = D * jnp.sum(operator.diagonal) > 1
+    delta = jnp.where(stiff, 0, -r)
+    rhs = jnp.where(stiff, -safe_divide(r, S), 0)
+
+    # The intercept is the multiplier of a constraint on Sᵀu, which projection maintains.
+    normal = jnp.where(data.intercept, S, 0)
+    pulled = preconditioner.apply(factor, normal)
+    along = lambda v: safe_divide(dot(pulled, v), dot(pulled, normal))
+    u = pulled * safe_divide(-jnp.sum(alpha + delta), dot(pulled, normal))
+    delta += S * u
+    K_delta = operator.matvec(delta)
+    residual = rhs - damping * u - S * K_delta
+    floor = (4 * eps) ** 2 * dot(residual, residual)
+
+    def iterate(s: _State) -> _State:
+        shift = along(s.residual)
+        residual, intercept = s.residual - shift * normal, s.intercept + shift
+        preconditioned = preconditioner.apply(factor, residual)
+        preconditioned -= pulled * safe_divide(dot(normal, preconditioned), dot(pulled, normal))
+        size = dot(residual, preconditioned)
+        search = preconditioned + safe_divide(size, s.size) * s.search
+        K_search = operator.matvec(S * search)
+        image = damping * search + S * K_search
+        curvature = dot(search, image)
+        usable = (curvature > 0) & (size > 0) & jnp.isfinite(size / curvature)
+        advance = lambda x, dx: jnp.where(usable, x + size / curvature * dx, x)
+        delta, K_delta = advance(s.delta, S * search), advance(s.K_delta, K_search)
+        residual = advance(residual, -image)
+
+        shift = along(residual)
+        residual, intercept = residual - shift * normal, intercept + shift
+        dz = K_delta + intercept
+        promised = -data.lam * (dot(2 * r + delta, K_delta) - 2 * intercept * jnp.sum(a) + dot(D * dz, dz))
+        forgone = data.lam * dot(residual, residual)
+        at_kinks = dot(safe_divide(accuracy.price, S), jnp.abs(residual))
+        enough = forgone <= accuracy.relative * promised
+        enough |= (forgone + at_kinks <= accuracy.absolute) & (promised > 0)
+        done = enough | ~usable | (dot(residual, residual) <= floor) | (s.count >= _MAX_PRODUCTS)
+        return _State(delta, K_delta, intercept, residual, search, size, s.count + 1, done)
+
+    zero = jnp.zeros((), alpha.dtype)
+    first = _State(delta, K_delta, zero, residual, jnp.zeros_like(r), zero, jnp.int32(1), jnp.bool(False))
+    last = jax.lax.while_loop(lambda s: ~s.done, iterate, first)
+    return Direction(last.delta, last.K_delta, last.intercept)

@@ -1,0 +1,78 @@
+"""The loop that every method shares. It owns stopping, the history and the progress bar."""
+
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+from ..core.arrays import to_device
+from ..objectives.survey import Survey
+from .gap import Iterate
+from .solution import History, Status
+
+_HISTORY = 128
+
+
+class Method(Protocol):
+    """A state has `best`, an `Iterate`, and `status`, which is MAX_STEPS while the method can go on."""
+
+    stride: int
+
+    def init(self, start: Iterate) -> Any: ...
+
+    def step(self, state: Any, target: float, count: int) -> Any:
+        """Take `count` steps, at most `stride`. A gap of `target` will end the fit."""
+
+
+class Stopping(NamedTuple):
+    """A fit has converged at `tol`, and then goes on towards a goal for as long as it makes progress."""
+
+    tol: float
+    smooth_goal: float
+    kinked_goal: float
+    max_steps: int
+
+
+class Outcome(NamedTuple):
+    best: Iterate
+    status: Status
+    steps: int
+    required: float  # The gap that counts as converged.
+    history: History
+
+
+def run(method: Method, start: Iterate, survey: Survey, stopping: Stopping, progress: bool | None) -> Outcome:
+    survey, eps = jax.device_get(survey), float(np.finfo(start.alpha.dtype).eps)
+    initial, floor = float(survey.start), float(survey.floor)
+    size = initial - floor if np.isfinite(floor) else float(survey.span) * float(survey.slope)
+    allowance = 32 * eps * size + float(survey.resolution)
+
+    state, steps, records = method.init(start), 0, []
+    shown = {"disable": None, "delay": 3} if progress is None else {"disable": not progress}
+    with tqdm(desc="fit", unit=" steps", leave=bool(progress), **shown) as bar:
+        while True:
+            best = state.best
+            objective, gap, noise = float(best.objective), float(best.gap), float(best.noise)
+            records.append((steps, objective, gap))
+            scale = max(objective - floor if np.isfinite(floor) else initial - objective, 0)
+            required = stopping.tol * scale + allowance
+            goal = stopping.kinked_goal if best.kinked else stopping.smooth_goal
+            target = required if goal >= stopping.tol else goal * scale + float(survey.resolution)
+            converged = gap <= required < np.inf
+            finished = converged and gap <= max(target, 2 * (noise + float(best.rounding)))
+            if finished or steps >= stopping.max_steps or int(state.status) != Status.MAX_STEPS:
+                break
+            count = min(method.stride, stopping.max_steps - steps)
+            state, steps = method.step(state, min(max(target, noise), 1e30), count), steps + count
+            bar.set_postfix_str(f"gap {gap:.1e}, aiming at {target:.1e}", refresh=False)
+            bar.update(count)
+    status = Status.CONVERGED if converged else Status(int(state.status))
+    return Outcome(best, status, steps, required, _history(records))
+
+
+def _history(records: list[tuple[int, float, float]]) -> History:
+    table = np.full((_HISTORY, 3), [-1, np.nan, np.nan])
+    kept = np.linspace(0, len(records) - 1, min(len(records), _HISTORY)).round().astype(int)
+    table[: len(kept)] = np.array(records)[kept]
+    return History(to_device(table[:, 0], np.int32), to_device(table[:, 1]), to_device(table[:, 2]))

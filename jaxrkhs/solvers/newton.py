@@ -1,0 +1,180 @@
+"""The default method: primal-dual Newton steps on an augmented Lagrangian.
+
+The prox rounds each kink off over a zone whose width is the jump in slope divided by rho, centred by a
+multiplier. Newton's method with a line search minimises the rounded problem. When it has nearly done so,
+the multipliers move to the new slopes and rho grows. The multipliers converge for a finite rho, so the
+result solves the original problem. A loss without corners starts at a huge rho: plain Newton's method.
+
+Outside its zone a row has no curvature, and a step built on that alone would be cut short by the first
+kink that it meets. So each row's curvature is at least the secant to the point where the loss has the
+slope that the previous step asked for. This keeps steps near full length, as in an interior-point method.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..core.arrays import dot, epsilon, safe_divide
+from ..linalg.lowrank import Factor, Preconditioner, precondition
+from ..objectives.prox import Cut, Line, intercept_line, search, stiffness
+from .direction import Accuracy, Direction, newton_direction
+from .gap import Iterate, better, certify
+from .problem import Data, Problem
+from .solution import Status
+
+
+MAX_STEPS = 200
+
+
+class _Smoothing(NamedTuple):
+    multiplier: Array
+    rho: Array  # The same in every row.
+    margin: Array  # Moves the ends of the loss's domain inwards, so that iterates come to lie within it.
+
+
+class State(NamedTuple):
+    best: Iterate
+    status: Array
+    current: Iterate
+    smoothing: _Smoothing
+    wanted: Array  # The slopes that the last direction asked for.
+    forcing: Array  # The relative accuracy of the next direction.
+    preconditioner: Preconditioner
+    idle: Array  # Steps since the gap last fell by a good fraction.
+
+
+class _Start(NamedTuple):
+    """The arguments of a step's first three searches."""
+
+    z: Array
+    balancing: Line
+    still: Line
+    slack_rho: Array
+    zero_rho: Array
+
+
+class _Plan(NamedTuple):
+    preconditioner: Preconditioner
+    direction: Direction
+    z: Array
+    line: Line
+    descent: Array
+
+
+class Newton:
+    """A step alternates compiled pieces that know the loss with pieces that know K.
+
+    The second kind is the slow one to compile, and it is shared by all losses.
+    """
+
+    stride = 1
+
+    def __init__(self, problem: Problem, factor: Factor) -> None:
+        self.problem, self.factor = problem, factor
+
+    def init(self, start: Iterate) -> State:
+        return _init(self.problem.data, self.factor, start)
+
+    def step(self, state: State, target: float, count: int = 1) -> State:
+        loss, data = self.problem
+        (multiplier, rho, _), scale = state.smoothing, data.survey.slope
+        start = _start(data, state)
+        shift, cut = search(loss, start.z, multiplier, rho, scale, start.balancing)
+        # The first search clips the wanted slopes to those that the loss has; the second finds them.
+        _, clipped = search(loss, start.z, state.wanted, start.slack_rho, scale, start.still)
+        _, aim = search(loss, start.z, clipped.slope, start.zero_rho, scale, start.still)
+        plan = _plan(data, self.factor, state, start.z, shift, cut, aim, target)
+        length, reached = search(loss, plan.z, multiplier, rho, scale, plan.line)
+        current = certify(self.problem, *_move(state.current, shift, plan.direction, length))
+        return _adapt(data, state, plan, length, cut, reached, current)
+
+
+@jax.jit
+def _init(data: Data, factor: Factor, start: Iterate) -> State:
+    survey, zeros, slopes = data.survey, jnp.zeros_like(start.alpha), data.slopes(start.alpha)
+    # A warm start has its rows nearly sorted among the pieces of the loss, so its zones can be narrow.
+    closeness = jnp.nan_to_num((start.objective - survey.floor) / start.gap, nan=1, posinf=1)
+    rho = survey.slope / survey.span * jnp.where(survey.sharp, jnp.clip(closeness, 2, 100), 1e6)
+    unbuilt = Preconditioner(zeros - 1, zeros, jnp.zeros((len(factor.F),) * 2, zeros.dtype))
+    smoothing, forcing = _Smoothing(slopes, rho + zeros, zeros), jnp.asarray(1e-2, rho.dtype)
+    return State(start, jnp.int32(Status.MAX_STEPS), start, smoothing, slopes, forcing, unbuilt, jnp.int32(0))
+
+
+@jax.jit
+def _start(data: Data, state: State) -> _Start:
+    z = state.current.Ka + state.current.intercept + state.smoothing.margin
+    span, zeros = data.survey.span, jnp.zeros_like(z)
+    lines = intercept_line(z, span, data.intercept), intercept_line(z, span, False)
+    return _Start(z, *lines, zeros + 1e-3 * data.survey.slope / span, zeros)
+
+
+@jax.jit
+def _plan(
+    data: Data, factor: Factor, state: State, z: Array, shift: Array, cut: Cut, aim: Cut, target: float
+) -> _Plan:
+    alpha, rho, old = state.current.alpha, state.smoothing.rho, state.preconditioner
+    rise = cut.slope - aim.slope
+    secant = jnp.clip(safe_divide(rise, cut.point - aim.point + rise / rho), 0, rho)
+    D = data.C * jnp.maximum(stiffness(cut, rho), jnp.where(data.survey.sharp, secant, 0))
+    S = jnp.sqrt(D)
+    preconditioner = jax.lax.cond(
+        jnp.all(jnp.abs(S - old.S) <= 0.1 * S),
+        lambda: old,
+        lambda: precondition(factor, data.operator.diagonal, S),
+    )
+    price = jnp.where(jnp.isinf(cut.curvature), data.share * data.survey.slope, 0)
+    accuracy = Accuracy(state.forcing, 0.1 * target, price)
+    direction = newton_direction(data, factor, preconditioner, alpha, -data.C * cut.slope, D, accuracy)
+
+    dz = direction.K_delta + direction.intercept
+    offset = 2 * data.lam * dot(alpha, direction.K_delta)
+    quadratic = 2 * data.lam * jnp.maximum(dot(direction.delta, direction.K_delta), 0)
+    terms = data.share * cut.slope * dz
+    descent = -(jnp.sum(terms) + offset)
+    # Where the objective is flat to rounding, take the full step: it still aligns α with the slopes.
+    tolerance = jnp.where(descent > 4 * epsilon(dz) * jnp.sum(jnp.abs(terms)), 0.03 * descent, jnp.inf)
+    one = jnp.ones_like(offset)
+    line = Line(dz, offset, quadratic, tolerance, start=one, low=0 * one, high=16 * one, reach=one)
+    return _Plan(preconditioner, direction, z + shift, line, descent)
+
+
+@jax.jit
+def _move(current: Iterate, shift: Array, direction: Direction, length: Array) -> tuple[Array, Array]:
+    alpha = current.alpha + length * direction.delta
+    intercept = current.intercept + (shift + length * direction.intercept)
+    finite = jnp.all(jnp.isfinite(alpha)) & jnp.isfinite(intercept)
+    return jnp.where(finite, alpha, current.alpha), jnp.where(finite, intercept, current.intercept)
+
+
+@jax.jit
+def _adapt(
+    data: Data, state: State, plan: _Plan, length: Array, before: Cut, after: Cut, current: Iterate
+) -> State:
+    survey, share, eps = data.survey, data.share, epsilon(length)
+    multiplier, rho, margin = state.smoothing
+    best = better(state.best, current)
+
+    gained = length * plan.descent / 2
+    noise = current.noise + eps * jnp.sum(share * jnp.abs(after.slope * plan.z))
+    outer_progress = jnp.sum(share * (after.slope - multiplier) ** 2 / rho)
+    solved = (plan.descent <= outer_progress) | ~(gained > 0.01 * noise)
+    # Beyond this limit the zones would be only a few roundings wide.
+    grown = jnp.maximum(rho, jnp.minimum(10 * rho, survey.slope / survey.span / eps**0.75))
+    pressure = jnp.sum(share * jnp.abs(after.wall * (after.slope - after.tangent)))
+    inward = after.wall * jnp.minimum(safe_divide(0.1 * best.gap, pressure), 1e-2 * survey.span)
+    moved = _Smoothing(after.slope, grown, jnp.where(after.wall != 0, inward, margin / 2))
+    smoothing = jax.tree.map(lambda new, old: jnp.where(solved, new, old), moved, state.smoothing)
+
+    # The better the quadratic model predicted the slopes, the more it pays to solve it accurately.
+    change = after.slope - before.slope
+    surprise = change - length * stiffness(before, rho) * plan.line.direction
+    misfit = jnp.nan_to_num(jnp.sum(share * jnp.abs(surprise)) / jnp.sum(share * jnp.abs(change)), nan=1)
+    forcing = jnp.where(survey.sharp, 1e-2, jnp.clip(misfit**2 / 10, 1e-8, 1e-2))
+
+    idle = jnp.where(best.gap < 0.8 * state.best.gap, 0, state.idle + 1)
+    stalled = (idle >= 40) | ((idle >= 6) & ~(gained > 10 * noise))
+    status = jnp.where(stalled, Status.PRECISION, Status.MAX_STEPS).astype(jnp.int32)
+    wanted = data.slopes(state.current.alpha + plan.direction.delta)
+    return State(best, status, current, smoothing, wanted, forcing, plan.preconditioner, idle)

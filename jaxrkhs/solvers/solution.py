@@ -1,0 +1,83 @@
+"""The result of a fit."""
+
+import enum
+from typing import Any, NamedTuple
+
+import equinox as eqx
+from jax import Array
+
+from ..core.arrays import is_traced
+from ..core.module import Module, show
+from ..kernels.base import Kernel
+from ..objectives.penalties import Ridge
+from ..space.function import Function
+
+
+class Status(enum.IntEnum):
+    """Why a fit ended."""
+
+    CONVERGED = 0
+    MAX_STEPS = 1
+    PRECISION = 2
+    STUCK = 3
+    DIVERGED = 4
+
+    @property
+    def message(self) -> str:
+        return {
+            Status.CONVERGED: "The gap is within tol.",
+            Status.MAX_STEPS: "The fit reached max_steps before the gap was within tol.",
+            Status.PRECISION: "Rounding error keeps the gap above tol.",
+            Status.STUCK: "The optimiser stopped moving before the gap was within tol.",
+            Status.DIVERGED: "The optimiser's iterates became nan or inf.",
+        }[self]
+
+
+class History(NamedTuple):
+    """The best objective and its gap after `step` steps.
+
+    The arrays have a fixed length. Unused entries are −1 in `step`, and NaN in the other two.
+    """
+
+    step: Array
+    objective: Array
+    gap: Array
+
+
+class Solution(Module):
+    """A fitted function and a bound on its error. `solution(X)` predicts function(X) + intercept."""
+
+    function: Function
+    intercept: Array
+    penalty: Ridge
+    norm: Array
+    objective: Array
+    gap: Array
+    converged: Array
+    steps: Array
+    history: History
+    _status: Array = eqx.field(repr=False)
+
+    def __call__(self, X: Any) -> Array:
+        return self.function(X) + self.intercept
+
+    @property
+    def alpha(self) -> Array:
+        return self.function.alpha
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.function.kernel
+
+    @property
+    def lam(self) -> Array:
+        return self.penalty.lam
+
+    @property
+    def status(self) -> Any:
+        """A `Status`; under a JAX transformation, the integer that stands for it."""
+        return self._status if is_traced(self._status) or self._status.ndim else Status(int(self._status))
+
+    def __repr__(self) -> str:
+        names = ("kernel", "lam", "intercept", "norm", "objective", "gap", "converged", "steps")
+        return f"Solution({', '.join(f'{name}={show(getattr(self, name))}' for name in names)})"

@@ -1,0 +1,1 @@
+"""Elements of the reproducing kernel Hilbert space. Nothing here knows of solvers."""
