@@ -168,6 +168,18 @@ def dot(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
 
 
+def sums(*vectors: Array) -> Array:
+    """The sum of each vector. One reduction compiles several times faster than one for each."""
+    return jnp.sum(jnp.stack(vectors), 1)
+
+
+def norm(v: Array) -> Array:
+    """‖v‖, without the overflow or underflow of its square."""
+    largest = jnp.max(jnp.abs(v))
+    unit = safe_divide(v, largest)
+    return largest * jnp.sqrt(dot(unit, unit))
+
+
 def safe_sqrt(x: Array) -> Array:
     """√max(x, 0), with derivative 0 instead of infinity at 0."""
     at_zero = x <= 0

@@ -11,7 +11,7 @@ from ..core.arrays import count_rows, first_bad_row, is_traced, take_rows
 from ..kernels.base import Kernel
 from ..kernels.inputs import Points, prepare
 from ..kernels.parameters import parameters
-from .blocks import make_grid, map_blocks
+from .gram import matrix
 from .lowrank import Factor
 from .operators import Operator
 
@@ -31,9 +31,8 @@ def check_kernel(kernel: Any, X: Any) -> None:
     kernel, points = prepare(kernel, X)
     if is_traced(kernel, points):
         raise TypeError("check_kernel needs concrete values. Call it outside jit, vmap and grad.")
-    rows = _sample(count_rows(points.values), np.random.default_rng(0))
-    K, by_parameter, by_point = _with_gradients(kernel, take_rows(points, rows))
-    _require_valid_matrix(np.asarray(K), rows)
+    rows = require_valid_kernel(kernel, points)
+    by_parameter, by_point = _gradients(kernel, take_rows(points, rows))
     gradients = parameters(by_parameter) | {"X": np.concatenate([np.ravel(g) for g in by_point] or [[]])}
     if broken := [name for name, value in gradients.items() if not np.isfinite(value).all()]:
         raise ValueError(
@@ -43,13 +42,17 @@ def check_kernel(kernel: Any, X: Any) -> None:
 
 
 @jax.jit
-def _with_gradients(kernel: Kernel, points: Points) -> tuple[Array, Kernel, list[Array]]:
-    def total(kernel: Kernel, points: Points) -> tuple[Array, Array]:
-        K = map_blocks(make_grid(kernel, points, None))
-        return jnp.sum(K), K
+def _gradients(kernel: Kernel, points: Points) -> tuple[Kernel, list[Array]]:
+    total = lambda kernel, points: jnp.sum(matrix(kernel, points, None))
+    by_parameter, by_point = jax.grad(total, (0, 1), allow_int=True)(kernel, points)
+    return by_parameter, [g for g in jax.tree.leaves(by_point.values) if g.dtype != jax.dtypes.float0]
 
-    (by_parameter, by_point), K = jax.grad(total, (0, 1), has_aux=True, allow_int=True)(kernel, points)
-    return K, by_parameter, [g for g in jax.tree.leaves(by_point.values) if g.dtype == K.dtype]
+
+def require_valid_kernel(kernel: Kernel, points: Points) -> np.ndarray:
+    """Test the kernel on a sample of the points, and return their row numbers."""
+    rows = _sample(count_rows(points.values), np.random.default_rng(0))
+    _require_valid_matrix(np.asarray(matrix(kernel, take_rows(points, rows), None)), rows)
+    return rows
 
 
 def require_valid_operator(operator: Operator, factor: Factor, rng: np.random.Generator) -> None:

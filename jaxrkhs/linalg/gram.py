@@ -31,7 +31,7 @@ def gram(kernel: Any, X: Any, Z: Any = None) -> Array:
     """
     kernel, rows, columns = _prepare(kernel, X, Z)
     _require_room(kernel, rows, columns)
-    return _gram(kernel, rows, columns)
+    return matrix(kernel, rows, columns)
 
 
 def gram_diag(kernel: Any, X: Any) -> Array:
@@ -91,7 +91,7 @@ def _require_room(kernel: Kernel, rows: Points, columns: Points | None, copies: 
 
 
 @jax.jit
-def _gram(kernel: Kernel, X: Points, Z: Points | None) -> Array:
+def matrix(kernel: Kernel, X: Points, Z: Points | None) -> Array:
     return map_blocks(make_grid(kernel, X, Z))
 
 
@@ -110,7 +110,7 @@ def diagonal(kernel: Kernel, X: Points) -> Array:
 def _distance(kernel: Kernel, X: Points, Z: Points | None) -> tuple[Array, Array]:
     left, right = diagonal(kernel, X), diagonal(kernel, Z or X)
     size = left[:, None] + right[None, :]
-    squared = size - 2 * _gram(kernel, X, Z)
+    squared = size - 2 * matrix(kernel, X, Z)
     # What lies within the rounding of the sum is 0, so that equal points are at distance exactly 0.
     squared = jnp.where(squared <= 4 * epsilon(size) * size, 0, squared)
     x, z = resolve(kernel, X, Z or X), resolve(kernel, Z or X, Z or X)

@@ -1,5 +1,6 @@
 """Randomly pivoted Cholesky: K ≈ FᵀF from a few of its rows, with no jitter."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -19,7 +20,7 @@ class Factor(NamedTuple):
     residual: Array  # The diagonal of R.
 
 
-@jax.jit(static_argnames="rank")
+@partial(jax.jit, static_argnames="rank")
 def factorise(operator: Operator, noise: Array, rank: int) -> Factor:
     """A factor of at most the given rank. `noise` holds n standard exponential variates."""
     diagonal = operator.diagonal
@@ -86,7 +87,7 @@ class Preconditioner(NamedTuple):
 
 def precondition(factor: Factor, K_diagonal: Array, S: Array) -> Preconditioner:
     # The last term bounds the condition number, so that the identity's subtraction keeps some digits.
-    diagonal = 1 + S**2 * jnp.maximum(factor.residual, 0) + 4 * epsilon(S) * jnp.sum(S**2 * K_diagonal)
+    diagonal = 1 + S**2 * jnp.maximum(factor.residual, 0) + 4 * epsilon(S) * dot(S**2, K_diagonal)
     scaled = factor.F * (S / jnp.sqrt(diagonal))[None, :]
     identity = jnp.eye(len(scaled), dtype=S.dtype)
     lower = jax.lax.linalg.cholesky(identity + dot(scaled, scaled.T), symmetrize_input=False)

@@ -1,13 +1,14 @@
 """K on the training points as an operator, either stored or recomputed at each use."""
 
 import abc
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import dot, first_bad_row
+from ..core.arrays import dot, epsilon, first_bad_row
 from ..core.errors import ENABLE_FLOAT64
 from ..core.module import Module
 from ..kernels.base import Kernel
@@ -19,6 +20,11 @@ class Operator(Module):
     """A symmetric n × n matrix."""
 
     diagonal: Array
+    row_size: Array  # The root mean square of each row.
+
+    @property
+    def trace(self) -> Array:
+        return dot(self.diagonal, jnp.ones_like(self.diagonal))
 
     @abc.abstractmethod
     def matvec(self, v: Array) -> Array:
@@ -27,6 +33,11 @@ class Operator(Module):
     @abc.abstractmethod
     def rows(self, index: Array) -> Array:
         """K[index]. Each length of `index` compiles anew, so callers keep to a few."""
+
+    def rounding(self, v: Array) -> Array:
+        """The likely error in each entry of K v, from rounding in K and in the sum."""
+        largest = jnp.maximum(self.row_size * jnp.sqrt(dot(v, v)), self.diagonal * jnp.abs(v))
+        return 2 * epsilon(v) * largest
 
 
 class Stored(Operator):
@@ -51,21 +62,22 @@ class Streamed(Operator):
 
 def make_operator(kernel: Kernel, X: Points, store: bool) -> Operator:
     """K on the points X. Raises if it has an entry that is not finite, or too large to compute with."""
-    operator, probe = _build(kernel, X, store)
-    diagonal = np.asarray(operator.diagonal)
-    for values in (diagonal, np.asarray(probe)):
-        if (row := first_bad_row(~(np.abs(values) < float(np.finfo(values.dtype).max) ** 0.75))) is not None:
-            raise ValueError(
-                f"The kernel's values reach {values[row]!s} in row {row} of X, which {values.dtype} cannot "
-                f"compute with. Scale X to about unit size, or {ENABLE_FLOAT64}; in a kernel of your own, "
-                "look for a division by 0 or a root of a negative number."
-            )
+    operator = _build(kernel, X, store)
+    if (row := first_bad_row(~np.isfinite(operator.row_size))) is not None:
+        raise ValueError(
+            f"The kernel's values in row {row} of X are nan, or too large for {operator.diagonal.dtype} "
+            f"(k(x, x) = {np.asarray(operator.diagonal)[row]!s}). Scale X to about unit size, or "
+            f"{ENABLE_FLOAT64}; in a kernel of your own, look for a division by 0 or a root of a negative number."
+        )
     return operator
 
 
-@jax.jit(static_argnames="store")
-def _build(kernel: Kernel, X: Points, store: bool) -> tuple[Operator, Array]:
+@partial(jax.jit, static_argnames="store")
+def _build(kernel: Kernel, X: Points, store: bool) -> Operator:
     grid = make_grid(kernel, X, None)
     assert grid.diagonal is not None
-    operator = Stored(grid.diagonal, map_blocks(grid)) if store else Streamed(grid.diagonal, grid)
-    return operator, operator.matvec(jnp.full_like(grid.diagonal, 1 / len(grid.diagonal)))
+    row_size = lambda K: jnp.sqrt(jnp.einsum("ij,ij->i", K, K, precision="highest") / K.shape[1])
+    if store:
+        K = map_blocks(grid)
+        return Stored(grid.diagonal, row_size(K), K)
+    return Streamed(grid.diagonal, map_blocks(grid, row_size), grid)

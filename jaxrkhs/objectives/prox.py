@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import epsilon, safe_divide
+from ..core.arrays import epsilon, safe_divide, sums
 from .rowloss import RowLoss, nudge
 
 
@@ -145,10 +145,10 @@ def search(
         t = s.next
         # Moving the slope is the same as moving z, and does not round a small move away.
         cut = resolve(loss, z, slope + rho * (t * line.direction), rho, slope_scale)
-        terms = loss.share * line.direction
-        residual = jnp.sum(terms * cut.slope) + line.offset + t * line.quadratic
-        rate = jnp.sum(terms * line.direction * stiffness(cut, rho)) + line.quadratic
-        rounding = 2 * epsilon(z) * jnp.sum(jnp.abs(terms * cut.slope))
+        pulls = loss.share * line.direction * cut.slope
+        pull, size, rate = sums(pulls, jnp.abs(pulls), loss.share * line.direction**2 * stiffness(cut, rho))
+        residual, rate = pull + line.offset + t * line.quadratic, rate + line.quadratic
+        rounding = 2 * epsilon(z) * size
         low, high = jnp.where(residual < 0, t, s.low), jnp.where(residual < 0, s.high, t)
 
         limit = jnp.maximum(line.reach, 8 * jnp.abs(t))

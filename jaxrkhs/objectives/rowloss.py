@@ -198,15 +198,17 @@ class Sides(NamedTuple):
 
 
 @jax.jit
-def evaluate(loss: RowLoss, f: Array) -> Sides:
-    at = jax.vmap(loss)(jnp.stack([f, f - nudge(f), f + nudge(f)]))
+def evaluate(loss: RowLoss, f: Array, radius: Array) -> Sides:
+    """The slopes are taken at least `radius` away from f."""
+    radius = radius + nudge(f)
+    at = jax.vmap(loss)(jnp.stack([f, f - radius, f + radius]))
     return Sides(at.value[0], at.slope[1], at.slope[2])
 
 
 def mean_loss(loss: RowLoss, f: Array) -> Array:
-    """The weighted mean of ℓ_i(f_i), with a derivative in f that is right at kinks too."""
+    """The weighted mean of ℓ_i(f_i). Its derivatives are taken just beside f, and so hold at kinks too."""
     fixed, frozen = jax.lax.stop_gradient((f, loss))
-    at = evaluate(frozen, fixed)
-    slope = jnp.where(jnp.isfinite(at.below), (at.below + at.above) / 2, at.above)
-    value = loss(fixed).value + jnp.where(jnp.isfinite(at.above), slope, at.below) * (f - fixed)
-    return jnp.sum(loss.share * value)
+    step = nudge(fixed)
+    beside = loss(f + jnp.where(jnp.isfinite(frozen(fixed + step).value), step, -step)).value
+    change = jnp.where(jnp.isfinite(beside), beside - jax.lax.stop_gradient(beside), 0)
+    return jnp.sum(loss.share * (frozen(fixed).value + change))

@@ -17,7 +17,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from ..core.arrays import dot
+from ..core.arrays import dot, to_device
 from ..core.capture import Captured, capture
 from ..linalg.lowrank import Factor
 from ..objectives.rowloss import mean_loss
@@ -34,8 +34,8 @@ class _Path(NamedTuple):
     average: Array
     best: Array
     best_value: Array
-    count: Array
     damping: Array
+    count: Array
 
 
 class State(NamedTuple):
@@ -57,20 +57,14 @@ class Descent:
 
     def init(self, start: Iterate) -> State:
         coordinates = make_coordinates(self.problem.data, self.factor, start)
-        theta = jax.device_put(np.zeros(len(start.alpha) + 1, start.alpha.dtype))
+        dtype = start.alpha.dtype
+        theta = to_device(np.zeros(len(start.alpha) + 1))
         path = _Path(
-            theta,
-            self.optimiser.init(theta),
-            theta,
-            theta,
-            theta.dtype.type(np.inf),
-            np.int32(0),
-            theta.dtype.type(1),
+            theta, self.optimiser.init(theta), theta, theta, *np.array([np.inf, 1], dtype), np.int32(0)
         )
+        path = jax.tree.map(lambda leaf: to_device(leaf, jnp.result_type(leaf)), path)
         # Captured, so that an equal optimiser compiles once and a changed schedule is never stale.
-        advance = capture(
-            self._advance, self.problem, coordinates, jax.tree.map(jnp.asarray, path), np.int32(0)
-        )
+        advance = capture(self._advance, self.problem, coordinates, path, np.int32(0))
         return State(start, Status.MAX_STEPS, path, coordinates, advance, self.witness.init(start), 0)
 
     def step(self, state: State, target: float, count: int) -> State:

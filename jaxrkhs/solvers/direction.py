@@ -55,52 +55,55 @@ def newton_direction(
     D: Array,
     accuracy: Accuracy,
 ) -> Direction:
-    operator, eps = data.operator, epsilon(alpha)
+    operator = data.operator
     S, r, DK = jnp.sqrt(D), alpha - a, D * operator.diagonal
     # Rounding can make K slightly indefinite. This much damping keeps the system definite.
-    damping = 1 + eps * jnp.linalg.norm(DK)
+    damping = 1 + epsilon(D) * jnp.sqrt(dot(DK, DK))
     # A stiff row needs only a small part of −r, so starting it there would cancel.
-    stiff = D * jnp.sum(operator.diagonal) > 1
-    delta = jnp.where(stiff, 0, -r)
-    rhs = jnp.where(stiff, -safe_divide(r, S), 0)
+    stiff = D * operator.trace > 1
 
     # The intercept is the multiplier of a constraint on Sᵀu, which projection maintains.
     normal = jnp.where(data.intercept, S, 0)
     pulled = preconditioner.apply(factor, normal)
-    along = lambda v: safe_divide(dot(pulled, v), dot(pulled, normal))
-    u = pulled * safe_divide(-jnp.sum(alpha + delta), dot(pulled, normal))
-    delta += S * u
+    pulled = safe_divide(pulled, dot(pulled, normal))
+    u = -pulled * dot(jnp.where(stiff, alpha, a), jnp.ones_like(a))
+    delta = jnp.where(stiff, 0, -r) + S * u
     K_delta = operator.matvec(delta)
-    residual = rhs - damping * u - S * K_delta
-    floor = (4 * eps) ** 2 * dot(residual, residual)
+    residual = jnp.where(stiff, -safe_divide(r, S), 0) - damping * u - S * K_delta
+    intercept = dot(pulled, residual)
+    residual -= intercept * normal
+    floor = (4 * epsilon(D)) ** 2 * dot(residual, residual)
 
     def iterate(s: _State) -> _State:
-        shift = along(s.residual)
-        residual, intercept = s.residual - shift * normal, s.intercept + shift
-        preconditioned = preconditioner.apply(factor, residual)
-        preconditioned -= pulled * safe_divide(dot(normal, preconditioned), dot(pulled, normal))
-        size = dot(residual, preconditioned)
+        preconditioned = preconditioner.apply(factor, s.residual)
+        preconditioned -= pulled * dot(normal, preconditioned)
+        size = dot(s.residual, preconditioned)
         search = preconditioned + safe_divide(size, s.size) * s.search
         K_search = operator.matvec(S * search)
         image = damping * search + S * K_search
-        curvature = dot(search, image)
-        usable = (curvature > 0) & (size > 0) & jnp.isfinite(size / curvature)
-        advance = lambda x, dx: jnp.where(usable, x + size / curvature * dx, x)
+        length = size / dot(search, image)
+        usable = (size > 0) & (length > 0) & jnp.isfinite(length)
+        advance = lambda x, dx: jnp.where(usable, x + length * dx, x)
         delta, K_delta = advance(s.delta, S * search), advance(s.K_delta, K_search)
-        residual = advance(residual, -image)
+        residual = advance(s.residual, -image)
+        shift = dot(pulled, residual)
+        residual, intercept = residual - shift * normal, s.intercept + shift
 
-        shift = along(residual)
-        residual, intercept = residual - shift * normal, intercept + shift
         dz = K_delta + intercept
-        promised = -data.lam * (dot(2 * r + delta, K_delta) - 2 * intercept * jnp.sum(a) + dot(D * dz, dz))
-        forgone = data.lam * dot(residual, residual)
-        at_kinks = dot(safe_divide(accuracy.price, S), jnp.abs(residual))
-        enough = forgone <= accuracy.relative * promised
-        enough |= (forgone + at_kinks <= accuracy.absolute) & (promised > 0)
-        done = enough | ~usable | (dot(residual, residual) <= floor) | (s.count >= _MAX_PRODUCTS)
+        terms = [
+            2 * intercept * a - (2 * r + delta) * K_delta - D * dz**2,
+            residual**2,
+            safe_divide(accuracy.price, S) * jnp.abs(residual),
+        ]
+        promised, forgone, at_kinks = dot(jnp.stack(terms), jnp.ones_like(dz))
+        enough = forgone <= jnp.maximum(accuracy.relative * promised, floor)
+        enough |= (data.lam * forgone + at_kinks <= accuracy.absolute) & (promised > 0)
+        done = enough | ~usable | (s.count >= _MAX_PRODUCTS)
         return _State(delta, K_delta, intercept, residual, search, size, s.count + 1, done)
 
-    zero = jnp.zeros((), alpha.dtype)
-    first = _State(delta, K_delta, zero, residual, jnp.zeros_like(r), zero, jnp.int32(1), jnp.bool(False))
+    zero = jnp.zeros_like(intercept)
+    first = _State(
+        delta, K_delta, intercept, residual, jnp.zeros_like(r), zero, jnp.int32(1), jnp.bool(False)
+    )
     last = jax.lax.while_loop(lambda s: ~s.done, iterate, first)
     return Direction(last.delta, last.K_delta, last.intercept)

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.arrays import dot, epsilon, safe_divide
+from ..core.arrays import dot, epsilon, norm, safe_divide, sums
 from ..objectives.prox import Cut, Line, intercept_line, search
 from ..objectives.rowloss import Sides, evaluate
 from .problem import Data, Problem
@@ -37,25 +37,27 @@ class Iterate(NamedTuple):
 def certify(problem: Problem, alpha: Array, intercept: Array) -> Iterate:
     """Bound the excess of (α, b). The bound always holds, and it is tight where α ≈ −C ℓ′."""
     loss, data = problem
-    Ka, z, slope, rho, line = _predict(data, alpha, intercept)
+    Ka, z, blur, slope, rho, line = _predict(data, alpha, intercept)
     _, cut = search(loss, z, slope, rho, data.survey.slope, line)
-    return _bound(data, alpha, intercept, Ka, evaluate(loss, z), cut)
+    return _bound(data, alpha, intercept, Ka, blur, evaluate(loss, z, blur), cut)
 
 
 @jax.jit
-def _predict(data: Data, alpha: Array, intercept: Array) -> tuple[Array, Array, Array, Array, Line]:
+def _predict(data: Data, alpha: Array, intercept: Array) -> tuple[Array, Array, Array, Array, Array, Line]:
     # Recomputed, because a running product drifts by more than tol in float32.
     Ka = data.operator.matvec(alpha)
     # With this rho the prox is a gradient step on the dual from α, short enough that it cannot do harm.
     natural = data.survey.slope / data.survey.span
-    rho = safe_divide(1, data.C * jnp.sum(data.operator.diagonal))
+    rho = safe_divide(1, data.C * data.operator.trace)
     rho = jnp.where(rho > 0, jnp.minimum(rho, natural), natural)
-    reach = data.survey.slope / jnp.sum(data.share * rho)
-    return Ka, Ka + intercept, data.slopes(alpha), rho, intercept_line(Ka, reach, data.intercept)
+    line = intercept_line(Ka, data.survey.slope / dot(data.share, rho), data.intercept)
+    return Ka, Ka + intercept, data.operator.rounding(alpha), data.slopes(alpha), rho, line
 
 
 @jax.jit
-def _bound(data: Data, alpha: Array, intercept: Array, Ka: Array, at: Sides, cut: Cut) -> Iterate:
+def _bound(
+    data: Data, alpha: Array, intercept: Array, Ka: Array, blur: Array, at: Sides, cut: Cut
+) -> Iterate:
     share, eps, z = data.share, epsilon(alpha), Ka + intercept
     slope, balanced = _balance(data, cut)
     a = -data.C * slope
@@ -67,33 +69,38 @@ def _bound(data: Data, alpha: Array, intercept: Array, Ka: Array, at: Sides, cut
     by_slope = jnp.nan_to_num((jnp.where(away > 0, at.above, at.below) - slope) * away, nan=jnp.inf)
     doubt = 2 * eps * (jnp.abs(at.value) + jnp.abs(cut.value) + jnp.abs(slope * away))
     above = jnp.clip(by_slope, by_value - doubt, by_value + doubt) + jnp.abs(slope - cut.tangent) * cut.width
-    gap = jnp.sum(share * jnp.maximum(above, 0))
-    gap += data.lam * jnp.abs(dot(alpha - a, data.operator.matvec(alpha - a)))
 
-    penalty = data.lam * jnp.maximum(dot(alpha, Ka), 0)
-    objective = jnp.sum(share * at.value) + penalty
-    objective = jnp.where(jnp.isnan(objective), jnp.inf, objective)
-    rounding = 2 * eps * (jnp.sum(share * jnp.abs(at.value)) + penalty)
-    noise = rounding_noise(data, alpha)
-    gap = jnp.where(balanced & ~jnp.isnan(gap), gap + rounding_noise(data, a) / 2 + noise / 2, jnp.inf)
-    gap = jnp.fmin(gap, jnp.maximum(objective - data.survey.floor, 0) + rounding + noise)
+    # Kα is known only to within `blur`. The errors in the rows cancel to first order, except at kinks.
+    turn = jnp.nan_to_num(jnp.abs(at.above - at.below), nan=0, posinf=0)
+    pull = share * jnp.maximum(jnp.abs(slope), jnp.abs(data.slopes(alpha))) * blur
+    excess, mean, size, at_kinks, kinks, norm2, misfit = sums(
+        share * jnp.maximum(above, 0),
+        share * at.value,
+        share * jnp.abs(at.value),
+        share * turn * blur / 4,
+        share * jnp.isinf(cut.curvature),
+        alpha * Ka,
+        (alpha - a) * data.operator.matvec(alpha - a),
+    )
+    spread = jnp.stack([pull, data.lam * (alpha - a) * data.operator.rounding(alpha - a)]).ravel()
+    noise = at_kinks + norm(spread)
+    penalty = data.lam * jnp.maximum(norm2, 0)
+    objective = jnp.nan_to_num(mean + penalty, nan=jnp.inf, posinf=jnp.inf)
+    rounding = 2 * eps * (size + penalty)
+
+    gap = jnp.where(balanced, excess + data.lam * jnp.abs(misfit), jnp.inf)
+    gap = noise + jnp.fmin(gap, jnp.maximum(objective - data.survey.floor, 0) + rounding)
     undefined = (cut.wall != 0) & cut.undefined & (jnp.abs(slope - cut.tangent) > 1e-3 * data.survey.slope)
-    kinked = jnp.any(jnp.isinf(cut.curvature) & (share > 0))
-    return Iterate(alpha, intercept, Ka, objective, gap, noise, rounding, kinked, undefined)
-
-
-def rounding_noise(data: Data, alpha: Array) -> Array:
-    """The size of λ αᵀEα, where E is the rounding in K's entries and in its products."""
-    return jnp.sum((jnp.sqrt(2 * epsilon(alpha) * data.lam * data.operator.diagonal) * alpha) ** 2)
+    gap = jnp.where(jnp.isnan(gap), jnp.inf, gap)
+    return Iterate(alpha, intercept, Ka, objective, gap, noise, rounding, kinks > 0, undefined)
 
 
 def _balance(data: Data, cut: Cut) -> tuple[Array, Array]:
     """Spread what is left of Σ a_i over the range of slopes that each cut allows."""
-    surplus = jnp.where(data.intercept, jnp.sum(data.share * cut.slope), 0)
-    size = jnp.sum(data.share * jnp.abs(cut.slope))
+    surplus, size = sums(data.share * cut.slope * data.intercept, data.share * jnp.abs(cut.slope))
     room = jnp.where(surplus > 0, cut.slope - cut.low, cut.high - cut.slope)
     room = jnp.minimum(room, jnp.abs(cut.slope) + size)
-    slope = cut.slope - room * jnp.clip(safe_divide(surplus, jnp.sum(data.share * room)), -1, 1)
+    slope = cut.slope - room * jnp.clip(safe_divide(surplus, dot(data.share, room)), -1, 1)
     balanced = jnp.abs(jnp.sum(data.share * slope)) <= 8 * epsilon(size) * size
     return slope, balanced | ~data.intercept
 

@@ -60,7 +60,8 @@ def run(method: Method, start: Iterate, survey: Survey, stopping: Stopping, prog
             goal = stopping.kinked_goal if best.kinked else stopping.smooth_goal
             target = required if goal >= stopping.tol else goal * scale + float(survey.resolution)
             converged = gap <= required < np.inf
-            finished = converged and gap <= max(target, 2 * (noise + float(best.rounding)))
+            slow = len(records) > 10 and gap > 0.8 * records[-11][2]
+            finished = converged and (slow or gap <= max(target, 2 * (noise + float(best.rounding))))
             if finished or steps >= stopping.max_steps or int(state.status) != Status.MAX_STEPS:
                 break
             count = min(method.stride, stopping.max_steps - steps)

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.arrays import dot, epsilon, safe_divide
+from ..core.arrays import dot, epsilon, safe_divide, sums
 from ..linalg.lowrank import Factor, Preconditioner, precondition
 from ..objectives.prox import Cut, Line, intercept_line, search, stiffness
 from .direction import Accuracy, Direction, newton_direction
@@ -42,7 +42,7 @@ class State(NamedTuple):
     wanted: Array  # The slopes that the last direction asked for.
     forcing: Array  # The relative accuracy of the next direction.
     preconditioner: Preconditioner
-    idle: Array  # Steps since the gap last fell by a good fraction.
+    quiet: Array  # Steps in a row that neither cut the gap nor gained more than rounding.
 
 
 class _Start(NamedTuple):
@@ -129,14 +129,17 @@ def _plan(
     direction = newton_direction(data, factor, preconditioner, alpha, -data.C * cut.slope, D, accuracy)
 
     dz = direction.K_delta + direction.intercept
-    offset = 2 * data.lam * dot(alpha, direction.K_delta)
-    quadratic = 2 * data.lam * jnp.maximum(dot(direction.delta, direction.K_delta), 0)
-    terms = data.share * cut.slope * dz
-    descent = -(jnp.sum(terms) + offset)
+    pulls, weighted = data.share * cut.slope * dz, 2 * data.lam * direction.K_delta
+    pull, size, offset, quadratic = sums(pulls, jnp.abs(pulls), alpha * weighted, direction.delta * weighted)
+    descent = -(pull + offset)
     # Where the objective is flat to rounding, take the full step: it still aligns α with the slopes.
-    tolerance = jnp.where(descent > 4 * epsilon(dz) * jnp.sum(jnp.abs(terms)), 0.03 * descent, jnp.inf)
+    tolerance = jnp.where(descent > 4 * epsilon(dz) * size, 0.03 * descent, jnp.inf)
     one = jnp.ones_like(offset)
-    line = Line(dz, offset, quadratic, tolerance, start=one, low=0 * one, high=16 * one, reach=one)
+    # A step of over twice the length would magnify the error in α along K's null space.
+    longest = jnp.where(data.survey.sharp, 1.5, 16 * one)
+    line = Line(
+        dz, offset, jnp.maximum(quadratic, 0), tolerance, start=one, low=0 * one, high=longest, reach=one
+    )
     return _Plan(preconditioner, direction, z + shift, line, descent)
 
 
@@ -144,7 +147,7 @@ def _plan(
 def _move(current: Iterate, shift: Array, direction: Direction, length: Array) -> tuple[Array, Array]:
     alpha = current.alpha + length * direction.delta
     intercept = current.intercept + (shift + length * direction.intercept)
-    finite = jnp.all(jnp.isfinite(alpha)) & jnp.isfinite(intercept)
+    finite = jnp.isfinite(dot(alpha, alpha) + intercept)
     return jnp.where(finite, alpha, current.alpha), jnp.where(finite, intercept, current.intercept)
 
 
@@ -156,25 +159,28 @@ def _adapt(
     multiplier, rho, margin = state.smoothing
     best = better(state.best, current)
 
-    gained = length * plan.descent / 2
-    noise = current.noise + eps * jnp.sum(share * jnp.abs(after.slope * plan.z))
-    outer_progress = jnp.sum(share * (after.slope - multiplier) ** 2 / rho)
+    change = after.slope - before.slope
+    size, outer_progress, pressure, surprise, changed = sums(
+        share * jnp.abs(after.slope * plan.z),
+        share * (after.slope - multiplier) ** 2 / rho,
+        share * jnp.abs(after.wall * (after.slope - after.tangent)),
+        share * jnp.abs(change - length * stiffness(before, rho) * plan.line.direction),
+        share * jnp.abs(change),
+    )
+
+    gained, noise = length * plan.descent / 2, current.noise + eps * size
     solved = (plan.descent <= outer_progress) | ~(gained > 0.01 * noise)
     # Beyond this limit the zones would be only a few roundings wide.
     grown = jnp.maximum(rho, jnp.minimum(10 * rho, survey.slope / survey.span / eps**0.75))
-    pressure = jnp.sum(share * jnp.abs(after.wall * (after.slope - after.tangent)))
     inward = after.wall * jnp.minimum(safe_divide(0.1 * best.gap, pressure), 1e-2 * survey.span)
     moved = _Smoothing(after.slope, grown, jnp.where(after.wall != 0, inward, margin / 2))
     smoothing = jax.tree.map(lambda new, old: jnp.where(solved, new, old), moved, state.smoothing)
 
     # The better the quadratic model predicted the slopes, the more it pays to solve it accurately.
-    change = after.slope - before.slope
-    surprise = change - length * stiffness(before, rho) * plan.line.direction
-    misfit = jnp.nan_to_num(jnp.sum(share * jnp.abs(surprise)) / jnp.sum(share * jnp.abs(change)), nan=1)
+    misfit = jnp.nan_to_num(surprise / changed, nan=1)
     forcing = jnp.where(survey.sharp, 1e-2, jnp.clip(misfit**2 / 10, 1e-8, 1e-2))
 
-    idle = jnp.where(best.gap < 0.8 * state.best.gap, 0, state.idle + 1)
-    stalled = (idle >= 40) | ((idle >= 6) & ~(gained > 10 * noise))
-    status = jnp.where(stalled, Status.PRECISION, Status.MAX_STEPS).astype(jnp.int32)
+    quiet = jnp.where((best.gap < 0.8 * state.best.gap) | (gained > noise), 0, state.quiet + 1)
+    status = jnp.where(quiet >= 5, Status.PRECISION, Status.MAX_STEPS).astype(jnp.int32)
     wanted = data.slopes(state.current.alpha + plan.direction.delta)
-    return State(best, status, current, smoothing, wanted, forcing, plan.preconditioner, idle)
+    return State(best, status, current, smoothing, wanted, forcing, plan.preconditioner, quiet)

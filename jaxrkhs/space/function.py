@@ -14,6 +14,7 @@ from ..core.arrays import PyTree, as_parameter, is_traced, row_spec, safe_sqrt, 
 from ..core.module import Module, show
 from ..kernels.base import Kernel
 from ..kernels.inputs import Points, as_batch, prepare, prepare_like
+from ..linalg.definite import require_valid_kernel
 from ..linalg.gram import as_coefficients, matvec
 
 
@@ -47,7 +48,10 @@ class Function(Module):
 
     def norm(self) -> Array:
         """‖f‖ = √(αᵀKα), with the squares summed over the outputs."""
-        return safe_sqrt(inner(self, self))
+        squared = inner(self, self)
+        if not is_traced(squared) and squared < 0 and not self.kernel._proven():
+            require_valid_kernel(self.kernel, self._points)
+        return safe_sqrt(squared)
 
     def __add__(self, other: Function) -> Function:
         if not isinstance(other, Function):

@@ -1,0 +1,27 @@
+"""Public data sets, read from a folder outside the repository."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+FOLDER = Path(os.environ.get("JAXRKHS_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
+
+
+class Split(NamedTuple):
+    X: np.ndarray
+    y: np.ndarray
+    X_test: np.ndarray
+    y_test: np.ndarray
+
+
+def load(name: str, n: int | None = None) -> Split:
+    """A seeded choice of n training rows, and all test rows, standardised unless the features are binary."""
+    with np.load(FOLDER / f"{name}.npz") as file:
+        X, y = file["X"], file["y"]
+        test = file["is_test"].astype(bool) if "is_test" in file else file["fold"] == 0
+    train = np.random.default_rng(0).permutation(np.flatnonzero(~test))[:n]
+    if not np.isin(X, (0, 1)).all():
+        X = (X - X[train].mean(0)) / X[train].std(0)
+    return Split(X[train], y[train], X[test], y[test])

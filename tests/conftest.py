@@ -1,0 +1,45 @@
+import jax
+import numpy as np
+import pytest
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture
+def float64():
+    jax.config.update("jax_enable_x64", True)
+    yield np.float64
+    jax.config.update("jax_enable_x64", False)
+
+
+@pytest.fixture(params=["float32", "float64"])
+def dtype(request):
+    """Runs a test in both precisions."""
+    return request.getfixturevalue("float64") if request.param == "float64" else np.float32
+
+
+@pytest.fixture
+def compilations():
+    """The names of the functions that XLA compiles while the test runs."""
+    names = []
+    _RECORDERS.append(names)
+    yield names
+    _RECORDERS.pop()
+
+
+_RECORDERS = []
+
+
+def _record(event, duration, fun_name=None, **_):
+    if event.endswith("backend_compile_duration") and _RECORDERS:
+        _RECORDERS[-1].append(fun_name)
+
+
+jax.monitoring.register_event_duration_secs_listener(_record)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _free_compiled_code():
+    """Each compiled function holds memory maps, and a process may have only so many."""
+    yield
+    jax.clear_caches()

@@ -1,0 +1,35 @@
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxrkhs as rk
+from tests.helpers import rbf, sample
+
+pytestmark = pytest.mark.quick
+
+
+def test_values_norms_and_inner_products(dtype):
+    X, a, _ = sample(n=10)
+    Z, b, _ = sample(n=7, seed=1)
+    f, g = rk.Function(rk.RBF(), X, a), rk.Function(rk.RBF(), Z.astype(float), b)
+    assert_allclose(f(Z), rbf(Z, X) @ a, rtol=1e-5)
+    assert_allclose(f.at(Z[3]), f(Z)[3], rtol=1e-5)
+    assert_allclose(f.norm(), np.sqrt(a @ rbf(X) @ a), rtol=1e-5)
+    assert_allclose(rk.inner(f, g), a @ rbf(X, Z) @ b, rtol=1e-5)
+    assert_allclose((2 * f - g * 3)(X), 2 * rbf(X) @ a - 3 * rbf(X, Z) @ b, atol=1e-5)
+    assert_allclose(rk.inner(f, rk.Function(rk.RBF(), Z[:1], [1.0])), f.at(Z[0]), rtol=1e-5)
+    assert (f - np.float64(1) * f).norm() == 0
+
+
+def test_gradient_in_the_input():
+    f = rk.Function(rk.RBF(), [0.0], [2.0])
+    assert_allclose(jax.grad(f.at)(1.0), -2 * np.exp(-0.5), rtol=1e-6)
+
+
+def test_functions_of_different_kernels_do_not_mix():
+    f, g = (rk.Function(rk.RBF(scale), [0.0], [1.0]) for scale in (1.0, 2.0))
+    with pytest.raises(ValueError, match="different spaces"):
+        f + g
+    with pytest.raises(ValueError, match="different spaces"):
+        rk.inner(f, g)
