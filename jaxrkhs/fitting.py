@@ -14,7 +14,7 @@ from .kernels.inputs import Points, prepare
 from .linalg.gram import as_coefficients, matvec
 from .linalg.memory import available_bytes, show_bytes
 from .linalg.operators import make_operator
-from .objectives.convexity import probe_centres, require_convex
+from .objectives.convexity import require_usable
 from .objectives.penalties import Ridge, as_penalty, as_ridge
 from .objectives.rowloss import make_row_loss, mean_loss
 from .objectives.survey import survey
@@ -79,9 +79,8 @@ def fit(
     start = None if init is None else _warm_start(init, points, intercept)
     store, max_rank = _plan_memory(n, memory)
 
+    require_usable(rows)
     found = survey(rows, intercept)
-    for centre in probe_centres(rows):
-        require_convex(rows, found, centre)
     data = Data(
         make_operator(kernel, points, store), rows.share, ridge.lam, to_device(intercept, bool), found
     )

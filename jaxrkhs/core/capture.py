@@ -13,6 +13,7 @@ import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
+from jax.extend.core import Literal
 
 from .arrays import PyTree, show_shapes
 from .module import Module
@@ -65,7 +66,22 @@ def capture(fn: Callable[..., PyTree], *examples: PyTree) -> Captured:
         # The new lambda defeats JAX's own cache of traces.
         closed, outputs = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*inputs)
     constants = [c if isinstance(c, jax.Array) else jax.device_put(np.array(c)) for c in closed.consts]
-    return Captured(Program(closed.jaxpr, constants, inputs, outputs), constants)
+    return Captured(Program(_detach(closed.jaxpr), constants, inputs, outputs), constants)
+
+
+def _detach(jaxpr: Any) -> Any:
+    """Copy the 0-d NumPy arrays in a jaxpr.
+
+    They may share memory with the user's. And while one of them lives, JAX reuses it in place of
+    the user's array, even after that has been changed in place.
+    """
+
+    def copy(atom: Any) -> Any:
+        shared = isinstance(atom, Literal) and not atom.aval.weak_type
+        return Literal(np.array(atom.val, atom.aval.dtype)[()], atom.aval) if shared else atom
+
+    equations = [equation.replace(invars=list(map(copy, equation.invars))) for equation in jaxpr.eqns]
+    return jaxpr.replace(eqns=equations, outvars=list(map(copy, jaxpr.outvars)))
 
 
 def _spec(leaf: Any) -> jax.ShapeDtypeStruct:

@@ -83,7 +83,7 @@ def _require_valid_matrix(K: np.ndarray, rows: np.ndarray) -> None:
         )
     # A matrix that was computed in float32 keeps that rounding when it is promoted.
     eps = float(
-        np.finfo(np.float32 if np.all(np.abs(K) < 1e38) and np.all(K == K.astype("f")) else K.dtype).eps
+        np.finfo(np.float32 if np.all(np.abs(K) < 1e38) and np.all(K.astype("f") == K) else K.dtype).eps
     )
     K = K.astype(float)
     scale = np.sqrt(np.abs(np.diag(K)))

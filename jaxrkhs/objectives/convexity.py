@@ -7,9 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import epsilon, first_bad_row
-from .rowloss import RowLoss, nudge
-from .survey import Survey
+from ..core.arrays import dot, epsilon, first_bad_row
+from .rowloss import RowLoss, evaluate, nudge
 
 _DISTANCES = 1.0471 * 2.0 ** np.arange(-40, 40, 0.5)
 _FAULTS = (
@@ -19,16 +18,29 @@ _FAULTS = (
 )
 
 
-def probe_centres(loss: RowLoss) -> list[np.ndarray]:
-    """Where losses tend to have their features: at 0, and at the first few fields of y."""
-    columns = [np.asarray(leaf).reshape(len(leaf), -1) for leaf in jax.tree.leaves(loss.y)]
-    fields = [column for table in columns for column in table.T[:4]][:4]
-    return [np.zeros(len(loss.share), loss.share.dtype), *(f.astype(loss.share.dtype) for f in fields)]
+def require_usable(loss: RowLoss) -> None:
+    """Probe where losses tend to have their features: at 0, and at the first few fields of y."""
+    zeros = np.zeros(len(loss.share), loss.share.dtype)
+    value, below, above = jax.device_get(evaluate(loss, zeros, zeros))
+    if (row := first_bad_row(~np.isfinite(value))) is not None:
+        raise ValueError(
+            f"loss returned {value[row]} for {loss.describe(row, 0)}. It must be finite at f = 0; if it takes "
+            "a logarithm or a root, check the range of y, or let f be the logarithm of a positive quantity."
+        )
+    if (row := first_bad_row(~np.isfinite(below) & ~np.isfinite(above))) is not None:
+        raise ValueError(
+            f"loss has slope {above[row]} on both sides of {loss.describe(row, 0)}. Autodiff fails on a root "
+            "or a logarithm of 0, even in a term that vanishes; guard that term with jnp.where."
+        )
+    tables = [np.asarray(leaf).reshape(len(leaf), -1) for leaf in jax.tree.leaves(loss.y)]
+    fields = [column for table in tables for column in table.T[:4]]
+    for centre in [zeros, *fields[:8]]:
+        require_convex(loss, centre.astype(zeros.dtype))
 
 
-def require_convex(loss: RowLoss, survey: Survey, centre: np.ndarray | Array) -> None:
+def require_convex(loss: RowLoss, centre: np.ndarray | Array) -> None:
     """Walk each row's loss from far below `centre` to far above it, and raise at a violation."""
-    fault, where = jax.device_get(_probe(loss, survey, centre))
+    fault, where = jax.device_get(_probe(loss, centre))
     if (row := first_bad_row(fault > 0)) is not None:
         raise ValueError(
             _FAULTS[fault[row] - 1].format(place=loss.describe(row, where[row]))
@@ -59,10 +71,13 @@ class _Walk(NamedTuple):
 
 
 @jax.jit
-def _probe(loss: RowLoss, survey: Survey, centre: Array) -> tuple[Array, Array]:
+def _probe(loss: RowLoss, centre: Array) -> tuple[Array, Array]:
     eps, zero = epsilon(centre), jnp.zeros_like(centre)
-    at_zero = loss(zero).value
-    typical = survey.span * survey.slope
+    # Terms that cancel inside the loss leave rounding on the scale of its values at 0, or near it.
+    near = jax.vmap(loss)(zero[None] + np.array([[0], [-1.047], [1.047]], centre.dtype))
+    at_zero = near.value[0]
+    means = dot(jnp.nan_to_num(jnp.abs(jnp.stack(near[:2])), posinf=0), loss.share)
+    typical, typical_slope = means[:, 0] + jnp.minimum(jnp.maximum(means[:, 1], means[:, 2]), 1)
 
     def walk(last: _Walk, offset: Array) -> tuple[_Walk, None]:
         f = centre + (offset + 4 * jnp.sign(offset) * nudge(centre))
@@ -71,10 +86,10 @@ def _probe(loss: RowLoss, survey: Survey, centre: Array) -> tuple[Array, Array]:
         valid = jnp.isfinite(value) & jnp.isfinite(slope) & ~(step <= 0)
         steep = jnp.maximum(jnp.abs(slope), jnp.abs(last.slope))
         sizes = jnp.abs(value) + jnp.abs(last.value) + jnp.abs(at_zero) + typical
-        rounding = 16 * eps * (sizes + (steep + survey.slope) * (jnp.abs(f) + jnp.abs(last.f)))
+        rounding = 16 * eps * (sizes + (steep + typical_slope) * (jnp.abs(f) + jnp.abs(last.f)))
 
         # Far out, formulas lose either their values or their slopes to rounding, so both must testify.
-        bends = slope < last.top_slope - 64 * eps * (jnp.abs(last.top_slope) + survey.slope)
+        bends = slope < last.top_slope - 64 * eps * (jnp.abs(last.top_slope) + typical_slope)
         bends &= rise + rounding < last.top_secant * step
         # Between two points, a convex function rises at a rate between its two slopes.
         mismatch = jnp.maximum(last.slope * step - rise, rise - slope * step)

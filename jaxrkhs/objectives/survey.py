@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from ..core.arrays import first_bad_row, to_device
+from ..core.arrays import to_device
 from .prox import Cut, Line, farthest, search
 from .rowloss import RowLoss, Sides, evaluate
 
@@ -33,7 +33,7 @@ def survey(loss: RowLoss, intercept: bool) -> Survey:
         return float(weights @ np.where(weights > 0, values, 0) / weights.sum()) if weights.any() else 0.0
 
     def slopes(f: float) -> np.ndarray:
-        _, below, above = jax.device_get(_sides(loss, zeros + dtype.type(f)))
+        _, below, above = _sides(loss, zeros + one * f)
         return np.where(np.isfinite(below), np.where(np.isfinite(above), below / 2 + above / 2, below), above)
 
     def solve(f: float, slope: np.ndarray, rho: float = 0.0, reach: float = 0.0) -> tuple[float, Cut]:
@@ -45,7 +45,6 @@ def survey(loss: RowLoss, intercept: bool) -> Survey:
         distance = np.abs(solve(f, slope / 2)[1].point - f)
         return mean(distance, (slope != 0) & (distance < far))
 
-    _require_finite_at_zero(loss, slopes(0))
     constant, slope = 0.0, slopes(0)
     typical = mean(np.abs(slope))
     span = measure_span(0, slope)
@@ -53,16 +52,16 @@ def survey(loss: RowLoss, intercept: bool) -> Survey:
         # A prox this stiff is the loss itself, except that it stays finite and has no jumps in slope.
         reach = span or 1.0
         trial = solve(0, zeros, min(typical / reach / eps, far), reach)[0]
-        values = [np.asarray(_sides(loss, zeros + one * f).value) for f in (0, trial)]
+        values = [_sides(loss, zeros + one * f).value for f in (0, trial)]
         if mean(values[1] - values[0].astype(float)) <= 0 and np.isfinite(slopes(trial)).all():
             constant, slope = float(one * trial), slopes(trial)
             typical, span = mean(np.abs(slope)) or typical, measure_span(constant, slope) or span
 
-    at = jax.device_get(_sides(loss, zeros + one * constant))
+    at = _sides(loss, zeros + one * constant)
     cuts = [solve(constant, slope * dtype.type(fraction))[1] for fraction in (0, 0.4, 0.9, -0.6, 3)]
     lowest = cuts[0]
     # A loss that is still falling far out has no floor.
-    nearer = np.asarray(_sides(loss, lowest.point * dtype.type(1e-3)).value)
+    nearer = _sides(loss, lowest.point * dtype.type(1e-3)).value
     falling = nearer - lowest.value > 1e-3 * np.abs(at.value - nearer)
     unbounded = np.any((np.abs(lowest.point) > far) & falling) or not np.isfinite(lowest.value).all()
     floor = -np.inf if unbounded else mean(np.fmin(lowest.value, at.value))
@@ -85,17 +84,3 @@ def _sides(loss: RowLoss, f: Array | np.ndarray) -> Sides:
 def _is_real(cut: Cut, far: float) -> np.ndarray:
     """Rows whose point is a feature of the loss, not the end of the search or an overflow."""
     return (np.abs(cut.point) < far) & ~cut.undefined & (np.abs(cut.value) < far)
-
-
-def _require_finite_at_zero(loss: RowLoss, slope: np.ndarray) -> None:
-    value = np.asarray(_sides(loss, np.zeros_like(slope)).value)
-    if (row := first_bad_row(~np.isfinite(value))) is not None:
-        raise ValueError(
-            f"loss returned {value[row]} for {loss.describe(row, 0)}. It must be finite at f = 0; if it takes "
-            "a logarithm or a root, check the range of y, or let f be the logarithm of a positive quantity."
-        )
-    if (row := first_bad_row(~np.isfinite(slope))) is not None:
-        raise ValueError(
-            f"loss has slope {slope[row]} on both sides of {loss.describe(row, 0)}. Autodiff fails on a root "
-            "or a logarithm of 0, even in a term that vanishes; guard that term with jnp.where."
-        )

@@ -1,14 +1,14 @@
 """Any optax optimiser as a method.
 
-The optimiser moves the coordinates θ, and the result is always its own: an iterate, or an average of
-its iterates. While that average beats the latest iterate, the optimiser is jittering round the optimum
-and its updates are scaled down, so that a constant learning rate converges at kinks too.
+The optimiser moves the coordinates θ. It sees the losses with their kinks rounded by the prox, and the
+multipliers that centre the rounding follow its iterates, so that it converges to the true optimum.
+The result is always its own: the best of its iterates and of their running average.
 
-The optimiser supplies no slopes for a lower bound,
-and at a kink they cannot be read off a nearly optimal point. So the default method runs beside it as a
-witness, only as far as is needed to make the gap within a small factor of the true excess.
+Far from the optimum its slopes give a poor lower bound. So the default method runs beside it as a
+witness, only as far as is needed to bring the gap within a small factor of the true excess.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,10 +17,10 @@ import numpy as np
 import optax
 from jax import Array
 
-from ..core.arrays import dot, to_device
+from ..core.arrays import dot, sums, to_device
 from ..core.capture import Captured, capture
 from ..linalg.lowrank import Factor
-from ..objectives.rowloss import mean_loss
+from ..objectives.prox import resolve
 from . import newton
 from .coordinates import Coordinates, make_coordinates
 from .gap import Iterate, certify, tighten
@@ -34,8 +34,9 @@ class _Path(NamedTuple):
     average: Array
     best: Array
     best_value: Array
-    damping: Array
     count: Array
+    multiplier: Array
+    rho: Array
 
 
 class State(NamedTuple):
@@ -56,74 +57,86 @@ class Descent:
         self.optimiser = optax.with_extra_args_support(optimiser)
 
     def init(self, start: Iterate) -> State:
-        coordinates = make_coordinates(self.problem.data, self.factor, start)
-        dtype = start.alpha.dtype
-        theta = to_device(np.zeros(len(start.alpha) + 1))
+        data = self.problem.data
+        coordinates, survey = make_coordinates(data, self.factor, start), jax.device_get(data.survey)
+        witness, theta = self.witness.init(start), to_device(np.zeros(len(start.alpha) + 1))
         path = _Path(
-            theta, self.optimiser.init(theta), theta, theta, *np.array([np.inf, 1], dtype), np.int32(0)
+            theta=theta,
+            optimiser=jax.tree.map(lambda x: to_device(x, jnp.result_type(x)), self.optimiser.init(theta)),
+            average=theta,
+            best=theta,
+            best_value=to_device(np.inf),
+            count=to_device(0, np.int32),
+            multiplier=witness.smoothing.multiplier,
+            rho=to_device(survey.slope / survey.span * (10 if survey.sharp else 1e6)),
         )
-        path = jax.tree.map(lambda leaf: to_device(leaf, jnp.result_type(leaf)), path)
         # Captured, so that an equal optimiser compiles once and a changed schedule is never stale.
         advance = capture(self._advance, self.problem, coordinates, path, np.int32(0))
-        return State(start, Status.MAX_STEPS, path, coordinates, advance, self.witness.init(start), 0)
+        return State(start, Status.MAX_STEPS, path, coordinates, advance, witness, 0)
 
-    def step(self, state: State, target: float, count: int) -> State:
+    def step(self, state: State, target: Callable[[Iterate], float], count: int) -> State:
         path, alpha, intercept = _call(
             state.advance, self.problem, state.coordinates, state.path, np.int32(count)
         )
         best, witness = state.best, state.witness
-        if not path.best_value.item() >= state.path.best_value.item():
+        if float(path.best_value) < float(state.path.best_value):
             new = certify(self.problem, alpha, intercept)
             best = tighten(new, best) if float(new.objective) <= float(best.objective) else best
+        goal = target(best)
         for _ in range(newton.MAX_STEPS):
             best = tighten(best, witness.best)
             proven_excess = float(best.objective) - float(witness.best.objective)
-            if float(best.gap) <= max(target, 2 * proven_excess) or int(witness.status) != Status.MAX_STEPS:
+            if float(best.gap) <= max(goal, 2 * proven_excess) or int(witness.status) != Status.MAX_STEPS:
                 break
-            witness = self.witness.step(witness, target / 4)
+            witness = self.witness.step(witness, lambda _: goal / 4)
 
         theta = np.asarray(path.theta)
         unmoved = state.unmoved + count if np.array_equal(theta, state.path.theta) else 0
         status = Status.STUCK if unmoved >= 500 else Status.MAX_STEPS
-        if (
-            int(witness.status) == Status.PRECISION
-            and float(best.gap) <= 2 * float(witness.best.gap) > 2 * target
-        ):
+        limit = float(witness.best.gap) if int(witness.status) == Status.PRECISION else 0
+        if goal < limit and float(best.gap) <= 2 * limit:
             status = Status.PRECISION
         status = status if np.isfinite(theta).all() else Status.DIVERGED
         return state._replace(best=best, status=status, path=path, witness=witness, unmoved=unmoved)
 
     def _advance(self, problem: Problem, coordinates: Coordinates, path: _Path, count: Array) -> Any:
         loss, data = problem
+        multiplier, rho = path.multiplier, path.rho
 
-        def value_fn(theta: Array) -> Array:
+        def measure(theta: Array) -> tuple[Array, tuple[Array, Array]]:
+            """The objective with its kinks rounded; then the true one, and the rounded losses' slopes."""
             alpha, Ka, intercept = coordinates.point(data, theta)
-            value = mean_loss(loss, Ka + intercept) + data.lam * dot(alpha, Ka)
-            return (value - data.survey.start) / coordinates.unit
+            z = jax.lax.stop_gradient(Ka + intercept)
+            cut = resolve(loss, z, multiplier, rho, data.survey.slope)
+            # The slope carries the derivative, so autodiff never meets the loss or its kinks.
+            rounded = (
+                cut.value
+                + cut.slope * (Ka + intercept - cut.point)
+                - (cut.slope - multiplier) ** 2 / (2 * rho)
+            )
+            means = sums(data.share * rounded, data.share * loss(z).value) + data.lam * dot(alpha, Ka)
+            value, true = (means - data.survey.start) / coordinates.unit
+            return value, (true, cut.slope)
 
         def consider(path: _Path, theta: Array, value: Array) -> _Path:
-            wins = value < path.best_value
-            return path._replace(
-                best=jnp.where(wins, theta, path.best), best_value=jnp.fmin(value, path.best_value)
-            )
+            best = jnp.where(value < path.best_value, theta, path.best)
+            return path._replace(best=best, best_value=jnp.fmin(value, path.best_value))
 
         def update(_: Array, path: _Path) -> _Path:
-            value, grad = jax.value_and_grad(value_fn)(path.theta)
-            extras = {"value": value, "grad": grad, "value_fn": value_fn}
+            (value, (true, _)), grad = jax.value_and_grad(measure, has_aux=True)(path.theta)
+            extras = {"value": value, "grad": grad, "value_fn": lambda theta: measure(theta)[0]}
             updates, optimiser = self.optimiser.update(grad, path.optimiser, path.theta, **extras)
-            theta = path.theta + path.damping * updates
+            theta = path.theta + updates
             # This weight makes the average reach back over about the last fifth of the steps.
             weight = 9 / (path.count.astype(theta.dtype) + 9)
             average = path.average + weight * (theta - path.average)
-            path = consider(path, path.theta, value)
+            path = consider(path, path.theta, true)
             return path._replace(theta=theta, optimiser=optimiser, average=average, count=path.count + 1)
 
         path = jax.lax.fori_loop(0, count, update, path)
-        candidates = jnp.stack([path.theta, path.average])
-        values = jax.lax.map(value_fn, candidates)
-        path = consider(consider(path, path.theta, values[0]), path.average, values[1])
-        factor = jnp.where(values[1] < values[0], 0.5, 1.25)
-        path = path._replace(damping=jnp.clip(factor * path.damping, 1e-4, 1))
+        values, (true, slopes) = jax.lax.map(measure, jnp.stack([path.theta, path.average]))
+        path = consider(consider(path, path.theta, true[0]), path.average, true[1])
+        path = path._replace(multiplier=jnp.where(values[1] < values[0], slopes[1], slopes[0]))
         alpha, _, intercept = coordinates.point(data, path.best)
         return path, alpha, intercept
 

@@ -90,7 +90,8 @@ def _bound(
 
     gap = jnp.where(balanced, excess + data.lam * jnp.abs(misfit), jnp.inf)
     gap = noise + jnp.fmin(gap, jnp.maximum(objective - data.survey.floor, 0) + rounding)
-    undefined = (cut.wall != 0) & cut.undefined & (jnp.abs(slope - cut.tangent) > 1e-3 * data.survey.slope)
+    undefined = (cut.wall != 0) & cut.undefined & (-cut.wall * away < 0.05 * data.survey.span)
+    undefined &= jnp.abs(slope - cut.tangent) > 1e-3 * data.survey.slope
     gap = jnp.where(jnp.isnan(gap), jnp.inf, gap)
     return Iterate(alpha, intercept, Ka, objective, gap, noise, rounding, kinks > 0, undefined)
 

@@ -1,5 +1,6 @@
 """The loop that every method shares. It owns stopping, the history and the progress bar."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -21,8 +22,8 @@ class Method(Protocol):
 
     def init(self, start: Iterate) -> Any: ...
 
-    def step(self, state: Any, target: float, count: int) -> Any:
-        """Take `count` steps, at most `stride`. A gap of `target` will end the fit."""
+    def step(self, state: Any, target: Callable[[Iterate], float], count: int) -> Any:
+        """Take `count` steps, at most `stride`. A gap of `target(iterate)` would end the fit."""
 
 
 class Stopping(NamedTuple):
@@ -46,27 +47,31 @@ def run(method: Method, start: Iterate, survey: Survey, stopping: Stopping, prog
     survey, eps = jax.device_get(survey), float(np.finfo(start.alpha.dtype).eps)
     initial, floor = float(survey.start), float(survey.floor)
     size = initial - floor if np.isfinite(floor) else float(survey.span) * float(survey.slope)
-    allowance = 32 * eps * size + float(survey.resolution)
+    allowance = 32 * eps * size
+
+    def allowed(best: Iterate, tol: float) -> float:
+        scale = float(best.objective) - floor if np.isfinite(floor) else initial - float(best.objective)
+        return tol * max(scale, 0) + (allowance if tol >= stopping.tol else 0) + float(survey.resolution)
+
+    def target(best: Iterate) -> float:
+        return allowed(best, stopping.kinked_goal if best.kinked else stopping.smooth_goal)
 
     state, steps, records = method.init(start), 0, []
-    shown = {"disable": None, "delay": 3} if progress is None else {"disable": not progress}
+    shown: dict[str, Any] = {"disable": None, "delay": 3} if progress is None else {"disable": not progress}
     with tqdm(desc="fit", unit=" steps", leave=bool(progress), **shown) as bar:
         while True:
-            best = state.best
-            objective, gap, noise = float(best.objective), float(best.gap), float(best.noise)
-            records.append((steps, objective, gap))
-            scale = max(objective - floor if np.isfinite(floor) else initial - objective, 0)
-            required = stopping.tol * scale + allowance
-            goal = stopping.kinked_goal if best.kinked else stopping.smooth_goal
-            target = required if goal >= stopping.tol else goal * scale + float(survey.resolution)
+            best, gap = state.best, float(state.best.gap)
+            records.append((steps, float(best.objective), gap))
+            required = allowed(best, stopping.tol)
             converged = gap <= required < np.inf
             slow = len(records) > 10 and gap > 0.8 * records[-11][2]
-            finished = converged and (slow or gap <= max(target, 2 * (noise + float(best.rounding))))
-            if finished or steps >= stopping.max_steps or int(state.status) != Status.MAX_STEPS:
+            enough = max(target(best), 2 * (float(best.noise) + float(best.rounding)))
+            halted = steps >= stopping.max_steps or int(state.status) != Status.MAX_STEPS
+            if halted or (converged and (slow or gap <= enough)):
                 break
             count = min(method.stride, stopping.max_steps - steps)
-            state, steps = method.step(state, min(max(target, noise), 1e30), count), steps + count
-            bar.set_postfix_str(f"gap {gap:.1e}, aiming at {target:.1e}", refresh=False)
+            state, steps = method.step(state, target, count), steps + count
+            bar.set_postfix_str(f"gap {gap:.1e}, aiming at {target(best):.1e}", refresh=False)
             bar.update(count)
     status = Status.CONVERGED if converged else Status(int(state.status))
     return Outcome(best, status, steps, required, _history(records))

@@ -10,6 +10,7 @@ kink that it meets. So each row's curvature is at least the secant to the point 
 slope that the previous step asked for. This keeps steps near full length, as in an interior-point method.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -23,7 +24,6 @@ from .direction import Accuracy, Direction, newton_direction
 from .gap import Iterate, better, certify
 from .problem import Data, Problem
 from .solution import Status
-
 
 MAX_STEPS = 200
 
@@ -77,7 +77,7 @@ class Newton:
     def init(self, start: Iterate) -> State:
         return _init(self.problem.data, self.factor, start)
 
-    def step(self, state: State, target: float, count: int = 1) -> State:
+    def step(self, state: State, target: Callable[[Iterate], float], count: int = 1) -> State:
         loss, data = self.problem
         (multiplier, rho, _), scale = state.smoothing, data.survey.slope
         start = _start(data, state)
@@ -85,7 +85,7 @@ class Newton:
         # The first search clips the wanted slopes to those that the loss has; the second finds them.
         _, clipped = search(loss, start.z, state.wanted, start.slack_rho, scale, start.still)
         _, aim = search(loss, start.z, clipped.slope, start.zero_rho, scale, start.still)
-        plan = _plan(data, self.factor, state, start.z, shift, cut, aim, target)
+        plan = _plan(data, self.factor, state, start.z, shift, cut, aim, target(state.best))
         length, reached = search(loss, plan.z, multiplier, rho, scale, plan.line)
         current = certify(self.problem, *_move(state.current, shift, plan.direction, length))
         return _adapt(data, state, plan, length, cut, reached, current)
@@ -125,7 +125,7 @@ def _plan(
         lambda: precondition(factor, data.operator.diagonal, S),
     )
     price = jnp.where(jnp.isinf(cut.curvature), data.share * data.survey.slope, 0)
-    accuracy = Accuracy(state.forcing, 0.1 * target, price)
+    accuracy = Accuracy(state.forcing, 0.1 * jnp.maximum(target, state.best.noise), price)
     direction = newton_direction(data, factor, preconditioner, alpha, -data.C * cut.slope, D, accuracy)
 
     dz = direction.K_delta + direction.intercept

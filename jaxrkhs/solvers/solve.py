@@ -56,7 +56,7 @@ def solve(problem: Problem, options: Options) -> Outcome:
 
     z = np.asarray(outcome.best.Ka) + np.asarray(outcome.best.intercept)
     require_defined(loss, outcome.best.undefined, z)
-    require_convex(loss, data.survey, z)
+    require_convex(loss, z)
     return outcome
 
 

@@ -102,7 +102,7 @@ def test_encode_takes_strings_through_algebra_and_fits():
         (lambda: rk.gram(rk.RBF().on([5]), np.ones((4, 2))), ["[5]", "(2,)"]),
         (lambda: rk.gram(rk.RBF(), np.ones((4, 2)), np.ones((3, 1))), ["(4, 2)", "(3, 1)"]),
         (lambda: rk.Function(rk.RBF(), np.ones((4, 2)), np.ones(4))(np.ones((5, 3))), ["(5, 3)", "(4, 2)"]),
-        (lambda: rk.RBF()([1, 2], [1, 2, 3]), ["(1, 2)", "(1, 3)"]),
+        (lambda: rk.RBF()([1, 2], [1, 2, 3]), ["(1, 3)", "(1, 2)"]),
         (lambda: rk.gram_matvec(rk.RBF(), np.ones(4), np.ones(3), np.ones(4)), ["(4,)", "(3,)"]),
     ],
 )

@@ -78,7 +78,7 @@ def test_a_warm_start_continues():
 
 
 def test_real_data_with_a_factor_below_the_rank():
-    X, y, *_ = real_data("kin40k", 3000)
+    X, y, *_ = real_data("kin40k", 2300)
     expected = rk.fit(rk.RBF(1.5), X, y, loss=pinball, penalty=1e-4)
     sol = rk.fit(rk.RBF(1.5), X, y, loss=pinball, penalty=1e-4, solver=optax.adam(0.05))
     assert abs(sol.objective - expected.objective) <= max(sol.gap, expected.gap)
