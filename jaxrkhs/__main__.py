@@ -23,9 +23,9 @@ def main() -> None:
     print(f"Fitting three quantiles to {len(x)} points. The first fit includes compilation.\n")
     print("quantile  objective       gap  converged  held-out share below")
 
-    pinball = lambda y, f: jnp.maximum(tau * (y - f), (tau - 1) * (y - f))
     below = {}
     for tau in (0.1, 0.5, 0.9):
+        pinball = lambda y, f, tau=tau: jnp.maximum(tau * (y - f), (tau - 1) * (y - f))
         sol = rk.fit(rk.RBF(0.7), x, y, loss=pinball, penalty=1e-4, intercept=True)
         below[tau] = np.mean(y_test < np.asarray(sol(x_test)))
         print(

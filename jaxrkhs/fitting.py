@@ -9,6 +9,7 @@ from jax import Array
 
 from .core.arrays import as_count, as_numeric, count_rows, dot, is_traced, safe_sqrt, to_device, working_dtype
 from .core.capture import explain_tracing
+from .core.compiling import is_staging
 from .core.errors import ENABLE_FLOAT64, ConvergenceWarning, TooLargeError, warn
 from .kernels.inputs import Points, prepare
 from .linalg.gram import as_coefficients, matvec
@@ -70,7 +71,7 @@ def fit(
     kernel, points = prepare(kernel, X)
     n = count_rows(points.values)
     rows = make_row_loss(loss, y, weights, n)
-    if is_traced(kernel, points, rows, penalty, init, key, jnp.zeros(())):
+    if is_traced(kernel, points, rows, penalty, init, key) or is_staging():
         raise TypeError(
             "fit cannot run under jit, vmap or grad. Call it outside; the Solution that it returns, "
             "rk.gram and rk.objective all work under them."

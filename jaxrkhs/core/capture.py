@@ -77,7 +77,7 @@ def _detach(jaxpr: Any) -> Any:
     """
 
     def copy(atom: Any) -> Any:
-        shared = isinstance(atom, Literal) and not atom.aval.weak_type
+        shared = isinstance(atom, Literal) and not getattr(atom.aval, "weak_type", False)
         return Literal(np.array(atom.val, atom.aval.dtype)[()], atom.aval) if shared else atom
 
     equations = [equation.replace(invars=list(map(copy, equation.invars))) for equation in jaxpr.eqns]
@@ -118,7 +118,7 @@ class UserFunction(Module):
         leaves, structure = jax.tree.flatten(self.weights)
         with explain_tracing(self.name):
             captured = capture(
-                lambda w, a, k: skeleton(structure.unflatten(w), *a, **k), leaves, args, kwargs
+                lambda w, a, k: skeleton(jax.tree.unflatten(structure, w), *a, **k), leaves, args, kwargs
             )
         return UserFunction(self.weights, captured, None, self.name)
 

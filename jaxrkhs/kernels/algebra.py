@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..core.arrays import PyTree, as_count, as_parameter
-from .base import Kernel, encoded_rows, nonnegative_field
+from .base import NONNEGATIVE, Kernel, encoded_rows
 from .standard import Constant
 from .user import as_kernel
 
@@ -114,7 +114,7 @@ class OfOne(Combination):
 class Scaled(OfOne):
     """k(x, z) = scale · kernel(x, z)."""
 
-    scale: Array = nonnegative_field()
+    scale: Array = eqx.field(metadata=NONNEGATIVE)
 
     def __init__(self, kernel: Kernel, scale: Any) -> None:
         self.kernel = kernel
@@ -141,11 +141,11 @@ def add(left: Any, right: Any) -> Kernel:
     """The sum of two kernels, where a number stands for a constant kernel."""
     if isinstance(left, int) and left == 0:  # The start of Python's sum().
         return right
-    return Sum([as_kernel(k) if callable(k) else Constant(k) for k in (left, right)])
+    return Sum(tuple(as_kernel(k) if callable(k) else Constant(k) for k in (left, right)))
 
 
 def multiply(left: Any, right: Any) -> Kernel:
     """The product of two kernels, or of a kernel and a number."""
     if callable(left) and callable(right):
-        return Product([as_kernel(left), as_kernel(right)])
+        return Product((as_kernel(left), as_kernel(right)))
     return Scaled(left, right) if callable(left) else Scaled(right, left)

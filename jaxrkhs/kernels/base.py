@@ -6,7 +6,6 @@ import abc
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,15 +14,9 @@ from jax import Array
 from ..core.arrays import PyTree, as_rows
 from ..core.module import Module
 
-
-def positive_field() -> Any:
-    """Declare a parameter that `unconstrain` maps to its logarithm."""
-    return eqx.field(metadata={"sign": "positive"})
-
-
-def nonnegative_field() -> Any:
-    """Declare a parameter like `positive_field`, which may also be zero."""
-    return eqx.field(metadata={"sign": "nonnegative"})
+# Metadata for the fields that `unconstrain` maps to logarithms.
+POSITIVE = {"sign": "positive"}
+NONNEGATIVE = {"sign": "nonnegative"}
 
 
 def flatten(x: PyTree) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from ..core.arrays import PyTree, is_traced, row_spec, show_shapes, take_rows, to_device, working_dtype
+from ..core.compiling import jit, jit_briefly
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from .base import Kernel, encoded_rows
 from .parameters import check_parameters
@@ -70,7 +71,7 @@ def evaluate_pair(kernel: Kernel, x: Any, z: Any) -> Array:
     return _evaluate_pair(kernel, left, right)
 
 
-@jax.jit
+@jit
 def _evaluate_pair(kernel: Kernel, x: Points, z: Points) -> Array:
     return kernel.evaluate(take_rows(resolve(kernel, x, z), 0), take_rows(resolve(kernel, z, z), 0))
 
@@ -142,7 +143,7 @@ def _check_values(kernel: Kernel, rows: PyTree, points: Points, reference: Point
         )
 
 
-@jax.jit
+@jit_briefly
 def _is_blurred(kernel: Kernel, points: Points, reference: Points) -> Array:
     """Whether the rounding that remains matters, beside the spread of the points or to the kernel."""
     X = resolve(kernel, points, reference)

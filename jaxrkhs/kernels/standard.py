@@ -11,13 +11,16 @@ import numpy as np
 from jax import Array
 
 from ..core.arrays import PyTree, as_count, as_parameter, count_rows, dot, first_bad_row, safe_sqrt
-from .base import Kernel, flatten, nonnegative_field, positive_field
+from .base import NONNEGATIVE, POSITIVE, Kernel, flatten
 from .differences import sum_differences
 from .stationary import Radial, Stationary
 
 
 class RBF(Radial):
     """k(x, z) = exp(−r² / 2). scikit-learn's gamma is 1 / (2 lengthscale²)."""
+
+    def __init__(self, lengthscale: Any = 1.0) -> None:
+        super().__init__(lengthscale)
 
     def profile(self, r2: Array) -> Array:
         return jnp.exp(-0.5 * r2)
@@ -67,7 +70,7 @@ def _smooth_matern_jvp(order: int, primals: tuple[Array], tangents: tuple[Array]
 class RationalQuadratic(Radial):
     """k(x, z) = (1 + r² / (2 alpha))^−alpha."""
 
-    alpha: Array = positive_field()
+    alpha: Array = eqx.field(metadata=POSITIVE)
 
     def __init__(self, lengthscale: Any = 1.0, alpha: Any = 1.0) -> None:
         super().__init__(lengthscale)
@@ -86,7 +89,7 @@ class Periodic(RBF):
     This is RBF after wrapping each feature round a circle.
     """
 
-    period: Array = positive_field()
+    period: Array = eqx.field(metadata=POSITIVE)
 
     def __init__(self, lengthscale: Any = 1.0, period: Any = 1.0) -> None:
         super().__init__(lengthscale)
@@ -105,6 +108,9 @@ class Periodic(RBF):
 class Laplacian(Stationary):
     """k(x, z) = exp(−‖(x − z) / lengthscale‖₁)."""
 
+    def __init__(self, lengthscale: Any = 1.0) -> None:
+        super().__init__(lengthscale)
+
     def evaluate(self, x: PyTree, z: PyTree) -> Array:
         return jnp.exp(-jnp.sum(jnp.abs((flatten(x) - flatten(z)) * self._scale())))
 
@@ -113,6 +119,9 @@ class Laplacian(Stationary):
 
     def _matrix(self, A: Array, B: Array, careful: bool) -> Array:
         return jnp.exp(-sum_differences(jnp.abs, A, B, self._scale()))
+
+    def _width(self, features: PyTree) -> int:
+        return 2  # Its gradient keeps the signs of the differences too.
 
 
 class DotProduct(Kernel):
@@ -146,7 +155,7 @@ class Polynomial(DotProduct):
     """k(x, z) = (x·z + offset)^degree."""
 
     degree: int = eqx.field(static=True)
-    offset: Array = nonnegative_field()
+    offset: Array = eqx.field(metadata=NONNEGATIVE)
 
     def __init__(self, degree: int, offset: Any = 1.0) -> None:
         self.degree = as_count(degree, "degree")
@@ -174,7 +183,7 @@ class Brownian(Kernel):
 class Constant(Kernel):
     """k(x, z) = value."""
 
-    value: Array = nonnegative_field()
+    value: Array = eqx.field(metadata=NONNEGATIVE)
 
     def __init__(self, value: Any = 1.0) -> None:
         self.value = as_parameter(value, "value", sign="nonnegative")

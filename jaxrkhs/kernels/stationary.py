@@ -4,12 +4,13 @@ import abc
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from ..core.arrays import PyTree, as_parameter, dot, epsilon
-from .base import Kernel, flatten, positive_field
+from .base import POSITIVE, Kernel, flatten
 from .differences import sum_differences
 
 # Up to this many features, direct differences are as fast as a matrix product.
@@ -19,7 +20,7 @@ _FEW_FEATURES = 4
 class Stationary(Kernel):
     """A function of (x − z) / lengthscale."""
 
-    lengthscale: Array = positive_field()
+    lengthscale: Array = eqx.field(metadata=POSITIVE)
 
     def __init__(self, lengthscale: Any = 1.0) -> None:
         self.lengthscale = as_parameter(lengthscale, "lengthscale", vector=True)
@@ -100,7 +101,7 @@ def _expand(A: _Features, B: _Features) -> Array:
 @jax.custom_jvp
 def _clamp(r2: Array) -> Array:
     """max(r², 0). It only removes rounding, so derivatives pass through."""
-    return jnp.maximum(r2, 0)
+    return jnp.where(r2 < 0, 0, r2)
 
 
 _clamp.defjvps(lambda tangent, _, __: tangent)

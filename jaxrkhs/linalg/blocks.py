@@ -32,7 +32,7 @@ def make_grid(kernel: Kernel, X: Points, Z: Points | None) -> Grid:
 
 def block_entries() -> int:
     """Entries in a block: few enough for a CPU's cache, and enough to occupy an accelerator."""
-    return 2**21 + 2**20 if jax.default_backend() == "cpu" else 2**25
+    return 5 * 2**19 if jax.default_backend() == "cpu" else 2**25
 
 
 def block(grid: Grid, index: Array, finish: Callable[[Array], Array] = lambda K: K) -> Array:

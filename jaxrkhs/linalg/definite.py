@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from ..core.arrays import count_rows, first_bad_row, is_traced, take_rows
+from ..core.compiling import jit
 from ..kernels.base import Kernel
 from ..kernels.inputs import Points, prepare
 from ..kernels.parameters import parameters
@@ -33,15 +34,18 @@ def check_kernel(kernel: Any, X: Any) -> None:
         raise TypeError("check_kernel needs concrete values. Call it outside jit, vmap and grad.")
     rows = require_valid_kernel(kernel, points)
     by_parameter, by_point = _gradients(kernel, take_rows(points, rows))
-    gradients = parameters(by_parameter) | {"X": np.concatenate([np.ravel(g) for g in by_point] or [[]])}
+    gradients: dict[str, Any] = {
+        **parameters(by_parameter),
+        "X": np.array([np.sum(np.asarray(g)) for g in by_point]),
+    }
     if broken := [name for name, value in gradients.items() if not np.isfinite(value).all()]:
         raise ValueError(
-            f"kernel has a nan or inf gradient in {' and '.join(broken)}. The usual cause is a root or a norm "
-            "of 0 at x = z; guard it, as in jnp.where(s > 0, jnp.sqrt(jnp.where(s > 0, s, 1)), 0)."
+            f"kernel has a nan or inf gradient in {' and '.join(broken)}. The usual cause is a root or a "
+            "norm of 0 at x = z; guard it, as in jnp.where(s > 0, jnp.sqrt(jnp.where(s > 0, s, 1)), 0)."
         )
 
 
-@jax.jit
+@jit
 def _gradients(kernel: Kernel, points: Points) -> tuple[Kernel, list[Array]]:
     total = lambda kernel, points: jnp.sum(matrix(kernel, points, None))
     by_parameter, by_point = jax.grad(total, (0, 1), allow_int=True)(kernel, points)
@@ -66,7 +70,7 @@ def require_valid_operator(operator: Operator, factor: Factor, rng: np.random.Ge
     _require_valid_matrix(np.asarray(_submatrix(operator, rows)), rows)
 
 
-@jax.jit
+@jit
 def _submatrix(operator: Operator, rows: Array) -> Array:
     return jax.lax.map(lambda row: operator.rows(row[None])[0, rows], rows)
 

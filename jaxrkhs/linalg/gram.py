@@ -17,6 +17,7 @@ from ..core.arrays import (
     to_device,
     working_dtype,
 )
+from ..core.compiling import jit
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, TooLargeError, warn
 from ..kernels.base import Kernel
 from ..kernels.inputs import Points, prepare, prepare_like, resolve
@@ -90,23 +91,23 @@ def _require_room(kernel: Kernel, rows: Points, columns: Points | None, copies: 
         )
 
 
-@jax.jit
+@jit
 def matrix(kernel: Kernel, X: Points, Z: Points | None) -> Array:
     return map_blocks(make_grid(kernel, X, Z))
 
 
-@jax.jit
+@jit
 def matvec(kernel: Kernel, X: Points, Z: Points | None, v: Array) -> Array:
     return product(make_grid(kernel, X, Z), v)
 
 
-@jax.jit
+@jit
 def diagonal(kernel: Kernel, X: Points) -> Array:
     x = resolve(kernel, X, X)
     return jax.vmap(kernel.evaluate)(x, x)
 
 
-@jax.jit
+@jit
 def _distance(kernel: Kernel, X: Points, Z: Points | None) -> tuple[Array, Array]:
     left, right = diagonal(kernel, X), diagonal(kernel, Z or X)
     size = left[:, None] + right[None, :]

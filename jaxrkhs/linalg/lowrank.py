@@ -1,6 +1,5 @@
 """Randomly pivoted Cholesky: K ≈ FᵀF from a few of its rows, with no jitter."""
 
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -8,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..core.arrays import dot, epsilon
+from ..core.compiling import jit
 from .operators import Operator
 
 _BLOCK = 128
@@ -20,15 +20,15 @@ class Factor(NamedTuple):
     residual: Array  # The diagonal of R.
 
 
-@partial(jax.jit, static_argnames="rank")
-def factorise(operator: Operator, noise: Array, rank: int) -> Factor:
+@jit
+def factorise(operator: Operator, noise: Array, *, rank: int) -> Factor:
     """A factor of at most the given rank. `noise` holds n standard exponential variates."""
     diagonal = operator.diagonal
     n = len(diagonal)
     size = min(_BLOCK, rank)
     negligible = 32 * epsilon(diagonal) * diagonal
 
-    def extend(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def extend(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         F, residual, count, rounds = state
         # The winners of this race are a sample in proportion to the residual, without replacement.
         priority = jnp.where(residual > negligible, residual, 0) / jnp.roll(noise, 17 * rounds)

@@ -1,14 +1,13 @@
 """K on the training points as an operator, either stored or recomputed at each use."""
 
 import abc
-from functools import partial
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from ..core.arrays import dot, epsilon, first_bad_row
+from ..core.compiling import jit
 from ..core.errors import ENABLE_FLOAT64
 from ..core.module import Module
 from ..kernels.base import Kernel
@@ -62,18 +61,19 @@ class Streamed(Operator):
 
 def make_operator(kernel: Kernel, X: Points, store: bool) -> Operator:
     """K on the points X. Raises if it has an entry that is not finite, or too large to compute with."""
-    operator = _build(kernel, X, store)
+    operator = _build(kernel, X, store=store)
     if (row := first_bad_row(~np.isfinite(operator.row_size))) is not None:
         raise ValueError(
             f"The kernel's values in row {row} of X are nan, or too large for {operator.diagonal.dtype} "
             f"(k(x, x) = {np.asarray(operator.diagonal)[row]!s}). Scale X to about unit size, or "
-            f"{ENABLE_FLOAT64}; in a kernel of your own, look for a division by 0 or a root of a negative number."
+            f"{ENABLE_FLOAT64}; in a kernel of your own, look for a division by 0 or a root of a "
+            "negative number."
         )
     return operator
 
 
-@partial(jax.jit, static_argnames="store")
-def _build(kernel: Kernel, X: Points, store: bool) -> Operator:
+@jit
+def _build(kernel: Kernel, X: Points, *, store: bool) -> Operator:
     grid = make_grid(kernel, X, None)
     assert grid.diagonal is not None
     row_size = lambda K: jnp.sqrt(jnp.einsum("ij,ij->i", K, K, precision="highest") / K.shape[1])

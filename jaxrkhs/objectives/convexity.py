@@ -1,6 +1,6 @@
 """A probe for the convexity on which the gap rests. It can find a violation, not prove that none exists."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from ..core.arrays import dot, epsilon, first_bad_row
+from ..core.compiling import jit_briefly
 from .rowloss import RowLoss, evaluate, nudge
 
 _DISTANCES = 1.0471 * 2.0 ** np.arange(-40, 40, 0.5)
@@ -24,8 +25,8 @@ def require_usable(loss: RowLoss) -> None:
     value, below, above = jax.device_get(evaluate(loss, zeros, zeros))
     if (row := first_bad_row(~np.isfinite(value))) is not None:
         raise ValueError(
-            f"loss returned {value[row]} for {loss.describe(row, 0)}. It must be finite at f = 0; if it takes "
-            "a logarithm or a root, check the range of y, or let f be the logarithm of a positive quantity."
+            f"loss returned {value[row]} for {loss.describe(row, 0)}. It must be finite at f = 0; if it "
+            "takes a logarithm or a root, check the range of y, or let f be the logarithm of the quantity."
         )
     if (row := first_bad_row(~np.isfinite(below) & ~np.isfinite(above))) is not None:
         raise ValueError(
@@ -53,8 +54,8 @@ def require_defined(loss: RowLoss, undefined: Array, f: np.ndarray) -> None:
     """Raise if a NaN has acted on the fit as if it were a constraint."""
     if (row := first_bad_row(np.asarray(undefined))) is not None:
         raise ValueError(
-            f"loss or its slope becomes nan just beyond {loss.describe(row, f[row])}, and the fit needs to go "
-            "there. Use a form that cannot overflow, such as jnp.logaddexp(0, t) for log(1 + exp(t)); "
+            f"loss or its slope becomes nan just beyond {loss.describe(row, f[row])}, and the fit needs to "
+            "go there. Use a form that cannot overflow, such as jnp.logaddexp(0, t) for log(1 + exp(t)); "
             "if you mean a constraint, return jnp.inf outside it."
         )
 
@@ -70,7 +71,7 @@ class _Walk(NamedTuple):
     where: Array
 
 
-@jax.jit
+@jit_briefly
 def _probe(loss: RowLoss, centre: Array) -> tuple[Array, Array]:
     eps, zero = epsilon(centre), jnp.zeros_like(centre)
     # Terms that cancel inside the loss leave rounding on the scale of its values at 0, or near it.
@@ -79,7 +80,7 @@ def _probe(loss: RowLoss, centre: Array) -> tuple[Array, Array]:
     means = dot(jnp.nan_to_num(jnp.abs(jnp.stack(near[:2])), posinf=0), loss.share)
     typical, typical_slope = means[:, 0] + jnp.minimum(jnp.maximum(means[:, 1], means[:, 2]), 1)
 
-    def walk(last: _Walk, offset: Array) -> tuple[_Walk, None]:
+    def walk(last: _Walk, offset: Any) -> tuple[_Walk, None]:
         f = centre + (offset + 4 * jnp.sign(offset) * nudge(centre))
         value, slope, _ = loss(f)
         step, rise = f - last.f, value - last.value

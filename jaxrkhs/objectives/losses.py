@@ -67,12 +67,18 @@ class _Asymmetric(Loss):
 class Pinball(_Asymmetric):
     """tau |r| for r ≥ 0 and (1 − tau) |r| below, with r = y − f. It fits the tau quantile."""
 
+    def __init__(self, tau: Any = 0.5) -> None:
+        super().__init__(tau)
+
     def __call__(self, y: Array, f: Array) -> Array:
         return self._weight(y, f) * jnp.abs(y - f)
 
 
 class Expectile(_Asymmetric):
     """tau r² for r ≥ 0 and (1 − tau) r² below, with r = y − f."""
+
+    def __init__(self, tau: Any = 0.5) -> None:
+        super().__init__(tau)
 
     def __call__(self, y: Array, f: Array) -> Array:
         return self._weight(y, f) * (y - f) ** 2

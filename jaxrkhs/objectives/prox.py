@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from ..core.arrays import epsilon, safe_divide, sums
+from ..core.compiling import jit_briefly
 from .rowloss import RowLoss, nudge
 
 
@@ -127,12 +128,12 @@ class _Search(NamedTuple):
     low: Array
     high: Array
     moves: Array  # The last two.
-    count: Array
+    steps: Array
     done: Array
     cut: Cut
 
 
-@jax.jit
+@jit_briefly
 def search(
     loss: RowLoss, z: Array, slope: Array, rho: Array, slope_scale: Array, line: Line
 ) -> tuple[Array, Cut]:
@@ -160,12 +161,12 @@ def search(
         following = jnp.where(trusted, t + move, jnp.where(open_ended, t + onward, (low + high) / 2))
         settled = ~(jnp.abs(residual) > line.tolerance + rounding)
         settled |= jnp.abs(move) <= 2 * epsilon(z) * jnp.abs(t)
-        settled |= (following <= low) | (following >= high) | (s.count >= 50)
+        settled |= (following <= low) | (following >= high) | (s.steps >= 50)
         moves = jnp.stack([s.moves[1], jnp.abs(following - t)])
-        return _Search(t, following, low, high, moves, s.count + 1, settled, cut)
+        return _Search(t, following, low, high, moves, s.steps + 1, settled, cut)
 
     zero = jnp.zeros_like(z)
-    blank = Cut(*[zero] * 9, undefined=jnp.zeros(z.shape, bool))
+    blank = Cut(*(zero for _ in Cut._fields))._replace(undefined=zero > 0)
     moves = jnp.full(2, jnp.inf, z.dtype)
     first = _Search(line.start, line.start, line.low, line.high, moves, jnp.int32(0), jnp.bool(False), blank)
     last = jax.lax.while_loop(lambda s: ~s.done, refine, first)

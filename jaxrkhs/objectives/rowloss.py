@@ -25,6 +25,7 @@ from ..core.arrays import (
     working_dtype,
 )
 from ..core.capture import Captured, capture, explain_tracing
+from ..core.compiling import jit_briefly
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from ..core.module import Module, show
 from .losses import Loss
@@ -71,7 +72,7 @@ def make_row_loss(loss: Any, y: Any, weights: Any, n: int) -> RowLoss:
     leaves = [to_device(leaf) for leaf in leaves]
 
     def value(leaves: list[Array], y: PyTree, f: Array) -> Array:
-        result = eqx.combine(structure.unflatten(leaves), rest)(y, f)
+        result = eqx.combine(jax.tree.unflatten(structure, leaves), rest)(y, f)
         if result is None or jnp.size(jnp.asarray(result)) != 1 or jnp.iscomplexobj(result):
             got = "None" if result is None else f"{jnp.result_type(result)} of shape {np.shape(result)}"
             raise ValueError(
@@ -197,7 +198,7 @@ class Sides(NamedTuple):
     above: Array
 
 
-@jax.jit
+@jit_briefly
 def evaluate(loss: RowLoss, f: Array, radius: Array) -> Sides:
     """The slopes are taken at least `radius` away from f."""
     radius = radius + nudge(f)

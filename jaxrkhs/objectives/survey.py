@@ -1,6 +1,6 @@
 """What a solver must know of a loss before it starts: its floor, its scales, and whether it has corners."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -28,7 +28,7 @@ def survey(loss: RowLoss, intercept: bool) -> Survey:
     zero, one, inf = (dtype.type(value) for value in (0, 1, np.inf))
     zeros, far = np.zeros_like(share), 1e-6 * farthest(loss.share)
 
-    def mean(values: np.ndarray, rows: np.ndarray | bool = True) -> float:
+    def mean(values: Any, rows: Any = True) -> float:
         weights = share.astype(float) * rows
         return float(weights @ np.where(weights > 0, values, 0) / weights.sum()) if weights.any() else 0.0
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..core.arrays import dot, epsilon
+from ..core.compiling import jit
 from ..linalg.lowrank import Factor
 from .gap import Iterate
 from .problem import Data
@@ -43,7 +44,7 @@ def _centre(data: Data, root_share: Array, v: Array) -> Array:
     )
 
 
-@jax.jit
+@jit
 def make_coordinates(data: Data, factor: Factor, start: Iterate) -> Coordinates:
     survey, root, n = data.survey, jnp.sqrt(data.share), len(data.share)
     Q, R = jnp.linalg.qr(_centre(data, root, factor.F * root[None, :]).T)

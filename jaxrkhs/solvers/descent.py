@@ -19,6 +19,7 @@ from jax import Array
 
 from ..core.arrays import dot, sums, to_device
 from ..core.capture import Captured, capture
+from ..core.compiling import jit
 from ..linalg.lowrank import Factor
 from ..objectives.prox import resolve
 from . import newton
@@ -34,7 +35,7 @@ class _Path(NamedTuple):
     average: Array
     best: Array
     best_value: Array
-    count: Array
+    steps: Array
     multiplier: Array
     rho: Array
 
@@ -66,7 +67,7 @@ class Descent:
             average=theta,
             best=theta,
             best_value=to_device(np.inf),
-            count=to_device(0, np.int32),
+            steps=to_device(0, np.int32),
             multiplier=witness.smoothing.multiplier,
             rho=to_device(survey.slope / survey.span * (10 if survey.sharp else 1e6)),
         )
@@ -128,10 +129,10 @@ class Descent:
             updates, optimiser = self.optimiser.update(grad, path.optimiser, path.theta, **extras)
             theta = path.theta + updates
             # This weight makes the average reach back over about the last fifth of the steps.
-            weight = 9 / (path.count.astype(theta.dtype) + 9)
+            weight = 9 / (path.steps.astype(theta.dtype) + 9)
             average = path.average + weight * (theta - path.average)
             path = consider(path, path.theta, true)
-            return path._replace(theta=theta, optimiser=optimiser, average=average, count=path.count + 1)
+            return path._replace(theta=theta, optimiser=optimiser, average=average, steps=path.steps + 1)
 
         path = jax.lax.fori_loop(0, count, update, path)
         values, (true, slopes) = jax.lax.map(measure, jnp.stack([path.theta, path.average]))
@@ -141,6 +142,6 @@ class Descent:
         return path, alpha, intercept
 
 
-@jax.jit
+@jit
 def _call(fn: Captured, *args: Any) -> Any:
     return fn(*args)

@@ -42,7 +42,7 @@ class _State(NamedTuple):
     residual: Array
     search: Array
     size: Array
-    count: Array
+    steps: Array
     done: Array
 
 
@@ -98,8 +98,8 @@ def newton_direction(
         promised, forgone, at_kinks = dot(jnp.stack(terms), jnp.ones_like(dz))
         enough = forgone <= jnp.maximum(accuracy.relative * promised, floor)
         enough |= (data.lam * forgone + at_kinks <= accuracy.absolute) & (promised > 0)
-        done = enough | ~usable | (s.count >= _MAX_PRODUCTS)
-        return _State(delta, K_delta, intercept, residual, search, size, s.count + 1, done)
+        done = enough | ~usable | (s.steps >= _MAX_PRODUCTS)
+        return _State(delta, K_delta, intercept, residual, search, size, s.steps + 1, done)
 
     zero = jnp.zeros_like(intercept)
     first = _State(

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..core.arrays import dot, epsilon, norm, safe_divide, sums
+from ..core.compiling import jit, jit_briefly
 from ..objectives.prox import Cut, Line, intercept_line, search
 from ..objectives.rowloss import Sides, evaluate
 from .problem import Data, Problem
@@ -42,7 +43,7 @@ def certify(problem: Problem, alpha: Array, intercept: Array) -> Iterate:
     return _bound(data, alpha, intercept, Ka, blur, evaluate(loss, z, blur), cut)
 
 
-@jax.jit
+@jit
 def _predict(data: Data, alpha: Array, intercept: Array) -> tuple[Array, Array, Array, Array, Array, Line]:
     # Recomputed, because a running product drifts by more than tol in float32.
     Ka = data.operator.matvec(alpha)
@@ -54,7 +55,7 @@ def _predict(data: Data, alpha: Array, intercept: Array) -> tuple[Array, Array, 
     return Ka, Ka + intercept, data.operator.rounding(alpha), data.slopes(alpha), rho, line
 
 
-@jax.jit
+@jit
 def _bound(
     data: Data, alpha: Array, intercept: Array, Ka: Array, blur: Array, at: Sides, cut: Cut
 ) -> Iterate:
@@ -106,7 +107,7 @@ def _balance(data: Data, cut: Cut) -> tuple[Array, Array]:
     return slope, balanced | ~data.intercept
 
 
-@jax.jit
+@jit_briefly
 def tighten(iterate: Iterate, other: Iterate) -> Iterate:
     """`iterate`, with the gap that the lower bound of `other` gives it, if that is smaller."""
     slack = jnp.maximum(iterate.rounding, other.rounding) + jnp.maximum(iterate.noise - other.noise, 0)
@@ -114,7 +115,7 @@ def tighten(iterate: Iterate, other: Iterate) -> Iterate:
     return iterate._replace(gap=jnp.fmin(iterate.gap, jnp.maximum(borrowed, iterate.noise)))
 
 
-@jax.jit
+@jit_briefly
 def better(old: Iterate, new: Iterate) -> Iterate:
     """The iterate with the smaller gap, once each has had the benefit of the other's lower bound."""
     old, new = tighten(old, new), tighten(new, old)

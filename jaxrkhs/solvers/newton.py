@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..core.arrays import dot, epsilon, safe_divide, sums
+from ..core.compiling import jit, jit_briefly
 from ..linalg.lowrank import Factor, Preconditioner, precondition
 from ..objectives.prox import Cut, Line, intercept_line, search, stiffness
 from .direction import Accuracy, Direction, newton_direction
@@ -91,7 +92,7 @@ class Newton:
         return _adapt(data, state, plan, length, cut, reached, current)
 
 
-@jax.jit
+@jit_briefly
 def _init(data: Data, factor: Factor, start: Iterate) -> State:
     survey, zeros, slopes = data.survey, jnp.zeros_like(start.alpha), data.slopes(start.alpha)
     # A warm start has its rows nearly sorted among the pieces of the loss, so its zones can be narrow.
@@ -102,7 +103,7 @@ def _init(data: Data, factor: Factor, start: Iterate) -> State:
     return State(start, jnp.int32(Status.MAX_STEPS), start, smoothing, slopes, forcing, unbuilt, jnp.int32(0))
 
 
-@jax.jit
+@jit_briefly
 def _start(data: Data, state: State) -> _Start:
     z = state.current.Ka + state.current.intercept + state.smoothing.margin
     span, zeros = data.survey.span, jnp.zeros_like(z)
@@ -110,7 +111,7 @@ def _start(data: Data, state: State) -> _Start:
     return _Start(z, *lines, zeros + 1e-3 * data.survey.slope / span, zeros)
 
 
-@jax.jit
+@jit
 def _plan(
     data: Data, factor: Factor, state: State, z: Array, shift: Array, cut: Cut, aim: Cut, target: float
 ) -> _Plan:
@@ -143,7 +144,7 @@ def _plan(
     return _Plan(preconditioner, direction, z + shift, line, descent)
 
 
-@jax.jit
+@jit_briefly
 def _move(current: Iterate, shift: Array, direction: Direction, length: Array) -> tuple[Array, Array]:
     alpha = current.alpha + length * direction.delta
     intercept = current.intercept + (shift + length * direction.intercept)
@@ -151,7 +152,7 @@ def _move(current: Iterate, shift: Array, direction: Direction, length: Array) -
     return jnp.where(finite, alpha, current.alpha), jnp.where(finite, intercept, current.intercept)
 
 
-@jax.jit
+@jit_briefly
 def _adapt(
     data: Data, state: State, plan: _Plan, length: Array, before: Cut, after: Cut, current: Iterate
 ) -> State:

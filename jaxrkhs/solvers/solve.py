@@ -37,7 +37,7 @@ def solve(problem: Problem, options: Options) -> Outcome:
 
     def factor(rank: int) -> Factor:
         noise = to_device(options.rng.exponential(size=n) + 1e-30)
-        return factorise(data.operator, noise, min(rank, n, options.max_rank))
+        return factorise(data.operator, noise, rank=min(rank, n, options.max_rank))
 
     # At this rank, rebuilding the preconditioner costs about as much as a few products with K.
     rank = min(max(128 * round(math.sqrt(n) / 16), 512), 2048)

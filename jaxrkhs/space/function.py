@@ -101,7 +101,7 @@ def _require_same_space(f: Function, g: Function) -> None:
     if f is g:
         return
     # Traced parameters cannot be compared, but the form of the kernels can.
-    same_form = jax.tree.structure(f.kernel) == jax.tree.structure(g.kernel)
+    same_form = _same_form(f.kernel, g.kernel)
     if not (same_form if is_traced(f.kernel, g.kernel) else _same_values(f.kernel, g.kernel)):
         raise ValueError(
             f"The two functions lie in different spaces: their kernels are {f.kernel!r} and {g.kernel!r}. "
@@ -112,8 +112,12 @@ def _require_same_space(f: Function, g: Function) -> None:
         raise ValueError(f"One function maps shape {mine}, and the other {theirs}. They must agree.")
 
 
+def _same_form(a: PyTree, b: PyTree) -> bool:
+    return len({jax.tree.structure(a), jax.tree.structure(b)}) == 1
+
+
 def _same_values(a: PyTree, b: PyTree) -> bool:
-    if jax.tree.structure(a) != jax.tree.structure(b):
+    if not _same_form(a, b):
         return False
     pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
     return all(x is y or (not is_traced(x, y) and np.array_equal(x, y)) for x, y in pairs)

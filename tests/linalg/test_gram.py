@@ -104,10 +104,10 @@ def test_case_8_every_product_is_in_full_precision_on_cuda(k):
     assert_full_precision(jax.jit(jax.value_and_grad(everything, (0, 1))), normal(9, 6), np.ones(9, "f"))
 
 
-def assert_full_precision(jitted, *args, at_least=1):
+def assert_full_precision(jitted, *args):
     text = jitted.trace(*args).lower(lowering_platforms=("cuda",)).as_text()
     products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
-    assert len(products) >= at_least
+    assert products
     assert [line for line in products if "HIGHEST, HIGHEST" not in line] == []
 
 
@@ -119,11 +119,11 @@ def test_case_8_the_solvers_use_full_precision_on_cuda(monkeypatch):
     def watch(module, name):
         jitted = getattr(module, name)
 
-        def checked(*args):
+        def checked(*args, **static):
             if name not in seen:
-                assert_full_precision(jitted, *args)
+                assert_full_precision(jax.jit(lambda *args: jitted(*args, **static)), *args)
             seen.add(name)
-            return jitted(*args)
+            return jitted(*args, **static)
 
         monkeypatch.setattr(module, name, checked)
 

@@ -24,7 +24,7 @@ def test_products_diagonal_and_rows(store):
 
 def factor_of(k, X, rank):
     noise = jnp.asarray(np.random.default_rng(0).exponential(size=len(X)))
-    return map(np.asarray, factorise(make_operator(*prepare(k, X), True), noise, rank))
+    return map(np.asarray, factorise(make_operator(*prepare(k, X), True), noise, rank=rank))
 
 
 def test_the_factor_finds_the_rank_of_a_singular_matrix(dtype):
