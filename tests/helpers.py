@@ -75,6 +75,11 @@ CASES = {
     ),
     "exponential": Case(lambda y, f: jnp.exp(-y * f), lambda y, f: cp.exp(-cp.multiply(y, f)), "signs"),
     "power": Case(lambda y, f: jnp.abs(y - f) ** 1.5, lambda y, f: cp.power(cp.abs(y - f), 1.5), "real"),
+    "slight_kink": Case(
+        lambda y, f: (y - f) ** 2 + 0.02 * jnp.abs(f - 0.37),
+        lambda y, f: cp.square(y - f) + 0.02 * cp.abs(f - 0.37),
+        "real",
+    ),
     "elastic": Case(
         lambda y, f: (y - f) ** 2 + 0.5 * jnp.abs(f), lambda y, f: cp.square(y - f) + 0.5 * cp.abs(f), "real"
     ),

@@ -37,7 +37,7 @@ class _Path(NamedTuple):
     best_value: Array
     steps: Array
     multiplier: Array
-    rho: Array
+    sharp: Array
 
 
 class State(NamedTuple):
@@ -58,8 +58,7 @@ class Descent:
         self.optimiser = optax.with_extra_args_support(optimiser)
 
     def init(self, start: Iterate) -> State:
-        data = self.problem.data
-        coordinates, survey = make_coordinates(data, self.factor, start), jax.device_get(data.survey)
+        coordinates = make_coordinates(self.problem.data, self.factor, start)
         witness, theta = self.witness.init(start), to_device(np.zeros(len(start.alpha) + 1))
         path = _Path(
             theta=theta,
@@ -69,7 +68,7 @@ class Descent:
             best_value=to_device(np.inf),
             steps=to_device(0, np.int32),
             multiplier=witness.smoothing.multiplier,
-            rho=to_device(survey.slope / survey.span * (10 if survey.sharp else 1e6)),
+            sharp=witness.smoothing.sharp,
         )
         # Captured, so that an equal optimiser compiles once and a changed schedule is never stale.
         advance = capture(self._advance, self.problem, coordinates, path, np.int32(0))
@@ -98,11 +97,13 @@ class Descent:
         if goal < limit and float(best.gap) <= 2 * limit:
             status = Status.PRECISION
         status = status if np.isfinite(theta).all() else Status.DIVERGED
+        path = path._replace(sharp=witness.smoothing.sharp)
         return state._replace(best=best, status=status, path=path, witness=witness, unmoved=unmoved)
 
     def _advance(self, problem: Problem, coordinates: Coordinates, path: _Path, count: Array) -> Any:
         loss, data = problem
-        multiplier, rho = path.multiplier, path.rho
+        multiplier = path.multiplier
+        rho = data.survey.slope / data.survey.span * jnp.where(path.sharp, 10, 1e6)
 
         def measure(theta: Array) -> tuple[Array, tuple[Array, Array]]:
             """The objective with its kinks rounded; then the true one, and the rounded losses' slopes."""

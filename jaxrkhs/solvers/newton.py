@@ -33,6 +33,7 @@ class _Smoothing(NamedTuple):
     multiplier: Array
     rho: Array  # The same in every row.
     margin: Array  # Moves the ends of the loss's domain inwards, so that iterates come to lie within it.
+    sharp: Array  # Whether the loss has shown a corner.
 
 
 class State(NamedTuple):
@@ -80,7 +81,7 @@ class Newton:
 
     def step(self, state: State, target: Callable[[Iterate], float], count: int = 1) -> State:
         loss, data = self.problem
-        (multiplier, rho, _), scale = state.smoothing, data.survey.slope
+        (multiplier, rho, *_), scale = state.smoothing, data.survey.slope
         start = _start(data, state)
         shift, cut = search(loss, start.z, multiplier, rho, scale, start.balancing)
         # The first search clips the wanted slopes to those that the loss has; the second finds them.
@@ -99,7 +100,7 @@ def _init(data: Data, factor: Factor, start: Iterate) -> State:
     closeness = jnp.nan_to_num((start.objective - survey.floor) / start.gap, nan=1, posinf=1)
     rho = survey.slope / survey.span * jnp.where(survey.sharp, jnp.clip(closeness, 2, 100), 1e6)
     unbuilt = Preconditioner(zeros - 1, zeros, jnp.zeros((len(factor.F),) * 2, zeros.dtype))
-    smoothing, forcing = _Smoothing(slopes, rho + zeros, zeros), jnp.asarray(1e-2, rho.dtype)
+    smoothing, forcing = _Smoothing(slopes, rho + zeros, zeros, survey.sharp), jnp.asarray(1e-2, rho.dtype)
     return State(start, jnp.int32(Status.MAX_STEPS), start, smoothing, slopes, forcing, unbuilt, jnp.int32(0))
 
 
@@ -118,7 +119,7 @@ def _plan(
     alpha, rho, old = state.current.alpha, state.smoothing.rho, state.preconditioner
     rise = cut.slope - aim.slope
     secant = jnp.clip(safe_divide(rise, cut.point - aim.point + rise / rho), 0, rho)
-    D = data.C * jnp.maximum(stiffness(cut, rho), jnp.where(data.survey.sharp, secant, 0))
+    D = data.C * jnp.maximum(stiffness(cut, rho), jnp.where(state.smoothing.sharp, secant, 0))
     S = jnp.sqrt(D)
     preconditioner = jax.lax.cond(
         jnp.all(jnp.abs(S - old.S) <= 0.1 * S),
@@ -137,7 +138,7 @@ def _plan(
     tolerance = jnp.where(descent > 4 * epsilon(dz) * size, 0.03 * descent, jnp.inf)
     one = jnp.ones_like(offset)
     # A step of over twice the length would magnify the error in α along K's null space.
-    longest = jnp.where(data.survey.sharp, 1.5, 16 * one)
+    longest = jnp.where(state.smoothing.sharp, 1.5, 16 * one)
     line = Line(
         dz, offset, jnp.maximum(quadratic, 0), tolerance, start=one, low=0 * one, high=longest, reach=one
     )
@@ -157,16 +158,17 @@ def _adapt(
     data: Data, state: State, plan: _Plan, length: Array, before: Cut, after: Cut, current: Iterate
 ) -> State:
     survey, share, eps = data.survey, data.share, epsilon(length)
-    multiplier, rho, margin = state.smoothing
+    multiplier, rho, margin, sharp = state.smoothing
     best = better(state.best, current)
 
     change = after.slope - before.slope
-    size, outer_progress, pressure, surprise, changed = sums(
+    size, outer_progress, pressure, surprise, changed, kinks = sums(
         share * jnp.abs(after.slope * plan.z),
         share * (after.slope - multiplier) ** 2 / rho,
         share * jnp.abs(after.wall * (after.slope - after.tangent)),
         share * jnp.abs(change - length * stiffness(before, rho) * plan.line.direction),
         share * jnp.abs(change),
+        share * jnp.isinf(after.curvature),
     )
 
     gained, noise = length * plan.descent / 2, current.noise + eps * size
@@ -174,12 +176,16 @@ def _adapt(
     # Beyond this limit the zones would be only a few roundings wide.
     grown = jnp.maximum(rho, jnp.minimum(10 * rho, survey.slope / survey.span / eps**0.75))
     inward = after.wall * jnp.minimum(safe_divide(0.1 * best.gap, pressure), 1e-2 * survey.span)
-    moved = _Smoothing(after.slope, grown, jnp.where(after.wall != 0, inward, margin / 2))
+    moved = _Smoothing(after.slope, grown, jnp.where(after.wall != 0, inward, margin / 2), sharp)
     smoothing = jax.tree.map(lambda new, old: jnp.where(solved, new, old), moved, state.smoothing)
+    # A kink that the survey missed needs wide zones after all.
+    missed = ~sharp & (kinks > 0)
+    wide = 10 * survey.slope / survey.span
+    smoothing = smoothing._replace(rho=jnp.where(missed, wide, smoothing.rho), sharp=sharp | missed)
 
     # The better the quadratic model predicted the slopes, the more it pays to solve it accurately.
     misfit = jnp.nan_to_num(surprise / changed, nan=1)
-    forcing = jnp.where(survey.sharp, 1e-2, jnp.clip(misfit**2 / 10, 1e-8, 1e-2))
+    forcing = jnp.where(sharp, 1e-2, jnp.clip(misfit**2 / 10, 1e-8, 1e-2))
 
     quiet = jnp.where((best.gap < 0.8 * state.best.gap) | (gained > noise), 0, state.quiet + 1)
     status = jnp.where(quiet >= 5, Status.PRECISION, Status.MAX_STEPS).astype(jnp.int32)
