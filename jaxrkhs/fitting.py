@@ -8,10 +8,11 @@ import numpy as np
 from jax import Array
 
 from .core.arrays import as_count, as_numeric, count_rows, dot, is_traced, safe_sqrt, to_device, working_dtype
-from .core.capture import explain_tracing
 from .core.compiling import is_staging
 from .core.errors import ENABLE_FLOAT64, ConvergenceWarning, TooLargeError, warn
-from .kernels.inputs import Points, prepare
+from .core.userfunction import explain_tracing
+from .kernels.inputs import prepare
+from .kernels.points import Points
 from .linalg.gram import as_coefficients, matvec
 from .linalg.memory import available_bytes, show_bytes
 from .linalg.operators import make_operator

@@ -94,7 +94,7 @@ def as_rows(data: Any, name: str) -> PyTree:
 def _as_fields(data: Any, name: str) -> PyTree:
     if isinstance(data, Mapping):
         return {key: _as_fields(field, f"{name}[{key!r}]") for key, field in data.items()}
-    if isinstance(data, tuple) and not all(np.isscalar(field) for field in data):
+    if isinstance(data, tuple) and not all(np.isscalar(field) or type(field) is tuple for field in data):
         fields = [_as_fields(field, f"{name}[{i}]") for i, field in enumerate(data)]
         return type(data)(*fields) if hasattr(data, "_fields") else tuple(fields)
     if data is None:
@@ -122,6 +122,20 @@ def require_finite(array: Any, name: str) -> None:
             f"Rescale it, or {ENABLE_FLOAT64}."
         )
     raise ValueError(f"{name} has {value} in row {row}. Drop that row or fill in a finite value.")
+
+
+def is_coarse(array: Any) -> bool:
+    """Whether the working precision moves some column of `array` by over 0.1% of its range."""
+    if is_traced(array) or array.dtype.kind == "b":
+        return False
+    low, high = array.min(0), array.max(0)
+    size = np.maximum(np.abs(low.astype(float)), np.abs(high.astype(float)))
+    spread = np.maximum((high - low).astype(float), high.astype(float) - low)
+    suspect = (spread > 0) & (np.finfo(working_dtype()).eps * size > 2e-3 * spread)
+    with np.errstate(invalid="ignore"):
+        return bool(
+            suspect.any() and (suspect & (array.astype(working_dtype()).astype(array.dtype) != array)).any()
+        )
 
 
 def to_device(array: Any, dtype: Any = None) -> Array:

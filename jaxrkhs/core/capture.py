@@ -5,17 +5,17 @@ that the function reads. So every call traces the function afresh and keys on th
 """
 
 import hashlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import Literal
 
-from .arrays import PyTree, show_shapes
+from .arrays import PyTree, is_traced, show_shapes, to_device
 from .module import Module
 
 
@@ -26,21 +26,29 @@ class Program:
         self.inputs = inputs
         self._outputs = jax.tree.structure(outputs)
         self._jaxpr = jaxpr
+        # Integer constants stay here, since as leaves they would make jax.grad refuse the whole kernel.
+        self._fixed = [None if _is_leaf(c) else c for c in constants]
         # The lowered text holds the constants of nested calls, which the jaxpr's text leaves out;
         # the jaxpr's text names callbacks and custom derivative rules.
         run = jax.jit(lambda constants, inputs: self(constants, *inputs), keep_unused=True)
-        text = run.lower(jax.tree.map(_spec, constants), inputs).as_text() + str(jaxpr)
-        self._key = hashlib.sha256(text.encode()).digest(), jax.tree.structure(inputs), self._outputs
+        text = run.lower([_spec(c) for c in constants if _is_leaf(c)], inputs).as_text() + str(jaxpr)
+        fixed = tuple(np.asarray(_raw(c)).tobytes() for c in self._fixed if c is not None)
+        self._key = hashlib.sha256(text.encode()).digest(), fixed, jax.tree.structure(inputs), self._outputs
 
     def __call__(self, constants: list[Array], *args: PyTree) -> PyTree:
         if show_shapes(args) != show_shapes(self.inputs):
             raise ValueError(
-                f"This function was recorded for inputs of shape {show_shapes(self.inputs)} and got "
-                f"{show_shapes(args)}. For data of another shape, use the kernel that you passed to fit."
+                "The kernel of a Solution or a Function is tied to the shape of its own points, and these "
+                "have another shape. Use the kernel that you passed to fit."
             )
         leaves = jax.tree.map(lambda arg, spec: arg.astype(spec.dtype), args, self.inputs)
-        results = jax.core.eval_jaxpr(self._jaxpr, constants, *jax.tree.leaves(leaves))
+        given = iter(constants)
+        merged = [next(given) if fixed is None else fixed for fixed in self._fixed]
+        results = jax.core.eval_jaxpr(self._jaxpr, merged, *jax.tree.leaves(leaves))
         return jax.tree.unflatten(self._outputs, results)
+
+    def __deepcopy__(self, memo: Any) -> "Program":
+        return self
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -65,8 +73,18 @@ def capture(fn: Callable[..., PyTree], *examples: PyTree) -> Captured:
     with jax.default_matmul_precision("highest"):
         # The new lambda defeats JAX's own cache of traces.
         closed, outputs = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*inputs)
-    constants = [c if isinstance(c, jax.Array) else jax.device_put(np.array(c)) for c in closed.consts]
-    return Captured(Program(_detach(closed.jaxpr), constants, inputs, outputs), constants)
+    constants = [c if isinstance(c, jax.Array) else to_device(c, jnp.result_type(c)) for c in closed.consts]
+    return Captured(
+        Program(_detach(closed.jaxpr), constants, inputs, outputs), list(filter(_is_leaf, constants))
+    )
+
+
+def _is_leaf(constant: Array) -> bool:
+    return eqx.is_inexact_array(constant) or is_traced(constant)
+
+
+def _raw(constant: Array) -> Array:
+    return jax.random.key_data(constant) if jnp.issubdtype(constant.dtype, jax.dtypes.prng_key) else constant
 
 
 def _detach(jaxpr: Any) -> Any:
@@ -86,58 +104,3 @@ def _detach(jaxpr: Any) -> Any:
 
 def _spec(leaf: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
-
-
-class UserFunction(Module):
-    """A function or network whose float arrays are leaves, and whose other parts are static."""
-
-    weights: PyTree = eqx.field(metadata={"inline": True})
-    captured: Captured | None
-    skeleton: Callable[..., PyTree] | None = eqx.field(static=True)
-    name: str = eqx.field(static=True)
-
-    @classmethod
-    def wrap(cls, fn: Callable[..., PyTree], role: str) -> "UserFunction":
-        if not callable(fn):
-            raise TypeError(f"{role} is {fn!r}. It must be a function.")
-        weights, rest = eqx.partition(fn, eqx.is_inexact_array)
-        return cls(weights, None, lambda weights, *a, **k: eqx.combine(weights, rest)(*a, **k), role)
-
-    def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
-        if self.captured is not None:
-            return self.captured(jax.tree.leaves(self.weights), args, kwargs)
-        assert self.skeleton is not None
-        with jax.default_matmul_precision("highest"):
-            return self.skeleton(self.weights, *args, **kwargs)
-
-    def frozen(self, *args: PyTree, **kwargs: PyTree) -> "UserFunction":
-        """The same function, cut off from later changes to the variables that it reads."""
-        skeleton = self.skeleton
-        if skeleton is None:
-            return self
-        leaves, structure = jax.tree.flatten(self.weights)
-        with explain_tracing(self.name):
-            captured = capture(
-                lambda w, a, k: skeleton(jax.tree.unflatten(structure, w), *a, **k), leaves, args, kwargs
-            )
-        return UserFunction(self.weights, captured, None, self.name)
-
-    def __repr__(self) -> str:
-        return "<function>" if self.weights is None else f"<{type(self.weights).__name__}>"
-
-
-@contextmanager
-def explain_tracing(name: str) -> Iterator[None]:
-    """Turn JAX's tracer errors into advice on the user's function."""
-    try:
-        yield
-    except (
-        jax.errors.ConcretizationTypeError,
-        jax.errors.TracerArrayConversionError,
-        jax.errors.TracerIntegerConversionError,
-    ) as error:
-        raise TypeError(
-            f"{name} uses Python or NumPy on a value that JAX must trace. Write it with jax.numpy: "
-            "jnp.maximum(a, b) for max(a, b), jnp.where(c, a, b) for if and else, "
-            "jnp.exp for np.exp or math.exp, and jnp.asarray(table)[i] for table[i]."
-        ) from error

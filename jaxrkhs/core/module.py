@@ -13,6 +13,10 @@ from .arrays import is_traced
 class Module(eqx.Module):
     """An immutable pytree. Its leaves are arrays and everything else is static."""
 
+    def __hash__(self) -> int:
+        # By identity, since arrays have no hash. jax.jit(model) needs one.
+        return id(self)
+
     def __repr__(self) -> str:
         fields = (f"{f.name}={show(getattr(self, f.name))}" for f in dataclasses.fields(self) if f.repr)
         return f"{type(self).__name__}({', '.join(fields)})"

@@ -43,7 +43,7 @@ class Combination(Kernel):
         return all(part._stationary() for part in self._parts())
 
     def _bind(self, point: PyTree) -> Kernel:
-        return self._rebuild([part._bind(own) for part, own in self._each(point)])
+        return self._rebuild([part._bound(own) for part, own in self._each(point)])
 
     def _check(self, X: PyTree, name: str) -> None:
         for part, own in self._each(X):

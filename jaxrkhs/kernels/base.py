@@ -100,12 +100,20 @@ class Kernel(Module):
 
     def _proven(self) -> bool:
         """Whether k is positive semidefinite by construction, so that a fit need not test it."""
-        built_in = type(self).__module__.startswith(__package__)
-        return built_in and all(part._proven() for part in self._parts())
+        return self._built_in() and all(part._proven() for part in self._parts())
 
     def _encodes(self) -> bool:
         """Whether `encode` changes the inputs."""
         return type(self).encode is not Kernel.encode
+
+    def _bound(self, point: PyTree) -> Kernel:
+        """`_bind`, except that a subclass of the user's is frozen whole, like any function of theirs."""
+        from .user import Subclassed
+
+        return self._bind(point) if self._built_in() else Subclassed(self._bind(point), point)
+
+    def _built_in(self) -> bool:
+        return type(self).__module__.startswith(f"{__package__}.")
 
     def _bind(self, point: PyTree) -> Kernel:
         """This kernel with users' functions frozen, for points of the given shapes."""

@@ -52,16 +52,19 @@ def unconstrain(kernel: T) -> T:
 
     The result is for an optimiser to update. Pass it through `constrain` before using it as a kernel.
     """
-    return _map_signed(jnp.log, kernel)
+    # The logarithm of 0 is kept finite, since an optimiser's arithmetic would turn −∞ into NaN.
+    log = lambda x: jnp.log(jnp.where(x == 0, jnp.finfo(x.dtype).tiny, x))
+    return _map_signed(log, kernel)
 
 
 def constrain(kernel: T) -> T:
-    """The inverse of `unconstrain`."""
+    """The inverse of `unconstrain`. No gradient reaches leaves that are not parameters."""
     return _map_signed(jnp.exp, kernel)
 
 
 def _map_signed(fn: Any, tree: T) -> T:
-    values = [fn(leaf.value) if leaf.sign else leaf.value for leaf in _describe(tree)]
+    free = lambda leaf: jax.lax.stop_gradient(leaf.value) if leaf.fixed else leaf.value
+    values = [fn(leaf.value) if leaf.sign else free(leaf) for leaf in _describe(tree)]
     return jax.tree.unflatten(jax.tree.structure(tree), values)
 
 

@@ -33,7 +33,8 @@ class Stationary(Kernel):
 
     def _bind(self, point: PyTree) -> Kernel:
         d = sum(leaf.size for leaf in jax.tree.leaves(point))
-        if self.lengthscale.ndim and self.lengthscale.size not in (1, d):
+        shapes = [(), (1,), (d,), getattr(point, "shape", ())]
+        if self.lengthscale.shape not in shapes:
             raise ValueError(
                 f"lengthscale has shape {self.lengthscale.shape}, but each point has shape ({d},). "
                 "Pass one number, or one for each feature."

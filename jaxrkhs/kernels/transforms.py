@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from ..core.arrays import PyTree, safe_divide, safe_sqrt, show_shapes
-from ..core.capture import UserFunction
+from ..core.userfunction import UserFunction
 from .algebra import OfOne
 from .base import Kernel, encoded_rows
 
@@ -31,7 +31,7 @@ class Mapped(Kernel):
         return (self.kernel,)
 
     def _bind(self, point: PyTree) -> Kernel:
-        inner = self.kernel._bind(jax.eval_shape(lambda x: self._map(x), point))
+        inner = self.kernel._bound(jax.eval_shape(lambda x: self._map(x), point))
         return eqx.tree_at(lambda k: k.kernel, self, inner)
 
     def _features(self, X: PyTree, reference: PyTree) -> PyTree:

@@ -18,9 +18,20 @@ from ..core.arrays import (
     show_shapes,
     to_device,
 )
-from ..core.capture import UserFunction
+from ..core.capture import Captured, capture
 from ..core.module import show
+from ..core.userfunction import UserFunction, explain_tracing
 from .base import Kernel, flatten
+
+
+def _one_number(result: Any, x: PyTree) -> Array:
+    value = jnp.asarray(result)
+    if value.size != 1 or jnp.iscomplexobj(value):
+        raise ValueError(
+            f"kernel returned {value.dtype} of shape {value.shape} for one pair of points of shape "
+            f"{show_shapes(x)}. It must return one real number; sum over the features."
+        )
+    return value.reshape(()).astype(float)
 
 
 class UserKernel(Kernel):
@@ -31,13 +42,7 @@ class UserKernel(Kernel):
     free: dict[str, PyTree] = eqx.field(metadata={"inline": True})
 
     def evaluate(self, x: PyTree, z: PyTree) -> Array:
-        value = jnp.asarray(self.fn(x, z, **self.positive, **self.free))
-        if value.size != 1 or jnp.iscomplexobj(value):
-            raise ValueError(
-                f"kernel returned {value.dtype} of shape {value.shape} for one pair of points of shape "
-                f"{show_shapes(x)}. It must return one real number; sum over the features."
-            )
-        return value.reshape(()).astype(float)
+        return _one_number(self.fn(x, z, **self.positive, **self.free), x)
 
     def __getattr__(self, name: str) -> Any:
         for group in ("positive", "free"):
@@ -90,6 +95,40 @@ def as_kernel(candidate: Any) -> Kernel:
     return kernel(candidate)
 
 
+class Subclassed(Kernel):
+    """An instance of a user's subclass, with its `evaluate` frozen. It has the instance's attributes."""
+
+    instance: Kernel = eqx.field(metadata={"inline": True})
+    captured: Captured
+
+    def __init__(self, instance: Kernel, point: PyTree) -> None:
+        structure = jax.tree.structure(instance)
+        evaluate = lambda leaves, x, z: _one_number(jax.tree.unflatten(structure, leaves).evaluate(x, z), x)
+        self.instance = jax.tree.map(jnp.asarray, instance)
+        with explain_tracing("kernel"):
+            self.captured = capture(evaluate, jax.tree.leaves(self.instance), point, point)
+
+    def evaluate(self, x: PyTree, z: PyTree) -> Array:
+        return self.captured(jax.tree.leaves(self.instance), x, z)
+
+    def encode(self, X: Any) -> Any:
+        return self.instance.encode(X)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or "instance" not in self.__dict__:
+            raise AttributeError(name)
+        return getattr(self.instance, name)
+
+    def __repr__(self) -> str:
+        return repr(self.instance)
+
+    def _encodes(self) -> bool:
+        return self.instance._encodes()
+
+    def _proven(self) -> bool:
+        return False
+
+
 class Precomputed(Kernel):
     """k(i, j) = K[i, j]. The inputs are row numbers, and K is not a parameter."""
 
@@ -106,8 +145,9 @@ class Precomputed(Kernel):
         self.K = to_device(K if isinstance(K, jax.Array) else matrix)
 
     def evaluate(self, x: PyTree, z: PyTree) -> Array:
-        i, j = (flatten(point)[0].astype(jnp.int32) for point in (x, z))
-        # Traced row numbers cannot be checked, so those out of range give NaN instead of the nearest row.
+        numbers = (flatten(point)[0] for point in (x, z))
+        i, j = (jnp.where(number % 1 == 0, number, -1).astype(jnp.int32) for number in numbers)
+        # Traced row numbers cannot be checked, so invalid ones give NaN instead of the nearest row.
         return self.K.at[i, j].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
 
     def _proven(self) -> bool:

@@ -9,7 +9,7 @@ from jax import Array
 
 from ..core.arrays import PyTree, count_rows, dot, take_rows
 from ..kernels.base import Kernel
-from ..kernels.inputs import Points, resolve
+from ..kernels.points import Points, resolve
 
 
 class Grid(NamedTuple):

@@ -10,8 +10,9 @@ from jax import Array
 from ..core.arrays import count_rows, first_bad_row, is_traced, take_rows
 from ..core.compiling import jit
 from ..kernels.base import Kernel
-from ..kernels.inputs import Points, prepare
+from ..kernels.inputs import prepare
 from ..kernels.parameters import parameters
+from ..kernels.points import Points
 from .gram import matrix
 from .lowrank import Factor
 from .operators import Operator

@@ -20,7 +20,8 @@ from ..core.arrays import (
 from ..core.compiling import jit
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, TooLargeError, warn
 from ..kernels.base import Kernel
-from ..kernels.inputs import Points, prepare, prepare_like, resolve
+from ..kernels.inputs import prepare, prepare_like
+from ..kernels.points import Points, resolve
 from .blocks import make_grid, map_blocks, product
 from .memory import available_bytes, show_bytes
 
@@ -54,7 +55,11 @@ def distance(kernel: Any, X: Any, Z: Any = None) -> Array:
     """
     kernel, rows, columns = _prepare(kernel, X, Z)
     _require_room(kernel, rows, columns, copies=2)
-    result, unresolved = _distance(kernel, rows, columns)
+    result, unresolved, negative = _distance(kernel, rows, columns)
+    if not is_traced(negative) and negative:
+        raise ValueError(
+            "kernel is not positive semidefinite: a squared distance is negative. rk.check_kernel tells more."
+        )
     if not is_traced(unresolved) and unresolved:
         warn(
             f"The distances between these points are lost in the rounding of k(x, x) in {result.dtype}. "
@@ -108,13 +113,14 @@ def diagonal(kernel: Kernel, X: Points) -> Array:
 
 
 @jit
-def _distance(kernel: Kernel, X: Points, Z: Points | None) -> tuple[Array, Array]:
+def _distance(kernel: Kernel, X: Points, Z: Points | None) -> tuple[Array, Array, Array]:
     left, right = diagonal(kernel, X), diagonal(kernel, Z or X)
     size = left[:, None] + right[None, :]
     squared = size - 2 * matrix(kernel, X, Z)
+    negative = jnp.any(squared < -1e-3 * jnp.abs(size))
     # What lies within the rounding of the sum is 0, so that equal points are at distance exactly 0.
     squared = jnp.where(squared <= 4 * epsilon(size) * size, 0, squared)
     x, z = resolve(kernel, X, Z or X), resolve(kernel, Z or X, Z or X)
     differ = jax.tree.map(lambda a, b: jnp.any(a != b[:1]) | jnp.any(b != b[:1]), x, z)
     lost = squared.max() < 1e3 * epsilon(size) * (left.max() + right.max())
-    return safe_sqrt(squared), lost & jnp.any(jnp.stack(jax.tree.leaves(differ)))
+    return safe_sqrt(squared), lost & jnp.any(jnp.stack(jax.tree.leaves(differ))), negative

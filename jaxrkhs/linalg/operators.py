@@ -11,7 +11,7 @@ from ..core.compiling import jit
 from ..core.errors import ENABLE_FLOAT64
 from ..core.module import Module
 from ..kernels.base import Kernel
-from ..kernels.inputs import Points
+from ..kernels.points import Points
 from .blocks import Grid, block, make_grid, map_blocks, product
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from ..core.arrays import as_parameter, working_dtype
-from ..core.capture import explain_tracing
 from ..core.module import Module
+from ..core.userfunction import explain_tracing
 
 
 class Ridge(Module):

@@ -1,7 +1,7 @@
 """A user's loss, targets and weights as one function of the vector of predictions."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -16,18 +16,19 @@ from ..core.arrays import (
     as_rows,
     count_rows,
     first_bad_row,
+    is_coarse,
     is_traced,
     require_finite,
-    row_spec,
     show_shapes,
     take_rows,
     to_device,
     working_dtype,
 )
-from ..core.capture import Captured, capture, explain_tracing
+from ..core.capture import Captured, capture
 from ..core.compiling import jit_briefly
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from ..core.module import Module, show
+from ..core.userfunction import explain_tracing, with_fewest_integers
 from .losses import Loss
 
 _PREDICTIONS = {"f", "fx", "fi", "pred", "preds", "prediction", "predictions", "predicted", "logit", "logits",
@@ -82,15 +83,17 @@ def make_row_loss(loss: Any, y: Any, weights: Any, n: int) -> RowLoss:
         return jnp.asarray(result).reshape(()).astype(f.dtype)
 
     f = jax.ShapeDtypeStruct((), working_dtype())
-    errors = []
-    for targets in _readings(loss, y, n):
+    record = lambda row: capture(_with_derivatives(value), leaves, row, f)
+    rows = _as_targets(loss, y, n)
+    with explain_tracing("loss"):
         try:
-            with explain_tracing("loss"):
-                recorded = capture(_with_derivatives(value), leaves, row_spec(targets), f)
-            return RowLoss(recorded, leaves, targets, _shares(weights, n))
-        except (TypeError, IndexError) as error:
-            errors.append(error)
-    raise errors[0]
+            recorded, dtypes = with_fewest_integers(record, rows)
+        except TypeError:
+            if len(getattr(y, "columns", ())) != 1 or not isinstance(rows, dict):
+                raise
+            (rows,) = rows.values()  # The loss may take a table of one column as that column.
+            recorded, dtypes = with_fewest_integers(record, rows)
+    return RowLoss(recorded, leaves, jax.tree.map(to_device, rows, dtypes), _shares(weights, n))
 
 
 def _with_derivatives(value: Callable[..., Array]) -> Callable[..., tuple[Array, Array, Array]]:
@@ -133,10 +136,7 @@ def _check_signature(loss: Any) -> None:
         )
 
 
-def _readings(loss: Any, y: Any, n: int) -> Iterator[PyTree]:
-    """The ways to hand y to the loss, best first: as floats, in which unsigned values cannot wrap
-    round; with integers and booleans kept, for indexing and logic; and a one-column table as its column.
-    """
+def _as_targets(loss: Any, y: Any, n: int) -> PyTree:
     table = hasattr(y, "columns")
     rows = as_rows({name: y[name] for name in y.columns} if table else y, "y")
     if count_rows(rows) != n:
@@ -153,25 +153,13 @@ def _readings(loss: Any, y: Any, n: int) -> Iterator[PyTree]:
         rows = leaves[0].reshape(n)
         if not is_traced(rows):
             loss._check(rows)
-    if any(map(_is_blurred, leaves)):
+    if any(map(is_coarse, leaves)):
         warn(
             f"y has more digits than {working_dtype()} holds: rounding changes it by over 0.1% of its range. "
             f"Subtract an offset from y first, or {ENABLE_FLOAT64}.",
             PrecisionWarning,
         )
-    yield jax.tree.map(to_device, rows)
-    kinds = {"b": bool, "f": None} | dict.fromkeys("iu", jax.dtypes.canonicalize_dtype(int))
-    yield jax.tree.map(lambda leaf: to_device(leaf, kinds[leaf.dtype.kind]), rows)
-    if table and len(leaves) == 1:
-        yield to_device(leaves[0])
-
-
-def _is_blurred(leaf: Any) -> bool:
-    if is_traced(leaf):
-        return False
-    exact = leaf.astype(float)
-    spread = np.ptp(exact, axis=0)
-    return bool(np.any((np.abs(exact - leaf.astype(working_dtype())).max(0) > 1e-3 * spread) & (spread > 0)))
+    return rows
 
 
 def _shares(weights: Any, n: int) -> Array:

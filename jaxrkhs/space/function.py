@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import PyTree, as_parameter, is_traced, row_spec, safe_sqrt, show_shapes
+from ..core.arrays import PyTree, as_parameter, epsilon, is_traced, row_spec, safe_sqrt, show_shapes
+from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from ..core.module import Module, show
 from ..kernels.base import Kernel
-from ..kernels.inputs import Points, as_batch, prepare, prepare_like
+from ..kernels.inputs import as_batch, prepare, prepare_like
+from ..kernels.points import Points, concatenate
 from ..linalg.definite import require_valid_kernel
-from ..linalg.gram import as_coefficients, matvec
+from ..linalg.gram import as_coefficients, diagonal, matvec
 
 
 class Function(Module):
@@ -34,8 +36,11 @@ class Function(Module):
 
     @property
     def centers(self) -> PyTree:
-        """The centres as the kernel takes them: encoded, and in the working precision."""
-        return self._points.values
+        """The centres as the kernel takes them: encoded, and in float64 if they need the digits."""
+        values, remainder, source = self._points
+        if source.delicate and not is_traced(values):
+            return jax.tree.map(lambda a, b: np.asarray(a, float) + np.asarray(b), values, remainder)
+        return values
 
     def __call__(self, X: Any) -> Array:
         """f on many points."""
@@ -49,25 +54,30 @@ class Function(Module):
     def norm(self) -> Array:
         """‖f‖ = √(αᵀKα), with the squares summed over the outputs."""
         squared = inner(self, self)
-        if not is_traced(squared) and squared < 0 and not self.kernel._proven():
-            require_valid_kernel(self.kernel, self._points)
+        if not is_traced(squared):
+            if squared < 0 and not self.kernel._proven():
+                require_valid_kernel(self.kernel, self._points)
+            terms = (
+                np.asarray(diagonal(self.kernel, self._points), float) @ np.asarray(self.alpha, float) ** 2
+            )
+            if squared < 10 * epsilon(squared) * np.sum(terms):
+                warn(
+                    f"‖f‖² is lost in the rounding of its terms, which add up to {np.sum(terms):.3g}. To "
+                    f"resolve it, {ENABLE_FLOAT64}.",
+                    PrecisionWarning,
+                )
         return safe_sqrt(squared)
 
     def __add__(self, other: Function) -> Function:
         if not isinstance(other, Function):
             return NotImplemented
-        _require_same_space(self, other)
+        alpha = _in_same_space(self, other)
         if _same_values(self._points, other._points):
             # Subtracting coefficients first keeps the digits of a small difference.
-            return Function(self.kernel, self._points, self.alpha + other.alpha)
-        mine, theirs = self._points, other._points
-        if (mine.remainder is None) != (theirs.remainder is None):
-            zeros = lambda p: jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), p.values)
-            mine, theirs = (
-                p._replace(remainder=zeros(p)) if p.remainder is None else p for p in (mine, theirs)
-            )
-        joined = jax.tree.map(lambda a, b: jnp.concatenate([a, b]), (mine, self.alpha), (theirs, other.alpha))
-        return Function(self.kernel, *joined)
+            return Function(self.kernel, self._points, self.alpha + alpha)
+        return Function(
+            self.kernel, concatenate(self._points, other._points), jnp.concatenate([self.alpha, alpha])
+        )
 
     def __sub__(self, other: Function) -> Function:
         return self + -other if isinstance(other, Function) else NotImplemented
@@ -92,24 +102,27 @@ def inner(f: Function, g: Function) -> Array:
     for name, given in (("f", f), ("g", g)):
         if not isinstance(given, Function):
             raise TypeError(f"{name} is a {type(given).__name__}. Pass an rk.Function, such as sol.function.")
-    _require_same_space(f, g)
     columns = None if f._points is g._points else g._points
-    return jnp.sum(f.alpha * matvec(f.kernel, f._points, columns, g.alpha))
+    return jnp.sum(f.alpha * matvec(f.kernel, f._points, columns, _in_same_space(f, g)))
 
 
-def _require_same_space(f: Function, g: Function) -> None:
-    if f is g:
-        return
-    # Traced parameters cannot be compared, but the form of the kernels can.
-    same_form = _same_form(f.kernel, g.kernel)
-    if not (same_form if is_traced(f.kernel, g.kernel) else _same_values(f.kernel, g.kernel)):
+def _in_same_space(f: Function, g: Function) -> Array:
+    """The coefficients of g, once it is known to share f's space. If traced kernels differ, they are NaN."""
+    traced = is_traced(f.kernel, g.kernel)
+    if not (_same_form if traced else _same_values)(f.kernel, g.kernel):
         raise ValueError(
             f"The two functions lie in different spaces: their kernels are {f.kernel!r} and {g.kernel!r}. "
             "Build both on one kernel."
         )
-    mine, theirs = (f"{show_shapes(row_spec(h.centers))} to {h.alpha.shape[1:]}" for h in (f, g))
+    mine, theirs = (f"shape {show_shapes(row_spec(h._points.values))} to {h.alpha.shape[1:]}" for h in (f, g))
     if mine != theirs:
-        raise ValueError(f"One function maps shape {mine}, and the other {theirs}. They must agree.")
+        raise ValueError(f"One function maps {mine}, and the other {theirs}. They must agree.")
+    if len({h._points.source.columns for h in (f, g)} - {None}) > 1:
+        raise ValueError("The centres of the two functions have different columns. Put them in one order.")
+    if not traced:
+        return g.alpha
+    equal = jax.tree.leaves(jax.tree.map(jnp.array_equal, f.kernel, g.kernel))
+    return jnp.where(jnp.all(jnp.stack(equal)), g.alpha, jnp.nan)
 
 
 def _same_form(a: PyTree, b: PyTree) -> bool:

@@ -146,3 +146,48 @@ def test_case_6_mismatched_shapes_are_both_named(call, shapes):
 def test_bad_input_is_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_only_the_fields_that_need_integers_keep_them():
+    table = jnp.eye(2) + 1
+    k = lambda a, b: table[a["group"], b["group"]] * a["t"] * b["t"]
+    Z = {"group": [0, 1], "t": [50000, 60000]}
+    assert_allclose(rk.gram(k, Z)[0], [5e9, 3e9])
+    assert_allclose(rk.gram(k, {"group": [0], "t": [0.5]}, Z), [[50000, 30000]])
+    with pytest.raises(ValueError, match=r"X has 0.5 in row 0, but the kernel needs int32"):
+        rk.gram(k, {"group": [0.5], "t": [1]}, Z)
+    shared_bits = lambda x, z: jnp.sum(jax.lax.population_count(~(x ^ z)))
+    assert_allclose(rk.gram(shared_bits, np.uint8([0, 255]))[0], [8, 0])
+
+
+def test_tables_are_matched_by_column_name():
+    table = pd.DataFrame(sample()[0], columns=["a", "b"])
+    f = rk.Function(rk.RBF(), table, sample()[1])
+    assert_allclose(f(table[["b", "a"]]), f(table.to_numpy()), atol=1e-6)
+    with pytest.raises(ValueError, match=r"X has the columns \['a', 'c'\]"):
+        f(table.rename(columns={"b": "c"}))
+
+
+def test_a_tuple_of_tuples_is_rows():
+    assert_allclose(rk.gram_diag(rk.Linear(), ((0, 0), (1, 0), (0, 2))), [0, 1, 4])
+
+
+def test_case_3_under_transformations():
+    f, expected = rk.Function(rk.RBF(30.0), TIMES, [1.0, 0, 0]), [1, 0.606531, 0.135335]
+    assert_allclose(rk.Function(f.kernel, f.centers, f.alpha)(TIMES), expected, atol=1e-6)
+    assert_allclose(jax.jit(rk.gram)(f.kernel, TIMES.astype(np.int32))[0], expected, atol=1e-6)
+    with pytest.warns(rk.PrecisionWarning):
+        jax.jit(f)(TIMES)
+    with pytest.warns(rk.PrecisionWarning):
+        jax.jit(lambda: rk.gram(gaussian, TIMES))()
+
+
+def test_case_3_nanoseconds_in_float64(float64):
+    assert_allclose(rk.gram(rk.RBF(30.0), 17 * 10**17 + np.array([0, 30]))[0, 1], np.exp(-0.5))
+
+
+def test_white_noise_does_not_warn_of_rounding():
+    X = np.random.default_rng(0).normal(size=(20, 2))
+    assert_allclose(
+        rk.gram(rk.RBF() + (lambda x, z: 0.1 * jnp.all(x == z)), X), rbf(X) + 0.1 * np.eye(20), atol=1e-6
+    )

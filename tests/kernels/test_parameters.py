@@ -100,3 +100,32 @@ def test_an_unchanged_lambda_compiles_once(compilations):
         compilations.clear()
         rk.gram(lambda x, z: jnp.exp(x @ z), X)
     assert compilations == []
+
+
+def test_case_25_a_subclass_is_frozen_too():
+    class Louder(rk.RBF):
+        def evaluate(self, x, z):
+            return gain * super().evaluate(x, z)
+
+    X, gain = sample(n=5)[0], 2
+    f = rk.Function(Louder(0.5), X, np.ones(5))
+    gain = 3
+    assert_allclose(f(X[:3]), 2 * rbf(X[:3], X, 0.5).sum(1), rtol=1e-5)
+    assert_allclose(rk.gram(Louder(0.5) + 0.0, X), 3 * rbf(X, lengthscale=0.5), atol=1e-5)
+    assert rk.parameters(f.kernel) == {"lengthscale": f.kernel.lengthscale}
+
+
+def test_what_is_not_a_parameter_is_not_trained():
+    columns = np.array([1, 0])
+    frozen = rk.Function(rk.RBF().after(lambda x: x[columns]), sample()[0], sample()[1]).kernel
+    assert jax.grad(lambda k: rk.gram(k, sample()[0]).sum())(frozen).kernel.lengthscale > 0
+    free = rk.unconstrain(2 * rk.Precomputed(np.eye(3)))
+    gradient = jax.grad(lambda free: rk.gram(rk.constrain(free), [0, 1]).sum())(free)
+    assert not np.any(gradient.kernel.K)
+    assert_allclose(gradient.scale, 4, rtol=1e-6)
+
+
+def test_kernels_of_one_function_stack():
+    fn = lambda x, z, c: c * x @ z
+    stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), rk.kernel(fn, c=1.0), rk.kernel(fn, c=2.0))
+    assert_allclose(jax.vmap(lambda k: k(2.0, 3.0))(stack), [6, 12])

@@ -33,3 +33,15 @@ def test_functions_of_different_kernels_do_not_mix():
         f + g
     with pytest.raises(ValueError, match="different spaces"):
         rk.inner(f, g)
+    assert np.isnan(jax.jit(rk.inner)(f, g))
+
+
+def test_functions_and_kernels_can_be_jitted():
+    f = rk.Function(rk.RBF(), [0.0], [2.0])
+    results = jax.jit(f)(np.ones(1))[0], jax.jit(f.at)(1.0), 2 * jax.jit(f.kernel)(0.0, 1.0)
+    assert_allclose(results, 2 * np.exp(-0.5), rtol=1e-6)
+
+
+def test_a_norm_lost_in_rounding_warns():
+    with pytest.warns(rk.PrecisionWarning, match="jax_enable_x64"):
+        rk.Function(rk.RBF(), [0, 1e-4], [1e4, -1e4]).norm()

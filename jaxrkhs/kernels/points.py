@@ -1,0 +1,118 @@
+"""Points in the working precision, and what becomes of the digits that it cannot hold."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..core.arrays import PyTree, is_coarse, is_traced, to_device
+from ..core.compiling import jit_briefly
+from .base import Kernel
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """What later queries must know of the data that the points came from."""
+
+    columns: tuple[Any, ...] | None = None  # The names, if it was a table.
+    delicate: bool = False  # Whether the values mean little without the remainder.
+
+
+class Points(NamedTuple):
+    values: PyTree
+    remainder: PyTree | None  # What the cast dropped; None if the inputs' type could lose nothing.
+    source: Source
+
+
+def make_points(rows: PyTree, dtypes: PyTree, columns: tuple[Any, ...] | None) -> Points:
+    values = jax.tree.map(to_device, rows, dtypes)
+    pairs = list(zip(jax.tree.leaves(rows), jax.tree.leaves(dtypes), strict=True))
+    if not any(_can_round(*pair) for pair in pairs):
+        return Points(values, None, Source(columns))
+    remainder = jax.tree.map(_dropped, rows, dtypes)
+    delicate = any(_can_round(leaf, dtype) and is_coarse(leaf) for leaf, dtype in pairs)
+    return Points(values, jax.tree.map(to_device, remainder), Source(columns, delicate))
+
+
+def _can_round(leaf: Any, dtype: np.dtype) -> bool:
+    if dtype.kind != "f":
+        return False
+    return (
+        leaf.dtype.itemsize > dtype.itemsize
+        if leaf.dtype.kind == "f"
+        else leaf.dtype.itemsize >= dtype.itemsize
+    )
+
+
+def _dropped(leaf: Any, dtype: np.dtype) -> Any:
+    if not _can_round(leaf, dtype):
+        return np.zeros(leaf.shape)
+    with np.errstate(invalid="ignore"):
+        rounded = leaf.astype(dtype).astype(leaf.dtype)
+    return (
+        (leaf - rounded).astype(f"int{8 * leaf.dtype.itemsize}") if leaf.dtype.kind == "u" else leaf - rounded
+    )
+
+
+def concatenate(first: Points, second: Points) -> Points:
+    join = lambda a, b: jax.tree.map(lambda *leaves: jnp.concatenate(leaves), a, b)
+    source = Source(first.source.columns, first.source.delicate or second.source.delicate)
+    if first.remainder is None and second.remainder is None:
+        return Points(join(first.values, second.values), None, source)
+    zeros = lambda points: jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), points.values)
+    remainders = (zeros(p) if p.remainder is None else p.remainder for p in (first, second))
+    return Points(join(first.values, second.values), join(*remainders), source)
+
+
+def resolve(kernel: Kernel, points: Points, reference: Points) -> PyTree:
+    """The arrays that the kernel computes on.
+
+    A stationary kernel is free to move the origin into the reference points. That makes room for the
+    digits that the cast dropped, such as the seconds of a timestamp.
+    """
+    if not kernel._stationary() or (points.remainder is None and reference.remainder is None):
+        return points.values
+
+    def shift(values: Array, anchor: Array) -> Array:
+        low, high = anchor.min(0, keepdims=True), anchor.max(0, keepdims=True)
+        # Within a factor of two, the subtraction is exact. Beyond it there is nothing to gain.
+        origin = jnp.where((high <= 2 * low) | (low >= 2 * high), low + (high - low) / 2, 0)
+        # The barrier keeps the compiler from adding the remainder first.
+        return jax.lax.optimization_barrier(values - jax.lax.stop_gradient(origin))
+
+    shifted = jax.tree.map(shift, points.values, reference.values)
+    return shifted if points.remainder is None else jax.tree.map(jnp.add, shifted, points.remainder)
+
+
+def is_blurred(kernel: Kernel, points: Points, reference: Points) -> bool:
+    """Whether rounding matters, beside the spread of the points or to the kernel."""
+    if points.remainder is None:
+        return reference.source.delicate  # These were rounded before they came here.
+    if points.source.delicate and not kernel._stationary():
+        return True
+    if is_traced(points):
+        return False
+    # A kernel of the user's may jump at x = z, as white noise does, so it is spared ordinary rounding.
+    quartiles = lambda leaf: np.percentile(np.asarray(leaf, float), [75, 25], axis=0, keepdims=True)
+    least = lambda leaf: 0.0 if kernel._proven() else to_device(2e-6 * np.subtract(*quartiles(leaf)))
+    felt = _feels_rounding(kernel, points, reference, jax.tree.map(least, points.values))
+    return not is_traced(felt) and bool(felt)
+
+
+@jit_briefly
+def _feels_rounding(kernel: Kernel, points: Points, reference: Points, least: PyTree) -> Array:
+    def move(x: Array, remainder: Array, least: Array) -> Array:
+        if x.dtype.kind != "f":
+            return x
+        error = jnp.finfo(x.dtype).eps * jnp.abs(x)
+        # Magnified, so that its effect on k stands above k's own rounding.
+        return x + jnp.where((remainder != 0) & (error > least), 100 * error, 0)
+
+    X = resolve(kernel, points, reference)
+    Z = jax.tree.map(move, X, points.remainder, least)
+    own, cross, other = (jax.vmap(kernel.evaluate)(a, b) for a, b in ((X, X), (X, Z), (Z, Z)))
+    return jnp.any(own + other - 2 * cross > 0.05 * jnp.abs(own))
