@@ -59,7 +59,7 @@ def fit(
         tol: stop once gap ≤ tol · (J − mean of inf ℓ_i), up to rounding. By default the fit has converged
             at 1e-3, and the default method goes further on smooth losses and on small problems.
         max_steps: by default 200, or 10,000 for an optax optimiser.
-        init: a warm start: a `Solution` or `Function` on the same points, or coefficients α.
+        init: a warm start: a `Solution` or `Function` on as many points, or coefficients α.
         key: a JAX key or an integer seed for the preconditioner. The default is fixed.
         memory: a budget in bytes for K and its factor. If K does not fit, it is recomputed at each use.
         progress: whether to show a bar. By default, long fits show one in a terminal.
@@ -181,11 +181,15 @@ def _explain(outcome: Outcome, ridge: Ridge, solver: Any) -> str:
     lam, dtype = float(ridge.lam), working_dtype()
     more_digits = f", or {ENABLE_FLOAT64}" if dtype != np.float64 else " or tol"
     precision = f"At λ = {lam:.3g} the problem needs more digits than {dtype} has. Raise λ{more_digits}."
+    if abs(float(outcome.best.intercept)) > 1e3 * np.std(np.asarray(outcome.best.Ka)) > 0:
+        precision += " The intercept takes up most of the digits, so first subtract an offset from y."
     tuning = "" if solver is None else ", change the learning rate or let it decay, or use solver=None"
     remedy = {
         Status.MAX_STEPS: f"Raise max_steps{tuning}; init=sol continues from here.",
         Status.PRECISION: precision,
-        Status.STUCK: "Lengthen its schedule, or use solver=None.",
+        Status.STUCK: f"Write the loss so that it cannot overflow, raise λ{more_digits}."
+        if solver is None
+        else "Lengthen its schedule, or use solver=None.",
         Status.DIVERGED: "Lower the learning rate, or use solver=None.",
     }[outcome.status]
     if outcome.status != Status.PRECISION and float(outcome.best.noise) > outcome.required:

@@ -46,7 +46,8 @@ def require_convex(loss: RowLoss, centre: np.ndarray | Array) -> None:
         raise ValueError(
             _FAULTS[fault[row] - 1].format(place=loss.describe(row, where[row]))
             + " fit certifies losses that are convex in f; use a convex one, such as Huber in place of a "
-            "bounded loss or Hinge in place of the 0-1 loss, and do not clip or round inside it."
+            "bounded loss or Hinge in place of the 0-1 loss, and do not clip, round or add a small number "
+            "inside it (jax.nn.log_sigmoid needs none)."
         )
 
 

@@ -36,11 +36,18 @@ def resolve(loss: RowLoss, z: Array, slope: Array, rho: Array, slope_scale: Arra
     This is the prox of ℓ_i / rho at z + slope / rho, in a form that does not cancel for small rho.
     """
 
+    at_zero = loss(jnp.zeros_like(z)).value
+
     def slope_at(p: Array) -> Array:
-        at = loss(p)
+        value, slope, _ = loss(p)
+        # Far out, autodiff can lose a slope to cancellation, as it does in log_ndtr. A convex loss that
+        # has risen since 0 is at least as steep as its secant.
+        risen = (jnp.abs(p) > 1) & (value > at_zero + jnp.abs(at_zero) + 1)
+        secant = (value - at_zero) / (2 * p)
+        slope = jnp.where(risen & (jnp.abs(slope) < jnp.abs(secant)), secant, slope)
         # The domain contains 0, so outside it the loss rises away from 0.
-        inside = jnp.isfinite(at.value) & jnp.isfinite(at.slope)
-        return jnp.where(inside, at.slope, jnp.where(p > 0, jnp.inf, -jnp.inf))
+        inside = jnp.isfinite(value) & jnp.isfinite(slope)
+        return jnp.where(inside, slope, jnp.where(p > 0, jnp.inf, -jnp.inf))
 
     def halve(_: int, bracket: Array) -> Array:
         low, high = bracket
@@ -68,7 +75,7 @@ def resolve(loss: RowLoss, z: Array, slope: Array, rho: Array, slope_scale: Arra
     low = jnp.where(outside[0], -jnp.inf, at.slope[0])
     high = jnp.where(outside[1], jnp.inf, jnp.maximum(at.slope[1], low))
 
-    curvature = jnp.maximum(jnp.max(jnp.where(outside, 0, at.curvature), 0), 0)
+    curvature = jnp.maximum(jnp.max(jnp.where(outside | jnp.isnan(at.curvature), 0, at.curvature), 0), 0)
     rounding = 256 * epsilon(z) * (slope_scale + jnp.abs(tangent))
     kink = ~(high - low <= 2 * curvature * width + rounding)
     wanted = slope - rho * (lo - z)
@@ -154,13 +161,14 @@ def search(
 
         limit = jnp.maximum(line.reach, 8 * jnp.abs(t))
         move = jnp.clip(-residual / rate, -limit, limit)
-        open_ended = jnp.isinf(high - low)
-        trusted = (t + move > low) & (t + move < high) & (jnp.abs(move) < s.moves[0] / 2)
+        open_ended, tiny = jnp.isinf(high - low), jnp.abs(move) <= 2 * epsilon(z) * jnp.abs(t)
+        trusted = (t + move > low) & (t + move < high) & (jnp.abs(move) < s.moves[0] / 2) & ~tiny
         # Towards an open end, a move that did not shrink fast enough grows instead.
         onward = -jnp.sign(residual) * jnp.minimum(jnp.maximum(jnp.abs(move), 2 * s.moves[1]), limit)
         following = jnp.where(trusted, t + move, jnp.where(open_ended, t + onward, (low + high) / 2))
         settled = ~(jnp.abs(residual) > line.tolerance + rounding)
-        settled |= jnp.abs(move) <= 2 * epsilon(z) * jnp.abs(t)
+        # With a tolerance still unmet, a tiny move means a stiff row, not a root.
+        settled |= tiny & (line.tolerance == 0)
         settled |= (following <= low) | (following >= high) | (s.steps >= 50)
         moves = jnp.stack([s.moves[1], jnp.abs(following - t)])
         return _Search(t, following, low, high, moves, s.steps + 1, settled, cut)

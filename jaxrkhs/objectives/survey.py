@@ -18,7 +18,7 @@ class Survey(NamedTuple):
     span: Array  # How far predictions typically have to move.
     slope: Array  # A typical |ℓ_i′|.
     sharp: Array  # Whether the slope turns within a small fraction of the span.
-    resolution: Array  # How much rounding the constant can change the mean loss.
+    trivial: Array  # Whether the constant minimises every row's loss, up to its own rounding.
 
 
 def survey(loss: RowLoss, intercept: bool) -> Survey:
@@ -41,9 +41,11 @@ def survey(loss: RowLoss, intercept: bool) -> Survey:
         shift, cut = search(loss, zeros + one * f, slope, zeros + one * rho, one * typical, line)
         return f + float(shift), jax.device_get(cut)
 
-    def measure_span(f: float, slope: np.ndarray) -> float:
+    def measure_span(f: float, slope: np.ndarray, trim: bool = False) -> float:
         distance = np.abs(solve(f, slope / 2)[1].point - f)
-        return mean(distance, (slope != 0) & (distance < far))
+        rows = (slope != 0) & (distance < far) & (share > 0)
+        moving = distance[rows & (distance > 8 * eps * abs(f))]
+        return mean(np.minimum(distance, 20 * np.median(moving)) if trim and moving.size else distance, rows)
 
     constant, slope = 0.0, slopes(0)
     typical = mean(np.abs(slope))
@@ -64,17 +66,22 @@ def survey(loss: RowLoss, intercept: bool) -> Survey:
     nearer = _sides(loss, lowest.point * dtype.type(1e-3)).value
     falling = nearer - lowest.value > 1e-3 * np.abs(at.value - nearer)
     unbounded = np.any((np.abs(lowest.point) > far) & falling) or not np.isfinite(lowest.value).all()
-    floor = -np.inf if unbounded else mean(np.fmin(lowest.value, at.value))
+    floor = (
+        -np.inf
+        if unbounded
+        else mean(np.fmin(lowest.value - np.abs(lowest.tangent) * lowest.width, at.value))
+    )
 
     span, typical = max(span, 4 * eps * abs(constant)) or 1.0, typical or 1.0
     sharp = any(
         np.any((cut.curvature > 30 * np.maximum(typical, np.abs(slope)) / span) & _is_real(cut, far))
         for cut in cuts
     )
-    steepest = np.fmax(np.abs(at.below), np.abs(at.above))
-    resolution = 8 * eps * abs(constant) * mean(steepest, np.isfinite(steepest))
+    if sharp:  # Such a loss does not follow outliers, so they should not set its scale.
+        span = max(measure_span(constant, slope, trim=True), 4 * eps * abs(constant)) or span
+    trivial = np.all((np.abs(lowest.point - constant) <= 2 * lowest.width) | (share == 0))
     numbers = map(to_device, (constant, mean(at.value), floor, span, typical))
-    return Survey(*numbers, sharp=to_device(sharp, bool), resolution=to_device(resolution))  # type: ignore[misc]
+    return Survey(*numbers, sharp=to_device(sharp, bool), trivial=to_device(trivial, bool))  # type: ignore[misc]
 
 
 def _sides(loss: RowLoss, f: Array | np.ndarray) -> Sides:

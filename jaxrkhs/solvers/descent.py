@@ -8,6 +8,7 @@ Far from the optimum its slopes give a poor lower bound. So the default method r
 witness, only as far as is needed to bring the gap within a small factor of the true excess.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from ..core.arrays import dot, sums, to_device
+from ..core.arrays import dot, epsilon, sums, to_device
 from ..core.capture import Captured, capture
 from ..core.compiling import jit
 from ..linalg.lowrank import Factor
@@ -81,7 +82,8 @@ class Descent:
         best, witness = state.best, state.witness
         if float(path.best_value) < float(state.path.best_value):
             new = certify(self.problem, alpha, intercept)
-            best = tighten(new, best) if float(new.objective) <= float(best.objective) else best
+            old_value, new_value = (float(each.objective) + float(each.noise) for each in (best, new))
+            best = tighten(new, best) if new_value <= old_value else best
         goal = target(best)
         for _ in range(newton.MAX_STEPS):
             best = tighten(best, witness.best)
@@ -105,6 +107,9 @@ class Descent:
         multiplier = path.multiplier
         rho = data.survey.slope / data.survey.span * jnp.where(path.sharp, 10, 1e6)
 
+        # Rounding makes K slightly indefinite. Without this guard, α would run off along its null space.
+        guard = epsilon(rho) * math.sqrt(len(multiplier)) * data.operator.row_size
+
         def measure(theta: Array) -> tuple[Array, tuple[Array, Array]]:
             """The objective with its kinks rounded; then the true one, and the rounded losses' slopes."""
             alpha, Ka, intercept = coordinates.point(data, theta)
@@ -116,7 +121,9 @@ class Descent:
                 + cut.slope * (Ka + intercept - cut.point)
                 - (cut.slope - multiplier) ** 2 / (2 * rho)
             )
-            means = sums(data.share * rounded, data.share * loss(z).value) + data.lam * dot(alpha, Ka)
+            means = sums(data.share * rounded, data.share * loss(z).value) + data.lam * dot(
+                alpha, Ka + guard * alpha
+            )
             value, true = (means - data.survey.start) / coordinates.unit
             return value, (true, cut.slope)
 

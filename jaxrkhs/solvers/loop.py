@@ -30,8 +30,7 @@ class Stopping(NamedTuple):
     """A fit has converged at `tol`, and then goes on towards a goal for as long as it makes progress."""
 
     tol: float
-    smooth_goal: float
-    kinked_goal: float
+    goals: tuple[float, float] | None  # While no row is at a kink, and while some are. None stops at tol.
     max_steps: int
 
 
@@ -47,14 +46,20 @@ def run(method: Method, start: Iterate, survey: Survey, stopping: Stopping, prog
     survey, eps = jax.device_get(survey), float(np.finfo(start.alpha.dtype).eps)
     initial, floor = float(survey.start), float(survey.floor)
     size = initial - floor if np.isfinite(floor) else float(survey.span) * float(survey.slope)
-    allowance = 32 * eps * size
+    # In a trivial problem, all that separates the start from the floor is the rounding of the constant.
+    allowance = 2 * (size + float(start.rounding)) if survey.trivial else 32 * eps * size
 
-    def allowed(best: Iterate, tol: float) -> float:
-        scale = float(best.objective) - floor if np.isfinite(floor) else initial - float(best.objective)
-        return tol * max(scale, 0) + (allowance if tol >= stopping.tol else 0) + float(survey.resolution)
+    def scale(best: Iterate) -> float:
+        return max(
+            float(best.objective) - floor if np.isfinite(floor) else initial - float(best.objective), 0
+        )
 
     def target(best: Iterate) -> float:
-        return allowed(best, stopping.kinked_goal if best.kinked else stopping.smooth_goal)
+        if stopping.goals is None:
+            return stopping.tol * scale(best)
+        # Outliers can inflate a robust loss so far that f = 0 is within tol, so the gain counts too.
+        gain = max(initial - float(best.objective), 0)
+        return stopping.goals[bool(best.kinked)] * min(scale(best), 10 * gain)
 
     state, steps, records = method.init(start), 0, []
     shown: dict[str, Any] = {"disable": None, "delay": 3} if progress is None else {"disable": not progress}
@@ -62,18 +67,23 @@ def run(method: Method, start: Iterate, survey: Survey, stopping: Stopping, prog
         while True:
             best, gap = state.best, float(state.best.gap)
             records.append((steps, float(best.objective), gap))
-            required = allowed(best, stopping.tol)
+            required = stopping.tol * scale(best) + allowance
             converged = gap <= required < np.inf
             slow = len(records) > 10 and gap > 0.8 * records[-11][2]
             enough = max(target(best), 2 * (float(best.noise) + float(best.rounding)))
             halted = steps >= stopping.max_steps or int(state.status) != Status.MAX_STEPS
-            if halted or (converged and (slow or gap <= enough)):
+            if halted or (converged and (slow or survey.trivial or gap <= enough)):
                 break
             count = min(method.stride, stopping.max_steps - steps)
             state, steps = method.step(state, target, count), steps + count
             bar.set_postfix_str(f"gap {gap:.1e}, aiming at {target(best):.1e}", refresh=False)
             bar.update(count)
     status = Status.CONVERGED if converged else Status(int(state.status))
+    if (
+        status == Status.PRECISION
+        and max(float(best.noise), eps * abs(float(best.intercept * survey.slope))) < 1e-3 * required
+    ):
+        status = Status.STUCK
     return Outcome(best, status, steps, required, _history(records))
 
 

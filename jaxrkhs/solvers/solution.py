@@ -28,7 +28,7 @@ class Status(enum.IntEnum):
             Status.CONVERGED: "The gap is within tol.",
             Status.MAX_STEPS: "The fit reached max_steps before the gap was within tol.",
             Status.PRECISION: "Rounding error keeps the gap above tol.",
-            Status.STUCK: "The optimiser stopped moving before the gap was within tol.",
+            Status.STUCK: "The solver stopped moving before the gap was within tol.",
             Status.DIVERGED: "The optimiser's iterates became nan or inf.",
         }[self]
 

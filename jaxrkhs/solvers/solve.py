@@ -63,7 +63,7 @@ def solve(problem: Problem, options: Options) -> Outcome:
 def _stopping(options: Options, n: int) -> Stopping:
     default = options.solver is None
     max_steps = (newton.MAX_STEPS if default else 10_000) if options.max_steps is None else options.max_steps
-    if options.tol is not None or not default:
-        tol = 1e-3 if options.tol is None else options.tol
-        return Stopping(tol, tol, tol, max_steps)
-    return Stopping(1e-3, 1e-10, 1e-10, max_steps) if n <= _SMALL else Stopping(1e-3, 1e-6, 1e-3, max_steps)
+    if options.tol is not None:
+        return Stopping(options.tol, None, max_steps)
+    goals = (1e-3, 1e-3) if not default else (1e-10, 1e-10) if n <= _SMALL else (1e-6, 1e-3)
+    return Stopping(1e-3, goals, max_steps)

@@ -68,6 +68,14 @@ def test_divergence_returns_the_best_iterate():
     assert sol.objective <= np.mean(y**2) + 1e-6
 
 
+def test_float32_rounding_is_not_exploited():
+    X, y, _ = sample("signs", n=300)
+    options = {"loss": CASES["logistic"].loss, "penalty": 1e-5, "intercept": True}
+    sol = rk.fit(rk.RBF(), X, y, solver=optax.adam(0.05), **options)
+    alpha = np.asarray(sol.alpha, float)
+    np.testing.assert_allclose(sol.norm, np.sqrt(alpha @ rbf(X) @ alpha), rtol=1e-2)
+
+
 def test_a_warm_start_continues():
     X, y, _ = sample()
     options = {"loss": pinball, "penalty": 1e-3, "intercept": True, "solver": optax.adam(0.05)}

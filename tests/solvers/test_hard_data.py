@@ -1,0 +1,59 @@
+"""Data and formulas on which a solver can stop early, or lose its way."""
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.scipy.special import log_ndtr
+from numpy.testing import assert_allclose
+from scipy import optimize, special
+
+import jaxrkhs as rk
+from tests.helpers import CASES, rbf, sample, squared
+
+absolute = CASES["absolute"].loss
+
+
+def test_an_offset_that_swamps_y_warns_and_still_fits():
+    X, y, _ = sample()
+    options = {"loss": squared, "penalty": 1e-3, "intercept": True}
+    with pytest.warns(rk.ConvergenceWarning, match="subtract an offset from y"):
+        sol = rk.fit(rk.RBF(), X, y + np.float32(1e6), **options)
+    assert_allclose(sol.norm, rk.fit(rk.RBF(), X, y, **options).norm, rtol=0.1)
+
+
+@pytest.mark.parametrize(("n", "solver"), [(2100, None), (300, optax.lbfgs())])
+def test_sentinel_values_do_not_stop_a_robust_fit_early(n, solver):
+    X, y, _ = sample(n=n)
+    options = {"loss": absolute, "penalty": 1e-3, "intercept": True}
+    mild, wild = (np.where(np.arange(n) < n // 200, value, y) for value in (10, 999999))
+    difference = rk.fit(rk.RBF(), X, wild, solver=solver, **options)(X) - rk.fit(
+        rk.RBF(), X, mild, **options
+    )(X)
+    assert np.std(difference) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("loss", "reference", "scale", "lam"),
+    [
+        (  # Far out, the slope of log_ndtr is lost to cancellation.
+            lambda y, f: jnp.where(y > 0, (y - f) ** 2 / 2, -log_ndtr(-f)),
+            lambda y, f: np.where(y > 0, (y - f) ** 2 / 2, -special.log_ndtr(-f)),
+            20,
+            1e-3,
+        ),
+        (  # cosh overflows at 89, and its second derivative at 45.
+            lambda y, f: jnp.log(jnp.cosh(y - f)),
+            lambda y, f: np.logaddexp(y - f, f - y) - np.log(2),
+            3,
+            1e-4,
+        ),
+    ],
+)
+def test_formulas_that_fail_far_from_the_optimum(loss, reference, scale, lam, dtype):
+    X, y, _ = sample()
+    y, root = scale * y, np.linalg.cholesky(rbf(X))
+    best = optimize.minimize(
+        lambda b: np.mean(reference(y, root @ b)) + lam * b @ b, np.zeros(len(y)), tol=1e-9
+    )
+    assert_allclose(rk.fit(rk.RBF(), X, y, loss=loss, penalty=lam).objective, best.fun, rtol=1e-4)
