@@ -9,6 +9,7 @@ from jax import Array
 from ..core.arrays import dot, epsilon
 from ..core.compiling import jit
 from .operators import Operator
+from .support import sum_over_support
 
 _BLOCK = 128
 
@@ -88,7 +89,14 @@ class Preconditioner(NamedTuple):
 def precondition(factor: Factor, K_diagonal: Array, S: Array) -> Preconditioner:
     # The last term bounds the condition number, so that the identity's subtraction keeps some digits.
     diagonal = 1 + S**2 * jnp.maximum(factor.residual, 0) + 4 * epsilon(S) * dot(S**2, K_diagonal)
-    scaled = factor.F * (S / jnp.sqrt(diagonal))[None, :]
-    identity = jnp.eye(len(scaled), dtype=S.dtype)
-    lower = jax.lax.linalg.cholesky(identity + dot(scaled, scaled.T), symmetrize_input=False)
+    weights = S / jnp.sqrt(diagonal)
+
+    def square(F: Array, weights: Array) -> Array:
+        scaled = F * weights[None, :]
+        return dot(scaled, scaled.T)
+
+    part = lambda index, values: square(factor.F[:, index], values)
+    core = sum_over_support(weights, 1024, part, lambda: square(factor.F, weights))
+    identity = jnp.eye(len(core), dtype=S.dtype)
+    lower = jax.lax.linalg.cholesky(identity + core, symmetrize_input=False)
     return Preconditioner(S, diagonal, jax.scipy.linalg.solve_triangular(lower, identity, lower=True))

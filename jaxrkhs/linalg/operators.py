@@ -2,6 +2,7 @@
 
 import abc
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -13,6 +14,7 @@ from ..core.module import Module
 from ..kernels.base import Kernel
 from ..kernels.points import Points
 from .blocks import Grid, block, make_grid, map_blocks, product
+from .support import sum_over_support
 
 
 class Operator(Module):
@@ -29,6 +31,10 @@ class Operator(Module):
     def matvec(self, v: Array) -> Array:
         """K v, for v of shape (n,) or (n, c)."""
 
+    def sparse_matvec(self, v: Array) -> Array:
+        """K v for a vector that may be mostly zero. It may round more than `matvec`."""
+        return self.matvec(v)
+
     @abc.abstractmethod
     def rows(self, index: Array) -> Array:
         """K[index]. Each length of `index` compiles anew, so callers keep to a few."""
@@ -44,6 +50,17 @@ class Stored(Operator):
 
     def matvec(self, v: Array) -> Array:
         return dot(self.K, v)
+
+    def sparse_matvec(self, v: Array) -> Array:
+        def part(index: Array, values: Array) -> Array:
+            # Slices fuse into the sum, where a gather would copy the rows first.
+            rows = [
+                values[i] * jax.lax.dynamic_index_in_dim(self.K, j, keepdims=False)
+                for i, j in enumerate(index)
+            ]
+            return sum(rows[1:], rows[0])
+
+        return sum_over_support(v, 16, part, lambda: self.matvec(v))
 
     def rows(self, index: Array) -> Array:
         return self.K[index]

@@ -79,7 +79,7 @@ def newton_direction(
         preconditioned -= pulled * dot(normal, preconditioned)
         size = dot(s.residual, preconditioned)
         search = preconditioned + safe_divide(size, s.size) * s.search
-        K_search = operator.matvec(S * search)
+        K_search = operator.sparse_matvec(S * search)
         image = damping * search + S * K_search
         length = size / dot(search, image)
         usable = (size > 0) & (length > 0) & jnp.isfinite(length)

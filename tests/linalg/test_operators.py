@@ -1,5 +1,6 @@
 """The operator, its low-rank factor, and the tests of definiteness."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -7,8 +8,8 @@ from numpy.testing import assert_allclose
 
 import jaxrkhs as rk
 from jaxrkhs.kernels.inputs import prepare
-from jaxrkhs.linalg.lowrank import factorise
-from jaxrkhs.linalg.operators import make_operator
+from jaxrkhs.linalg.lowrank import Factor, factorise, precondition
+from jaxrkhs.linalg.operators import Stored, make_operator
 from tests.helpers import rbf, sample, squared
 
 
@@ -20,6 +21,17 @@ def test_products_diagonal_and_rows(store):
     assert_allclose(operator.diagonal, 1)
     assert_allclose(operator.rows(jnp.array([5, 0, 5])), K[[5, 0, 5]], atol=1e-6)
     assert_allclose(operator.row_size, np.sqrt((K**2).mean(1)), rtol=1e-5)
+
+
+@pytest.mark.parametrize("nonzero", [0, 1001, 4100])
+def test_skipping_zeros_changes_nothing(nonzero):
+    X, y, _ = sample(n=4100)
+    v = np.where(np.random.default_rng(0).permutation(4100) < nonzero, y, 0)
+    operator, K = make_operator(*prepare(rk.Linear(), X), True), X.astype(float) @ X.T
+    assert_allclose(jax.jit(Stored.sparse_matvec)(operator, v), K @ v, atol=0.01)
+    factor, S = Factor(jnp.asarray(X.T), jnp.zeros(4100)), np.abs(v) / 50
+    solved = np.asarray(jax.jit(lambda: precondition(factor, operator.diagonal, S).apply(factor, y))())
+    assert_allclose(solved + S * (K @ (S * solved)), y, atol=1e-4)
 
 
 def factor_of(k, X, rank):
