@@ -83,7 +83,8 @@ def pytorch(X: np.ndarray, Z: Maybe, v: Maybe, lengthscale: float) -> Peer | Non
 
 
 def keops(X: np.ndarray, Z: Maybe, v: Maybe, lengthscale: float) -> Peer | None:
-    if v is None or not find_spec("pykeops"):
+    # At d = 100 KeOps is already ten times slower than PyTorch, and at 784 one call takes over a minute.
+    if v is None or X.shape[1] > 100 or not find_spec("pykeops"):
         return None
     from pykeops.numpy import LazyTensor
 
