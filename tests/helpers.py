@@ -108,7 +108,8 @@ def optimum(K, loss, lam, weights=None, intercept=False, constraints=lambda f: [
     values, vectors = np.linalg.eigh(K)
     keep = values > 1e-14 * values[-1]
     beta = cp.Variable(keep.sum())
-    f = (vectors[:, keep] * np.sqrt(values[keep])) @ beta + (cp.Variable() if intercept else 0)
+    b = cp.Variable() if intercept else cp.Constant(0)
+    f = (vectors[:, keep] * np.sqrt(values[keep])) @ beta + b
     share = np.ones(len(K)) if weights is None else weights
     problem = cp.Problem(
         cp.Minimize(share / share.sum() @ loss(f) + lam * cp.sum_squares(beta)), constraints(f)
@@ -116,8 +117,11 @@ def optimum(K, loss, lam, weights=None, intercept=False, constraints=lambda f: [
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Clarabel warns when it falls a little short of these tolerances.
         problem.solve(cp.CLARABEL, tol_gap_abs=1e-12, tol_gap_rel=1e-12, tol_feas=1e-12)
-    # The objective at Clarabel's point, which unlike its estimate cannot lie below the optimum.
-    return float(problem.objective.value)
+    # The objective at Clarabel's point cannot lie below the optimum. Its own estimate can, because the
+    # rounding in the eigenvectors is magnified by 1 / λ.
+    alpha = (vectors[:, keep] / np.sqrt(values[keep]) @ beta.value).astype(np.longdouble)
+    losses = loss(cp.Constant((K @ alpha).astype(float) + b.value)).value
+    return float(share / share.sum() @ losses + lam * alpha @ K @ alpha)
 
 
 def fit_quietly(*args, **kwargs):
