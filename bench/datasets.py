@@ -20,7 +20,7 @@ def load(name: str, n: int | None = None) -> Split:
     """A seeded choice of n training rows, and all test rows, standardised unless the features are binary."""
     with np.load(FOLDER / f"{name}.npz") as file:
         X, y = file["X"], file["y"]
-        test = file["is_test"].astype(bool) if "is_test" in file else file["fold"] == 0
+        test = file["is_test"].astype(bool) if "is_test" in file else file.get("fold", np.ones(len(X))) == 0
     train = np.random.default_rng(0).permutation(np.flatnonzero(~test))[:n]
     if not np.isin(X, (0, 1)).all():
         X = (X - X[train].mean(0)) / X[train].std(0)

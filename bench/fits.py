@@ -97,6 +97,23 @@ def compare(name: str, limit: int | None, clock: Compilation) -> list[Row]:
     return rows
 
 
+def path(limit: int | None) -> list[Row]:
+    """Twenty values of λ at once, beside the slowest of the same fits made singly."""
+    X, y, *_ = datasets.load("kin40k", min(10000, limit or 10000))
+    lams, options = np.logspace(-6, -1, 20), {"loss": LOSSES["squared"], "progress": False}
+    along = lambda lams: rk.path(rk.RBF(1.5), X, y, penalties=lams, **options)
+    along(lams[-2:])
+    slowest = max(timed(lambda lam=lam: along([lam]))[0] for lam in lams[:3])
+    seconds, solutions = timed(lambda: along(lams))
+    label = {"problem": "path", "data": "kin40k", "n": len(X)}
+    converged = all(sol.converged for sol in solutions)
+    return [
+        label | {"method": "slowest single fit", "run_s": slowest, "vs_first": 1.0},
+        label
+        | {"method": "jaxrkhs", "run_s": seconds, "vs_first": seconds / slowest, "converged": converged},
+    ]
+
+
 def latency(clock: Compilation) -> list[Row]:
     """What a notebook user waits for at n = 500. It must come first, while nothing is compiled."""
     rng = np.random.default_rng(0)
@@ -117,7 +134,7 @@ def latency(clock: Compilation) -> list[Row]:
 
 def main(argv: list[str] | None = None) -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--problems", nargs="*", choices=list(PROBLEMS), default=list(PROBLEMS))
+    parser.add_argument("--problems", nargs="*", choices=[*PROBLEMS, "path"], default=[*PROBLEMS, "path"])
     parser.add_argument("--max-rows", type=int, help="use at most this many training rows")
     args = parser.parse_args(argv)
     if args.problems and not datasets.FOLDER.is_dir():
@@ -126,7 +143,7 @@ def main(argv: list[str] | None = None) -> None:
     rows = latency(clock)
     for name in args.problems:
         print(name, file=sys.stderr)
-        rows += compare(name, args.max_rows, clock)
+        rows += path(args.max_rows) if name == "path" else compare(name, args.max_rows, clock)
     report("fits", rows, args.out, lambda row: f"{row['problem']}, n={row['n']}")
 
 

@@ -1,8 +1,8 @@
-"""Kernel methods in JAX: write a convex loss as a lambda, and get the optimum with a bound on its error."""
+"""Kernel methods in JAX: write any loss as a lambda, and get the optimum with a bound on its error."""
 
 from . import losses, penalties
 from .core.errors import ConvergenceWarning, PrecisionWarning, TooLargeError
-from .fitting import fit, objective
+from .fitting import fit, objective, path
 from .kernels.base import Kernel
 from .kernels.parameters import constrain, parameters, unconstrain
 from .kernels.standard import (
@@ -54,6 +54,7 @@ __all__ = [
     "losses",
     "objective",
     "parameters",
+    "path",
     "penalties",
     "unconstrain",
 ]

@@ -1,5 +1,5 @@
 """The built-in penalties. Each is a function Q(r) of the norm r = ‖f‖."""
 
-from .objectives.penalties import Ridge
+from .objectives.penalties import Ball, Norm, Ridge
 
-__all__ = ["Ridge"]
+__all__ = ["Ball", "Norm", "Ridge"]

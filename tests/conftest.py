@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -38,8 +40,10 @@ def _record(event, duration, fun_name=None, **_):
 jax.monitoring.register_event_duration_secs_listener(_record)
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
 def _free_compiled_code():
-    """Each compiled function holds memory maps, and a process may have only so many."""
+    """Each compiled function holds memory maps, and Linux allows a process about 65,000."""
     yield
-    jax.clear_caches()
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
+        jax.clear_caches()

@@ -105,21 +105,15 @@ def rbf(X, Z=None, lengthscale=1.0):
 
 def optimum(K, loss, lam, weights=None, intercept=False, constraints=lambda f: []):
     """The least objective, by Clarabel. `loss` maps the vector of predictions to a cvxpy vector."""
-    values, vectors = np.linalg.eigh(K)
-    keep = values > 1e-14 * values[-1]
-    beta = cp.Variable(keep.sum())
+    Phi = features(K)
+    beta = cp.Variable(Phi.shape[1])
     b = cp.Variable() if intercept else cp.Constant(0)
-    f = (vectors[:, keep] * np.sqrt(values[keep])) @ beta + b
+    f = Phi @ beta + b
     share = np.ones(len(K)) if weights is None else weights
-    problem = cp.Problem(
-        cp.Minimize(share / share.sum() @ loss(f) + lam * cp.sum_squares(beta)), constraints(f)
-    )
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Clarabel warns when it falls a little short of these tolerances.
-        problem.solve(cp.CLARABEL, tol_gap_abs=1e-12, tol_gap_rel=1e-12, tol_feas=1e-12)
+    solve(share / share.sum() @ loss(f) + lam * cp.sum_squares(beta), constraints(f))
     # The objective at Clarabel's point cannot lie below the optimum. Its own estimate can, because the
     # rounding in the eigenvectors is magnified by 1 / λ.
-    alpha = (vectors[:, keep] / np.sqrt(values[keep]) @ beta.value).astype(np.longdouble)
+    alpha = (Phi / np.sum(Phi**2, 0) @ beta.value).astype(np.longdouble)
     losses = loss(cp.Constant((K @ alpha).astype(float) + b.value)).value
     return float(share / share.sum() @ losses + lam * alpha @ K @ alpha)
 
@@ -134,3 +128,19 @@ def real_data(name, n=None):
     if not (datasets.FOLDER / f"{name}.npz").exists():
         pytest.skip(f"{name}.npz is not in {datasets.FOLDER}")
     return datasets.load(name, n)
+
+
+def features(K):
+    """Φ with ΦΦᵀ = K, so that f = Φβ has ‖f‖ = ‖β‖."""
+    values, vectors = np.linalg.eigh(K)
+    keep = values > 1e-14 * values[-1]
+    return vectors[:, keep] * np.sqrt(values[keep])
+
+
+def solve(objective, constraints=()):
+    """The least value, by Clarabel."""
+    problem = cp.Problem(cp.Minimize(objective), list(constraints))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Clarabel warns when it falls a little short of these tolerances.
+        problem.solve(cp.CLARABEL, tol_gap_abs=1e-12, tol_gap_rel=1e-12, tol_feas=1e-12)
+    return float(problem.objective.value)

@@ -9,6 +9,7 @@ from jax import Array
 from ..core.arrays import dot, epsilon
 from ..core.compiling import jit
 from .operators import Operator
+from .small import inverse_root
 from .support import sum_over_support
 
 _BLOCK = 128
@@ -97,6 +98,4 @@ def precondition(factor: Factor, K_diagonal: Array, S: Array) -> Preconditioner:
 
     part = lambda index, values: square(factor.F[:, index], values)
     core = sum_over_support(weights, 1024, part, lambda: square(factor.F, weights))
-    identity = jnp.eye(len(core), dtype=S.dtype)
-    lower = jax.lax.linalg.cholesky(identity + core, symmetrize_input=False)
-    return Preconditioner(S, diagonal, jax.scipy.linalg.solve_triangular(lower, identity, lower=True))
+    return Preconditioner(S, diagonal, inverse_root(core))

@@ -1,6 +1,8 @@
 """K on the training points as an operator, either stored or recomputed at each use."""
 
 import abc
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +43,8 @@ class Operator(Module):
 
     def rounding(self, v: Array) -> Array:
         """The likely error in each entry of K v, from rounding in K and in the sum."""
+        if v.ndim > 1:
+            return jax.vmap(self.rounding, 1, 1)(v)
         largest = jnp.maximum(self.row_size * jnp.sqrt(dot(v, v)), self.diagonal * jnp.abs(v))
         return 2 * epsilon(v) * largest
 
@@ -74,6 +78,23 @@ class Streamed(Operator):
 
     def rows(self, index: Array) -> Array:
         return block(self.grid, index.astype(jnp.int32))
+
+
+class Operators(Module):
+    """K for each of several outputs: one that they all share, or one each."""
+
+    parts: tuple[Operator, ...]
+
+    def matvec(self, V: Array) -> Array:
+        return by_kernel(lambda K, columns: K.matvec(columns), self.parts, V)
+
+    def rounding(self, V: Array) -> Array:
+        return by_kernel(lambda K, columns: K.rounding(columns), self.parts, V)
+
+
+def by_kernel(fn: Callable[[Any, Array], Array], parts: Sequence[Any], V: Array) -> Array:
+    """fn(part, its columns of V), side by side. A single part takes all the columns."""
+    return jnp.concatenate(list(map(fn, parts, jnp.split(V, len(parts), 1))), 1)
 
 
 def make_operator(kernel: Kernel, X: Points, store: bool) -> Operator:

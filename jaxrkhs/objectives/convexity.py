@@ -9,18 +9,13 @@ from jax import Array
 
 from ..core.arrays import dot, epsilon, first_bad_row
 from ..core.compiling import jit_briefly
-from .rowloss import RowLoss, evaluate, nudge
+from .rowloss import RowLoss, Rows, evaluate, nudge, row_values
 
 _DISTANCES = 1.0471 * 2.0 ** np.arange(-40, 40, 0.5)
-_FAULTS = (
-    "loss is not convex: its slope falls near {place}.",
-    "loss is not convex, or hides its slope from autodiff: its value jumps near {place}.",
-    "loss returned nan or inf just below {place}, between finite values.",
-)
+_DENT, _HOLE = 1, 2
 
 
 def require_usable(loss: RowLoss) -> None:
-    """Probe where losses tend to have their features: at 0, and at the first few fields of y."""
     zeros = np.zeros(len(loss.share), loss.share.dtype)
     value, below, above = jax.device_get(evaluate(loss, zeros, zeros))
     if (row := first_bad_row(~np.isfinite(value))) is not None:
@@ -33,29 +28,45 @@ def require_usable(loss: RowLoss) -> None:
             f"loss has slope {above[row]} on both sides of {loss.describe(row, 0)}. Autodiff fails on a root "
             "or a logarithm of 0, even in a term that vanishes; guard that term with jnp.where."
         )
-    tables = [np.asarray(leaf).reshape(len(leaf), -1) for leaf in jax.tree.leaves(loss.y)]
-    fields = [column for table in tables for column in table.T[:4]]
-    for centre in [zeros, *fields[:8]]:
-        require_convex(loss, centre.astype(zeros.dtype))
 
 
-def require_convex(loss: RowLoss, centre: np.ndarray | Array) -> None:
-    """Walk each row's loss from far below `centre` to far above it, and raise at a violation."""
+def centres(loss: RowLoss) -> list[np.ndarray]:
+    """Where losses tend to have their features: at 0, and at the first few fields of the rows' data."""
+    data = jax.tree.leaves((loss.y, loss.context))
+    fields = [column for leaf in data for column in np.asarray(leaf).reshape(len(leaf), -1).T[:4]]
+    return [field.astype(loss.share.dtype) for field in [np.zeros(len(loss.share)), *fields[:8]]]
+
+
+def is_convex(loss: RowLoss, centre: np.ndarray | Array) -> bool:
+    """Walk each row's loss from far below `centre` to far above it, to find a falling slope or a jump."""
     fault, where = jax.device_get(_probe(loss, centre))
-    if (row := first_bad_row(fault > 0)) is not None:
+    if (row := first_bad_row(fault == _HOLE)) is not None:
         raise ValueError(
-            _FAULTS[fault[row] - 1].format(place=loss.describe(row, where[row]))
-            + " fit certifies losses that are convex in f; use a convex one, such as Huber in place of a "
-            "bounded loss or Hinge in place of the 0-1 loss, and do not clip, round or add a small number "
-            "inside it (jax.nn.log_sigmoid needs none)."
+            f"loss returned nan or inf just below {loss.describe(row, where[row])}, between finite values. "
+            "It may be infinite only outside one interval; guard the formula there with jnp.where."
+        )
+    return not fault.any()
+
+
+def require_dependence(loss: Rows) -> None:
+    """Raise if the loss is the same at 0 and far out on both sides, which makes f = 0 look optimal."""
+    shape = (len(loss.share), *loss.derivatives.program.inputs[-1].shape)
+    first, *others = (
+        np.asarray(row_values(loss, np.full(shape, f, loss.share.dtype))) for f in (0, -1e12, 1e12)
+    )
+    if all(np.array_equal(first, other) for other in others):
+        raise ValueError(
+            "loss does not depend on f at any point that was tried. Check that it reads f; if it is flat "
+            "outside a narrow range, pass that range's centre as y."
         )
 
 
-def require_defined(loss: RowLoss, undefined: Array, f: np.ndarray) -> None:
+def require_defined(loss: Rows, undefined: Array, f: np.ndarray) -> None:
     """Raise if a NaN has acted on the fit as if it were a constraint."""
     if (row := first_bad_row(np.asarray(undefined))) is not None:
+        place = loss.describe(row, f[row].tolist())
         raise ValueError(
-            f"loss or its slope becomes nan just beyond {loss.describe(row, f[row])}, and the fit needs to "
+            f"loss or its slope becomes nan just beyond {place}, and the fit needs to "
             "go there. Use a form that cannot overflow, such as jnp.logaddexp(0, t) for log(1 + exp(t)); "
             "if you mean a constraint, return jnp.inf outside it."
         )
@@ -99,9 +110,7 @@ def _probe(loss: RowLoss, centre: Array) -> tuple[Array, Array]:
             steep > 0
         )
         jumps &= jnp.minimum(value, last.value) <= at_zero
-        fault = jnp.where(
-            valid, jnp.where(last.left_domain, 3, jnp.where(bends, 1, jnp.where(jumps, 2, 0))), 0
-        )
+        fault = jnp.where(valid, jnp.where(last.left_domain, _HOLE, _DENT * (bends | jumps)), 0)
 
         keep = lambda new, old: jnp.where(valid, new, old)
         return _Walk(

@@ -3,11 +3,12 @@
 import abc
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import as_parameter, first_bad_row, is_traced
+from ..core.arrays import PyTree, as_parameter, first_bad_row, is_traced, show_shapes
 from ..core.module import Module
 
 
@@ -16,6 +17,21 @@ class Loss(Module):
 
     @abc.abstractmethod
     def __call__(self, y: Array, f: Array) -> Array: ...
+
+    def _targets(self, y: PyTree, outputs: int | None) -> PyTree:
+        """`y` as one checked array. With several outputs, the loss is summed over them."""
+        (first, *others), shared = jax.tree.leaves(y), {p.shape for p in jax.tree.leaves(self)} - {()}
+        if shared - {(outputs,)}:
+            raise ValueError(f"{self!r} has a value for each output, so pass outputs={max(shared)[0]}.")
+        width = first.size // len(first)
+        if others or not (width == (outputs or 1) or (width == 1 and shared)):
+            each = f"{outputs} numbers" if outputs else "one number"
+            hint = "" if outputs else " For several targets, pass outputs."
+            raise ValueError(f"y has shape {show_shapes(y)}, but {self!r} needs {each} for each row.{hint}")
+        y = first.reshape(len(first), *((width,) if width > 1 else ()))
+        if not is_traced(y):
+            self._check(y)
+        return y
 
     def _check(self, y: np.ndarray) -> None:
         """Raise if a target is out of range."""
@@ -56,8 +72,11 @@ class _Asymmetric(Loss):
     tau: Array
 
     def __init__(self, tau: Any = 0.5) -> None:
-        self.tau = as_parameter(tau, "tau", sign="finite")
-        if not is_traced(self.tau) and not 0 < float(self.tau) < 1:
+        self.tau = as_parameter(tau, "tau", sign="finite", vector=True)
+        if (
+            not is_traced(self.tau)
+            and not 0 < np.min(np.asarray(self.tau)) <= np.max(np.asarray(self.tau)) < 1
+        ):
             raise ValueError(f"tau is {tau}. It must lie strictly between 0 and 1; write 90% as 0.9.")
 
     def _weight(self, y: Array, f: Array) -> Array:
@@ -123,10 +142,29 @@ class Logistic(_Margin):
 
 
 class ZeroOne(_Margin):
-    """1 where y f ≤ 0 and otherwise 0, for y = ±1. It is not convex: use it to score, not to fit."""
+    """1 where y f ≤ 0 and otherwise 0, for y = ±1. Its fit is heuristic."""
 
     def __call__(self, y: Array, f: Array) -> Array:
         return jnp.where(y * f <= 0, 1.0, 0.0)
+
+
+class Softmax(Loss):
+    """log Σ_j exp(f_j) − f_y, for a class number y from 0 to outputs − 1."""
+
+    def __call__(self, y: Array, f: Array) -> Array:
+        own = jnp.take_along_axis(jnp.asarray(f), jnp.asarray(y).astype(int)[..., None], -1)
+        return jax.nn.logsumexp(f - own, -1)
+
+    def _targets(self, y: PyTree, outputs: int | None) -> PyTree:
+        if outputs is None or outputs < 2:
+            raise ValueError(f"outputs is {outputs}, but Softmax() needs one output for each of its classes.")
+        y = super()._targets(y, None) if np.ndim(y) < 2 or y.shape[1] == 1 else None
+        if y is None:
+            raise ValueError("y has several columns, but Softmax() needs class numbers. Pass y.argmax(1).")
+        if not is_traced(y):
+            need = f"class numbers from 0 to {outputs - 1}. Pass np.unique(y, return_inverse=True)[1]"
+            self._refuse(y, ~np.isin(y, np.arange(outputs)), need)
+        return y
 
 
 class Poisson(Loss):

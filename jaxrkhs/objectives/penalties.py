@@ -1,6 +1,6 @@
 """Penalties Q(r) on the norm r = ‖f‖."""
 
-from collections.abc import Callable
+import abc
 from typing import Any
 
 import jax
@@ -9,11 +9,22 @@ import numpy as np
 from jax import Array
 
 from ..core.arrays import as_parameter, working_dtype
+from ..core.capture import Captured, capture
+from ..core.compiling import jit_briefly
 from ..core.module import Module
 from ..core.userfunction import explain_tracing
 
+_CHUNK = 4096
 
-class Ridge(Module):
+
+class Penalty(Module):
+    """A nondecreasing function of the norm, applied elementwise."""
+
+    @abc.abstractmethod
+    def __call__(self, r: Array) -> Array: ...
+
+
+class Ridge(Penalty):
     """Q(r) = lam r²."""
 
     lam: Array
@@ -25,33 +36,120 @@ class Ridge(Module):
         return self.lam * r**2
 
 
-def as_penalty(penalty: Any) -> Callable[[Array], Array]:
+class Norm(Penalty):
+    """Q(r) = c r. From some c upwards, the fit is exactly f = 0."""
+
+    c: Array
+
+    def __init__(self, c: Any) -> None:
+        self.c = as_parameter(c, "c", sign="nonnegative")
+
+    def __call__(self, r: Array) -> Array:
+        return self.c * r
+
+
+class Ball(Penalty):
+    """Q(r) = 0 up to r = radius and ∞ beyond: the constraint ‖f‖ ≤ radius."""
+
+    radius: Array
+
+    def __init__(self, radius: Any) -> None:
+        self.radius = as_parameter(radius, "radius", sign="nonnegative")
+
+    def __call__(self, r: Array) -> Array:
+        return jnp.where(r <= self.radius, 0.0, jnp.inf)
+
+
+class Custom(Penalty):
+    """A user's function, with the values that it read when it was recorded."""
+
+    captured: Captured
+
+    def __call__(self, r: Array) -> Array:
+        r = jnp.asarray(r, float)
+        return jax.vmap(self.captured)(r.ravel()).reshape(r.shape)
+
+    def __repr__(self) -> str:
+        return "<function>"
+
+
+def as_penalty(penalty: Any) -> Penalty:
     """A number λ stands for Ridge(λ)."""
-    return penalty if callable(penalty) else Ridge(penalty)
-
-
-def as_ridge(penalty: Any) -> Ridge:
-    """The ridge penalty that `penalty` is, found by probing if it is a function."""
-    ridge = as_penalty(penalty)
-    if not isinstance(ridge, Ridge):
-        r = np.concatenate([[1, 0], np.geomspace(1e-12, 1e12, 400)]).astype(working_dtype())
-        with explain_tracing("penalty"):
-            values = np.asarray(jax.vmap(lambda r: jnp.reshape(penalty(r), ()))(r), float)
-        expected = values[0] * r.astype(float) ** 2
-        limits = np.finfo(r.dtype)
-        in_range = ~(np.abs(expected) >= float(limits.max))
-        wrong = in_range & ~np.isclose(values, expected, 64 * float(limits.eps), 64 * float(limits.tiny))
-        if wrong.any():
-            raise ValueError(
-                f"penalty is not of the form λ r²: Q(1) = {values[0]:.6g}, but Q({r[wrong][0]:.3g}) = "
-                f"{values[wrong][0]:.6g}. fit solves ridge penalties, so pass a number λ. "
-                "rk.objective accepts any Q."
-            )
-        ridge = Ridge(values[0])
-    ridge = Ridge(ridge.lam)  # In the working precision, and checked again in case it was edited.
-    if float(ridge.lam) < np.finfo(ridge.lam.dtype).tiny:
-        raise ValueError(
-            f"penalty (λ) is {float(ridge.lam):g}. fit needs λ > 0; to nearly interpolate, "
-            "pass a small value such as 1e-8 and use float64."
+    if isinstance(penalty, Custom):
+        return penalty
+    if type(penalty) in (Ridge, Norm, Ball):
+        return type(penalty)(*jax.tree.leaves(penalty))  # In the working precision, and checked again.
+    if isinstance(penalty, type):
+        raise TypeError(
+            f"penalty is the class {penalty.__name__}. Pass an instance: {penalty.__name__}(1.0)."
         )
-    return ridge
+    if not callable(penalty):
+        return Ridge(penalty)
+
+    def value(r: Array) -> Array:
+        result = penalty(r)
+        if result is None or np.size(result) != 1:
+            raise ValueError(f"penalty returned {result!r}. It must return one number for the norm r.")
+        return jnp.asarray(result).reshape(()).astype(r.dtype)
+
+    with explain_tracing("penalty"):
+        return Custom(capture(value, jax.ShapeDtypeStruct((), working_dtype())))
+
+
+def tabulate(Q: Penalty, r: Any) -> np.ndarray:
+    """Q at any number of points, in one compiled size."""
+    padded = np.resize(np.asarray(r, working_dtype()), (-(-np.size(r) // _CHUNK), _CHUNK))
+    return np.concatenate([_apply(Q, chunk) for chunk in padded], dtype=float)[: np.size(r)].reshape(
+        np.shape(r)
+    )
+
+
+@jit_briefly
+def _apply(Q: Penalty, r: Array) -> Array:
+    return Q(r)
+
+
+def radii() -> np.ndarray:
+    """0, and a geometric grid over the norms whose squares the working precision holds."""
+    top = float(np.finfo(working_dtype()).max) ** 0.45
+    inner = np.geomspace(1e-12, 1e12, _CHUNK - 257)
+    grid = np.concatenate([[0], np.geomspace(1 / top, 9e-13, 128), inner, np.geomspace(2e12, top, 128)])
+    return grid.astype(working_dtype()).astype(float)
+
+
+def ridge_weight(Q: Penalty) -> float | None:
+    """λ if Q(r) = λ r² with λ > 0, and otherwise None. Raises if Q is no valid penalty."""
+    limits = np.finfo(working_dtype())
+    if isinstance(Q, Ridge):
+        return float(Q.lam) if float(Q.lam) >= limits.tiny else None
+    r = radii()
+    values, lam = tabulate(Q, r), float(tabulate(Q, 1.0))
+    if not np.isfinite(values[0]):
+        raise ValueError(f"penalty is {values[0]} at r = 0, where it must be finite. For log r, use log1p.")
+    require_nondecreasing(Q, r, values)
+    if not limits.tiny <= lam < np.inf:
+        return None
+    expected = lam * r**2
+    agree = np.isclose(values, expected, 64 * float(limits.eps), 64 * float(limits.tiny))
+    return lam if np.all(agree | (expected >= limits.max)) else None
+
+
+def require_nondecreasing(Q: Penalty, r: np.ndarray, values: np.ndarray) -> None:
+    """Raise if `values`, which are Q at the ascending points r, fall by more than their rounding."""
+    # Far out, a formula such as r³ / (1 + r³) may overflow.
+    if (undefined := np.isnan(values) & (r < 1e9)).any():
+        raise ValueError(
+            f"penalty is nan at r = {r[undefined][0]:.6g}. Define it for all r ≥ 0; where you mean a "
+            "constraint, return jnp.inf, as in jnp.where(r <= R, 0, jnp.inf)."
+        )
+    highest = np.fmax.accumulate(values)
+    size = np.abs(np.nan_to_num(np.append(values, tabulate(Q, 1.0)), posinf=0, neginf=0))
+    falls = values < highest - 16 * np.finfo(working_dtype()).eps * (size[:-1] + size[-1])
+    if (falls := falls & (r < 1e12)).any():
+        low = int(np.argmax(falls))
+        high = int(np.argmax(values >= highest[low]))
+        raise ValueError(
+            f"penalty decreases: Q({r[high]:.6g}) = {values[high]:.8g}, but Q({r[low]:.6g}) = "
+            f"{values[low]:.8g}. The representer theorem needs a nondecreasing Q; otherwise the optimum "
+            "can lie outside the span of the data."
+        )

@@ -12,6 +12,8 @@ from .rowloss import RowLoss, Sides, evaluate
 
 
 class Survey(NamedTuple):
+    """With several outputs, `constant`, `span` and `slope` have an entry for each."""
+
     constant: Array  # The best constant prediction if there is an intercept, and otherwise 0.
     start: Array  # The mean loss of that constant.
     floor: Array  # The mean of inf ℓ_i, which may be −∞.
@@ -22,7 +24,7 @@ class Survey(NamedTuple):
 
 
 def survey(loss: RowLoss, intercept: bool) -> Survey:
-    """Measure the loss by asking where its slope takes a few chosen values."""
+    """Measure a convex loss by asking where its slope takes a few chosen values."""
     share = np.asarray(loss.share)
     dtype, eps = share.dtype, float(np.finfo(share.dtype).eps)
     zero, one, inf = (dtype.type(value) for value in (0, 1, np.inf))
@@ -82,6 +84,16 @@ def survey(loss: RowLoss, intercept: bool) -> Survey:
     trivial = np.all((np.abs(lowest.point - constant) <= 2 * lowest.width) | (share == 0))
     numbers = map(to_device, (constant, mean(at.value), floor, span, typical))
     return Survey(*numbers, sharp=to_device(sharp, bool), trivial=to_device(trivial, bool))  # type: ignore[misc]
+
+
+def lowest_points(loss: RowLoss) -> np.ndarray:
+    """Where each row's loss is least, if it is convex and that point is within reach; otherwise about 0."""
+    zeros = np.zeros_like(loss.share)
+    zero, one, inf = (zeros.dtype.type(value) for value in (0, 1, np.inf))
+    line = Line(zeros, zero, zero, zero, zero, -inf, inf, zero)  # type: ignore[arg-type]
+    cut = jax.device_get(search(loss, zeros, zeros, zeros, one, line)[1])
+    lower = (cut.value <= _sides(loss, zeros).value) & (np.abs(cut.point) < 1e12)
+    return np.where(lower, cut.point, 0)
 
 
 def _sides(loss: RowLoss, f: Array | np.ndarray) -> Sides:

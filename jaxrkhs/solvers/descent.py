@@ -1,155 +1,118 @@
-"""Any optax optimiser as a method.
+"""Any optax optimiser as a method. The result is always its own: an iterate, or their running average."""
 
-The optimiser moves the coordinates θ. It sees the losses with their kinks rounded by the prox, and the
-multipliers that centre the rounding follow its iterates, so that it converges to the true optimum.
-The result is always its own: the best of its iterates and of their running average.
-
-Far from the optimum its slopes give a poor lower bound. So the default method runs beside it as a
-witness, only as far as is needed to bring the gap within a small factor of the true excess.
-"""
-
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 
-from ..core.arrays import dot, epsilon, sums, to_device
-from ..core.capture import Captured, capture
-from ..core.compiling import jit
-from ..linalg.lowrank import Factor
-from ..objectives.prox import resolve
-from . import newton
-from .coordinates import Coordinates, make_coordinates
-from .gap import Iterate, certify, tighten
+from ..core.control import choose, fetch, while_loop
+from .coordinates import Spectrum
+from .iterate import Iterate, measure, tighten
+from .loop import Method
+from .newton import MAX_STEPS
+from .optimiser import Walker, make_walker
 from .problem import Problem
 from .solution import Status
+from .stopping import Verdict
 
 
-class _Path(NamedTuple):
-    theta: Array
-    optimiser: Any
-    average: Array
-    best: Array
-    best_value: Array
-    steps: Array
-    multiplier: Array
-    sharp: Array
-
-
-class State(NamedTuple):
+class _Witnessed(NamedTuple):
     best: Iterate
-    status: Status
-    path: _Path
-    coordinates: Coordinates
-    advance: Captured
-    witness: newton.State
-    unmoved: int
+    status: Any
+    walker: Walker
+    witness: Any
 
 
-class Descent:
-    stride = 20
+class Descent(NamedTuple):
+    """For a convex loss.
 
-    def __init__(self, problem: Problem, factor: Factor, optimiser: Any, witness: newton.Newton) -> None:
-        self.problem, self.factor, self.witness = problem, factor, witness
-        self.optimiser = optax.with_extra_args_support(optimiser)
+    Far from the optimum the optimiser's slopes give a poor lower bound. So the default method runs beside
+    it as a witness, only as far as is needed to bring the gap within a small factor of the true excess.
+    """
 
-    def init(self, start: Iterate) -> State:
-        coordinates = make_coordinates(self.problem.data, self.factor, start)
-        witness, theta = self.witness.init(start), to_device(np.zeros(len(start.alpha) + 1))
-        path = _Path(
-            theta=theta,
-            optimiser=jax.tree.map(lambda x: to_device(x, jnp.result_type(x)), self.optimiser.init(theta)),
-            average=theta,
-            best=theta,
-            best_value=to_device(np.inf),
-            steps=to_device(0, np.int32),
-            multiplier=witness.smoothing.multiplier,
-            sharp=witness.smoothing.sharp,
-        )
-        # Captured, so that an equal optimiser compiles once and a changed schedule is never stale.
-        advance = capture(self._advance, self.problem, coordinates, path, np.int32(0))
-        return State(start, Status.MAX_STEPS, path, coordinates, advance, witness, 0)
+    problem: Problem
+    spectra: tuple[Spectrum, ...]
+    optimiser: Any
+    witness: Method
+    certify: Callable[[Problem, Array, Array], Iterate]
+    stride: int = 20
 
-    def step(self, state: State, target: Callable[[Iterate], float], count: int) -> State:
-        path, alpha, intercept = _call(
-            state.advance, self.problem, state.coordinates, state.path, np.int32(count)
-        )
-        best, witness = state.best, state.witness
-        if float(path.best_value) < float(state.path.best_value):
-            new = certify(self.problem, alpha, intercept)
-            old_value, new_value = (float(each.objective) + float(each.noise) for each in (best, new))
-            best = tighten(new, best) if new_value <= old_value else best
-        goal = target(best)
-        for _ in range(newton.MAX_STEPS):
-            best = tighten(best, witness.best)
-            proven_excess = float(best.objective) - float(witness.best.objective)
-            if float(best.gap) <= max(goal, 2 * proven_excess) or int(witness.status) != Status.MAX_STEPS:
-                break
-            witness = self.witness.step(witness, lambda _: goal / 4)
+    def init(self, start: Iterate) -> _Witnessed:
+        walker = make_walker(self.problem, self.spectra, self.optimiser, start, local=False)
+        return _Witnessed(start, np.int32(Status.MAX_STEPS), walker, self.witness.init(start))
 
-        theta = np.asarray(path.theta)
-        unmoved = state.unmoved + count if np.array_equal(theta, state.path.theta) else 0
-        status = Status.STUCK if unmoved >= 500 else Status.MAX_STEPS
-        limit = float(witness.best.gap) if int(witness.status) == Status.PRECISION else 0
-        if goal < limit and float(best.gap) <= 2 * limit:
-            status = Status.PRECISION
-        status = status if np.isfinite(theta).all() else Status.DIVERGED
-        path = path._replace(sharp=witness.smoothing.sharp)
-        return state._replace(best=best, status=status, path=path, witness=witness, unmoved=unmoved)
+    def step(self, state: _Witnessed, verdict: Callable[[Iterate], Verdict], count: Any) -> _Witnessed:
+        walker, proposal = state.walker.advance(self.problem, count)
+        old, new = state.best, self.certify(self.problem, proposal.alpha, proposal.intercept)
+        _, (before, after) = fetch([(each.objective, each.noise) for each in (old, new)])
+        best = choose(sum(after) <= sum(before), tighten(new, old), old)
+        goal = verdict(best).target
 
-    def _advance(self, problem: Problem, coordinates: Coordinates, path: _Path, count: Array) -> Any:
-        loss, data = problem
-        multiplier = path.multiplier
-        rho = data.survey.slope / data.survey.span * jnp.where(path.sharp, 10, 1e6)
-
-        # Rounding makes K slightly indefinite. Without this guard, α would run off along its null space.
-        guard = epsilon(rho) * math.sqrt(len(multiplier)) * data.operator.row_size
-
-        def measure(theta: Array) -> tuple[Array, tuple[Array, Array]]:
-            """The objective with its kinks rounded; then the true one, and the rounded losses' slopes."""
-            alpha, Ka, intercept = coordinates.point(data, theta)
-            z = jax.lax.stop_gradient(Ka + intercept)
-            cut = resolve(loss, z, multiplier, rho, data.survey.slope)
-            # The slope carries the derivative, so autodiff never meets the loss or its kinks.
-            rounded = (
-                cut.value
-                + cut.slope * (Ka + intercept - cut.point)
-                - (cut.slope - multiplier) ** 2 / (2 * rho)
+        def going(carry: tuple[Iterate, Any, Any]) -> Any:
+            best, witness, steps = carry
+            _, (gap, own, other, status) = fetch(
+                (best.gap, best.objective, witness.best.objective, witness.status)
             )
-            means = sums(data.share * rounded, data.share * loss(z).value) + data.lam * dot(
-                alpha, Ka + guard * alpha
+            return (
+                (gap > goal)
+                & ~(gap <= 2 * (own - other))
+                & (status == Status.MAX_STEPS)
+                & (steps < MAX_STEPS)
             )
-            value, true = (means - data.survey.start) / coordinates.unit
-            return value, (true, cut.slope)
 
-        def consider(path: _Path, theta: Array, value: Array) -> _Path:
-            best = jnp.where(value < path.best_value, theta, path.best)
-            return path._replace(best=best, best_value=jnp.fmin(value, path.best_value))
+        def testify(carry: tuple[Iterate, Any, Any]) -> tuple[Iterate, Any, Any]:
+            best, witness, steps = carry
+            witness = self.witness.step(witness, lambda it: verdict(it)._replace(target=goal / 4), 1)
+            return tighten(best, witness.best), witness, steps + 1
 
-        def update(_: Array, path: _Path) -> _Path:
-            (value, (true, _)), grad = jax.value_and_grad(measure, has_aux=True)(path.theta)
-            extras = {"value": value, "grad": grad, "value_fn": lambda theta: measure(theta)[0]}
-            updates, optimiser = self.optimiser.update(grad, path.optimiser, path.theta, **extras)
-            theta = path.theta + updates
-            # This weight makes the average reach back over about the last fifth of the steps.
-            weight = 9 / (path.steps.astype(theta.dtype) + 9)
-            average = path.average + weight * (theta - path.average)
-            path = consider(path, path.theta, true)
-            return path._replace(theta=theta, optimiser=optimiser, average=average, steps=path.steps + 1)
-
-        path = jax.lax.fori_loop(0, count, update, path)
-        values, (true, slopes) = jax.lax.map(measure, jnp.stack([path.theta, path.average]))
-        path = consider(consider(path, path.theta, true[0]), path.average, true[1])
-        path = path._replace(multiplier=jnp.where(values[1] < values[0], slopes[1], slopes[0]))
-        alpha, _, intercept = coordinates.point(data, path.best)
-        return path, alpha, intercept
+        best, witness, _ = while_loop(going, testify, (tighten(best, state.witness.best), state.witness, 0))
+        _, (gap, limit, ended) = fetch((best.gap, witness.best.gap, witness.status))
+        status = _status(walker, (ended == Status.PRECISION) & (goal < limit) & (gap <= 2 * limit))
+        if hasattr(witness, "smoothing"):
+            walker = walker._replace(path=walker.path._replace(sharp=witness.smoothing.sharp))
+        return _Witnessed(best, status, walker, witness)
 
 
-@jit
-def _call(fn: Captured, *args: Any) -> Any:
-    return fn(*args)
+class _Alone(NamedTuple):
+    best: Iterate
+    status: Any
+    walker: Walker
+    quiet: Any  # Strides in a row without progress.
+
+
+class LocalDescent(NamedTuple):
+    """For any loss with a slope. The iterates' `gap` holds their distance from stationarity."""
+
+    problem: Problem
+    spectra: tuple[Spectrum, ...]
+    optimiser: Any
+    patience: int
+    stride: int = 20
+
+    def init(self, start: Iterate) -> _Alone:
+        walker = make_walker(self.problem, self.spectra, self.optimiser, start, local=True)
+        return _Alone(start, np.int32(Status.MAX_STEPS), walker, np.int32(0))
+
+    def step(self, state: _Alone, verdict: Callable[[Iterate], Verdict], count: Any) -> _Alone:
+        walker, (alpha, intercept, residual, undefined) = state.walker.advance(self.problem, count)
+        old, new = (
+            state.best,
+            measure(self.problem, alpha, intercept)._replace(gap=residual, undefined=undefined),
+        )
+        numbers = old.objective, old.gap, new.objective, new.gap, new.noise, new.rounding
+        xp, (before, old_gap, after, gap, noise, rounding) = fetch(numbers)
+        with np.errstate(invalid="ignore"):
+            gained = before - after - 2 * (noise + rounding)
+            required = verdict(new).required
+            wins = xp.where(
+                (gap <= required) | (old_gap <= required), after + gap < before + old_gap, after <= before
+            )
+        quiet = xp.where((gained > 0) | (wins & (gap < 0.8 * old_gap)), 0, state.quiet + 1)
+        return _Alone(choose(wins, new, old), _status(walker, quiet >= self.patience), walker, quiet)
+
+
+def _status(walker: Walker, at_limit: Any) -> Any:
+    xp, (theta, unmoved, at_limit) = fetch((walker.path.theta, walker.path.unmoved, at_limit))
+    status = xp.where(at_limit, Status.PRECISION, xp.where(unmoved >= 500, Status.STUCK, Status.MAX_STEPS))
+    return xp.where(xp.isfinite(theta).all(), status, Status.DIVERGED).astype(np.int32)

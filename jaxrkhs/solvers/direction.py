@@ -8,6 +8,7 @@ Writing S = √D and δ = δ₀ + S u turns this into a symmetric system in u, w
 nonsingular even when K is singular.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -15,10 +16,20 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..core.arrays import dot, epsilon, safe_divide
-from ..linalg.lowrank import Factor, Preconditioner
-from .problem import Data
+from ..linalg.small import pseudo_inverse
 
 _MAX_PRODUCTS = 100
+
+
+class System(NamedTuple):
+    """K, in a basis in which the loss's curvature is diagonal."""
+
+    matvec: Callable[[Array], Array]
+    sparse_matvec: Callable[[Array], Array]
+    diagonal: Array
+    trace: Array
+    precondition: Callable[[Array], Array]  # About (I + S K S)⁻¹.
+    constants: Array  # Row j is the effect of intercept j on the predictions: zero, if there is none.
 
 
 class Direction(NamedTuple):
@@ -47,39 +58,38 @@ class _State(NamedTuple):
 
 
 def newton_direction(
-    data: Data,
-    factor: Factor,
-    preconditioner: Preconditioner,
+    system: System,
+    lam: Array,
     alpha: Array,
     a: Array,
     D: Array,
     accuracy: Accuracy,
 ) -> Direction:
-    operator = data.operator
-    S, r, DK = jnp.sqrt(D), alpha - a, D * operator.diagonal
+    E = system.constants
+    S, r, DK = jnp.sqrt(D), alpha - a, D * system.diagonal
     # Rounding can make K slightly indefinite. This much damping keeps the system definite.
     damping = 1 + epsilon(D) * jnp.sqrt(dot(DK, DK))
     # A stiff row needs only a small part of −r, so starting it there would cancel.
-    stiff = D * operator.trace > 1
+    stiff = D * system.trace > 1
 
-    # The intercept is the multiplier of a constraint on Sᵀu, which projection maintains.
-    normal = jnp.where(data.intercept, S, 0)
-    pulled = preconditioner.apply(factor, normal)
-    pulled = safe_divide(pulled, dot(pulled, normal))
-    u = -pulled * dot(jnp.where(stiff, alpha, a), jnp.ones_like(a))
+    # The intercepts are the multipliers of a constraint on E S u, which projection maintains.
+    normal = E * S[None]
+    pulled = jax.lax.map(system.precondition, normal) if len(E) > 1 else system.precondition(normal[0])[None]
+    pulled = dot(pseudo_inverse(dot(pulled, normal.T)), pulled)
+    u = -dot(dot(E, jnp.where(stiff, alpha, a)), pulled)
     delta = jnp.where(stiff, 0, -r) + S * u
-    K_delta = operator.matvec(delta)
+    K_delta = system.matvec(delta)
     residual = jnp.where(stiff, -safe_divide(r, S), 0) - damping * u - S * K_delta
     intercept = dot(pulled, residual)
-    residual -= intercept * normal
+    residual -= dot(intercept, normal)
     floor = (4 * epsilon(D)) ** 2 * dot(residual, residual)
 
     def iterate(s: _State) -> _State:
-        preconditioned = preconditioner.apply(factor, s.residual)
-        preconditioned -= pulled * dot(normal, preconditioned)
+        preconditioned = system.precondition(s.residual)
+        preconditioned -= dot(dot(normal, preconditioned), pulled)
         size = dot(s.residual, preconditioned)
         search = preconditioned + safe_divide(size, s.size) * s.search
-        K_search = operator.sparse_matvec(S * search)
+        K_search = system.sparse_matvec(S * search)
         image = damping * search + S * K_search
         length = size / dot(search, image)
         usable = (size > 0) & (length > 0) & jnp.isfinite(length)
@@ -87,21 +97,22 @@ def newton_direction(
         delta, K_delta = advance(s.delta, S * search), advance(s.K_delta, K_search)
         residual = advance(s.residual, -image)
         shift = dot(pulled, residual)
-        residual, intercept = residual - shift * normal, s.intercept + shift
+        residual, intercept = residual - dot(shift, normal), s.intercept + shift
 
-        dz = K_delta + intercept
+        level = dot(intercept, E)
+        dz = K_delta + level
         terms = [
-            2 * intercept * a - (2 * r + delta) * K_delta - D * dz**2,
+            2 * level * a - (2 * r + delta) * K_delta - D * dz**2,
             residual**2,
             safe_divide(accuracy.price, S) * jnp.abs(residual),
         ]
         promised, forgone, at_kinks = dot(jnp.stack(terms), jnp.ones_like(dz))
         enough = forgone <= jnp.maximum(accuracy.relative * promised, floor)
-        enough |= (data.lam * forgone + at_kinks <= accuracy.absolute) & (promised > 0)
+        enough |= (lam * forgone + at_kinks <= accuracy.absolute) & (promised > 0)
         done = enough | ~usable | (s.steps >= _MAX_PRODUCTS)
         return _State(delta, K_delta, intercept, residual, search, size, s.steps + 1, done)
 
-    zero = jnp.zeros_like(intercept)
+    zero = jnp.zeros_like(floor)
     first = _State(
         delta, K_delta, intercept, residual, jnp.zeros_like(r), zero, jnp.int32(1), jnp.bool(False)
     )

@@ -8,31 +8,15 @@ losses gives a quadratic whose minimum is known, and that minimum is a lower bou
 With an intercept the minimum is finite only if Σ a_i = 0.
 """
 
-from typing import NamedTuple
-
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from ..core.arrays import dot, epsilon, norm, safe_divide, sums
-from ..core.compiling import jit, jit_briefly
+from ..core.compiling import jit
 from ..objectives.prox import Cut, Line, intercept_line, search
 from ..objectives.rowloss import Sides, evaluate
+from .iterate import Iterate, unbounded, with_gap
 from .problem import Data, Problem
-
-
-class Iterate(NamedTuple):
-    """A candidate solution and what is known of it."""
-
-    alpha: Array
-    intercept: Array
-    Ka: Array
-    objective: Array
-    gap: Array
-    noise: Array  # The part of the gap that allows for rounding in K.
-    rounding: Array  # The rounding in the objective itself.
-    kinked: Array  # Whether some row is at a kink.
-    undefined: Array  # The rows that press on a point beyond which the loss is NaN.
 
 
 def certify(problem: Problem, alpha: Array, intercept: Array) -> Iterate:
@@ -74,27 +58,21 @@ def _bound(
     # Kα is known only to within `blur`. The errors in the rows cancel to first order, except at kinks.
     turn = jnp.nan_to_num(jnp.abs(at.above - at.below), nan=0, posinf=0)
     pull = share * jnp.maximum(jnp.abs(slope), jnp.abs(data.slopes(alpha))) * blur
-    excess, mean, size, at_kinks, kinks, norm2, misfit = sums(
+    apart = data.operator.matvec(alpha - a)
+    excess, at_kinks, kinks, misfit = sums(
         share * jnp.maximum(above, 0),
-        share * at.value,
-        share * jnp.abs(at.value),
         share * turn * blur / 4,
         share * jnp.isinf(cut.curvature),
-        alpha * Ka,
-        (alpha - a) * data.operator.matvec(alpha - a),
+        (alpha - a) * apart,
     )
     spread = jnp.stack([pull, data.lam * (alpha - a) * data.operator.rounding(alpha - a)]).ravel()
-    noise = at_kinks + norm(spread)
-    penalty = data.lam * jnp.maximum(norm2, 0)
-    objective = jnp.nan_to_num(mean + penalty, nan=jnp.inf, posinf=jnp.inf)
-    rounding = 2 * eps * (size + penalty)
-
     gap = jnp.where(balanced, excess + data.lam * jnp.abs(misfit), jnp.inf)
-    gap = noise + jnp.fmin(gap, jnp.maximum(objective - data.survey.floor, 0) + rounding)
     undefined = (cut.wall != 0) & cut.undefined & (-cut.wall * away < 0.05 * data.survey.span)
     undefined &= jnp.abs(slope - cut.tangent) > 1e-3 * data.survey.slope
-    gap = jnp.where(jnp.isnan(gap), jnp.inf, gap)
-    return Iterate(alpha, intercept, Ka, objective, gap, noise, rounding, kinks > 0, undefined)
+    iterate = unbounded(data, alpha, intercept, Ka, at.value, blur)._replace(
+        kinked=kinks > 0, undefined=undefined
+    )
+    return with_gap(data, iterate, gap, a, Ka - apart, at_kinks + norm(spread))
 
 
 def _balance(data: Data, cut: Cut) -> tuple[Array, Array]:
@@ -105,19 +83,3 @@ def _balance(data: Data, cut: Cut) -> tuple[Array, Array]:
     slope = cut.slope - room * jnp.clip(safe_divide(surplus, dot(data.share, room)), -1, 1)
     balanced = jnp.abs(jnp.sum(data.share * slope)) <= 8 * epsilon(size) * size
     return slope, balanced | ~data.intercept
-
-
-@jit_briefly
-def tighten(iterate: Iterate, other: Iterate) -> Iterate:
-    """`iterate`, with the gap that the lower bound of `other` gives it, if that is smaller."""
-    slack = jnp.maximum(iterate.rounding, other.rounding) + jnp.maximum(iterate.noise - other.noise, 0)
-    borrowed = (iterate.objective - other.objective) + other.gap + slack
-    return iterate._replace(gap=jnp.fmin(iterate.gap, jnp.maximum(borrowed, iterate.noise)))
-
-
-@jit_briefly
-def better(old: Iterate, new: Iterate) -> Iterate:
-    """The iterate with the smaller gap, once each has had the benefit of the other's lower bound."""
-    old, new = tighten(old, new), tighten(new, old)
-    wins = jnp.where(new.gap == old.gap, new.objective < old.objective, new.gap < old.gap)
-    return jax.tree.map(lambda a, b: jnp.where(wins, a, b), new, old)

@@ -3,14 +3,15 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-import jax
 import numpy as np
 from tqdm import tqdm
 
-from ..core.arrays import to_device
+from ..core.arrays import is_traced, working_dtype
+from ..core.control import fetch, while_loop
 from ..objectives.survey import Survey
-from .gap import Iterate
-from .solution import History, Status
+from .iterate import Iterate
+from .solution import Status
+from .stopping import Goals, Verdict, judge
 
 _HISTORY = 128
 
@@ -18,77 +19,85 @@ _HISTORY = 128
 class Method(Protocol):
     """A state has `best`, an `Iterate`, and `status`, which is MAX_STEPS while the method can go on."""
 
-    stride: int
+    @property
+    def stride(self) -> int: ...
 
     def init(self, start: Iterate) -> Any: ...
 
-    def step(self, state: Any, target: Callable[[Iterate], float], count: int) -> Any:
-        """Take `count` steps, at most `stride`. A gap of `target(iterate)` would end the fit."""
+    def step(self, state: Any, verdict: Callable[[Iterate], Verdict], count: Any) -> Any:
+        """Take `count` steps, at most `stride`."""
 
 
-class Stopping(NamedTuple):
-    """A fit has converged at `tol`, and then goes on towards a goal for as long as it makes progress."""
+class Log(NamedTuple):
+    """Rows of (step, objective, gap). When the table is full, every other row makes room."""
 
-    tol: float
-    goals: tuple[float, float] | None  # While no row is at a kink, and while some are. None stops at tol.
-    max_steps: int
+    table: Any
+    recent: Any  # The last gaps.
+    records: Any
+    spacing: Any
+
+    @classmethod
+    def blank(cls) -> "Log":
+        table = np.full((_HISTORY, 3), [-1, np.nan, np.nan], working_dtype())
+        return cls(table, np.full(11, np.inf, table.dtype), np.int32(0), np.int32(1))
+
+    def add(self, steps: Any, best: Iterate) -> "Log":
+        xp, ((table, recent, count, spacing), row) = fetch((self, (steps, best.objective, best.gap)))
+        row, full = xp.asarray(row, table.dtype), count > (_HISTORY - 1) * spacing
+        table = xp.where(full, xp.concatenate([table[::2], Log.blank().table[::2]]), table)
+        spacing = xp.where(full, 2 * spacing, spacing)
+        table = xp.where(np.arange(_HISTORY)[:, None] == -(-count // spacing), row[None], table)
+        return Log(table, xp.append(recent[1:], row[2]), count + 1, spacing)
+
+    def is_slow(self, records: int) -> Any:
+        return self.recent[-1] > 0.8 * self.recent[-1 - records]
 
 
 class Outcome(NamedTuple):
     best: Iterate
-    status: Status
-    steps: int
-    required: float  # The gap that counts as converged.
-    history: History
+    status: Any
+    steps: Any
+    required: Any  # The gap that counts as converged.
+    lam: Any
+    log: Log
 
 
-def run(method: Method, start: Iterate, survey: Survey, stopping: Stopping, progress: bool | None) -> Outcome:
-    survey, eps = jax.device_get(survey), float(np.finfo(start.alpha.dtype).eps)
-    initial, floor = float(survey.start), float(survey.floor)
-    size = initial - floor if np.isfinite(floor) else float(survey.span) * float(survey.slope)
-    # In a trivial problem, all that separates the start from the floor is the rounding of the constant.
-    allowance = 2 * (size + float(start.rounding)) if survey.trivial else 32 * eps * size
-
-    def scale(best: Iterate) -> float:
-        return max(
-            float(best.objective) - floor if np.isfinite(floor) else initial - float(best.objective), 0
-        )
-
-    def target(best: Iterate) -> float:
-        if stopping.goals is None:
-            return stopping.tol * scale(best)
-        # Outliers can inflate a robust loss so far that f = 0 is within tol, so the gain counts too.
-        gain = max(initial - float(best.objective), 0)
-        return stopping.goals[bool(best.kinked)] * min(scale(best), 10 * gain)
-
-    state, steps, records = method.init(start), 0, []
+def progress_bar(progress: bool | None, unit: str) -> Any:
     shown: dict[str, Any] = {"disable": None, "delay": 3} if progress is None else {"disable": not progress}
-    with tqdm(desc="fit", unit=" steps", leave=bool(progress), **shown) as bar:
-        while True:
-            best, gap = state.best, float(state.best.gap)
-            records.append((steps, float(best.objective), gap))
-            required = stopping.tol * scale(best) + allowance
-            converged = gap <= required < np.inf
-            slow = len(records) > 10 and gap > 0.8 * records[-11][2]
-            enough = max(target(best), 2 * (float(best.noise) + float(best.rounding)))
-            halted = steps >= stopping.max_steps or int(state.status) != Status.MAX_STEPS
-            if halted or (converged and (slow or survey.trivial or gap <= enough)):
-                break
-            count = min(method.stride, stopping.max_steps - steps)
-            state, steps = method.step(state, target, count), steps + count
-            bar.set_postfix_str(f"gap {gap:.1e}, aiming at {target(best):.1e}", refresh=False)
-            bar.update(count)
-    status = Status.CONVERGED if converged else Status(int(state.status))
-    if (
-        status == Status.PRECISION
-        and max(float(best.noise), eps * abs(float(best.intercept * survey.slope))) < 1e-3 * required
-    ):
-        status = Status.STUCK
-    return Outcome(best, status, steps, required, _history(records))
+    return tqdm(desc="fit", unit=f" {unit}", leave=bool(progress), **shown)
 
 
-def _history(records: list[tuple[int, float, float]]) -> History:
-    table = np.full((_HISTORY, 3), [-1, np.nan, np.nan])
-    kept = np.linspace(0, len(records) - 1, min(len(records), _HISTORY)).round().astype(int)
-    table[: len(kept)] = np.array(records)[kept]
-    return History(to_device(table[:, 0], np.int32), to_device(table[:, 1]), to_device(table[:, 2]))
+def advance_bar(bar: Any, count: Any, gap: Any, target: Any) -> None:
+    if not is_traced(count, gap, target):
+        bar.set_postfix_str(f"gap {float(gap):.1e}, aiming at {float(target):.1e}", refresh=False)
+        bar.update(int(count))
+
+
+def run(
+    method: Method, start: Iterate, survey: Survey, lam: Any, goals: Goals, progress: bool | None
+) -> Outcome:
+    verdict = lambda best: judge(goals, survey, best)
+
+    def going(carry: tuple[Any, Any, Log]) -> Any:
+        state, steps, log = carry
+        now, (_, status) = verdict(state.best), fetch(state.status)
+        ended = now.finished | (now.converged & log.is_slow(10))
+        return ~ended & (steps < goals.max_steps) & (status == Status.MAX_STEPS)
+
+    def step(carry: tuple[Any, Any, Log]) -> tuple[Any, Any, Log]:
+        state, steps, log = carry
+        count = fetch(steps)[0].minimum(method.stride, goals.max_steps - steps).astype(np.int32)
+        state = method.step(state, verdict, count)
+        advance_bar(bar, count, state.best.gap, verdict(state.best).target)
+        return state, steps + count, log.add(steps + count, state.best)
+
+    with progress_bar(progress, "steps") as bar:
+        state, steps, log = while_loop(
+            going, step, (method.init(start), np.int32(0), Log.blank().add(0, start))
+        )
+    last, best = verdict(state.best), state.best
+    xp, (status, noise, b, slope, _) = fetch((state.status, best.noise, best.intercept, survey.slope, last))
+    rounding = xp.maximum(noise, np.finfo(noise.dtype).eps * xp.max(xp.abs(b * slope)))
+    status = xp.where((status == Status.PRECISION) & (rounding < 1e-3 * last.required), Status.STUCK, status)
+    status = xp.where(last.converged, Status.CONVERGED, status).astype(np.int32)
+    return Outcome(best, status, steps, last.required, lam, log)

@@ -11,6 +11,7 @@ slope that the previous step asked for. This keeps steps near full length, as in
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -21,10 +22,12 @@ from ..core.arrays import dot, epsilon, safe_divide, sums
 from ..core.compiling import jit, jit_briefly
 from ..linalg.lowrank import Factor, Preconditioner, precondition
 from ..objectives.prox import Cut, Line, intercept_line, search, stiffness
-from .direction import Accuracy, Direction, newton_direction
-from .gap import Iterate, better, certify
+from .direction import Accuracy, Direction, System, newton_direction
+from .gap import certify
+from .iterate import Iterate, better
 from .problem import Data, Problem
 from .solution import Status
+from .stopping import Verdict
 
 MAX_STEPS = 200
 
@@ -79,7 +82,7 @@ class Newton:
     def init(self, start: Iterate) -> State:
         return _init(self.problem.data, self.factor, start)
 
-    def step(self, state: State, target: Callable[[Iterate], float], count: int = 1) -> State:
+    def step(self, state: State, verdict: Callable[[Iterate], Verdict], count: int = 1) -> State:
         loss, data = self.problem
         (multiplier, rho, *_), scale = state.smoothing, data.survey.slope
         start = _start(data, state)
@@ -87,7 +90,7 @@ class Newton:
         # The first search clips the wanted slopes to those that the loss has; the second finds them.
         _, clipped = search(loss, start.z, state.wanted, start.slack_rho, scale, start.still)
         _, aim = search(loss, start.z, clipped.slope, start.zero_rho, scale, start.still)
-        plan = _plan(data, self.factor, state, start.z, shift, cut, aim, target(state.best))
+        plan = _plan(data, self.factor, state, start.z, shift, cut, aim, verdict(state.best).target)
         length, reached = search(loss, plan.z, multiplier, rho, scale, plan.line)
         current = certify(self.problem, *_move(state.current, shift, plan.direction, length))
         return _adapt(data, state, plan, length, cut, reached, current)
@@ -114,7 +117,7 @@ def _start(data: Data, state: State) -> _Start:
 
 @jit
 def _plan(
-    data: Data, factor: Factor, state: State, z: Array, shift: Array, cut: Cut, aim: Cut, target: float
+    data: Data, factor: Factor, state: State, z: Array, shift: Array, cut: Cut, aim: Cut, target: Array
 ) -> _Plan:
     alpha, rho, old = state.current.alpha, state.smoothing.rho, state.preconditioner
     rise = cut.slope - aim.slope
@@ -128,7 +131,12 @@ def _plan(
     )
     price = jnp.where(jnp.isinf(cut.curvature), data.share * data.survey.slope, 0)
     accuracy = Accuracy(state.forcing, 0.1 * jnp.maximum(target, state.best.noise), price)
-    direction = newton_direction(data, factor, preconditioner, alpha, -data.C * cut.slope, D, accuracy)
+    K, ones = data.operator, jnp.full((1, len(D)), data.intercept, D.dtype)
+    system = System(
+        K.matvec, K.sparse_matvec, K.diagonal, K.trace, partial(preconditioner.apply, factor), ones
+    )
+    direction = newton_direction(system, data.lam, alpha, -data.C * cut.slope, D, accuracy)
+    direction = direction._replace(intercept=direction.intercept[0])
 
     dz = direction.K_delta + direction.intercept
     pulls, weighted = data.share * cut.slope * dz, 2 * data.lam * direction.K_delta

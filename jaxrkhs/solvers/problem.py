@@ -1,19 +1,18 @@
 """What a method is asked to solve."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax import Array
 
 from ..core.arrays import safe_divide
-from ..linalg.operators import Operator
-from ..objectives.rowloss import RowLoss
+from ..objectives.rowloss import by_row
 from ..objectives.survey import Survey
 
 
 class Data(NamedTuple):
     """The part of a problem that does not involve the loss's code, and so compiles once for all losses."""
 
-    operator: Operator
+    operator: Any  # An `Operator`, or `Operators` for several outputs.
     share: Array
     lam: Array
     intercept: Array
@@ -26,11 +25,11 @@ class Data(NamedTuple):
 
     def slopes(self, alpha: Array) -> Array:
         """The slopes that would make α optimal."""
-        return -safe_divide(alpha, self.C)
+        return -safe_divide(alpha, by_row(self.C, alpha))
 
 
 class Problem(NamedTuple):
     """Minimise Σ share_i ℓ_i((Kα)_i + b) + lam αᵀKα over α, and over b if there is an intercept."""
 
-    loss: RowLoss
+    loss: Any  # A `RowLoss` or a `VectorLoss`.
     data: Data

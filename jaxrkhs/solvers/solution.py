@@ -8,9 +8,8 @@ from jax import Array
 
 from ..core.arrays import is_traced
 from ..core.module import Module, show
-from ..kernels.base import Kernel
-from ..objectives.penalties import Ridge
-from ..space.function import Function
+from ..objectives.penalties import Penalty
+from ..space.function import Function, Stack
 
 
 class Status(enum.IntEnum):
@@ -21,15 +20,21 @@ class Status(enum.IntEnum):
     PRECISION = 2
     STUCK = 3
     DIVERGED = 4
+    STATIONARY = 5
+    HEURISTIC = 6
+    NOT_ATTAINED = 7
 
     @property
     def message(self) -> str:
         return {
             Status.CONVERGED: "The gap is within tol.",
-            Status.MAX_STEPS: "The fit reached max_steps before the gap was within tol.",
-            Status.PRECISION: "Rounding error keeps the gap above tol.",
-            Status.STUCK: "The solver stopped moving before the gap was within tol.",
+            Status.MAX_STEPS: "The fit reached max_steps before it was within tol.",
+            Status.PRECISION: "Rounding error keeps the fit from coming within tol.",
+            Status.STUCK: "The solver stopped moving before the fit was within tol.",
             Status.DIVERGED: "The optimiser's iterates became nan or inf.",
+            Status.STATIONARY: "The loss is not convex. This is a stationary point; a lower one may exist.",
+            Status.HEURISTIC: "The result is heuristic: the best that was found, with no bound on its error.",
+            Status.NOT_ATTAINED: "The minimum is not attained: the objective keeps falling as f grows.",
         }[self]
 
 
@@ -47,9 +52,10 @@ class History(NamedTuple):
 class Solution(Module):
     """A fitted function and a bound on its error. `solution(X)` predicts function(X) + intercept."""
 
-    function: Function
+    function: Function | Stack
     intercept: Array
-    penalty: Ridge
+    penalty: Penalty
+    lam: Array
     norm: Array
     objective: Array
     gap: Array
@@ -59,19 +65,15 @@ class Solution(Module):
     _status: Array = eqx.field(repr=False)
 
     def __call__(self, X: Any) -> Array:
-        return self.function(X) + self.intercept
+        return self.function(X) + self.intercept[None]
 
     @property
     def alpha(self) -> Array:
         return self.function.alpha
 
     @property
-    def kernel(self) -> Kernel:
+    def kernel(self) -> Any:
         return self.function.kernel
-
-    @property
-    def lam(self) -> Array:
-        return self.penalty.lam
 
     @property
     def status(self) -> Any:

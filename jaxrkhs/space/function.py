@@ -97,8 +97,58 @@ class Function(Module):
         return f"Function(kernel={self.kernel!r}, centers={show(self.centers)}, alpha={show(self.alpha)})"
 
 
-def inner(f: Function, g: Function) -> Array:
+class Stack(Module):
+    """A function with values in R^c whose outputs each have their own kernel. It acts like a `Function`."""
+
+    parts: tuple[Function, ...]
+
+    __array_ufunc__ = None
+
+    @property
+    def kernel(self) -> list[Kernel]:
+        return [part.kernel for part in self.parts]
+
+    @property
+    def alpha(self) -> Array:
+        return jnp.stack([part.alpha for part in self.parts], 1)
+
+    @property
+    def centers(self) -> PyTree:
+        return self.parts[0].centers
+
+    def __call__(self, X: Any) -> Array:
+        return jnp.stack([part(X) for part in self.parts], 1)
+
+    def at(self, x: Any) -> Array:
+        return jnp.stack([part.at(x) for part in self.parts])
+
+    def norm(self) -> Array:
+        return safe_sqrt(inner(self, self))
+
+    def _pair(self, other: Any) -> list[tuple[Function, Function]]:
+        if not isinstance(other, Stack) or len(other.parts) != len(self.parts):
+            raise ValueError("The two functions lie in different spaces. Build both on one list of kernels.")
+        return list(zip(self.parts, other.parts, strict=True))
+
+    def __add__(self, other: Stack) -> Stack:
+        return Stack(tuple(f + g for f, g in self._pair(other)))
+
+    def __sub__(self, other: Stack) -> Stack:
+        return self + -other
+
+    def __neg__(self) -> Stack:
+        return -1 * self
+
+    def __mul__(self, factor: Any) -> Stack:
+        return Stack(tuple(factor * part for part in self.parts))
+
+    __rmul__ = __mul__
+
+
+def inner(f: Any, g: Any) -> Array:
     """⟨f, g⟩ in the Hilbert space of the kernel that f and g share."""
+    if isinstance(f, Stack):
+        return jnp.sum(jnp.stack([inner(*pair) for pair in f._pair(g)]))
     for name, given in (("f", f), ("g", g)):
         if not isinstance(given, Function):
             raise TypeError(f"{name} is a {type(given).__name__}. Pass an rk.Function, such as sol.function.")

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxrkhs as rk
-from tests.helpers import CASES, N, rbf, sample, squared
+from tests.helpers import CASES, N, fit_quietly, rbf, sample, squared
 
 X, y, _ = sample()
 signs = np.sign(y)
@@ -32,10 +32,8 @@ def test_built_in_losses_match_their_formulas(name, dtype):
     assert fit(targets, case.built_in()).converged
 
 
-def test_zero_one_scores_but_does_not_fit():
+def test_zero_one_counts_a_tie_as_an_error():
     assert_allclose(rk.losses.ZeroOne()(np.array([1, 1, -1]), np.array([0.0, 2, 2])), [1, 0, 1])
-    with pytest.raises(ValueError, match="not convex"):
-        fit(signs, rk.losses.ZeroOne())
 
 
 @pytest.mark.quick
@@ -132,9 +130,10 @@ def test_swapped_parameters_are_refused(loss):
         (y, lambda y, f: abs(y - f) + 0.05 * (f > y)),
     ],
 )
-def test_a_loss_that_is_not_convex_is_refused(targets, loss, dtype):
-    with pytest.raises(ValueError, match=r"not convex.* row \d+"):
-        fit(targets, loss)
+def test_a_loss_that_is_not_convex_never_gets_a_gap(targets, loss):
+    sol = fit_quietly(rk.RBF(), X, targets, loss=loss, penalty=1e-2, max_steps=100)
+    assert np.isnan(sol.gap)
+    assert sol.status is not rk.Status.CONVERGED
 
 
 def spoiled(values, value):
@@ -168,9 +167,6 @@ def spoiled(values, value):
         (lambda: rk.losses.Pinball(90), "tau is 90"),
         (lambda: rk.losses.Huber(0), "delta is 0"),
         (lambda: fit(y, squared, penalty=-1e-3), r"penalty \(λ\) is -0.001"),
-        (lambda: fit(y, squared, penalty=0), "needs λ > 0"),
-        (lambda: fit(y, squared, penalty=lambda r: 3 * r), "not of the form λ r²"),
-        (lambda: fit(y, squared, penalty=lambda r: jnp.where(r < 50, r**2, jnp.inf)), "not of the form λ r²"),
     ],
 )
 def test_bad_input_is_named(call, message):

@@ -1,0 +1,43 @@
+"""Control flow that runs in Python on concrete values, and inside the program on traced ones.
+
+In Python a fit can show progress and be interrupted, and its bookkeeping needs no compilation.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .arrays import PyTree, is_traced
+
+T = TypeVar("T")
+
+
+def fetch(tree: T) -> tuple[Any, T]:
+    """NumPy and the tree as NumPy arrays; or, if any of it is traced, jax.numpy and the tree."""
+    return (jnp, tree) if is_traced(tree) else (np, jax.device_get(tree))
+
+
+def while_loop(going: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:
+    while not is_traced(flag := going(state), state):
+        if not flag:
+            return state
+        state = step(state)
+    return jax.lax.while_loop(going, lambda state: _like(state, step(state)), state)
+
+
+def when(flag: Any, change: Callable[[T], T], state: T) -> T:
+    """change(state) if `flag`, and otherwise the state as it is."""
+    if is_traced(flag):
+        return jax.lax.cond(flag, lambda: _like(state, change(state)), lambda: _like(state, state))
+    return change(state) if flag else state
+
+
+def choose(flag: Any, first: T, second: T) -> T:
+    return when(flag, lambda _: first, second)
+
+
+def _like(model: PyTree, tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda old, new: jnp.asarray(new, jnp.result_type(old)), model, tree)

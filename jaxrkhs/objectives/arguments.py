@@ -1,0 +1,93 @@
+"""Checks on the loss, the targets and the weights that a user passes."""
+
+import inspect
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from ..core.arrays import (
+    PyTree,
+    as_numeric,
+    as_rows,
+    count_rows,
+    first_bad_row,
+    is_coarse,
+    is_traced,
+    require_finite,
+    to_device,
+    working_dtype,
+)
+from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
+from .losses import Loss
+
+_PREDICTIONS = {"f", "fx", "fi", "pred", "preds", "prediction", "predictions", "predicted", "logit", "logits",
+                "ypred", "yhat", "output", "outputs", "score", "scores", "predictoroutputs"}  # fmt: skip
+_TARGETS = {"y", "yi", "t", "ytrue", "true", "truth", "target", "targets", "label", "labels", "actual",
+            "observed"}  # fmt: skip
+
+
+def check_signature(loss: Any) -> None:
+    if isinstance(loss, type):
+        raise TypeError(f"loss is the class {loss.__name__}. Pass an instance: {loss.__name__}().")
+    if not callable(loss):
+        raise TypeError(
+            f"loss is of type {type(loss).__name__}. Pass one function loss(y, f), such as "
+            "lambda y, f: (y - f) ** 2, one of rk.losses, or a list of functions of f with y=None."
+        )
+    try:
+        signature = inspect.signature(loss)
+    except (TypeError, ValueError):
+        return
+    try:
+        signature.bind(None, None)
+    except TypeError:
+        raise TypeError(f"loss takes {signature}, but it is called as loss(y, f), for one sample.") from None
+    names = list(signature.parameters)[:2]
+    first, second = (name.lower().replace("_", "") for name in (names[0], names[-1]))
+    prediction_first = first in _PREDICTIONS and second not in _PREDICTIONS
+    if prediction_first or (second in _TARGETS - {"t"} and first not in _TARGETS):
+        name = getattr(loss, "__name__", "")
+        raise TypeError(
+            f"loss takes ({', '.join(names)}), but it is called as loss(y, f), with the target first. "
+            f"Swap its parameters, or wrap it: lambda y, f: {name if name.isidentifier() else 'loss'}(f, y)."
+        )
+
+
+def as_targets(loss: Any, y: Any, n: int, outputs: int | None) -> PyTree:
+    table = hasattr(y, "columns")
+    rows = as_rows({name: y[name] for name in y.columns} if table else y, "y")
+    if count_rows(rows) != n:
+        hint = (
+            " A tuple is read as fields; pass rows as a list or an array." if isinstance(rows, tuple) else ""
+        )
+        raise ValueError(
+            f"X has {n} rows, but y has {count_rows(rows)}. Give one target for each point.{hint}"
+        )
+    leaves = jax.tree.leaves(rows)
+    if isinstance(loss, Loss):
+        rows = loss._targets(np.stack([rows[name] for name in y.columns], 1) if table else rows, outputs)
+    if any(map(is_coarse, leaves)):
+        warn(
+            f"y has more digits than {working_dtype()} holds: rounding changes it by over 0.1% of its range. "
+            f"Subtract an offset from y first, or {ENABLE_FLOAT64}.",
+            PrecisionWarning,
+        )
+    return rows
+
+
+def as_shares(weights: Any, n: int) -> Array:
+    if weights is None:
+        return to_device(np.full(n, 1 / n))
+    w = as_numeric(weights, "weights")
+    if w.shape not in ((n,), (n, 1)):
+        raise ValueError(f"weights has shape {w.shape}, but X has {n} rows. Give one weight for each row.")
+    w = w.reshape(n).astype(float)
+    require_finite(w, "weights")
+    if not is_traced(w):
+        if (row := first_bad_row(w < 0)) is not None:
+            raise ValueError(f"weights has {w[row]} in row {row}. Weights must be at least 0; 0 drops a row.")
+        if not w.any():
+            raise ValueError("weights are all 0. Give at least one row a positive weight.")
+    return to_device(w / w.sum())

@@ -1,0 +1,175 @@
+"""What kind of loss the user has written, which decides the method."""
+
+import enum
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from ..core.arrays import to_device
+from .convexity import centres, is_convex, require_usable
+from .coupling import probe_outputs
+from .minimum import best_constant, lowest_mean, typical_move
+from .rowloss import RowLoss, Rows, VectorLoss, mean_loss, row_values
+from .survey import Survey, lowest_points, survey
+from .valleys import Valleys, explore
+
+
+class Kind(enum.IntEnum):
+    """In order of how little can be promised."""
+
+    CONVEX = 0
+    NONCONVEX = 1
+    CREASED = 2  # Convex, with kinks that tie several outputs together.
+    STEPPED = 3
+
+
+class Diagnosis(NamedTuple):
+    loss: Rows
+    kind: Kind
+    survey: Survey
+    valleys: Valleys | None = None
+    parts: tuple["Diagnosis", ...] = ()  # One for each output, if the loss is a sum over them.
+
+
+def diagnose(loss: Rows, intercept: bool, visited: tuple[np.ndarray, ...] = ()) -> Diagnosis:
+    """Probe the loss in the usual places, and round any predictions that a fit has `visited`."""
+    if isinstance(loss, VectorLoss):
+        return _diagnose_vector(loss, intercept, visited)
+    assert isinstance(loss, RowLoss)
+    require_usable(loss)
+    if all(is_convex(loss, centre) for centre in [*centres(loss), *visited]):
+        found = survey(loss, intercept)
+        # A loss that looks flat may have valleys too narrow for the first probe.
+        if not found.trivial or not (terrain := explore(loss, intercept)).stepped:
+            return Diagnosis(loss, Kind.CONVEX, found)
+    else:
+        terrain = explore(loss, intercept)
+    kind = Kind.STEPPED if terrain.stepped else Kind.NONCONVEX
+    return Diagnosis(loss, kind, _survey_by(terrain.valleys, loss, terrain.floor, intercept), terrain.valleys)
+
+
+def is_confirmed(diagnosis: Diagnosis, z: np.ndarray) -> bool:
+    """Whether what was assumed of the loss also holds round the predictions z."""
+    loss, kind, _, _, parts = diagnosis
+    if isinstance(loss, RowLoss):
+        return kind != Kind.CONVEX or is_convex(loss, z)
+    assert isinstance(loss, VectorLoss)
+    found = probe_outputs(loss, z)
+    if parts:
+        return not found.coupled and all(map(is_confirmed, parts, z.T))
+    return kind != Kind.CONVEX or not found.dented
+
+
+def _survey_by(valleys: Valleys, loss: RowLoss, floor: float, intercept: bool) -> Survey:
+    """The scales of the surrogate, with the values of the loss itself."""
+    surrogate, share = valleys.loss(loss.share), np.asarray(loss.share, float)
+    assert isinstance(surrogate, RowLoss)
+    found, steepest = survey(surrogate, intercept), np.maximum(valleys.left, valleys.right)
+    if weight := share @ (steepest > 0):
+        width = float(share * (steepest > 0) @ valleys.width / weight)
+        span, slope = min(float(found.span), 2 * width), share @ steepest / weight
+        found = found._replace(span=to_device(span), slope=to_device(slope))
+    start = mean_loss(loss, to_device(np.full(len(share), found.constant)))
+    yes, no = to_device(True, bool), to_device(False, bool)
+    return found._replace(start=start, floor=to_device(floor), sharp=yes, trivial=no)
+
+
+def _diagnose_vector(loss: VectorLoss, intercept: bool, visited: tuple[np.ndarray, ...]) -> Diagnosis:
+    n, c, dtype = len(loss.share), loss.outputs, loss.share.dtype
+    everywhere = lambda constant: to_device(np.broadcast_to(constant, (n, c)))
+    directions = list(map(to_device, np.eye(c)))
+    # Beside 0 rather than at it, where one output's undefined slope would spoil those of the others.
+    origin = everywhere(64 * np.finfo(dtype).tiny ** 0.5)
+    for direction in directions:
+        require_usable(loss.section(origin, direction))
+    alike = [leaf for leaf in jax.tree.leaves((loss.y, loss.context)) if leaf.shape in ((n,), (n, c))]
+    around: list[Any] = [
+        origin,
+        *(everywhere(np.asarray(leaf).reshape(n, -1)) for leaf in alike[:2]),
+        *visited,
+    ]
+    coupled, dented, kinked, sloped = np.any([probe_outputs(loss, centre) for centre in around], 0)
+    if not coupled:
+        return _diagnose_separable(loss, origin, directions, intercept, visited)
+
+    constant = best_constant(loss) if intercept else to_device(np.zeros(c))
+    start, floor, valleys = mean_loss(loss, everywhere(constant)), to_device(-np.inf), None
+    if not sloped:
+        kind, (valleys, floor) = Kind.STEPPED, _one_against_all(loss)
+        parts = diagnose(valleys.loss(loss.share), intercept).parts
+    else:
+        kind = Kind.NONCONVEX if dented else Kind.CREASED if kinked else Kind.CONVEX
+        floor = lowest_mean(loss, constant) if kind == Kind.CONVEX else floor
+        few, base = _sample(loss, everywhere(np.asarray(constant) + np.asarray(origin[0])))
+        if kinked:  # Outputs tie at a constant, and then no single one can move without meeting a kink.
+            jitter = np.random.default_rng(0).normal(size=base.shape) * float(typical_move(few, base))
+            base = to_device(np.asarray(base) + jitter)
+        parts = tuple(diagnose(few.section(base, direction), False) for direction in directions)
+    no = to_device(False, bool)
+    found = Survey(constant, start, floor, _each(parts, "span"), _each(parts, "slope"), no, no)
+    return Diagnosis(loss, kind, found, valleys)
+
+
+def _diagnose_separable(
+    loss: VectorLoss, origin: Array, directions: list[Array], intercept: bool, visited: tuple[np.ndarray, ...]
+) -> Diagnosis:
+    # With the other outputs at their minima, their losses do not swamp the digits of this one's.
+    base = np.stack([lowest_points(loss.section(origin, direction)) for direction in directions], 1)
+    base += np.asarray(origin)
+    parts = tuple(
+        diagnose(
+            loss.section(to_device(base * (1 - np.asarray(e))), e), intercept, tuple(z[:, j] for z in visited)
+        )
+        for j, e in enumerate(directions)
+    )
+    constant, rest = _each(parts, "constant"), float(mean_loss(loss, to_device(base)))
+    found = Survey(
+        constant,
+        start=mean_loss(loss, to_device(np.broadcast_to(constant, base.shape))),
+        floor=to_device(rest + np.sum(np.asarray(_each(parts, "floor"), float) - rest)),
+        span=_each(parts, "span"),
+        slope=_each(parts, "slope"),
+        sharp=to_device(any(part.survey.sharp for part in parts), bool),
+        trivial=to_device(all(part.survey.trivial for part in parts), bool),
+    )
+    kind, valleys = max(part.kind for part in parts), None
+    if kind == Kind.STEPPED:
+        each = [part.valleys or explore(part.loss, intercept).valleys for part in parts]  # type: ignore[arg-type]
+        valleys = Valleys(*(np.stack(field, 1) for field in zip(*each, strict=True)))
+    return Diagnosis(loss, kind, found, valleys, parts)
+
+
+def _each(parts: tuple[Diagnosis, ...], field: str) -> Array:
+    return to_device([getattr(part.survey, field) for part in parts])
+
+
+def _sample(loss: VectorLoss, base: Array) -> tuple[VectorLoss, Array]:
+    """The loss on few enough rows that measuring the scales of every output is quick."""
+    share = np.asarray(loss.share, float)
+    if len(share) <= 512:
+        return loss, base
+    rows = np.random.default_rng(0).choice(len(share), 512, p=share / share.sum())
+    take: Any = lambda tree: jax.tree.map(lambda leaf: to_device(np.asarray(leaf)[rows], leaf.dtype), tree)
+    equal = to_device(np.full(512, 1 / 512))
+    few = VectorLoss(
+        loss.derivatives, loss.parameters, take(loss.y), equal, take(loss.context), loss.sections
+    )
+    return few, take(base)
+
+
+def _one_against_all(loss: VectorLoss) -> tuple[Valleys, Array]:
+    """For a loss that reads which output is largest: raise the cheapest choice, and lower the others."""
+    n, c = len(loss.share), loss.outputs
+    costs = np.stack([row_values(loss, to_device(np.tile(e, (n, 1)))) for e in np.eye(c)], 1).astype(float)
+    regret = costs - costs.min(1, keepdims=True)
+    if not (np.isfinite(regret).all() and regret.any()):
+        raise ValueError(
+            "loss has no slope, and does not depend on which output is largest, so nothing can guide the "
+            "fit. Fit a loss that has a slope, and keep this one for scoring."
+        )
+    ones, gain = np.ones((n, c)), regret.sum(1, keepdims=True) / (c - 1)
+    return Valleys(ones, -ones, gain * (regret == 0), regret, ones), to_device(
+        np.asarray(loss.share) @ costs.min(1)
+    )

@@ -1,0 +1,134 @@
+"""A list of n functions ℓ_i(f) as one function of a row's data and f.
+
+Functions that differ only in their constants share one program, and those constants become the data. So
+the time to compile grows with the number of distinct formulas, not with n.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import Literal, Var
+
+from ..core.arrays import PyTree, is_traced, to_device
+from ..core.errors import warn
+
+
+def merge_losses(
+    losses: Sequence[Any], y: Any, n: int, f: jax.ShapeDtypeStruct
+) -> tuple[Callable[[PyTree, Array], Array], PyTree]:
+    """A function of (one row of the data, f), and the data."""
+    if y is not None:
+        raise TypeError(
+            "loss is a list, whose functions take only f and hold their own targets. Pass y=None."
+        )
+    if len(losses) != n:
+        raise ValueError(f"X has {n} rows, but loss has {len(losses)} functions. Give one for each point.")
+    groups: dict[Hashable, tuple[Any, dict[int, list[Any]]]] = {}
+    for row, fn in enumerate(losses):
+        closed = _trace(fn, row, f)
+        _, members = groups.setdefault(_form(closed, values=False), (closed, {}))
+        members[row] = [*closed.consts, *(atom.val for atom in _literals(closed.jaxpr))]
+
+    kinds, branches, tables = np.zeros(n, np.int32), [], []
+    for kind, (closed, members) in enumerate(groups.values()):
+        kinds[list(members)] = kind
+        first = next(iter(members.values()))
+        # The other kinds' rows get the first member's constants, so that every branch is well defined.
+        columns = zip(*(members.get(row, first) for row in range(n)), strict=True)
+        table = {i: _stack(column) for i, column in enumerate(columns) if _varies(column)}
+        branches.append(_branch(_lift(closed.jaxpr), first, kind))
+        tables.append(table)
+    if n > 1 and tables == [{}] and len(set(map(id, losses))) > 1:
+        warn(
+            "All the functions in loss are the same. A lambda in a loop sees its variable's last value; "
+            "bind each one, as in lambda f, t=t: (f - t) ** 2.",
+            UserWarning,
+        )
+    return lambda row, f: jax.lax.switch(row[0], branches, row[1], f), (to_device(kinds, np.int32), tables)
+
+
+def _trace(fn: Any, row: int, f: jax.ShapeDtypeStruct) -> Any:
+    try:
+        with jax.default_matmul_precision("highest"):
+            closed = jax.make_jaxpr(lambda f: jnp.asarray(fn(f)))(f)
+    except TypeError as error:
+        if type(error) is not TypeError:
+            raise
+        raise TypeError(f"loss[{row}] failed: {error}. Each entry is called with f alone.") from error
+    if closed.out_avals[0].size != 1:
+        raise ValueError(f"loss[{row}] returned shape {closed.out_avals[0].shape}. Return one number.")
+    return closed
+
+
+def _literals(jaxpr: Any) -> list[Any]:
+    atoms = [*(atom for equation in jaxpr.eqns for atom in equation.invars), *jaxpr.outvars]
+    return [atom for atom in atoms if isinstance(atom, Literal)]
+
+
+def _form(program: Any, values: bool) -> Hashable:
+    """What a jaxpr computes, with or without the values of its constants. Nested ones always keep theirs."""
+    jaxpr, numbers = getattr(program, "jaxpr", program), dict[Any, int]()
+    content = lambda value: values and (id(value) if is_traced(value) else np.asarray(value).tobytes())
+
+    def name(atom: Any) -> Hashable:
+        own = (content(atom.val),) if isinstance(atom, Literal) else numbers.setdefault(atom, len(numbers))
+        return own, atom.aval.shape, atom.aval.dtype
+
+    def parameter(value: Any) -> Hashable:
+        if hasattr(value, "eqns"):
+            return _form(value, values=True)
+        if isinstance(value, tuple | list):
+            return tuple(map(parameter, value))
+        return value if isinstance(value, Hashable) else id(value)
+
+    def step(equation: Any) -> Hashable:
+        # A custom derivative rule is a new object at each trace. Equal functions have equal derivatives.
+        custom = equation.primitive.name.startswith(("custom_jvp", "custom_vjp"))
+        kept = {key: p for key, p in equation.params.items() if not custom or hasattr(p, "eqns")}
+        atoms = map(name, [*equation.invars, *equation.outvars])
+        return equation.primitive, *atoms, *((key, parameter(p)) for key, p in kept.items())
+
+    inputs = tuple(map(name, [*jaxpr.constvars, *jaxpr.invars]))
+    constants = tuple(map(content, getattr(program, "consts", ())))
+    return inputs, constants, tuple(map(step, jaxpr.eqns)), tuple(map(name, jaxpr.outvars))
+
+
+def _lift(jaxpr: Any) -> Any:
+    """The jaxpr with its literals as further constants."""
+    lifted = []
+
+    def replace(atom: Any) -> Any:
+        if isinstance(atom, Literal):
+            lifted.append(atom := Var(atom.aval))
+        return atom
+
+    equations = [equation.replace(invars=list(map(replace, equation.invars))) for equation in jaxpr.eqns]
+    results = list(map(replace, jaxpr.outvars))
+    return jaxpr.replace(eqns=equations, outvars=results, constvars=[*jaxpr.constvars, *lifted])
+
+
+def _branch(jaxpr: Any, first: list[Any], kind: int) -> Callable[[PyTree, Array], Array]:
+    inputs = [*jaxpr.constvars, *jaxpr.invars]
+
+    def evaluate(tables: PyTree, f: Array) -> Array:
+        given = [jnp.asarray(tables[kind].get(i, c), inputs[i].aval.dtype) for i, c in enumerate(first)]
+        (result,) = jax.core.eval_jaxpr(jaxpr, given, f)
+        return jnp.asarray(result).reshape(()).astype(f.dtype)
+
+    return evaluate
+
+
+def _varies(column: Sequence[Any]) -> bool:
+    others = [value for value in column if value is not column[0]]
+    return bool(others) and (is_traced(column) or any(not np.array_equal(v, column[0]) for v in others))
+
+
+def _stack(column: Sequence[Any]) -> Array:
+    if is_traced(column):
+        return jnp.stack(column)
+    table = np.stack([np.asarray(value) for value in column])
+    return to_device(table, jax.dtypes.canonicalize_dtype(table.dtype))

@@ -1,0 +1,92 @@
+"""Minima of a loss of several outputs: each row's own, and that of the mean over a constant."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..core.arrays import dot, epsilon, safe_divide
+from ..core.compiling import jit_briefly
+from .rowloss import Derivatives, VectorLoss
+
+_LENGTHS = np.array([16, 4, 1, 0.25, 0.03, 1e-3])
+
+
+class _State(NamedTuple):
+    x: Array
+    value: Array
+    damping: Array
+    promised: Array  # The decrease that the last step expected.
+    quiet: Array
+    steps: Array
+
+
+def mean_derivatives(loss: VectorLoss, z: Array) -> Derivatives:
+    return Derivatives(*(jnp.tensordot(loss.share, part, 1, precision="highest") for part in loss(z)))
+
+
+@jit_briefly
+def best_constant(loss: VectorLoss) -> Array:
+    zeros = jnp.zeros((len(loss.share), loss.outputs), loss.share.dtype)
+    return _minimise(lambda b: mean_derivatives(loss, zeros + b[None]), zeros[0])[0]
+
+
+@jit_briefly
+def lowest_mean(loss: VectorLoss, constant: Array) -> Array:
+    """The mean of inf ℓ_i for a convex, smooth loss; or −∞, if some row's search did not come to rest."""
+
+    def row(data: Any) -> Array:
+        return _minimise(lambda f: loss.derivatives(loss.parameters, data, f), constant)[1]
+
+    return dot(loss.share, jnp.where(loss.share > 0, jax.vmap(row)((loss.y, loss.context)), 0))
+
+
+@jit_briefly
+def typical_move(loss: VectorLoss, z: Array) -> Array:
+    """The mean distance down each row's gradient at which its loss has made half of its greatest fall."""
+    value, slope, _ = loss(z)
+    downhill = -safe_divide(slope, jnp.max(jnp.abs(slope), 1, keepdims=True))
+    distances = 2 ** jnp.arange(-30, 30, 0.5, z.dtype)
+    falls = jax.lax.map(lambda t: jnp.nan_to_num(value - loss(z + t * downhill).value), distances)
+    weights = loss.share * (falls.max(0) > 0)
+    return safe_divide(
+        dot(weights, distances[jnp.argmax(falls >= falls.max(0, keepdims=True) / 2, 0)]), weights.sum()
+    )
+
+
+def _minimise(fn: Callable[[Array], Any], start: Array) -> tuple[Array, Array]:
+    """Levenberg and Marquardt's method. Returns the point, and its value if that is the least."""
+    eps, initial = epsilon(start), fn(start)[0]
+    lengths = jnp.asarray(_LENGTHS, start.dtype)
+    rounding = lambda value: 4 * eps * (jnp.abs(value) + initial - value)
+
+    def step(s: _State) -> _State:
+        _, g, H = fn(s.x)
+        H = jnp.nan_to_num(H, posinf=0, neginf=0)
+        scale = jnp.abs(jnp.diagonal(H)) + jnp.abs(g) / (1 + jnp.abs(s.x))
+        move = -jnp.linalg.solve(H + jnp.diag(jnp.where(scale > 0, s.damping * scale, 1)), g)
+        trials = s.x[None] + lengths[:, None] * move[None]
+        values = jax.vmap(lambda x: fn(x)[0])(trials)
+        values = jnp.where(jnp.isfinite(values), values, jnp.inf)
+        best = jnp.argmin(values)
+        gained = s.value - values[best]
+        damping = jnp.where((gained > 0) & (lengths[best] >= 1), s.damping / 10, s.damping * 10)
+        return _State(
+            jnp.where(gained > 0, trials[best], s.x),
+            jnp.minimum(values[best], s.value),
+            jnp.clip(damping, 100 * eps, 1e4),
+            jnp.where(s.damping <= 1, jnp.abs(dot(g, move)), s.promised),
+            jnp.where(gained > rounding(s.value), 0, s.quiet + 1),
+            s.steps + 1,
+        )
+
+    rested = lambda s: s.promised <= 16 * rounding(s.value)
+    going = lambda s: (s.quiet < 6) & (s.steps < 60) & ~(rested(s) & (s.quiet > 0))
+    first = _State(
+        start, initial, jnp.full_like(initial, 1e-2), initial + jnp.inf, jnp.int32(0), jnp.int32(0)
+    )
+    last = jax.lax.while_loop(going, step, first)
+    return last.x, jnp.where(rested(last), last.value, -jnp.inf)

@@ -1,0 +1,113 @@
+"""A user's loss, recorded with its derivatives as it reads its variables now."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental import checkify
+
+from ..core.arrays import PyTree, first_bad_row, is_traced, row_spec, show_shapes, to_device, working_dtype
+from ..core.capture import Captured, capture
+from ..core.userfunction import explain_tracing, with_fewest_integers
+from .arguments import as_shares, as_targets, check_signature
+from .losses import Loss
+from .losslist import merge_losses
+from .rowloss import RowLoss, Rows, VectorLoss
+
+Value = Callable[[PyTree, PyTree, Array], Array]  # Of the parameters, one row's (y, context), and f.
+
+
+def record_loss(loss: Any, y: Any, weights: Any, n: int, outputs: int | None) -> Rows:
+    """Check the arguments, and make a `RowLoss` of them; or a `VectorLoss`, if there are `outputs`."""
+    f = jax.ShapeDtypeStruct(() if outputs is None else (outputs,), working_dtype())
+    share = as_shares(weights, n)
+    with explain_tracing("loss"):
+        if isinstance(loss, list | tuple):
+            merged, context = merge_losses(loss, y, n, f)
+            return make_rows(lambda _, row, f: one_number(merged(row[1], f)), [], None, share, context, f)
+        return _record_function(loss, y, share, f)
+
+
+def _record_function(loss: Any, y: Any, share: Array, f: jax.ShapeDtypeStruct) -> Rows:
+    check_signature(loss)
+    arrays, rest = eqx.partition(loss, eqx.is_inexact_array)
+    leaves, structure = jax.tree.flatten(arrays)
+    leaves = [to_device(leaf) for leaf in leaves]
+
+    def value(leaves: list[Array], row: PyTree, f: Array) -> Array:
+        result = eqx.combine(jax.tree.unflatten(structure, leaves), rest)(row[0], f)
+        return one_number(jnp.sum(result) if isinstance(loss, Loss) else result, row[0])
+
+    trace = lambda y: jax.eval_shape(lambda *args: value(*args), leaves, (y, None), f)
+    rows = as_targets(loss, y, len(share), *f.shape or (None,))
+    try:
+        _, dtypes = with_fewest_integers(trace, rows)
+    except TypeError:
+        if len(getattr(y, "columns", ())) != 1 or not isinstance(rows, dict):
+            raise
+        (rows,) = rows.values()  # The loss may take a table of one column as that column.
+        _, dtypes = with_fewest_integers(trace, rows)
+    result = make_rows(value, leaves, jax.tree.map(to_device, rows, dtypes), share, None, f)
+    if any(dtype.kind in "iu" for dtype in jax.tree.leaves(dtypes)) and not is_traced(result):
+        _require_indices_in_range(value, result, f)
+    return result
+
+
+def one_number(result: Any, y: PyTree = None) -> Array:
+    if result is None or jnp.size(jnp.asarray(result)) != 1 or jnp.iscomplexobj(result):
+        got = "None" if result is None else f"{jnp.result_type(result)} of shape {np.shape(result)}"
+        whose = "" if y is None else f", whose y has shape {show_shapes(y)}"
+        raise ValueError(
+            f"loss returned {got} for one sample{whose}. It must return one real number: sum over any "
+            "outputs, and put anything that varies by row into y, as a dict of arrays."
+        )
+    return jnp.asarray(result).reshape(()).astype(working_dtype())
+
+
+def make_rows(
+    value: Value, parameters: PyTree, y: PyTree, share: Array, context: PyTree, f: jax.ShapeDtypeStruct
+) -> Rows:
+    row = row_spec((y, context))
+    derivatives = _capture(value, parameters, row, f)
+    if not f.shape:
+        return RowLoss(derivatives, parameters, y, share, context)
+
+    def section(shared: PyTree, row: PyTree, t: Array) -> Array:
+        (parameters, direction), (y, (context, base)) = shared, row
+        return value(parameters, (y, context), base + t * direction)
+
+    sections = _capture(section, (parameters, f), (row[0], (row[1], f)), jax.ShapeDtypeStruct((), f.dtype))
+    return VectorLoss(derivatives, parameters, y, share, context, sections)
+
+
+def _capture(value: Value, parameters: PyTree, row: PyTree, f: jax.ShapeDtypeStruct) -> Captured:
+    def forward(fn: Callable[[Array], Array]) -> Callable[[Array], Array]:
+        return jax.jacfwd(fn) if f.shape else lambda f: jax.jvp(fn, (f,), (jnp.ones_like(f),))[1]
+
+    def derivatives(parameters: PyTree, row: PyTree, f: Array) -> tuple[Array, Array, Array]:
+        fn = lambda f: value(parameters, row, f)
+        # Forward mode ignores a NaN in the unused branch of a jnp.where, but cannot pass a custom_vjp,
+        # and its cost grows with the outputs.
+        second: Any = jax.jacrev if "custom_vjp" in str(jax.make_jaxpr(fn)(f)) else forward
+        first: Any = jax.grad if f.size > 8 else second
+        return fn(f), first(fn)(f), second(first(fn))(f)
+
+    return capture(derivatives, parameters, row, f)
+
+
+def _require_indices_in_range(value: Value, loss: Rows, f: jax.ShapeDtypeStruct) -> None:
+    """JAX takes the last entry in place of any beyond it, so labels from 1 to c would silently merge."""
+    checked = checkify.checkify(
+        lambda y: value(loss.parameters, (y, None), jnp.zeros(f.shape, f.dtype)), checkify.index_checks
+    )
+    errors = jax.jit(jax.vmap(lambda y: checked(y)[0]))(loss.y)
+    flags = [np.asarray(leaf) for leaf in jax.tree.leaves(errors) if leaf.dtype == bool]
+    if (row := first_bad_row(np.any(flags, 0) & (np.asarray(loss.share) > 0))) is not None:
+        raise ValueError(
+            f"loss indexes an array out of bounds in {loss.describe(row, 0)}. Number the classes from 0, "
+            "as np.unique(y, return_inverse=True) does, and give each of them an output."
+        )

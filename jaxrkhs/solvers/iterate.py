@@ -1,0 +1,112 @@
+"""A candidate solution, what is known of it, and how two of them compare."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..core.arrays import dot, epsilon, norm, sums
+from ..core.compiling import jit, jit_briefly
+from ..objectives.rowloss import Rows
+from .problem import Data, Problem
+
+
+class Iterate(NamedTuple):
+    alpha: Array
+    intercept: Array
+    Ka: Array
+    loss: Array  # The mean loss.
+    norm2: Array  # ‖f‖².
+    norm2_error: Array
+    objective: Array
+    gap: Array  # For a loss that is not convex, a measure of the distance from stationarity.
+    dual2: Array  # aᵀKa, for the multipliers a that give the gap.
+    dual2_error: Array
+    noise: Array  # The part of the gap that allows for rounding in K.
+    rounding: Array  # The rounding in the objective itself.
+    kinked: Array  # Whether some row is at a kink.
+    undefined: Array  # The rows that press on a point beyond which the loss is NaN.
+
+
+def unbounded(data: Data, alpha: Array, intercept: Array, Ka: Array, values: Array, blur: Array) -> Iterate:
+    """The iterate whose rows have these losses, with an infinite gap. Kα is known to within `blur`."""
+    eps, share = epsilon(alpha), data.share
+    mean, size, norm2 = sums(share * values, share * jnp.abs(values), row_sums(alpha * Ka))
+    norm2, zero = jnp.maximum(norm2, 0), jnp.zeros_like(mean)
+    objective = jnp.nan_to_num(mean + data.lam * norm2, nan=jnp.inf, posinf=jnp.inf)
+    error, rounding = norm((alpha * blur).ravel()) + 2 * eps * norm2, 2 * eps * (size + data.lam * norm2)
+    return Iterate(
+        alpha,
+        intercept,
+        Ka,
+        mean,
+        norm2,
+        error,
+        objective,
+        zero + jnp.inf,
+        norm2,
+        error,
+        zero,
+        rounding,
+        zero > 0,
+        share < 0,
+    )
+
+
+def row_sums(terms: Array) -> Array:
+    return terms if terms.ndim == 1 else jnp.sum(terms, 1)
+
+
+def predictions(Ka: Array, intercept: Array) -> Array:
+    return Ka + intercept[None]
+
+
+def measure(problem: Problem, alpha: Array, intercept: Array) -> Iterate:
+    """The objective at (α, b) and its rounding, for any loss."""
+    return _measure(*problem, alpha, intercept, *multiply(problem.data, alpha))
+
+
+@jit
+def multiply(data: Data, alpha: Array) -> tuple[Array, Array]:
+    """Kα, and the likely error in each entry."""
+    return data.operator.matvec(alpha), data.operator.rounding(alpha)
+
+
+@jit_briefly
+def _measure(loss: Rows, data: Data, alpha: Array, intercept: Array, Ka: Array, blur: Array) -> Iterate:
+    z = predictions(Ka, intercept)
+    value, below, above = jax.vmap(lambda f: loss(f).value)(jnp.stack([z, z - blur, z + blur]))
+    # To first order the rows' errors cancel. What is left comes from kinks and jumps.
+    bend, tilt = (jnp.nan_to_num(jnp.abs(d), posinf=0) for d in (above + below - 2 * value, above - below))
+    noise = jnp.sum(data.share * bend) / 4 + norm(data.share * tilt) / 2
+    return unbounded(data, alpha, intercept, Ka, value, blur)._replace(noise=noise)
+
+
+def with_gap(data: Data, iterate: Iterate, gap: Array, a: Array, Ka: Array, noise: Array) -> Iterate:
+    """The iterate with the bound from the multipliers a, or with that from the floor if it is smaller."""
+    by_floor = jnp.maximum(iterate.objective - data.survey.floor, 0) + iterate.rounding
+    dual2 = jnp.maximum(dot(a.ravel(), Ka.ravel()), 0)
+    error = jnp.maximum(iterate.norm2_error, norm((a * data.operator.rounding(a)).ravel()))
+    dual2, error = jnp.where(gap <= by_floor, jnp.stack([dual2, error]), 0)
+    gap = jnp.nan_to_num(noise + jnp.fmin(gap, by_floor), nan=jnp.inf, posinf=jnp.inf)
+    return iterate._replace(gap=gap, dual2=dual2, dual2_error=error, noise=noise)
+
+
+@jit_briefly
+def tighten(iterate: Iterate, other: Iterate) -> Iterate:
+    """`iterate`, with the gap that the lower bound of `other` gives it, if that is smaller."""
+    slack = jnp.maximum(iterate.rounding, other.rounding) + jnp.maximum(iterate.noise - other.noise, 0)
+    borrowed = jnp.maximum((iterate.objective - other.objective) + other.gap + slack, iterate.noise)
+    theirs = iterate._replace(gap=borrowed, dual2=other.dual2, dual2_error=other.dual2_error)
+    return jax.tree.map(
+        lambda a, b: a if a is b else jnp.where(borrowed < iterate.gap, a, b), theirs, iterate
+    )
+
+
+@jit_briefly
+def better(old: Iterate, new: Iterate) -> Iterate:
+    """The iterate with the smaller gap, once each has had the benefit of the other's lower bound."""
+    old, new = tighten(old, new), tighten(new, old)
+    wins = jnp.where(new.gap == old.gap, new.objective < old.objective, new.gap < old.gap)
+    return jax.tree.map(lambda a, b: jnp.where(wins, a, b), new, old)

@@ -1,0 +1,62 @@
+"""The matrices of a fit, with the factorisations that all its losses, outputs and values of λ share."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from ..core.arrays import to_device
+from ..linalg.definite import require_valid_operator
+from ..linalg.lowrank import Factor, factorise
+from ..linalg.operators import Operator
+from .coordinates import Spectrum, make_spectrum
+
+# Up to this many rows, accuracy is cheap: fits go on to near rounding, and optax gets a full factor.
+SMALL = 2048
+
+
+class Matrix:
+    """One kernel's K. Each factorisation is computed when it is first needed."""
+
+    def __init__(
+        self, operator: Operator, rng: np.random.Generator, max_rank: int, rank_bound: Callable[[], int]
+    ) -> None:
+        self.operator, self._rng, self._rank_bound = operator, rng, rank_bound
+        self._max_rank = min(max_rank, len(operator.diagonal))
+        self._cache: dict[Any, Any] = {}
+
+    def factor(self, rank: int | None = None) -> Factor:
+        n = len(self.operator.diagonal)
+        # At this rank, rebuilding the preconditioner costs about as much as a few products with K.
+        usual = min(max(128 * round(math.sqrt(n) / 16), 512), 2048)
+        size = min(rank or usual, self._max_rank)
+        noise = lambda: to_device(self._rng.exponential(size=n) + 1e-30)
+        return self._once(size, lambda: factorise(self.operator, noise(), rank=size))
+
+    def spectrum(self, share: Array, intercept: Array) -> Spectrum:
+        return self._once(
+            "spectrum", lambda: make_spectrum(self.operator, self.factor(SMALL), share, intercept)
+        )
+
+    def require_valid(self) -> None:
+        require_valid_operator(self.operator, self.factor(), self._rng)
+
+    def exact_range(self) -> tuple[np.ndarray, float] | None:
+        """An orthonormal basis of K's range and the error in its angle; None if rounding may hide a part."""
+
+        def compute() -> tuple[np.ndarray, float] | None:
+            F, rank = np.asarray(self.factor().F, float), self._rank_bound()
+            if not 0 < rank <= np.count_nonzero(F.any(1)):
+                return None
+            basis, values, _ = np.linalg.svd(F[F.any(1)].T, full_matrices=False)
+            angle = float(np.finfo(self.operator.diagonal.dtype).eps * (values[0] / values[rank - 1]) ** 2)
+            return (basis[:, :rank], angle) if angle < 1e-3 else None
+
+        return self._once("range", compute)
+
+    def _once(self, key: Any, compute: Callable[[], Any]) -> Any:
+        if key not in self._cache:
+            self._cache[key] = compute()
+        return self._cache[key]

@@ -1,0 +1,178 @@
+"""An optax optimiser's path through the coordinates θ.
+
+It sees a scalar loss with its kinks rounded by the prox, and the multipliers that centre the rounding
+follow its iterates, so that it converges to the true optimum.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from ..core.arrays import dot, epsilon, sums, to_device
+from ..core.capture import Captured, capture
+from ..core.compiling import jit, jit_briefly
+from ..objectives.prox import resolve, stiffness
+from ..objectives.rowloss import VectorLoss, nudge
+from .coordinates import Coordinates, Spectrum, make_coordinates
+from .iterate import Iterate, predictions, row_sums
+from .problem import Data, Problem
+
+# The Hessian in θ is only roughly I, so the decrease that a gradient promises gets this benefit of doubt.
+_DOUBT = 30
+
+
+class Path(NamedTuple):
+    theta: Array
+    optimiser: Any
+    average: Array
+    best: Array
+    best_value: Array
+    steps: Array
+    multiplier: Array
+    sharp: Array
+    unmoved: Array  # Steps since θ last changed.
+
+
+class Proposal(NamedTuple):
+    alpha: Array
+    intercept: Array
+    residual: Array  # How far the point is from stationary, in the units of the objective.
+    undefined: Array
+
+
+class Walker(NamedTuple):
+    path: Path
+    coordinates: Coordinates
+    program: Captured
+
+    def advance(self, problem: Problem, count: Any) -> tuple["Walker", Proposal]:
+        path, proposal = _call(self.program, problem, self.coordinates, self.path, count)
+        return self._replace(path=path), proposal
+
+
+def make_walker(
+    problem: Problem, spectra: tuple[Spectrum, ...], optimiser: Any, start: Iterate, local: bool
+) -> Walker:
+    """A walker proposes its lowest point so far; if `local`, the one that is nearest to stationary."""
+    data, optimiser = problem.data, optax.with_extra_args_support(optimiser)
+    theta = to_device(np.zeros((start.intercept.size, len(start.alpha) + 1)))
+    state = jax.tree.map(lambda x: to_device(x, jnp.result_type(x)), optimiser.init(theta))
+    zero = to_device(0, np.int32)
+    path = Path(
+        theta, state, theta, theta, to_device(np.inf), zero, _slopes(data, start), data.survey.sharp, zero
+    )
+    coordinates = make_coordinates(data, spectra, start)
+    # Captured, so that an equal optimiser compiles once and a changed schedule is never stale.
+    program = capture(lambda *args: _advance(optimiser, local, *args), problem, coordinates, path, zero)
+    return Walker(path, coordinates, program)
+
+
+@jit_briefly
+def _slopes(data: Data, start: Iterate) -> Array:
+    return data.slopes(start.alpha)
+
+
+@jit
+def _call(fn: Captured, *args: Any) -> Any:
+    return fn(*args)
+
+
+class _Rounded(NamedTuple):
+    """Each row's loss as the optimiser sees it."""
+
+    value: Array
+    slope: Array
+    curvature: Array
+    line: Array  # The value at z of the true loss's tangent with that slope.
+    undefined: Array
+
+
+class _Seen(NamedTuple):
+    true: Array  # The objective with its kinks.
+    slack: Array  # How far the losses are from their tangents.
+    rows: _Rounded
+
+
+def _round(problem: Problem, z: Array, path: Path) -> _Rounded:
+    loss, survey = problem.loss, problem.data.survey
+    if isinstance(loss, VectorLoss):
+        at = loss(z + nudge(z))
+        return _Rounded(*at, at.value, jnp.isnan(at.value))
+    rho = survey.slope / survey.span * jnp.where(path.sharp, 10, 1e6)
+    cut = resolve(loss, z, path.multiplier, rho, survey.slope)
+    line = cut.value + cut.slope * (z - cut.point)
+    value = line - (cut.slope - path.multiplier) ** 2 / (2 * rho)
+    return _Rounded(value, cut.slope, stiffness(cut, rho), line, (cut.wall != 0) & cut.undefined)
+
+
+def _promise(data: Data, coordinates: Coordinates, grad: Array, curvature: Array) -> Array:
+    """The decrease from a step down the gradient, by the lesser of the true and the assumed curvature."""
+    size = jnp.sum(grad**2)
+    _, (alpha, Ka, intercept) = jax.jvp(
+        lambda theta: coordinates.point(data, theta), (grad,), (grad / size**0.5,)
+    )
+    dz = predictions(Ka, intercept)
+    bent = curvature * dz if dz.ndim == 1 else jnp.sum(curvature * dz[:, None], 2)
+    along = dot(data.share, jnp.abs(row_sums(bent * dz))) + 2 * data.lam * jnp.abs(jnp.sum(alpha * Ka))
+    return jnp.where(size == 0, 0, coordinates.unit * size / 2 / jnp.fmin(along / coordinates.unit, 1))
+
+
+def _advance(
+    optimiser: Any, local: bool, problem: Problem, coordinates: Coordinates, first: Path, count: Array
+) -> tuple[Path, Proposal]:
+    loss, data = problem
+    # Rounding makes K slightly indefinite. Without this guard, α would run off along its null space.
+    sizes = jnp.stack([part.row_size for part in getattr(data.operator, "parts", [data.operator])], 1)
+    guard = epsilon(sizes) * math.sqrt(len(sizes)) * (sizes if first.multiplier.ndim > 1 else sizes[:, 0])
+
+    def measure(theta: Array) -> tuple[Array, _Seen]:
+        alpha, Ka, intercept = coordinates.point(data, theta)
+        z = predictions(Ka, intercept)
+        fixed = jax.lax.stop_gradient(z)
+        rows = _round(problem, fixed, first)
+        # The slope carries the derivative, so autodiff never meets the loss or its kinks.
+        rounded, exact = rows.value + row_sums(rows.slope * (z - fixed)), loss(fixed).value
+        means = sums(*(data.share * each for each in (rounded, exact, jnp.abs(exact - rows.line))))
+        penalty = data.lam * dot(alpha.ravel(), (Ka + guard * alpha).ravel())
+        value, true = jnp.nan_to_num(means[:2] + penalty - data.survey.start, nan=jnp.inf, posinf=jnp.inf)
+        return value / coordinates.unit, _Seen(true, means[2], rows)
+
+    def consider(path: Path, theta: Array, value: Array) -> Path:
+        best = jnp.where(value < path.best_value, theta, path.best)
+        return path._replace(best=best, best_value=jnp.fmin(value, path.best_value))
+
+    def update(_: Array, path: Path) -> Path:
+        (value, seen), grad = jax.value_and_grad(measure, has_aux=True)(path.theta)
+        extras = {"value": value, "grad": grad, "value_fn": lambda theta: measure(theta)[0]}
+        updates, state = optimiser.update(grad, path.optimiser, path.theta, **extras)
+        theta = path.theta + updates
+        # This weight makes the average reach back over about the last fifth of the steps.
+        weight = 9 / (path.steps.astype(theta.dtype) + 9)
+        return consider(path, path.theta, seen.true)._replace(
+            theta=theta,
+            optimiser=state,
+            average=path.average + weight * (theta - path.average),
+            steps=path.steps + 1,
+            unmoved=jnp.where(jnp.all(theta == path.theta), path.unmoved + 1, 0),
+        )
+
+    def examine(theta: Array) -> tuple[Array, _Seen, Array]:
+        if not local:
+            return *measure(theta), jnp.zeros_like(coordinates.unit)
+        (value, seen), grad = jax.value_and_grad(measure, has_aux=True)(theta)
+        residual = _DOUBT * _promise(data, coordinates, grad, seen.rows.curvature) + seen.slack
+        return value, seen, jnp.nan_to_num(residual, nan=jnp.inf, posinf=jnp.inf)
+
+    path = jax.lax.fori_loop(0, count, update, first)
+    points = jnp.stack([path.theta, path.average, path.best][: 2 + local])
+    values, seen, residuals = jax.lax.map(examine, points)
+    path = consider(consider(path, path.theta, seen.true[0]), path.average, seen.true[1])
+    path = path._replace(multiplier=jnp.where(values[1] < values[0], seen.rows.slope[1], seen.rows.slope[0]))
+    chosen = jnp.argmin(seen.true + residuals)
+    alpha, _, intercept = coordinates.point(data, points[chosen] if local else path.best)
+    return path, Proposal(alpha, intercept, residuals[chosen], seen.rows.undefined[chosen])

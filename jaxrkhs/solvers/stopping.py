@@ -1,0 +1,45 @@
+"""When a fit has converged, and how much further it is worth taking."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..core.arrays import working_dtype
+from ..core.control import fetch
+from ..objectives.survey import Survey
+from .iterate import Iterate
+
+
+class Goals(NamedTuple):
+    """A fit has converged at `tol`, and then goes on towards a goal for as long as it makes progress."""
+
+    tol: float
+    smooth: float  # The goal while no row is at a kink.
+    kinked: float
+    # Outliers can inflate a robust loss so far that f = 0 is within tol. If true, the gain counts too.
+    wary: bool
+    max_steps: int
+    cap: Any = np.inf  # On the gap that is aimed at, in the units of the objective.
+
+
+class Verdict(NamedTuple):
+    required: Any  # The gap that counts as converged.
+    target: Any  # The gap to aim at.
+    converged: Any
+    finished: Any
+
+
+def judge(goals: Goals, survey: Survey, best: Iterate) -> Verdict:
+    numbers = best.objective, best.gap, best.noise, best.rounding, best.kinked
+    xp, (survey, cap, (objective, gap, noise, rounding, kinked)) = fetch((survey, goals.cap, numbers))
+    bounded, gain = xp.isfinite(survey.floor), xp.maximum(survey.start - objective, 0)
+    size = xp.where(bounded, survey.start - survey.floor, xp.sum(survey.span * survey.slope))
+    scale = xp.where(bounded, xp.maximum(objective - survey.floor, 0), gain)
+    # In a trivial problem, all that separates the start from the floor is the rounding of the constant.
+    allowance = xp.where(survey.trivial, 2 * (size + rounding), 32 * np.finfo(working_dtype()).eps * size)
+    required = goals.tol * scale + allowance
+    goal = xp.where(kinked, goals.kinked, goals.smooth)
+    target = xp.minimum(goal * (xp.minimum(scale, 10 * gain) if goals.wary else scale), cap)
+    converged = (gap <= required) & xp.isfinite(required)
+    enough = survey.trivial | (gap <= xp.maximum(target, 2 * (noise + rounding)))
+    return Verdict(required, target.astype(working_dtype()), converged, converged & enough)

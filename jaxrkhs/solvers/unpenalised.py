@@ -1,0 +1,127 @@
+"""The far end of the ridge path, where λ → 0."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..core.arrays import dot, is_traced
+from ..core.compiling import jit_briefly
+from ..core.control import fetch
+from ..objectives.prox import Line, search
+from ..objectives.rowloss import Rows, mean_loss
+from .iterate import Iterate, predictions, row_sums
+from .loop import Outcome
+from .ridge import RidgeSolver
+from .solution import Status
+
+_DECADES = 30
+
+
+class Tail(NamedTuple):
+    """What the fits at ever smaller λ have shown."""
+
+    floor: Any  # On the loss of any function.
+    norm: Any
+    change: Any  # In the norm over the last tenfold step in λ, as a fraction.
+    falling: Any  # Whether the loss falls as the predictions are scaled up, however far.
+    decades: Any
+    surplus: Any  # Steps since the gap closed.
+    exhausted: Any
+    cause: Any  # Of that.
+    unsettled: Any  # Q is flat from here on, and the minimiser of least norm has not been reached.
+    wanted: Any
+
+    @classmethod
+    def begin(cls, floor: Any) -> "Tail":
+        zero, no = np.zeros((), floor.dtype), np.False_
+        return cls(
+            fetch(floor)[1],
+            zero,
+            zero + 1,
+            no,
+            np.int32(0),
+            np.int32(0),
+            no,
+            np.int32(Status.PRECISION),
+            no,
+            no,
+        )
+
+    def after(self, solver: RidgeSolver, fit: Outcome) -> "Tail":
+        best, floor = fit.best, _least_loss(solver, fit)
+        falling = _keeps_falling(solver.diagnosis.loss, best, self.falling)
+        numbers = best.norm2, best.gap, best.noise, fit.status, falling, self
+        xp, (norm2, gap, noise, status, falling, _) = fetch(numbers)
+        norm, solved = xp.sqrt(norm2), status == Status.CONVERGED
+        change = xp.abs(norm - self.norm) / xp.maximum(norm, np.finfo(norm.dtype).tiny)
+        # Near the limit of precision the norm wanders. That does not undo what an earlier step has shown.
+        change = xp.where(solved & (self.surplus == 0), change, xp.minimum(change, self.change))
+        telling = solved | ((gap <= 30 * fit.required) & (change > 0))
+        return self._replace(
+            floor=xp.maximum(self.floor, floor).astype(norm.dtype),
+            norm=norm,
+            change=xp.where(telling, change, self.change),
+            falling=falling,
+            decades=self.decades + 1,
+            exhausted=~solved | (self.decades >= _DECADES),
+            cause=xp.where(~solved & (gap > 100 * noise) & (status != Status.STUCK), status, self.cause),
+        )
+
+    def review(self, flat: Any, closed: Any, goal: float) -> "Tail":
+        surplus = (self.surplus + closed).astype(np.int32)
+        wanted = flat & closed & (self.change > goal**0.5) & ~self.falling & (surplus <= 4)
+        return self._replace(
+            surplus=surplus, unsettled=flat & (self.falling | (self.change > 1e-2)), wanted=wanted
+        )
+
+
+@jit_briefly
+def _keeps_falling(loss: Rows, fit: Iterate, before: Array) -> Array:
+    """Judged by slopes, which outlast the values. Once they too have underflowed, the last answer stands."""
+    z = predictions(fit.Ka, fit.intercept)
+    at = jax.vmap(lambda t: loss(t * z)[:2])(np.array([0.5, 1.5, 2, 1e3], z.dtype))
+    values, rates = dot(at[0], loss.share), dot(jax.vmap(row_sums)(at[1] * z[None]), loss.share)
+    return jnp.where(rates[0] == 0, before, (rates[1] < 0) & (rates[2] < 0) & (values[3] <= values[2]))
+
+
+def _least_loss(solver: RidgeSolver, fit: Outcome) -> Any:
+    """A lower bound on the loss of any function of the space, or −∞.
+
+    A ridge fit's line always slopes down, so it bounds nothing at r = ∞. But if K's range is known exactly,
+    the slopes can be shifted until they are orthogonal to it, and then their line is level.
+    """
+    if is_traced(fit) or not solver.convex or (solver.vector and not solver.parts):
+        return -np.inf
+    alpha, Ka, intercept = (np.asarray(v) for v in (fit.best.alpha, fit.best.Ka, fit.best.intercept))
+    alpha, z = alpha.reshape(len(alpha), -1).T, (Ka + intercept).reshape(len(alpha), -1).T
+    parts = solver.parts or [solver]
+    excess = sum(_excess(part, float(fit.lam), *rows) for part, *rows in zip(parts, alpha, z, strict=True))
+    return float(fit.best.loss) - excess - float(fit.best.noise) - float(fit.best.rounding)
+
+
+def _excess(solver: RidgeSolver, lam: float, alpha: np.ndarray, z: np.ndarray) -> float:
+    if (found := solver.matrices[0].exact_range()) is None:
+        return np.inf
+    (U, angle), (loss, data) = found, solver.problem(lam)
+    if solver.settings.intercept and np.linalg.norm(rest := 1 - U @ U.sum(0)) > 10 * angle * len(U) ** 0.5:
+        U = np.column_stack([U, rest / np.linalg.norm(rest)])
+    share, dtype, scale = np.asarray(data.share, float), z.dtype, data.survey.slope
+    rho = 100 * float(scale) / float(data.survey.span)
+    slope, direction = -2 * lam * alpha / np.where(share > 0, share, 1), np.zeros_like(share)
+    for _ in range(20):
+        numbers = map(dtype.type, (0, 0, 0, 1, 0, np.inf, 1))
+        line = Line(direction.astype(dtype), *numbers)  # type: ignore[arg-type]
+        t, cut = jax.device_get(search(loss, z, slope.astype(dtype), np.full_like(z, rho), scale, line))
+        slope, pulls = slope + rho * float(t) * direction, share * cut.slope
+        if not np.isfinite(pulls).all():
+            break
+        if np.all(np.abs(pulls @ U) <= 16 * np.finfo(dtype).eps * (np.abs(pulls) @ np.abs(U))):
+            own, away = float(mean_loss(loss, z)), z - cut.point.astype(float)
+            lines = share @ (cut.value + cut.slope * away - np.abs(cut.slope - cut.tangent) * cut.width)
+            return max(own - lines, 0) + angle * float(np.linalg.norm(pulls) * np.linalg.norm(away))
+        stiffness = share * (rho / (1 + rho / np.maximum(cut.curvature.astype(float), 1e-6 * rho)))
+        direction = -U @ np.linalg.lstsq((U.T * stiffness) @ U, pulls @ U)[0]
+    return np.inf
