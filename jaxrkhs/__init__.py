@@ -17,6 +17,7 @@ from .kernels.standard import (
     RationalQuadratic,
 )
 from .kernels.user import Precomputed, kernel
+from .learning import tune
 from .linalg.definite import check_kernel
 from .linalg.gram import distance, gram, gram_diag, gram_matvec
 from .solvers.solution import Solution, Status
@@ -56,5 +57,6 @@ __all__ = [
     "parameters",
     "path",
     "penalties",
+    "tune",
     "unconstrain",
 ]

@@ -9,14 +9,17 @@ from jax import Array
 
 from .core.arrays import as_numeric, is_traced, safe_sqrt
 from .core.compiling import is_staging
-from .linalg.gram import matvec
-from .linalg.operators import by_kernel
-from .objectives.penalties import Ridge, as_penalty, ridge_weight
+from .core.control import frozen
+from .kernels.parameters import check_parameters
+from .objectives.diagnosis import Kind
+from .objectives.penalties import Penalty, Ridge, as_penalty, ridge_weight
 from .objectives.rowloss import mean_loss
 from .reporting import make_solution, warn_if_short
+from .solvers.derivative import Model, attach, summarise
+from .solvers.ridge import Settings
 from .solvers.solution import Solution
-from .solvers.solve import Solver
-from .task import make_settings, make_task
+from .solvers.solve import Solver, examine_loss
+from .task import Task, make_settings, make_task
 
 
 def fit(
@@ -38,6 +41,8 @@ def fit(
     progress: bool | None = None,
 ) -> Solution:
     """Minimise J(f) = mean of loss(y_i, f(x_i)) + Q(‖f‖) over the kernel's space, and bound the error.
+
+    It works under jit and vmap, and has first derivatives in everything that it reads.
 
     Args:
         kernel: a kernel, or a function of one pair of points; or a list of them, one for each output.
@@ -90,17 +95,31 @@ def path(
     if not np.iterable(penalties) or not (given := list(penalties)):
         raise TypeError(f"penalties is {penalties!r}. Pass a list of them, such as np.logspace(-6, -1, 20).")
     Qs, task = list(map(as_penalty, given)), make_task(kernel, X, y, loss, weights, outputs)
-    if is_traced(task, Qs, init, key) or is_staging():
+    return solve_task(task, Qs, settings, init, key, memory, progress)
+
+
+def solve_task(
+    task: Task, Qs: list[Penalty], settings: Settings, init: Any, key: Any, memory: Any, progress: bool | None
+) -> list[Solution]:
+    (space, loss), fixed, start = frozen((task, Qs, task.warm_start(init, settings.intercept)))
+    for kernel in space.kernels:
+        check_parameters(kernel)
+    lams, matrices = list(map(ridge_weight, fixed)), space.matrices(key, memory)
+    diagnosis, traced = examine_loss(loss, settings.intercept), is_traced(task, Qs)
+    if diagnosis.kind == Kind.STEPPED and (traced or is_staging()):
         raise TypeError(
-            "fit cannot run under jit, vmap or grad. Call it outside; the Solution that it returns, "
-            "rk.gram and rk.objective all work under them."
+            "loss has no useful slope, so its fit is a heuristic search that cannot run under jit, vmap or "
+            "grad. Fit a surrogate, such as the hinge for the 0-1 loss."
         )
-    lams, start = list(map(ridge_weight, Qs)), task.warm_start(init, intercept)
-    engine = Solver(task.loss, task.matrices(key, memory), settings)
-    outcomes = engine.solve_all(Qs, lams, *start, progress)
-    for outcome, Q in zip(outcomes, Qs, strict=True):
-        warn_if_short(outcome, engine.ridge.diagnosis.kind, Q, solver)
-    return [make_solution(o, task.function(o.best.alpha), Q) for o, Q in zip(outcomes, Qs, strict=True)]
+    solver, solutions = Solver(diagnosis, matrices, settings), []
+    for i, outcome in enumerate(solver.solve_all(fixed, lams, *start, progress)):
+        if not is_traced(outcome):
+            warn_if_short(outcome, solver.ridge.diagnosis.kind, fixed[i], settings.optimiser)
+        fitted = summarise(outcome)
+        if traced:
+            fitted = attach(Model(*task, Qs[i]), solver.anchor(outcome, fixed[i], lams[i]), fitted)
+        solutions.append(make_solution(outcome, fitted, task.space.function(fitted.alpha), Qs[i]))
+    return solutions
 
 
 def objective(
@@ -124,8 +143,7 @@ def objective(
     alpha = task.coefficients(alpha, "alpha")
     if isinstance(intercept, bool) or np.shape(intercept) not in ((), shape[1:]):
         raise TypeError(f"intercept is {intercept!r}. Pass the value of the constant, such as sol.intercept.")
-    times = lambda space, v: matvec(*space, None, v)
-    Ka = by_kernel(times, task.spaces, alpha) if task.listed else times(task.spaces[0], alpha)
+    Ka = task.space.matvec(alpha)
     Q, norm2 = as_penalty(penalty), jnp.sum(alpha * Ka)
     # Ridge needs no root, which would lose its second derivative at α = 0.
     cost = Q.lam * norm2 if isinstance(Q, Ridge) else Q(safe_sqrt(norm2))

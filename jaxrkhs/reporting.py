@@ -9,21 +9,21 @@ from .core.control import fetch
 from .core.errors import ENABLE_FLOAT64, ConvergenceWarning, warn
 from .objectives.diagnosis import Kind
 from .objectives.penalties import Penalty, ridge_weight, tabulate
+from .solvers.derivative import Fitted
 from .solvers.loop import Outcome
 from .solvers.solution import History, Solution, Status
 from .space.function import Function, Stack
 
 
-def make_solution(outcome: Outcome, function: Function | Stack, Q: Penalty) -> Solution:
-    best = outcome.best
-    xp, (norm2, status, table) = fetch((best.norm2, outcome.status, outcome.log.table))
+def make_solution(outcome: Outcome, fitted: Fitted, function: Function | Stack, Q: Penalty) -> Solution:
+    best, (_, (status, table)) = outcome.best, fetch((outcome.status, outcome.log.table))
     return Solution(
         function=function,
-        intercept=best.intercept,
+        intercept=fitted.intercept,
         penalty=Q,
-        lam=to_device(outcome.lam),
-        norm=to_device(xp.sqrt(norm2)),
-        objective=best.objective,
+        lam=fitted.lam,
+        norm=fitted.norm,
+        objective=fitted.objective,
         gap=best.gap,
         converged=to_device((status == Status.CONVERGED) | (status == Status.STATIONARY), bool),
         steps=to_device(outcome.steps, np.int32),
@@ -49,13 +49,16 @@ def warn_if_short(outcome: Outcome, kind: Kind, Q: Penalty, optimiser: Any) -> N
 def _remedy(outcome: Outcome, Q: Penalty, optimiser: Any) -> str:
     status, best, dtype = Status(int(outcome.status)), outcome.best, working_dtype()
     otherwise = f", or {ENABLE_FLOAT64 if dtype != np.float64 else 'raise tol'}."
+    norm = float(best.norm2) ** 0.5
     precision = (
         f"At λ = {float(outcome.lam):.3g} the problem needs more digits than {dtype} has. Raise λ{otherwise}"
-        if ridge_weight(Q)
-        else f"The optimum may lie at a norm beyond {float(best.norm2) ** 0.5:.3g}, and beyond the precision "
-        f"of {dtype}. Use a penalty that grows faster{otherwise}"
     )
-    spread = np.std(np.asarray(best.Ka), 0)
+    if not ridge_weight(Q) and not np.diff(tabulate(Q, [norm, 2 * norm]))[0] > np.nan_to_num(float(best.gap)):
+        precision = (
+            f"The optimum may lie at a norm beyond {norm:.3g}, and beyond the precision of {dtype}. "
+            f"Use a penalty that grows faster{otherwise}"
+        )
+    spread = np.std(np.asarray(best.Ka, float), 0)
     if np.any((np.abs(np.asarray(best.intercept)) > 1e3 * spread) & (spread > 0)):
         precision += " The intercept takes up most of the digits, so first subtract an offset from y."
     remedies = {
@@ -78,7 +81,7 @@ def _remedy(outcome: Outcome, Q: Penalty, optimiser: Any) -> str:
 
 def _why_heuristic(outcome: Outcome, kind: Kind, Q: Penalty) -> str:
     if kind == Kind.CREASED:
-        return "The loss has kinks that tie several outputs together. Smooth or separate them to get a gap."
+        return "The loss has kinks that tie several outputs together, or such a constraint. Smooth them."
     if kind != Kind.STEPPED:
         return "The loss is not convex round the result, or has no slope there. Pass a start as init."
     text = "The loss has no useful slope, so this is the best of several fits to convex surrogates."

@@ -20,6 +20,13 @@ def dtype(request):
     return request.getfixturevalue("float64") if request.param == "float64" else np.float32
 
 
+@pytest.fixture(params=["float32", pytest.param("float64", marks=pytest.mark.full)])
+def precision(request):
+    """For tests that are slow to compile: float32 always, and float64 with -m full."""
+    if request.param == "float64":
+        request.getfixturevalue("float64")
+
+
 @pytest.fixture
 def compilations():
     """The names of the functions that XLA compiles while the test runs."""

@@ -16,7 +16,13 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize(
-    "page", [pytest.param("README.md", marks=pytest.mark.quick), "docs/kernels.md", "docs/fitting.md"]
+    "page",
+    [
+        pytest.param("README.md", marks=pytest.mark.quick),
+        "docs/kernels.md",
+        "docs/fitting.md",
+        "docs/tuning.md",
+    ],
 )
 def test_code_blocks(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
@@ -35,6 +41,7 @@ def test_the_notebook(monkeypatch, capsys):
     assert "not convex" in capsys.readouterr().out
 
 
+@pytest.mark.full
 def test_the_demo(capsys):
     main()
     output = capsys.readouterr().out
@@ -42,6 +49,7 @@ def test_the_demo(capsys):
     assert 0.76 < float(output.split()[-1]) < 0.84
 
 
+@pytest.mark.full
 def test_the_gram_benchmark(tmp_path):
     sizes = ["--n", "300", "--d", "6", "--repeats", "1"]
     gram.main([*sizes, "--methods", "jaxrkhs", "vmap", "sklearn", "--out", str(tmp_path)])
@@ -51,6 +59,7 @@ def test_the_gram_benchmark(tmp_path):
     assert (tmp_path / "gram.png").stat().st_size
 
 
+@pytest.mark.full
 def test_the_fit_benchmark(tmp_path):
     real_data("magic")
     fits.main(["--problems", "svc", "--max-rows", "500", "--out", str(tmp_path)])
@@ -59,7 +68,7 @@ def test_the_fit_benchmark(tmp_path):
 
 
 def test_each_layer_imports_only_from_those_above():
-    layers = ["core", "kernels", "linalg", "space", "objectives", "solvers"]
+    layers = ["core", "kernels", "linalg", "space", "objectives", "solvers", "tuning"]
     for depth, layer in enumerate(layers):
         allowed = {"core"} if layer == "objectives" else set(layers[:depth])
         for path in (ROOT / "jaxrkhs" / layer).glob("*.py"):

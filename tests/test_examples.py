@@ -53,12 +53,6 @@ def test_mean_and_scale(run):
     assert sd[:10].mean() < 0.1 * sd[80:100].mean()  # The impact comes after the first rows.
 
 
-def test_softmax_on_part_of_letter(run):
-    few = SOFTMAX.replace("X[train], y[train]", "X[train][:1000], y[train][:1000]").replace("1e-7", "1e-6")
-    (error,) = run(few, "letter", "error")
-    assert error < 0.25
-
-
 @pytest.mark.full
 def test_softmax_on_letter(run):
     sol, error = run(SOFTMAX, "letter", "sol", "error")

@@ -19,7 +19,7 @@ def fit(**options):
     return rk.fit(rk.RBF(), X, y, **({"loss": pinball, "penalty": 1e-3} | options))
 
 
-def test_matches_scikit_learn_beyond_the_rank_of_the_preconditioner(dtype):
+def test_matches_scikit_learn_beyond_the_rank_of_the_preconditioner(precision):
     X, y, _ = sample(n=2500)
     ridge = KernelRidge(alpha=2500 * 1e-4, kernel="rbf", gamma=50).fit(X.astype(float), y)
     sol = rk.fit(rk.RBF(0.1), X, y, loss=squared, penalty=1e-4)
@@ -135,12 +135,6 @@ def test_bad_options_are_named(options, message):
         fit(**options)
 
 
-@pytest.mark.parametrize("transform", [jax.jit, jax.grad, jax.jacfwd])
-def test_transforming_fit_fails_loudly(transform):
-    with pytest.raises(TypeError, match="cannot run under jit"):
-        transform(lambda c: fit(loss=lambda y, f: c * (y - f) ** 2).objective)(1.0)
-
-
 @pytest.mark.quick
 def test_objective_and_its_derivatives(float64):
     K, alpha, w = rbf(X), np.cos(np.arange(N)), sample()[2]
@@ -163,6 +157,7 @@ def test_objective_is_differentiable_in_the_loss_and_the_targets(float64):
     assert_allclose(by_y, 4 * y.astype(float) / N)
 
 
+@pytest.mark.full
 def test_hinge_on_magic():
     data = real_data("magic", 17000)
     sol = rk.fit(rk.RBF(2.0), data.X, data.y, loss=hinge, penalty=3e-6)

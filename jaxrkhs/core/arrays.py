@@ -3,7 +3,7 @@
 Concrete data are handled with NumPy, because each eager JAX operation costs a compilation.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -35,6 +35,12 @@ def count_rows(tree: PyTree) -> int:
 
 def take_rows(tree: PyTree, index: Any) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def with_leaves(tree: PyTree, positions: Sequence[int], values: Sequence[Any]) -> PyTree:
+    leaves, structure = jax.tree.flatten(tree)
+    given = dict(zip(positions, values, strict=True))
+    return jax.tree.unflatten(structure, [given.get(i, leaf) for i, leaf in enumerate(leaves)])
 
 
 def row_spec(tree: PyTree) -> PyTree:

@@ -3,6 +3,7 @@
 In Python a fit can show progress and be interrupted, and its bookkeeping needs no compilation.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,6 +14,26 @@ import numpy as np
 from .arrays import PyTree, is_traced
 
 T = TypeVar("T")
+
+
+def namespace(*trees: PyTree) -> Any:
+    return jnp if is_traced(trees) else np
+
+
+def eagerly(fn: Callable[..., T]) -> Callable[..., T]:
+    """Run `fn` at once, even inside jit. It must touch no traced value."""
+
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> T:
+        with jax.core.eval_context():
+            return fn(*args, **kwargs)
+
+    return call
+
+
+def frozen(tree: T) -> T:
+    """The tree without derivatives. Under grad alone its values are then concrete."""
+    return jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree)
 
 
 def fetch(tree: T) -> tuple[Any, T]:

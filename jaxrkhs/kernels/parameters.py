@@ -20,7 +20,7 @@ class _Leaf(NamedTuple):
     fixed: bool
 
 
-def _describe(root: Any) -> list[_Leaf]:
+def describe(root: Any) -> list[_Leaf]:
     """Every leaf, with what the metadata of the fields above it say."""
     leaves = []
     for path, value in jax.tree_util.tree_leaves_with_path(root):
@@ -44,7 +44,7 @@ def _is_not(node: Any) -> Any:
 
 def parameters(kernel: Any) -> dict[str, Array]:
     """The learnable parameters by dotted path, such as "kernels.0.lengthscale"."""
-    return {leaf.name: leaf.value for leaf in _describe(as_kernel(kernel)) if not leaf.fixed}
+    return {leaf.name: leaf.value for leaf in describe(as_kernel(kernel)) if not leaf.fixed}
 
 
 def unconstrain(kernel: T) -> T:
@@ -64,13 +64,13 @@ def constrain(kernel: T) -> T:
 
 def _map_signed(fn: Any, tree: T) -> T:
     free = lambda leaf: jax.lax.stop_gradient(leaf.value) if leaf.fixed else leaf.value
-    values = [fn(leaf.value) if leaf.sign else free(leaf) for leaf in _describe(tree)]
+    values = [fn(leaf.value) if leaf.sign else free(leaf) for leaf in describe(tree)]
     return jax.tree.unflatten(jax.tree.structure(tree), values)
 
 
 def check_parameters(kernel: Any) -> None:
     """Raise if a parameter has left its range, as an optimiser's update can make it do."""
-    for leaf in _describe(kernel):
+    for leaf in describe(kernel):
         if not leaf.fixed:
             try:
                 require_sign(leaf.value, f"The kernel's {leaf.name}", leaf.sign or "finite")

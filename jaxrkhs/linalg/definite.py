@@ -71,6 +71,18 @@ def require_valid_operator(operator: Operator, factor: Factor, rng: np.random.Ge
     _require_valid_matrix(np.asarray(_submatrix(operator, rows)), rows)
 
 
+def is_valid_operator(operator: Operator, rng: np.random.Generator) -> Array:
+    """The same test on a smaller sample, for a traced operator."""
+    K = _submatrix(
+        operator, _sample(len(operator.diagonal), rng)[:: 1 + min(len(operator.diagonal), _SAMPLE) // 512]
+    )
+    scale = jnp.sqrt(jnp.abs(jnp.diagonal(K)))
+    scale = jnp.where(scale > 0, scale, 1)
+    unit, eps = K / scale[:, None] / scale[None], float(np.finfo(np.float32).eps)
+    lifted = unit + eps * (500 * len(K) ** 0.5 + 2 * jnp.linalg.norm(unit)) * jnp.eye(len(K))
+    return jnp.all(jnp.abs(unit - unit.T) <= 1000 * eps) & jnp.all(jnp.isfinite(jnp.linalg.cholesky(lifted)))
+
+
 @jit
 def _submatrix(operator: Operator, rows: Array) -> Array:
     return jax.lax.map(lambda row: operator.rows(row[None])[0, rows], rows)

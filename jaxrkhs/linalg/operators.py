@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import dot, epsilon, first_bad_row
+from ..core.arrays import dot, epsilon, first_bad_row, is_traced
 from ..core.compiling import jit
 from ..core.errors import ENABLE_FLOAT64
 from ..core.module import Module
@@ -100,7 +100,7 @@ def by_kernel(fn: Callable[[Any, Array], Array], parts: Sequence[Any], V: Array)
 def make_operator(kernel: Kernel, X: Points, store: bool) -> Operator:
     """K on the points X. Raises if it has an entry that is not finite, or too large to compute with."""
     operator = _build(kernel, X, store=store)
-    if (row := first_bad_row(~np.isfinite(operator.row_size))) is not None:
+    if not is_traced(operator) and (row := first_bad_row(~np.isfinite(operator.row_size))) is not None:
         raise ValueError(
             f"The kernel's values in row {row} of X are nan, or too large for {operator.diagonal.dtype} "
             f"(k(x, x) = {np.asarray(operator.diagonal)[row]!s}). Scale X to about unit size, or "

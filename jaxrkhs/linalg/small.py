@@ -1,4 +1,4 @@
-"""Inverses of small symmetric matrices."""
+"""Inverses of dense symmetric matrices."""
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,29 @@ def inverse_root(A: Array) -> Array:
     identity = jnp.eye(len(A), dtype=A.dtype)
     lower = jax.lax.linalg.cholesky(identity + A, symmetrize_input=False)
     return jax.scipy.linalg.solve_triangular(lower, identity, lower=True)
+
+
+def inverse_and_logdet(A: Array) -> tuple[Array, Array]:
+    """Of I + A, for a positive semidefinite A. Working by halves skips the triangular factor's zeros."""
+    lower = jax.lax.linalg.cholesky(jnp.eye(len(A), dtype=A.dtype) + A, symmetrize_input=False)
+
+    def invert(L: Array) -> Array:
+        if (half := len(L) // 2) < 400:
+            return jax.scipy.linalg.solve_triangular(L, jnp.eye(len(L), dtype=L.dtype), lower=True)
+        top, bottom = invert(L[:half, :half]), invert(L[half:, half:])
+        corner = -dot(bottom, dot(L[half:, :half], top))
+        return jnp.block([[top, jnp.zeros_like(corner.T)], [corner, bottom]])
+
+    def square(T: Array) -> Array:
+        if (half := len(T) // 2) < 400:
+            return dot(T.T, T)
+        corner = T[half:, :half]
+        side = dot(corner.T, T[half:, half:])
+        return jnp.block(
+            [[square(T[:half, :half]) + dot(corner.T, corner), side], [side.T, square(T[half:, half:])]]
+        )
+
+    return square(invert(lower)), 2 * jnp.sum(jnp.log(jnp.diagonal(lower)))
 
 
 def pseudo_inverse(A: Array) -> Array:

@@ -9,6 +9,7 @@ from jax import Array
 
 from ..core.arrays import dot, epsilon, first_bad_row
 from ..core.compiling import jit_briefly
+from ..core.control import eagerly, fetch
 from .rowloss import RowLoss, Rows, evaluate, nudge, row_values
 
 _DISTANCES = 1.0471 * 2.0 ** np.arange(-40, 40, 0.5)
@@ -33,13 +34,13 @@ def require_usable(loss: RowLoss) -> None:
 def centres(loss: RowLoss) -> list[np.ndarray]:
     """Where losses tend to have their features: at 0, and at the first few fields of the rows' data."""
     data = jax.tree.leaves((loss.y, loss.context))
-    fields = [column for leaf in data for column in np.asarray(leaf).reshape(len(leaf), -1).T[:4]]
+    fields = [column for leaf in fetch(data)[1] for column in leaf.reshape(len(leaf), -1).T[:4]]
     return [field.astype(loss.share.dtype) for field in [np.zeros(len(loss.share)), *fields[:8]]]
 
 
 def is_convex(loss: RowLoss, centre: np.ndarray | Array) -> bool:
     """Walk each row's loss from far below `centre` to far above it, to find a falling slope or a jump."""
-    fault, where = jax.device_get(_probe(loss, centre))
+    fault, where = jax.device_get(faults(loss, centre))
     if (row := first_bad_row(fault == _HOLE)) is not None:
         raise ValueError(
             f"loss returned nan or inf just below {loss.describe(row, where[row])}, between finite values. "
@@ -48,6 +49,7 @@ def is_convex(loss: RowLoss, centre: np.ndarray | Array) -> bool:
     return not fault.any()
 
 
+@eagerly
 def require_dependence(loss: Rows) -> None:
     """Raise if the loss is the same at 0 and far out on both sides, which makes f = 0 look optimal."""
     shape = (len(loss.share), *loss.derivatives.program.inputs[-1].shape)
@@ -84,7 +86,8 @@ class _Walk(NamedTuple):
 
 
 @jit_briefly
-def _probe(loss: RowLoss, centre: Array) -> tuple[Array, Array]:
+def faults(loss: RowLoss, centre: Array) -> tuple[Array, Array]:
+    """The first fault on each row's walk, or 0; and its place."""
     eps, zero = epsilon(centre), jnp.zeros_like(centre)
     # Terms that cancel inside the loss leave rounding on the scale of its values at 0, or near it.
     near = jax.vmap(loss)(zero[None] + np.array([[0], [-1.047], [1.047]], centre.dtype))

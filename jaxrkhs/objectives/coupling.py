@@ -4,15 +4,16 @@ They compare the loss at random pairs of points on many scales. They can find a 
 none exists.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import dot, epsilon
+from ..core.arrays import dot, epsilon, is_traced
 from ..core.compiling import jit_briefly
+from ..core.control import fetch
 from .rowloss import VectorLoss
 
 _SCALES = 2.0 ** np.concatenate([np.arange(-24, -4), np.arange(-4, 4, 0.25), np.arange(4, 25)])
@@ -20,30 +21,35 @@ _ROWS = 256
 
 
 class Findings(NamedTuple):
-    coupled: bool
-    dented: bool  # Not convex.
-    kinked: bool
-    sloped: bool  # Whether any gradient is other than 0.
+    coupled: Any
+    dented: Any  # Not convex.
+    kinked: Any
+    sloped: Any  # Whether any gradient is other than 0.
 
 
 def probe_outputs(loss: VectorLoss, centre: np.ndarray | Array) -> Findings:
     """Probe round `centre`, which holds a vector for each row. Each scale samples its own rows."""
     rng, dtype = np.random.default_rng(0), loss.share.dtype
-    live = np.flatnonzero(np.asarray(loss.share))
+    live = np.arange(len(loss.share)) if is_traced(loss.share) else np.flatnonzero(np.asarray(loss.share))
     rows = np.resize(rng.permutation(live), (len(_SCALES), _ROWS)).astype(np.int32)
     shape = (*rows.shape, loss.outputs)
     # Outputs may have different units, so half of the rows stretch each of them by its own factor.
     stretch = np.exp(3 * rng.normal(size=shape) * (rng.random((*rows.shape, 1)) < 0.5))
     moves = (rng.normal(size=(2, *shape)) * stretch * _SCALES[:, None, None]).astype(dtype)
     mask = rng.permuted(np.broadcast_to(np.arange(loss.outputs) % 2 > 0, shape), axis=-1)
-    return Findings(*map(bool, np.any(np.asarray(_probe(loss, centre, rows, *moves, mask)), axis=0)))
+    return Findings(*fetch(_probe(loss, centre, rows, *moves, mask))[1].any(0))
 
 
 @jit_briefly
 def _probe(loss: VectorLoss, centre: Array, *draws: Array) -> Array:
     eps = epsilon(centre)
-    origin = loss(jnp.zeros_like(centre))
-    typical, typical_slope = dot(loss.share, jnp.abs(origin.value)), dot(loss.share, jnp.abs(origin.slope))
+    origin, there = loss(jnp.zeros_like(centre)), loss(centre)
+    size = lambda v: dot(loss.share, jnp.nan_to_num(jnp.abs(v), posinf=0))
+    # Terms that cancel inside the loss leave rounding, even where it is small. But far from the targets
+    # the loss is so large that an allowance on that scale would hide everything.
+    typical, typical_slope = (
+        jnp.maximum(size(a), jnp.minimum(size(b), 1)) for a, b in zip(there[:2], origin[:2], strict=True)
+    )
 
     def row(index: Array, first: Array, second: Array, mask: Array) -> Array:
         data = jax.tree.map(lambda leaf: leaf[index], (loss.y, loss.context))
@@ -63,26 +69,34 @@ def _probe(loss: VectorLoss, centre: Array, *draws: Array) -> Array:
         step, rise = v - u, value[1] - value[0]
         below = jnp.maximum(dot(slope[0], step) - rise, rise - dot(slope[1], step))
         turn, slack = dot(slope[1] - slope[0], step), 256 * eps * dot(steep, jnp.abs(step))
-        jumps = (below > 0.1 * jnp.abs(rise) + 1e-2 * typical) & (jnp.min(value[:2]) <= origin.value[index])
+        jumps = (below > 0.1 * jnp.abs(rise) + 1e-2 * size(origin.value)) & (
+            jnp.min(value[:2]) <= origin.value[index]
+        )
         dented = (below > rounding) & ((turn < -slack) | jumps)
 
-        # Close in on the sharpest turn. What is left of it after many halvings is a kink.
-        along = lambda t: dot(at(u + t * step)[1], step)
-
+        # Close in on the sharpest turn, or on the end of the domain, down to neighbouring floats.
         def halve(_: int, ends: Array) -> Array:
-            t = ends[0].mean()
-            middle = jnp.stack([t, along(t)])
-            upper = jnp.abs(ends[1, 1] - middle[1]) > jnp.abs(middle[1] - ends[1, 0])
-            return jnp.where(upper, ends.at[:, 0].set(middle), ends.at[:, 1].set(middle))
+            points = jnp.stack([ends[0], ends.mean(0), ends[1]])
+            values, slopes = jax.vmap(at)(points)
+            turns = jnp.where(
+                jnp.diff(jnp.isinf(values)), jnp.inf, jnp.nan_to_num(jnp.abs(jnp.diff(dot(slopes, step))))
+            )
+            return jnp.where(turns[1] > turns[0], points[1:], points[:2])
 
-        ends = jnp.stack([jnp.arange(2, dtype=u.dtype), dot(slope[:2], step)])
-        coarse = jax.lax.fori_loop(0, 8, halve, ends)
-        fine = jax.lax.fori_loop(0, 6, halve, coarse)
-        kept, before = (jnp.abs(each[1, 1] - each[1, 0]) for each in (fine, coarse))
-        kinked = (kept > 0.9 * before) & (kept > 1e-2 * dot(steep, jnp.abs(step)))
-        # From far away, any bend looks like a kink.
-        kinked &= jnp.all(jnp.isfinite(value)) & (
-            jnp.max(jnp.abs(value - origin.value[index])) < 30 * typical
+        low, high = jax.lax.fori_loop(0, 40, halve, points[:2])
+        reach = 8 * eps * jnp.max(jnp.abs(low)) * step / jnp.max(jnp.abs(step)) + (high - low)
+        values, slopes = jax.vmap(at)(
+            jnp.stack([low - 8 * reach, low - reach, high + reach, high + 8 * reach])
+        )
+        rates = dot(slopes, step)
+        kept, wider = rates[2] - rates[1], rates[3] - rates[0]
+        kinked = (kept > 0.7 * wider) & (
+            kept > 1e-2 * dot(jnp.max(jnp.abs(slopes), 0) + typical_slope, jnp.abs(step))
+        )
+        kinked |= jnp.any(jnp.isinf(values))
+        # Far out any bend looks like a kink, and an overflow like the end of the domain.
+        kinked &= (dot(jnp.abs(reach), typical_slope) < 1e-2 * typical) & (
+            jnp.min(jnp.abs(values)) < 1e3 * typical
         )
         return jnp.stack([coupled, dented, kinked, jnp.any(jnp.abs(slope) > 0)])
 

@@ -1,6 +1,7 @@
 """What kind of loss the user has written, which decides the method."""
 
 import enum
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from ..core.arrays import to_device
+from ..core.control import eagerly, fetch, namespace
 from .convexity import centres, is_convex, require_usable
 from .coupling import probe_outputs
 from .minimum import best_constant, lowest_mean, typical_move
@@ -33,6 +35,7 @@ class Diagnosis(NamedTuple):
     parts: tuple["Diagnosis", ...] = ()  # One for each output, if the loss is a sum over them.
 
 
+@eagerly
 def diagnose(loss: Rows, intercept: bool, visited: tuple[np.ndarray, ...] = ()) -> Diagnosis:
     """Probe the loss in the usual places, and round any predictions that a fit has `visited`."""
     if isinstance(loss, VectorLoss):
@@ -76,12 +79,16 @@ def _survey_by(valleys: Valleys, loss: RowLoss, floor: float, intercept: bool) -
     return found._replace(start=start, floor=to_device(floor), sharp=yes, trivial=no)
 
 
+def beside_zero(loss: VectorLoss) -> Array:
+    """Not 0 itself, where one output's undefined slope would spoil those of the others."""
+    return to_device(np.full((len(loss.share), loss.outputs), 64 * np.finfo(loss.share.dtype).tiny ** 0.5))
+
+
 def _diagnose_vector(loss: VectorLoss, intercept: bool, visited: tuple[np.ndarray, ...]) -> Diagnosis:
-    n, c, dtype = len(loss.share), loss.outputs, loss.share.dtype
+    n, c = len(loss.share), loss.outputs
     everywhere = lambda constant: to_device(np.broadcast_to(constant, (n, c)))
     directions = list(map(to_device, np.eye(c)))
-    # Beside 0 rather than at it, where one output's undefined slope would spoil those of the others.
-    origin = everywhere(64 * np.finfo(dtype).tiny ** 0.5)
+    origin = beside_zero(loss)
     for direction in directions:
         require_usable(loss.section(origin, direction))
     alike = [leaf for leaf in jax.tree.leaves((loss.y, loss.context)) if leaf.shape in ((n,), (n, c))]
@@ -92,7 +99,7 @@ def _diagnose_vector(loss: VectorLoss, intercept: bool, visited: tuple[np.ndarra
     ]
     coupled, dented, kinked, sloped = np.any([probe_outputs(loss, centre) for centre in around], 0)
     if not coupled:
-        return _diagnose_separable(loss, origin, directions, intercept, visited)
+        return diagnose_separable(loss, intercept, visited, diagnose)
 
     constant = best_constant(loss) if intercept else to_device(np.zeros(c))
     start, floor, valleys = mean_loss(loss, everywhere(constant)), to_device(-np.inf), None
@@ -105,34 +112,33 @@ def _diagnose_vector(loss: VectorLoss, intercept: bool, visited: tuple[np.ndarra
         few, base = _sample(loss, everywhere(np.asarray(constant) + np.asarray(origin[0])))
         if kinked:  # Outputs tie at a constant, and then no single one can move without meeting a kink.
             jitter = np.random.default_rng(0).normal(size=base.shape) * float(typical_move(few, base))
-            base = to_device(np.asarray(base) + jitter)
+            allowed = np.isfinite(np.asarray(row_values(few, to_device(np.asarray(base) + jitter))))
+            base = to_device(np.asarray(base) + jitter * allowed[:, None])
         parts = tuple(diagnose(few.section(base, direction), False) for direction in directions)
     no = to_device(False, bool)
     found = Survey(constant, start, floor, _each(parts, "span"), _each(parts, "slope"), no, no)
     return Diagnosis(loss, kind, found, valleys)
 
 
-def _diagnose_separable(
-    loss: VectorLoss, origin: Array, directions: list[Array], intercept: bool, visited: tuple[np.ndarray, ...]
+def diagnose_separable(
+    loss: VectorLoss, intercept: bool, visited: tuple[np.ndarray, ...], examine: Callable[..., Diagnosis]
 ) -> Diagnosis:
+    xp, origin, directions = namespace(loss), beside_zero(loss), np.eye(loss.outputs)
     # With the other outputs at their minima, their losses do not swamp the digits of this one's.
-    base = np.stack([lowest_points(loss.section(origin, direction)) for direction in directions], 1)
-    base += np.asarray(origin)
-    parts = tuple(
-        diagnose(
-            loss.section(to_device(base * (1 - np.asarray(e))), e), intercept, tuple(z[:, j] for z in visited)
-        )
-        for j, e in enumerate(directions)
+    base = xp.stack([lowest_points(loss.section(origin, to_device(e))) for e in directions], 1) + np.asarray(
+        origin
     )
-    constant, rest = _each(parts, "constant"), float(mean_loss(loss, to_device(base)))
+    sections = (loss.section(to_device(base * (1 - e[None])), to_device(e)) for e in directions)
+    parts = tuple(examine(own, intercept, tuple(z[:, j] for z in visited)) for j, own in enumerate(sections))
+    constant, rest = _each(parts, "constant"), xp.asarray(mean_loss(loss, to_device(base)), float)
     found = Survey(
         constant,
-        start=mean_loss(loss, to_device(np.broadcast_to(constant, base.shape))),
-        floor=to_device(rest + np.sum(np.asarray(_each(parts, "floor"), float) - rest)),
+        start=mean_loss(loss, to_device(xp.broadcast_to(constant, base.shape))),
+        floor=to_device(rest + xp.sum(xp.asarray(_each(parts, "floor")) - rest)),
         span=_each(parts, "span"),
         slope=_each(parts, "slope"),
-        sharp=to_device(any(part.survey.sharp for part in parts), bool),
-        trivial=to_device(all(part.survey.trivial for part in parts), bool),
+        sharp=to_device(xp.asarray(_each(parts, "sharp")).any(), bool),
+        trivial=to_device(xp.asarray(_each(parts, "trivial")).all(), bool),
     )
     kind, valleys = max(part.kind for part in parts), None
     if kind == Kind.STEPPED:
@@ -142,7 +148,8 @@ def _diagnose_separable(
 
 
 def _each(parts: tuple[Diagnosis, ...], field: str) -> Array:
-    return to_device([getattr(part.survey, field) for part in parts])
+    xp, values = fetch([getattr(part.survey, field) for part in parts])
+    return to_device(xp.stack(values))
 
 
 def _sample(loss: VectorLoss, base: Array) -> tuple[VectorLoss, Array]:
@@ -152,11 +159,7 @@ def _sample(loss: VectorLoss, base: Array) -> tuple[VectorLoss, Array]:
         return loss, base
     rows = np.random.default_rng(0).choice(len(share), 512, p=share / share.sum())
     take: Any = lambda tree: jax.tree.map(lambda leaf: to_device(np.asarray(leaf)[rows], leaf.dtype), tree)
-    equal = to_device(np.full(512, 1 / 512))
-    few = VectorLoss(
-        loss.derivatives, loss.parameters, take(loss.y), equal, take(loss.context), loss.sections
-    )
-    return few, take(base)
+    return loss.replace_rows(to_device(np.full(512, 1 / 512)), take), take(base)
 
 
 def _one_against_all(loss: VectorLoss) -> tuple[Valleys, Array]:

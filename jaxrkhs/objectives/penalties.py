@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import as_parameter, working_dtype
+from ..core.arrays import as_parameter, is_traced, to_device, working_dtype
 from ..core.capture import Captured, capture
 from ..core.compiling import jit_briefly
+from ..core.control import eagerly, fetch
 from ..core.module import Module
 from ..core.userfunction import explain_tracing
 
@@ -73,9 +74,24 @@ class Custom(Penalty):
         return "<function>"
 
 
+class Multiple(Penalty):
+    penalty: Penalty
+    factor: Array
+
+    def __call__(self, r: Array) -> Array:
+        return self.factor * self.penalty(r)
+
+
+def multiple(Q: Penalty, factor: Any) -> Penalty:
+    """factor · Q, for a factor above 0."""
+    if isinstance(Q, Ridge | Norm):
+        return jax.tree.map(lambda weight: to_device(fetch(weight)[1] * factor), Q)
+    return Q if isinstance(Q, Ball) else Multiple(Q, to_device(factor))
+
+
 def as_penalty(penalty: Any) -> Penalty:
     """A number λ stands for Ridge(λ)."""
-    if isinstance(penalty, Custom):
+    if isinstance(penalty, Custom | Multiple):
         return penalty
     if type(penalty) in (Ridge, Norm, Ball):
         return type(penalty)(*jax.tree.leaves(penalty))  # In the working precision, and checked again.
@@ -96,6 +112,7 @@ def as_penalty(penalty: Any) -> Penalty:
         return Custom(capture(value, jax.ShapeDtypeStruct((), working_dtype())))
 
 
+@eagerly
 def tabulate(Q: Penalty, r: Any) -> np.ndarray:
     """Q at any number of points, in one compiled size."""
     padded = np.resize(np.asarray(r, working_dtype()), (-(-np.size(r) // _CHUNK), _CHUNK))
@@ -117,9 +134,11 @@ def radii() -> np.ndarray:
     return grid.astype(working_dtype()).astype(float)
 
 
-def ridge_weight(Q: Penalty) -> float | None:
+def ridge_weight(Q: Penalty) -> Any:
     """λ if Q(r) = λ r² with λ > 0, and otherwise None. Raises if Q is no valid penalty."""
     limits = np.finfo(working_dtype())
+    if is_traced(Q):
+        return Q.lam if isinstance(Q, Ridge) else None
     if isinstance(Q, Ridge):
         return float(Q.lam) if float(Q.lam) >= limits.tiny else None
     r = radii()
@@ -134,6 +153,21 @@ def ridge_weight(Q: Penalty) -> float | None:
     return lam if np.all(agree | (expected >= limits.max)) else None
 
 
+def is_valid(Q: Penalty) -> Array:
+    """The checks of `ridge_weight`, for a traced penalty."""
+    if isinstance(Q, Ridge):
+        return Q.lam > 0
+    r = radii()[radii() < 1e9]
+    values = Q(to_device(r))
+    falls = _falls(jnp, values, jax.lax.cummax(values), Q(to_device(1)))
+    return jnp.isfinite(values[0]) & ~jnp.any(jnp.isnan(values) | falls)
+
+
+def _falls(xp: Any, values: Any, highest: Any, at_one: Any) -> Any:
+    size = xp.abs(xp.nan_to_num(xp.append(values, at_one), posinf=0, neginf=0))
+    return values < highest - 16 * np.finfo(working_dtype()).eps * (size[:-1] + size[-1])
+
+
 def require_nondecreasing(Q: Penalty, r: np.ndarray, values: np.ndarray) -> None:
     """Raise if `values`, which are Q at the ascending points r, fall by more than their rounding."""
     # Far out, a formula such as r³ / (1 + r³) may overflow.
@@ -143,9 +177,7 @@ def require_nondecreasing(Q: Penalty, r: np.ndarray, values: np.ndarray) -> None
             "constraint, return jnp.inf, as in jnp.where(r <= R, 0, jnp.inf)."
         )
     highest = np.fmax.accumulate(values)
-    size = np.abs(np.nan_to_num(np.append(values, tabulate(Q, 1.0)), posinf=0, neginf=0))
-    falls = values < highest - 16 * np.finfo(working_dtype()).eps * (size[:-1] + size[-1])
-    if (falls := falls & (r < 1e12)).any():
+    if (falls := _falls(np, values, highest, tabulate(Q, 1.0)) & (r < 1e12)).any():
         low = int(np.argmax(falls))
         high = int(np.argmax(values >= highest[low]))
         raise ValueError(

@@ -12,6 +12,7 @@ from jax.experimental import checkify
 
 from ..core.arrays import PyTree, first_bad_row, is_traced, row_spec, show_shapes, to_device, working_dtype
 from ..core.capture import Captured, capture
+from ..core.control import eagerly
 from ..core.userfunction import explain_tracing, with_fewest_integers
 from .arguments import as_shares, as_targets, check_signature
 from .losses import Loss
@@ -99,6 +100,7 @@ def _capture(value: Value, parameters: PyTree, row: PyTree, f: jax.ShapeDtypeStr
     return capture(derivatives, parameters, row, f)
 
 
+@eagerly
 def _require_indices_in_range(value: Value, loss: Rows, f: jax.ShapeDtypeStruct) -> None:
     """JAX takes the last entry in place of any beyond it, so labels from 1 to c would silently merge."""
     checked = checkify.checkify(

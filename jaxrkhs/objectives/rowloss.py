@@ -1,6 +1,8 @@
 """The losses of all rows as one function of the predictions."""
 
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +34,10 @@ class Rows(Module):
     def __call__(self, f: Array) -> Derivatives:
         results = jax.vmap(self.derivatives, (None, 0, 0))(self.parameters, (self.y, self.context), f)
         return Derivatives(*(jnp.where(by_row(self.share, result) > 0, result, 0) for result in results))
+
+    def replace_rows(self, share: Array, take: Callable[[PyTree], PyTree]) -> Self:
+        """The same losses on the rows that `take` picks from a tree of columns."""
+        return dataclasses.replace(self, share=share, y=take(self.y), context=take(self.context))
 
     def describe(self, row: int, f: float | list[float]) -> str:
         targets = "" if self.y is None else f"y={show(take_rows(jax.device_get(self.y), row))}, "

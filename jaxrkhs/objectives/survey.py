@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
 from ..core.arrays import to_device
+from ..core.control import fetch, namespace
 from .prox import Cut, Line, farthest, search
 from .rowloss import RowLoss, Sides, evaluate
 
@@ -23,83 +23,89 @@ class Survey(NamedTuple):
     trivial: Array  # Whether the constant minimises every row's loss, up to its own rounding.
 
 
+@np.errstate(invalid="ignore", over="ignore")
 def survey(loss: RowLoss, intercept: bool) -> Survey:
     """Measure a convex loss by asking where its slope takes a few chosen values."""
-    share = np.asarray(loss.share)
-    dtype, eps = share.dtype, float(np.finfo(share.dtype).eps)
-    zero, one, inf = (dtype.type(value) for value in (0, 1, np.inf))
-    zeros, far = np.zeros_like(share), 1e-6 * farthest(loss.share)
+    xp, dtype = namespace(loss), loss.share.dtype
+    share, eps, far = xp.asarray(loss.share, float), float(np.finfo(dtype).eps), 1e-6 * farthest(loss.share)
+    either = lambda value, otherwise: xp.where(value != 0, value, otherwise)
 
-    def mean(values: Any, rows: Any = True) -> float:
-        weights = share.astype(float) * rows
-        return float(weights @ np.where(weights > 0, values, 0) / weights.sum()) if weights.any() else 0.0
+    def mean(values: Any, rows: Any = True) -> Any:
+        weights = share * rows
+        return xp.sum(weights * xp.where(weights > 0, values, 0)) / either(xp.sum(weights), 1)
 
-    def slopes(f: float) -> np.ndarray:
-        _, below, above = _sides(loss, zeros + one * f)
-        return np.where(np.isfinite(below), np.where(np.isfinite(above), below / 2 + above / 2, below), above)
+    def slopes(f: Any) -> Any:
+        _, below, above = _sides(loss, f)
+        return xp.where(xp.isfinite(below), xp.where(xp.isfinite(above), below / 2 + above / 2, below), above)
 
-    def solve(f: float, slope: np.ndarray, rho: float = 0.0, reach: float = 0.0) -> tuple[float, Cut]:
-        line = Line(zeros + (reach > 0), zero, zero, zero, zero, -inf, inf, one * reach)  # type: ignore[arg-type]
-        shift, cut = search(loss, zeros + one * f, slope, zeros + one * rho, one * typical, line)
-        return f + float(shift), jax.device_get(cut)
-
-    def measure_span(f: float, slope: np.ndarray, trim: bool = False) -> float:
-        distance = np.abs(solve(f, slope / 2)[1].point - f)
+    def measure_span(f: Any, slope: Any) -> tuple[Any, Any]:
+        """The mean distance to half the slope; and the same with outliers trimmed."""
+        distance = xp.abs(_solve(loss, f, slope / 2, typical)[1].point - f)
         rows = (slope != 0) & (distance < far) & (share > 0)
-        moving = distance[rows & (distance > 8 * eps * abs(f))]
-        return mean(np.minimum(distance, 20 * np.median(moving)) if trim and moving.size else distance, rows)
+        moving = rows & (distance > 8 * eps * xp.abs(f))
+        median = xp.sort(xp.where(moving, distance, np.inf))[xp.sum(moving) // 2]
+        return mean(distance, rows), mean(xp.minimum(distance, 20 * median), rows)
 
-    constant, slope = 0.0, slopes(0)
-    typical = mean(np.abs(slope))
-    span = measure_span(0, slope)
-    if intercept and typical:
+    constant, slope = xp.zeros((), dtype), slopes(0)
+    typical = mean(xp.abs(slope))
+    span, trimmed = measure_span(constant, slope)
+    if intercept:
         # A prox this stiff is the loss itself, except that it stays finite and has no jumps in slope.
-        reach = span or 1.0
-        trial = solve(0, zeros, min(typical / reach / eps, far), reach)[0]
-        values = [_sides(loss, zeros + one * f).value for f in (0, trial)]
-        if mean(values[1] - values[0].astype(float)) <= 0 and np.isfinite(slopes(trial)).all():
-            constant, slope = float(one * trial), slopes(trial)
-            typical, span = mean(np.abs(slope)) or typical, measure_span(constant, slope) or span
+        reach = either(span, 1)
+        trial = _solve(loss, 0, 0, typical, xp.minimum(typical / reach / eps, far), reach)[0]
+        gain = mean(_sides(loss, 0).value.astype(float) - _sides(loss, trial).value)
+        good = (typical > 0) & (gain >= 0) & xp.isfinite(there := slopes(trial)).all()
+        constant, slope = xp.where(good, trial, constant), xp.where(good, there, slope)
+        typical = either(mean(xp.abs(slope)), typical)
+        found, trimmed = measure_span(constant, slope)
+        span = either(found, span)
 
-    at = _sides(loss, zeros + one * constant)
-    cuts = [solve(constant, slope * dtype.type(fraction))[1] for fraction in (0, 0.4, 0.9, -0.6, 3)]
+    at = _sides(loss, constant)
+    cuts = [_solve(loss, constant, slope * fraction, typical)[1] for fraction in (0, 0.4, 0.9, -0.6, 3)]
     lowest = cuts[0]
     # A loss that is still falling far out has no floor.
-    nearer = _sides(loss, lowest.point * dtype.type(1e-3)).value
-    falling = nearer - lowest.value > 1e-3 * np.abs(at.value - nearer)
-    unbounded = np.any((np.abs(lowest.point) > far) & falling) or not np.isfinite(lowest.value).all()
-    floor = (
-        -np.inf
-        if unbounded
-        else mean(np.fmin(lowest.value - np.abs(lowest.tangent) * lowest.width, at.value))
+    nearer = _sides(loss, lowest.point * 1e-3).value
+    falling = nearer - lowest.value > 1e-3 * xp.abs(at.value - nearer)
+    unbounded = xp.any((xp.abs(lowest.point) > far) & falling) | ~xp.isfinite(lowest.value).all()
+    floor = xp.where(
+        unbounded, -np.inf, mean(xp.fmin(lowest.value - xp.abs(lowest.tangent) * lowest.width, at.value))
     )
 
-    span, typical = max(span, 4 * eps * abs(constant)) or 1.0, typical or 1.0
-    sharp = any(
-        np.any((cut.curvature > 30 * np.maximum(typical, np.abs(slope)) / span) & _is_real(cut, far))
-        for cut in cuts
-    )
-    if sharp:  # Such a loss does not follow outliers, so they should not set its scale.
-        span = max(measure_span(constant, slope, trim=True), 4 * eps * abs(constant)) or span
-    trivial = np.all((np.abs(lowest.point - constant) <= 2 * lowest.width) | (share == 0))
+    least = 4 * eps * xp.abs(constant)
+    span, typical = either(xp.maximum(span, least), 1), either(typical, 1)
+    steep = 30 * xp.maximum(typical, xp.abs(slope)) / span
+    sharp = xp.any(xp.stack([(cut.curvature > steep) & _is_real(cut, far) for cut in cuts]))
+    # Such a loss does not follow outliers, so they should not set its scale.
+    span = xp.where(sharp, either(xp.maximum(trimmed, least), span), span)
+    trivial = xp.all((xp.abs(lowest.point - constant) <= 2 * lowest.width) | (share == 0))
     numbers = map(to_device, (constant, mean(at.value), floor, span, typical))
     return Survey(*numbers, sharp=to_device(sharp, bool), trivial=to_device(trivial, bool))  # type: ignore[misc]
 
 
-def lowest_points(loss: RowLoss) -> np.ndarray:
+def lowest_points(loss: RowLoss) -> Any:
     """Where each row's loss is least, if it is convex and that point is within reach; otherwise about 0."""
-    zeros = np.zeros_like(loss.share)
-    zero, one, inf = (zeros.dtype.type(value) for value in (0, 1, np.inf))
-    line = Line(zeros, zero, zero, zero, zero, -inf, inf, zero)  # type: ignore[arg-type]
-    cut = jax.device_get(search(loss, zeros, zeros, zeros, one, line)[1])
-    lower = (cut.value <= _sides(loss, zeros).value) & (np.abs(cut.point) < 1e12)
-    return np.where(lower, cut.point, 0)
+    cut = _solve(loss, 0, 0, 1)[1]
+    return namespace(loss).where((cut.value <= _sides(loss, 0).value) & (abs(cut.point) < 1e12), cut.point, 0)
 
 
-def _sides(loss: RowLoss, f: Array | np.ndarray) -> Sides:
-    return jax.device_get(evaluate(loss, f, np.zeros_like(f)))
+def _column(loss: RowLoss, value: Any) -> Any:
+    xp = namespace(loss)
+    return xp.broadcast_to(xp.asarray(value, loss.share.dtype), loss.share.shape)
 
 
-def _is_real(cut: Cut, far: float) -> np.ndarray:
+def _sides(loss: RowLoss, f: Any) -> Sides:
+    return fetch(evaluate(loss, _column(loss, f), _column(loss, 0)))[1]
+
+
+def _solve(loss: RowLoss, f: Any, slope: Any, scale: Any, rho: Any = 0, reach: Any = 0) -> tuple[Any, Cut]:
+    """The prox from f. With a `reach`, f is first shifted until the slopes sum to zero."""
+    numbers = (
+        namespace(loss).asarray(x, loss.share.dtype) for x in (scale, 0, 0, 0, 0, -np.inf, np.inf, reach)
+    )
+    scale, line = next(numbers), Line(_column(loss, reach > 0), *numbers)
+    return fetch(search(loss, _column(loss, f), _column(loss, slope), _column(loss, rho), scale, line))[1]
+
+
+def _is_real(cut: Cut, far: float) -> Any:
     """Rows whose point is a feature of the loss, not the end of the search or an overflow."""
-    return (np.abs(cut.point) < far) & ~cut.undefined & (np.abs(cut.value) < far)
+    return (abs(cut.point) < far) & ~cut.undefined & (abs(cut.value) < far)

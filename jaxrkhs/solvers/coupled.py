@@ -15,15 +15,15 @@ from jax import Array
 from ..core.arrays import dot, epsilon, norm, to_device
 from ..core.compiling import jit, jit_briefly
 from ..linalg.lowrank import Factor
-from ..linalg.operators import by_kernel
-from ..linalg.small import inverse_root, pseudo_inverse
+from ..linalg.small import pseudo_inverse
 from ..objectives.minimum import mean_derivatives
 from ..objectives.rowloss import Derivatives, VectorLoss, nudge
-from .direction import Accuracy, Direction, System, newton_direction
+from .direction import Accuracy, Direction, newton_direction
 from .iterate import Iterate, better, multiply, predictions, unbounded, with_gap
 from .problem import Data, Problem
 from .solution import Status
 from .stopping import Verdict
+from .systems import rotated_system
 
 
 class State(NamedTuple):
@@ -67,39 +67,15 @@ def _derivatives(loss: VectorLoss, now: Iterate) -> Derivatives:
 def _direction(
     data: Data, factors: tuple[Factor, ...], alpha: Array, at: Derivatives, forcing: Array
 ) -> Direction:
-    (n, c), K, eps = alpha.shape, data.operator, epsilon(alpha)
     curvatures, V = jnp.linalg.eigh(jnp.nan_to_num(at.curvature, posinf=0, neginf=0))
     # A loss that is linear far out has no curvature there, and a step without any could have no end.
     least = 1e-3 * forcing * jnp.sqrt(jnp.sum(at.slope**2, 1, keepdims=True)) / jnp.max(data.survey.span)
     D = data.C[:, None] * jnp.maximum(curvatures, least)
-    inward = lambda U, V=V: jnp.sum(V * U[:, :, None], 1)
-    outward = lambda u: jnp.sum(V * u.reshape(n, 1, c), 2)
-    each = lambda columns: jnp.broadcast_to(jnp.stack(columns, 1), (n, c))
-    diagonal = inward(each([part.diagonal for part in K.parts]), V**2)
-
-    # Woodbury's identity, with one core for all the outputs.
-    missed = inward(each([jnp.maximum(factor.residual, 0) for factor in factors]), V**2)
-    S, rest = jnp.sqrt(D), 1 + D * missed + 4 * eps * jnp.sum(D * diagonal)
-    W = jnp.einsum("ije,ie,ike->jki", V, D / rest, V, precision="highest")
-    F, rank = jnp.stack([factor.F for factor in factors]), len(factors[0].F)
-    block = lambda j: dot(F[j % len(F)], (W[j][:, None] * F).reshape(c * rank, n).T)
-    root = inverse_root(jax.lax.map(block, jnp.arange(c)).reshape(c * rank, c * rank))
-
-    def precondition(v: Array) -> Array:
-        v = v.reshape(n, c) / rest
-        low = by_kernel(lambda factor, U: dot(factor.F, U), factors, outward(S * v)).T.ravel()
-        low = dot(dot(root, low), root).reshape(c, rank).T
-        return (
-            v - S * inward(by_kernel(lambda factor, U: dot(U.T, factor.F).T, factors, low)) / rest
-        ).ravel()
-
-    matvec = lambda u: inward(K.matvec(outward(u))).ravel()
-    constants = data.intercept * V.transpose(1, 0, 2).reshape(c, n * c)
-    system = System(matvec, matvec, diagonal.ravel(), jnp.sum(diagonal) / c, precondition, constants)
-    own, wanted = inward(alpha).ravel(), inward(-data.C[:, None] * at.slope).ravel()
+    system = rotated_system(data, factors, V, D)
+    own, wanted = system.inward(alpha), system.inward(-data.C[:, None] * at.slope)
     accuracy = Accuracy(forcing, 0.0, jnp.zeros_like(own))
     delta, K_delta, intercept = newton_direction(system, data.lam, own, wanted, D.ravel(), accuracy)
-    return Direction(outward(delta), outward(K_delta), intercept)
+    return Direction(system.outward(delta), system.outward(K_delta), intercept)
 
 
 @jit_briefly

@@ -95,10 +95,10 @@ class LocalDescent(NamedTuple):
         return _Alone(start, np.int32(Status.MAX_STEPS), walker, np.int32(0))
 
     def step(self, state: _Alone, verdict: Callable[[Iterate], Verdict], count: Any) -> _Alone:
-        walker, (alpha, intercept, residual, undefined) = state.walker.advance(self.problem, count)
+        walker, (alpha, intercept, residual, undefined, slope) = state.walker.advance(self.problem, count)
         old, new = (
             state.best,
-            measure(self.problem, alpha, intercept)._replace(gap=residual, undefined=undefined),
+            measure(self.problem, alpha, intercept)._replace(gap=residual, undefined=undefined, slope=slope),
         )
         numbers = old.objective, old.gap, new.objective, new.gap, new.noise, new.rounding
         xp, (before, old_gap, after, gap, noise, rounding) = fetch(numbers)

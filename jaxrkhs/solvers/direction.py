@@ -8,7 +8,6 @@ Writing S = √D and δ = δ₀ + S u turns this into a symmetric system in u, w
 nonsingular even when K is singular.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -17,19 +16,9 @@ from jax import Array
 
 from ..core.arrays import dot, epsilon, safe_divide
 from ..linalg.small import pseudo_inverse
+from .systems import System
 
 _MAX_PRODUCTS = 100
-
-
-class System(NamedTuple):
-    """K, in a basis in which the loss's curvature is diagonal."""
-
-    matvec: Callable[[Array], Array]
-    sparse_matvec: Callable[[Array], Array]
-    diagonal: Array
-    trace: Array
-    precondition: Callable[[Array], Array]  # About (I + S K S)⁻¹.
-    constants: Array  # Row j is the effect of intercept j on the predictions: zero, if there is none.
 
 
 class Direction(NamedTuple):
@@ -74,7 +63,7 @@ def newton_direction(
 
     # The intercepts are the multipliers of a constraint on E S u, which projection maintains.
     normal = E * S[None]
-    pulled = jax.lax.map(system.precondition, normal) if len(E) > 1 else system.precondition(normal[0])[None]
+    pulled = system.precondition_rows(normal)
     pulled = dot(pseudo_inverse(dot(pulled, normal.T)), pulled)
     u = -dot(dot(E, jnp.where(stiff, alpha, a)), pulled)
     delta = jnp.where(stiff, 0, -r) + S * u

@@ -76,11 +76,12 @@ def _least(L: Callable[[Array], Array], Q: Penalty, limit: Array, cells: int) ->
     origin = Q(grid[:1])[0]
     cost = lambda r: jnp.nan_to_num(Q(r) - origin, nan=jnp.inf, posinf=jnp.inf)
 
-    def split(_: int, state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def split(step: int, state: tuple[Array, ...]) -> tuple[Array, ...]:
         a, b, alive, _, top, where = state
         # All the cells are shared out equally among those that may still hold something lower.
         count = jnp.maximum(jnp.sum(alive, dtype=jnp.int32), 1)
-        pieces, (survivors,) = cells // count, jnp.nonzero(alive, size=cells)
+        pieces = jnp.floor_divide(cells, count)
+        (survivors,) = jnp.nonzero(alive, size=cells)
         parent, piece = survivors[jnp.minimum(slot // pieces, count - 1)], (slot % pieces).astype(a.dtype)
         a, b = a[parent], b[parent]
         ends = jnp.stack([piece, piece + 1]) / jnp.asarray(pieces, a.dtype)
@@ -93,7 +94,7 @@ def _least(L: Callable[[Array], Array], Q: Penalty, limit: Array, cells: int) ->
             jnp.minimum(values[best], top),
         )
         lower = jnp.where(jnp.isinf(costs[0]), jnp.inf, losses[1] + costs[0])
-        alive = (lower < top) & (slot < count * (cells // count)) & (ends[1] > ends[0])
+        alive = (lower < top) & (slot < count * pieces) & (ends[1] > ends[0])
         return ends[0], ends[1], alive, jnp.minimum(jnp.min(jnp.where(alive, lower, top)), top), top, where
 
     pad = lambda v: jnp.pad(v, (0, cells - len(v)))
@@ -113,7 +114,9 @@ def _least(L: Callable[[Array], Array], Q: Penalty, limit: Array, cells: int) ->
 @jit
 def lower_bound(fits: Fits, count: Array, floor: Array, Q: Penalty, limit: Array) -> tuple[Array, Array]:
     """A bound on J − Q(0) over the norms up to `limit`, and the norm at which it is weakest."""
-    return _least(_below(fits, count, floor), Q, limit, _CELLS)
+    bound, where = _least(_below(fits, count, floor), Q, limit, _CELLS)
+    # A bound that is still falling where the grid ends is no bound.
+    return jnp.where(jnp.isinf(floor) & (where > radii()[-1] / 2), -jnp.inf, bound), where
 
 
 @jit

@@ -10,10 +10,11 @@ import numpy as np
 
 from ..core.arrays import to_device
 from ..objectives.diagnosis import diagnose
-from ..objectives.penalties import Penalty, tabulate
+from ..objectives.penalties import Penalty, ridge_weight, tabulate
 from .iterate import Iterate, measure
 from .loop import Log, Outcome
 from .ridge import RidgeSolver, Settings
+from .search import first_lam
 from .solution import Status
 
 _ROUNDS = 8
@@ -28,6 +29,8 @@ def fit_by_surrogates(solver: RidgeSolver, Q: Penalty, minimise: Callable[[Ridge
     problem, lowest = solver.problem(0), float(survey.floor) + float(tabulate(Q, 0.0))
     best: tuple[float, Iterate, float] | None = None
     steps, log = 0, Log.blank()
+    # A tight bound on the norm leaves a surrogate nothing to fit, though the true loss may not mind it.
+    ceiling = np.inf if ridge_weight(Q) else float(first_lam(solver, None)) / 30
 
     for leverage in solver.leverage_weights():
         fit: Outcome | None = None
@@ -37,11 +40,15 @@ def fit_by_surrogates(solver: RidgeSolver, Q: Penalty, minimise: Callable[[Ridge
                 break
             surrogate = diagnose(valleys.loss(loss.share, leverage * weights), intercept)
             convex = RidgeSolver(surrogate, solver.matrices, settings)
-            fit = minimise(convex) if fit is None else convex.solve(fit.lam, fit.best[:2], convex.goals)
+            fit = (
+                minimise(convex)
+                if fit is None
+                else convex.solve(min(float(fit.lam), ceiling), fit.best[:2], convex.goals)
+            )
             alpha, b, Ka, norm2 = (
                 np.asarray(v) for v in (fit.best.alpha, fit.best.intercept, fit.best.Ka, fit.best.norm2)
             )
-            # Later rounds keep the first one's λ. In case Q objects, they are also tried at its norm.
+            # In case Q objects to their norm, later rounds are also tried at the first one's.
             size = np.sqrt(norm2) if size is None else size
             for shrink in {1.0, min(1.0, 0.9999 * size / np.sqrt(norm2)) if norm2 > size**2 else 1.0}:
                 new = measure(problem, to_device(shrink * alpha), to_device(shrink * b))
@@ -53,7 +60,7 @@ def fit_by_surrogates(solver: RidgeSolver, Q: Penalty, minimise: Callable[[Ridge
             assert best is not None
             steps += int(fit.steps)
             log, previous, weights = log.add(steps, best[1]), weights, (1 + valleys.miss(Ka + b)) ** -2.0
-            if not np.isfinite(fit.lam) or np.abs(weights - previous).max() < 0.02:
+            if float(fit.lam) <= 1.001 * ceiling and np.abs(weights - previous).max() < 0.02:
                 break
     assert best is not None
     return Outcome(best[1], np.int32(Status.HEURISTIC), steps, np.nan, to_device(best[2]), log)

@@ -27,6 +27,7 @@ class Iterate(NamedTuple):
     rounding: Array  # The rounding in the objective itself.
     kinked: Array  # Whether some row is at a kink.
     undefined: Array  # The rows that press on a point beyond which the loss is NaN.
+    slope: Array  # The losses' multipliers; NaN if they follow from α.
 
 
 def unbounded(data: Data, alpha: Array, intercept: Array, Ka: Array, values: Array, blur: Array) -> Iterate:
@@ -51,6 +52,7 @@ def unbounded(data: Data, alpha: Array, intercept: Array, Ka: Array, values: Arr
         rounding,
         zero > 0,
         share < 0,
+        jnp.full_like(alpha, jnp.nan),
     )
 
 

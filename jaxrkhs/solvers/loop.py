@@ -62,9 +62,9 @@ class Outcome(NamedTuple):
     log: Log
 
 
-def progress_bar(progress: bool | None, unit: str) -> Any:
+def progress_bar(progress: bool | None, unit: str, name: str = "fit") -> Any:
     shown: dict[str, Any] = {"disable": None, "delay": 3} if progress is None else {"disable": not progress}
-    return tqdm(desc="fit", unit=f" {unit}", leave=bool(progress), **shown)
+    return tqdm(desc=name, unit=f" {unit}", leave=bool(progress), **shown)
 
 
 def advance_bar(bar: Any, count: Any, gap: Any, target: Any) -> None:

@@ -1,14 +1,16 @@
 """The matrices of a fit, with the factorisations that all its losses, outputs and values of λ share."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import to_device
-from ..linalg.definite import require_valid_operator
+from ..core.arrays import is_traced, to_device
+from ..linalg.definite import is_valid_operator, require_valid_operator
 from ..linalg.lowrank import Factor, factorise
 from ..linalg.operators import Operator
 from .coordinates import Spectrum, make_spectrum
@@ -26,6 +28,7 @@ class Matrix:
         self.operator, self._rng, self._rank_bound = operator, rng, rank_bound
         self._max_rank = min(max_rank, len(operator.diagonal))
         self._cache: dict[Any, Any] = {}
+        self.valid: Any = True
 
     def factor(self, rank: int | None = None) -> Factor:
         n = len(self.operator.diagonal)
@@ -40,8 +43,20 @@ class Matrix:
             "spectrum", lambda: make_spectrum(self.operator, self.factor(SMALL), share, intercept)
         )
 
-    def require_valid(self) -> None:
-        require_valid_operator(self.operator, self.factor(), self._rng)
+    def check(self, proven: bool) -> None:
+        """Raise unless K is a kernel's matrix. If it is traced, `valid` gets the answer instead."""
+        if is_traced(self.operator):
+            self.valid = jnp.all(jnp.isfinite(self.operator.row_size))
+            self.valid &= proven or is_valid_operator(self.operator, self._rng)
+        elif not proven:
+            require_valid_operator(self.operator, self.factor(), self._rng)
+
+    def reweighted(self) -> "Matrix":
+        """The same, for rows with other shares. Only the spectrum depends on those."""
+        self.factor()
+        other = copy.copy(self)
+        other._cache = {key: value for key, value in self._cache.items() if key != "spectrum"}
+        return other
 
     def exact_range(self) -> tuple[np.ndarray, float] | None:
         """An orthonormal basis of K's range and the error in its angle; None if rounding may hide a part."""

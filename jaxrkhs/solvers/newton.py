@@ -11,7 +11,6 @@ slope that the previous step asked for. This keeps steps near full length, as in
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -22,12 +21,13 @@ from ..core.arrays import dot, epsilon, safe_divide, sums
 from ..core.compiling import jit, jit_briefly
 from ..linalg.lowrank import Factor, Preconditioner, precondition
 from ..objectives.prox import Cut, Line, intercept_line, search, stiffness
-from .direction import Accuracy, Direction, System, newton_direction
+from .direction import Accuracy, Direction, newton_direction
 from .gap import certify
 from .iterate import Iterate, better
 from .problem import Data, Problem
 from .solution import Status
 from .stopping import Verdict
+from .systems import scalar_system
 
 MAX_STEPS = 200
 
@@ -131,10 +131,7 @@ def _plan(
     )
     price = jnp.where(jnp.isinf(cut.curvature), data.share * data.survey.slope, 0)
     accuracy = Accuracy(state.forcing, 0.1 * jnp.maximum(target, state.best.noise), price)
-    K, ones = data.operator, jnp.full((1, len(D)), data.intercept, D.dtype)
-    system = System(
-        K.matvec, K.sparse_matvec, K.diagonal, K.trace, partial(preconditioner.apply, factor), ones
-    )
+    system = scalar_system(data, factor, preconditioner)
     direction = newton_direction(system, data.lam, alpha, -data.C * cut.slope, D, accuracy)
     direction = direction._replace(intercept=direction.intercept[0])
 

@@ -43,6 +43,7 @@ class Proposal(NamedTuple):
     intercept: Array
     residual: Array  # How far the point is from stationary, in the units of the objective.
     undefined: Array
+    slope: Array
 
 
 class Walker(NamedTuple):
@@ -88,6 +89,7 @@ class _Rounded(NamedTuple):
     value: Array
     slope: Array
     curvature: Array
+    kink: Array
     line: Array  # The value at z of the true loss's tangent with that slope.
     undefined: Array
 
@@ -102,12 +104,19 @@ def _round(problem: Problem, z: Array, path: Path) -> _Rounded:
     loss, survey = problem.loss, problem.data.survey
     if isinstance(loss, VectorLoss):
         at = loss(z + nudge(z))
-        return _Rounded(*at, at.value, jnp.isnan(at.value))
+        return _Rounded(*at, jnp.bool(False), at.value, jnp.isnan(at.value))
     rho = survey.slope / survey.span * jnp.where(path.sharp, 10, 1e6)
     cut = resolve(loss, z, path.multiplier, rho, survey.slope)
     line = cut.value + cut.slope * (z - cut.point)
     value = line - (cut.slope - path.multiplier) ** 2 / (2 * rho)
-    return _Rounded(value, cut.slope, stiffness(cut, rho), line, (cut.wall != 0) & cut.undefined)
+    return _Rounded(
+        value,
+        cut.slope,
+        stiffness(cut, rho),
+        jnp.isinf(cut.curvature).any(),
+        line,
+        (cut.wall != 0) & cut.undefined,
+    )
 
 
 def _promise(data: Data, coordinates: Coordinates, grad: Array, curvature: Array) -> Array:
@@ -139,7 +148,8 @@ def _advance(
         rounded, exact = rows.value + row_sums(rows.slope * (z - fixed)), loss(fixed).value
         means = sums(*(data.share * each for each in (rounded, exact, jnp.abs(exact - rows.line))))
         penalty = data.lam * dot(alpha.ravel(), (Ka + guard * alpha).ravel())
-        value, true = jnp.nan_to_num(means[:2] + penalty - data.survey.start, nan=jnp.inf, posinf=jnp.inf)
+        value, true = means[:2] + penalty - data.survey.start
+        true = jnp.where(jnp.isfinite(true), true, jnp.inf)
         return value / coordinates.unit, _Seen(true, means[2], rows)
 
     def consider(path: Path, theta: Array, value: Array) -> Path:
@@ -173,6 +183,10 @@ def _advance(
     values, seen, residuals = jax.lax.map(examine, points)
     path = consider(consider(path, path.theta, seen.true[0]), path.average, seen.true[1])
     path = path._replace(multiplier=jnp.where(values[1] < values[0], seen.rows.slope[1], seen.rows.slope[0]))
+    if local:  # Rounding steepens a concave stretch, and can undo a minimum. So only kinks call for it.
+        path = path._replace(sharp=seen.rows.kink[0])
     chosen = jnp.argmin(seen.true + residuals)
     alpha, _, intercept = coordinates.point(data, points[chosen] if local else path.best)
-    return path, Proposal(alpha, intercept, residuals[chosen], seen.rows.undefined[chosen])
+    return path, Proposal(
+        alpha, intercept, residuals[chosen], seen.rows.undefined[chosen], seen.rows.slope[chosen]
+    )

@@ -9,6 +9,7 @@ from jax import Array
 
 from ..core.arrays import to_device
 from ..core.control import choose, fetch, when
+from ..linalg.lowrank import Factor
 from ..linalg.operators import Operators
 from ..objectives.diagnosis import Diagnosis, Kind, diagnose
 from ..objectives.rowloss import VectorLoss
@@ -42,8 +43,7 @@ class RidgeSolver:
         if parts:
             return
         if self.convex:
-            rank = max(min(SMALL // loss.outputs, 512), 8) if isinstance(loss, VectorLoss) else None
-            self._factors = tuple(matrix.factor(rank) for matrix in matrices)
+            self._factors = self.factors()
         if settings.optimiser is not None or not self.convex:
             self._spectra = tuple(matrix.spectrum(loss.share, self._data.intercept) for matrix in matrices)
         surrogates = [] if valleys is None else [valleys.loss(loss.share, w) for w in self.leverage_weights()]
@@ -69,6 +69,12 @@ class RidgeSolver:
         constant = self._data.survey.constant
         return to_device(np.zeros((len(self._data.share), *constant.shape))), constant
 
+    def factors(self) -> tuple[Factor, ...]:
+        """For the preconditioner, whose size grows with the outputs."""
+        loss = self.diagnosis.loss
+        rank = max(min(SMALL // loss.outputs, 512), 8) if isinstance(loss, VectorLoss) else None
+        return tuple(matrix.factor(rank) for matrix in self.matrices)
+
     def problem(self, lam: Any) -> Problem:
         return Problem(self.diagnosis.loss, self._data._replace(lam=to_device(lam)))
 
@@ -76,7 +82,7 @@ class RidgeSolver:
         """Equal weights; and, if some points lie far out, weights that keep those from ruling a surrogate."""
         xp, diagonal = fetch(self.matrices[0].operator.diagonal)
         typical = xp.median(diagonal)
-        if xp is np and not diagonal.max() > 4 * typical > 0:
+        if xp is not np or not diagonal.max() > 4 * typical > 0:
             return [1.0]
         weights = typical / xp.maximum(diagonal, typical)
         return [1.0, weights[:, None] if self.vector else weights]
@@ -130,7 +136,10 @@ class RidgeSolver:
             name: to_device(xp.sum(getattr(best, name))) for name in ("gap", "dual2", "dual2_error", "noise")
         }
         whole = whole._replace(
-            kinked=to_device(best.kinked.any(), bool), undefined=best.undefined.any(1), **sums
+            kinked=to_device(best.kinked.any(), bool),
+            undefined=best.undefined.any(1),
+            slope=to_device(best.slope),
+            **sums,
         )
         log = _merge([outcome.log.table for outcome in outcomes], steps, whole.objective)
         return Outcome(whole, xp.max(status), xp.max(steps), xp.sum(required), problem.data.lam, log)

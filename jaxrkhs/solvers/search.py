@@ -18,7 +18,7 @@ from .loop import Log, Outcome, advance_bar, progress_bar
 from .ridge import Point, RidgeSolver
 from .solution import Status
 from .stopping import judge
-from .unpenalised import Tail
+from .unpenalised import Tail, tidy
 
 
 class _Round(NamedTuple):
@@ -55,7 +55,8 @@ def search(solver: RidgeSolver, Q: Penalty, init: Point | None, lam: Any, progre
         if not solver.convex:  # The surrogate's intercept is not quite this loss's.
             zero = measure(problem, solver.zero[0], fit.best.intercept)
             path = trail.consider(path, zero, to_device(np.inf), Q)
-        tail = when(state.outward, lambda tail: tail.after(solver, fit), tail)
+        path = trail.consider(path, tidied := tidy(solver, fit), fit.lam, Q)
+        tail = when(state.outward, lambda tail: tail.after(solver, fit, tidied), tail)
 
         xp, (reach, failed) = fetch((path.fits.norm, fit.status != Status.CONVERGED))
         limit = to_device(xp.where(tail.exhausted, xp.max(reach), fetch(farthest)[1]))
@@ -63,8 +64,18 @@ def search(solver: RidgeSolver, Q: Penalty, init: Point | None, lam: Any, progre
         path, flat = trail.conclude(path, bound, Q, farthest)
         now, (xp, (gap, flat, weakest_r)) = verdict(path.best), fetch((path.best.gap, flat, weakest))
         tail = tail.review(flat, now.converged, goals.smooth)
-        outward = ~tail.exhausted & ((weakest_r > xp.max(reach)) & ~now.finished | tail.wanted)
-        lam, start = trail.plan(path, weakest, likely, xp.asarray(gap < 0.5 * before), xp.asarray(outward))
+        outward = (
+            ~tail.exhausted
+            & ~(flat & tail.falling & now.converged)
+            & ((weakest_r > xp.max(reach)) & ~now.finished | tail.wanted)
+        )
+        lam, start = trail.plan(
+            path,
+            weakest,
+            likely,
+            xp.asarray((gap < 0.5 * before) | (state.stalls % 2 == 0) & (gap >= 0.9 * before)),
+            xp.asarray(outward),
+        )
         stalls = xp.where(state.outward | (gap < 0.9 * before), 0, state.stalls + 1).astype(np.int32)
         failure = xp.where(failed, fit.status, state.failure).astype(np.int32)
         steps = state.steps + fit.steps
@@ -75,12 +86,12 @@ def search(solver: RidgeSolver, Q: Penalty, init: Point | None, lam: Any, progre
 
     def going(state: _Round) -> Any:
         now, (_, count) = verdict(state.path.best), fetch(state.path.filled)
-        patience = fetch(now)[0].where(now.converged, 3, 6)
+        patience = fetch(now)[0].where(now.converged, 4, 6)
         return (count < trail.MOST) & (state.outward | (~now.finished & (state.stalls < patience)))
 
     path, zero = trail.begin(measure(problem, *solver.zero), survey.floor), np.int32(0)
     first = _Round(
-        path, _first_lam(solver, lam), solver.zero, np.True_, Tail.begin(survey.floor),
+        path, first_lam(solver, lam), solver.zero, np.True_, Tail.begin(survey.floor),
         zero, zero, zero, Log.blank().add(0, path.best),
     )  # fmt: skip
     with progress_bar(progress, "ridge fits") as bar:
@@ -103,7 +114,7 @@ def _status(last: _Round, closed: Any, closed_within_reach: Any, required: Any) 
     return xp.where(closed & ~last.tail.unsettled, Status.CONVERGED, status).astype(np.int32)
 
 
-def _first_lam(solver: RidgeSolver, given: Any) -> Any:
+def first_lam(solver: RidgeSolver, given: Any) -> Any:
     """The given λ if it is usable; otherwise one at which a fit is well conditioned, yet far from f = 0."""
     survey = solver.diagnosis.survey
     diagonals = [matrix.operator.diagonal for matrix in solver.matrices]

@@ -23,6 +23,7 @@ class Status(enum.IntEnum):
     STATIONARY = 5
     HEURISTIC = 6
     NOT_ATTAINED = 7
+    INVALID = 8
 
     @property
     def message(self) -> str:
@@ -35,6 +36,8 @@ class Status(enum.IntEnum):
             Status.STATIONARY: "The loss is not convex. This is a stationary point; a lower one may exist.",
             Status.HEURISTIC: "The result is heuristic: the best that was found, with no bound on its error.",
             Status.NOT_ATTAINED: "The minimum is not attained: the objective keeps falling as f grows.",
+            Status.INVALID: "Traced arguments failed a check, so the result is nan. Fit outside jit and vmap "
+            "to see why.",
         }[self]
 
 
@@ -47,6 +50,14 @@ class History(NamedTuple):
     step: Array
     objective: Array
     gap: Array
+
+
+class Tuning(NamedTuple):
+    """What `tune` found. The score is the criterion's value, and lower is better."""
+
+    parameters: dict[str, Array]  # The learnt ones, by name.
+    score: Array
+    history: Array  # The score at each step.
 
 
 class Solution(Module):
@@ -63,6 +74,7 @@ class Solution(Module):
     steps: Array
     history: History
     _status: Array = eqx.field(repr=False)
+    tuning: Tuning | None = None
 
     def __call__(self, X: Any) -> Array:
         return self.function(X) + self.intercept[None]

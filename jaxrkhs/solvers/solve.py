@@ -2,14 +2,18 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
-from ..core.arrays import to_device
+from ..core.arrays import is_traced, to_device
+from ..core.control import fetch
+from ..objectives.assumed import assume_convex, holds
 from ..objectives.convexity import require_defined, require_dependence
 from ..objectives.diagnosis import Diagnosis, Kind, diagnose, is_confirmed
-from ..objectives.penalties import Penalty
+from ..objectives.penalties import Penalty, is_valid
 from ..objectives.rowloss import Rows, row_derivatives
 from .continuation import predict
+from .derivative import Anchor
 from .heuristic import fit_by_surrogates
 from .loop import Outcome, progress_bar
 from .matrices import Matrix
@@ -18,14 +22,20 @@ from .search import search
 from .solution import Status
 
 
+def examine_loss(loss: Rows, intercept: bool) -> Diagnosis:
+    if is_traced(loss):
+        return assume_convex(loss, intercept)
+    diagnosis = diagnose(loss, intercept)
+    if diagnosis.survey.trivial:
+        require_dependence(loss)
+    return diagnosis
+
+
 class Solver:
     """One loss on one set of points, for any number of penalties."""
 
-    def __init__(self, loss: Rows, matrices: tuple[Matrix, ...], settings: Settings) -> None:
+    def __init__(self, diagnosis: Diagnosis, matrices: tuple[Matrix, ...], settings: Settings) -> None:
         self._visited: tuple[np.ndarray, ...] = ()
-        diagnosis = diagnose(loss, settings.intercept)
-        if diagnosis.survey.trivial:
-            require_dependence(loss)
         self.ridge = RidgeSolver(diagnosis, matrices, settings)
 
     def solve_all(
@@ -41,7 +51,7 @@ class Solver:
             return [self.solve(Qs[0], weights[0], init, lam, progress)]
         outcomes: dict[int, Outcome] = {}
         with progress_bar(progress, "penalties") as bar:
-            for i in sorted(range(len(Qs)), key=lambda i: -(weights[i] or 0)):
+            for i in sorted(range(len(Qs)), key=lambda i: 0 if is_traced(weights) else -(weights[i] or 0)):
                 # Any other loss starts afresh, so that its result does not depend on the other penalties.
                 if outcomes and self.ridge.convex:
                     init, lam = predict(self.ridge, list(outcomes.values()), weights[i])
@@ -61,6 +71,8 @@ class Solver:
 
         loss, kind, *_ = ridge.diagnosis
         outcome = fit_by_surrogates(ridge, Q, minimise) if kind == Kind.STEPPED else minimise(ridge)
+        if is_traced(outcome):
+            return self._checked(outcome if kind == Kind.CONVEX else _without_gap(outcome, kind), Q)
         z = np.asarray(outcome.best.Ka) + np.asarray(outcome.best.intercept)
         require_defined(loss, outcome.best.undefined, z)
         if not is_confirmed(ridge.diagnosis, z):
@@ -74,6 +86,24 @@ class Solver:
             outcome = outcome._replace(status=np.int32(Status.HEURISTIC))
         return outcome if kind == Kind.CONVEX else _without_gap(outcome, kind)
 
+    def _checked(self, outcome: Outcome, Q: Penalty) -> Outcome:
+        """A traced fit cannot raise. Where a concrete one would raise or change its method, it gives NaN."""
+        best, ridge = outcome.best, self.ridge
+        valid = holds(ridge.diagnosis, best.Ka + best.intercept[None]) & ~jnp.any(best.undefined)
+        for flag in (is_valid(Q) if is_traced(Q) else True, *(matrix.valid for matrix in ridge.matrices)):
+            valid &= flag
+        names = ("alpha", "intercept", "norm2", "objective", "gap")
+        best = best._replace(**{name: jnp.where(valid, getattr(best, name), jnp.nan) for name in names})
+        return outcome._replace(best=best, status=jnp.where(valid, outcome.status, Status.INVALID))
+
+    def anchor(self, outcome: Outcome, Q: Penalty, weight: Any) -> Anchor:
+        ridge = self.ridge
+        if ridge.convex and ridge.settings.optimiser is not None:
+            # Only the default method finds exactly which rows sit at kinks.
+            exact = Solver(ridge.diagnosis, ridge.matrices, Settings(ridge.settings.intercept))
+            outcome = exact.solve(Q, weight, outcome.best[:2], outcome.lam, False)
+        return Anchor(ridge.problem(outcome.lam).data, ridge.factors(), outcome.best, bool(ridge.parts))
+
 
 def _is_on_plateau(diagnosis: Diagnosis, outcome: Outcome, z: np.ndarray) -> bool:
     """Whether the fit is stationary only because no row's loss has any slope there."""
@@ -82,11 +112,10 @@ def _is_on_plateau(diagnosis: Diagnosis, outcome: Outcome, z: np.ndarray) -> boo
 
 
 def _without_gap(outcome: Outcome, kind: Kind) -> Outcome:
-    status = outcome.status
-    if status == Status.CONVERGED:
-        status = Status.STATIONARY
-    elif kind == Kind.CREASED and status in (Status.STUCK, Status.PRECISION):
-        status = Status.HEURISTIC
-    table = np.asarray(outcome.log.table) * np.array([1, 1, np.nan])
-    best = outcome.best._replace(gap=to_device(np.nan))
-    return outcome._replace(best=best, status=np.int32(status), log=outcome.log._replace(table=table))
+    xp, (status, table) = fetch((outcome.status, outcome.log.table))
+    stalled = (kind == Kind.CREASED) & ((status == Status.STUCK) | (status == Status.PRECISION))
+    status = xp.where(
+        status == Status.CONVERGED, Status.STATIONARY, xp.where(stalled, Status.HEURISTIC, status)
+    )
+    log = outcome.log._replace(table=table * np.array([[1, 1, np.nan]], table.dtype))
+    return outcome._replace(best=outcome.best._replace(gap=to_device(np.nan)), status=status, log=log)

@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import dot, is_traced
+from ..core.arrays import dot, epsilon, is_traced, to_device
 from ..core.compiling import jit_briefly
 from ..core.control import fetch
 from ..objectives.prox import Line, search
 from ..objectives.rowloss import Rows, mean_loss
-from .iterate import Iterate, predictions, row_sums
+from ..objectives.survey import Survey
+from .iterate import Iterate, measure, predictions, row_sums
 from .loop import Outcome
 from .ridge import RidgeSolver
 from .solution import Status
@@ -50,13 +51,15 @@ class Tail(NamedTuple):
             no,
         )
 
-    def after(self, solver: RidgeSolver, fit: Outcome) -> "Tail":
+    def after(self, solver: RidgeSolver, fit: Outcome, tidied: Iterate) -> "Tail":
         best, floor = fit.best, _least_loss(solver, fit)
-        falling = _keeps_falling(solver.diagnosis.loss, best, self.falling)
-        numbers = best.norm2, best.gap, best.noise, fit.status, falling, self
-        xp, (norm2, gap, noise, status, falling, _) = fetch(numbers)
+        falling = _keeps_falling(solver.diagnosis.loss, solver.diagnosis.survey, best, self.falling)
+        numbers = tidied.norm2, best.loss, best.gap, best.noise, fit.lam, fit.status, falling, self
+        xp, (norm2, loss, gap, noise, lam, status, falling, _) = fetch(numbers)
         norm, solved = xp.sqrt(norm2), status == Status.CONVERGED
         change = xp.abs(norm - self.norm) / xp.maximum(norm, np.finfo(norm.dtype).tiny)
+        if not solver.convex:  # A fit that λ no longer holds back is stationary without it.
+            floor = xp.where(solved & (change <= 1e-2) & (lam * norm2 <= fit.required), loss - noise, -np.inf)
         # Near the limit of precision the norm wanders. That does not undo what an earlier step has shown.
         change = xp.where(solved & (self.surplus == 0), change, xp.minimum(change, self.change))
         telling = solved | ((gap <= 30 * fit.required) & (change > 0))
@@ -72,19 +75,40 @@ class Tail(NamedTuple):
 
     def review(self, flat: Any, closed: Any, goal: float) -> "Tail":
         surplus = (self.surplus + closed).astype(np.int32)
+        limit = 1e-2 + 4e-2 * self.exhausted  # A further step would shrink the change about tenfold.
         wanted = flat & closed & (self.change > goal**0.5) & ~self.falling & (surplus <= 4)
         return self._replace(
-            surplus=surplus, unsettled=flat & (self.falling | (self.change > 1e-2)), wanted=wanted
+            surplus=surplus, unsettled=flat & (self.falling | (self.change > limit)), wanted=wanted
         )
 
 
 @jit_briefly
-def _keeps_falling(loss: Rows, fit: Iterate, before: Array) -> Array:
-    """Judged by slopes, which outlast the values. Once they too have underflowed, the last answer stands."""
+def _keeps_falling(loss: Rows, survey: Survey, fit: Iterate, before: Array) -> Array:
+    """Judged by slopes, which outlast the values. Once they too are faint, the last answer stands."""
     z = predictions(fit.Ka, fit.intercept)
     at = jax.vmap(lambda t: loss(t * z)[:2])(np.array([0.5, 1.5, 2, 1e3], z.dtype))
     values, rates = dot(at[0], loss.share), dot(jax.vmap(row_sums)(at[1] * z[None]), loss.share)
-    return jnp.where(rates[0] == 0, before, (rates[1] < 0) & (rates[2] < 0) & (values[3] <= values[2]))
+    faint = jnp.abs(rates[0]) < epsilon(z) * jnp.sum(survey.span * survey.slope)
+    return jnp.where(faint, before, (rates[1] < 0) & (rates[2] < 0) & (values[3] <= values[2]))
+
+
+def tidy(solver: RidgeSolver, fit: Outcome) -> Iterate:
+    """The fit without the part of α in K's null space, which grows as λ falls and brings rounding."""
+    if is_traced(fit):
+        return fit.best
+    ranges = [matrix.exact_range() for matrix in solver.matrices]
+    alpha, share = np.asarray(fit.best.alpha, float), np.asarray(solver.diagnosis.loss.share, float)
+    if any(found is None or found[0].shape[1] == len(alpha) for found in ranges):
+        return fit.best
+    columns = np.split(alpha.reshape(len(alpha), -1), len(ranges), 1)
+    projected = np.hstack(
+        [found[0] @ (found[0].T @ own) for found, own in zip(ranges, columns, strict=True) if found]
+    )
+    slope = -2 * float(fit.lam) * (alpha.T / np.where(share > 0, share, 1)).T
+    tidied = measure(solver.problem(0), to_device(projected.reshape(alpha.shape)), fit.best.intercept)
+    return tidied._replace(
+        slope=to_device(np.where(np.isnan(np.asarray(fit.best.slope)), slope, fit.best.slope))
+    )
 
 
 def _least_loss(solver: RidgeSolver, fit: Outcome) -> Any:

@@ -108,37 +108,17 @@ def assert_full_precision(jitted, *args):
     text = jitted.trace(*args).lower(lowering_platforms=("cuda",)).as_text()
     products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
     assert products
+    assert "callback" not in text
     assert [line for line in products if "HIGHEST, HIGHEST" not in line] == []
 
 
-def test_case_8_the_solvers_use_full_precision_on_cuda(monkeypatch):
-    from jaxrkhs.solvers import descent, gap, newton, solve
-
-    seen = set()
-
-    def watch(module, name):
-        jitted = getattr(module, name)
-
-        def checked(*args, **static):
-            if name not in seen:
-                assert_full_precision(jax.jit(lambda *args: jitted(*args, **static)), *args)
-            seen.add(name)
-            return jitted(*args, **static)
-
-        monkeypatch.setattr(module, name, checked)
-
-    pieces = [
-        (solve, "factorise"),
-        (gap, "_predict"),
-        (gap, "_bound"),
-        (newton, "_plan"),
-        (descent, "make_coordinates"),
-        (descent, "_call"),
-    ]
-    for piece in pieces:
-        watch(*piece)
-    rk.fit(rk.RBF(), *sample("signs")[:2], loss=hinge, penalty=1e-2, intercept=True, solver=optax.lbfgs())
-    assert len(seen) == len(pieces)
+@pytest.mark.parametrize(
+    "options", [{"loss": hinge, "solver": optax.lbfgs()}, {"loss": rk.losses.Softmax(), "outputs": 2}]
+)
+def test_case_8_fits_and_their_gradients_use_full_precision_on_cuda(options):
+    X, y, _ = sample()
+    fit = lambda k: rk.fit(k, X, y > 0, penalty=rk.penalties.Norm(0.1), intercept=True, **options)(X).sum()
+    assert_full_precision(jax.jit(jax.grad(fit)), rk.RBF())
 
 
 def test_a_matrix_beyond_the_memory_is_refused():

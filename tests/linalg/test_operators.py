@@ -10,6 +10,7 @@ import jaxrkhs as rk
 from jaxrkhs.kernels.inputs import prepare
 from jaxrkhs.linalg.lowrank import Factor, factorise, precondition
 from jaxrkhs.linalg.operators import Stored, make_operator
+from jaxrkhs.linalg.small import inverse_and_logdet
 from tests.helpers import rbf, sample, squared
 
 
@@ -99,3 +100,10 @@ def test_asymmetry_and_bad_gradients_are_refused():
 def test_case_7_overflow_suggests_scaling():
     with pytest.raises(ValueError, match=r"row 0 of X.*Scale X"):
         rk.fit(rk.Polynomial(5), [[1, 50000], [2, 50000]], [0, 1], loss=squared, penalty=0.1)
+
+
+def test_the_inverse_by_halves():
+    A = rbf(np.random.default_rng(0).normal(size=(803, 2)))
+    inverse, logdet = jax.jit(inverse_and_logdet)(A.astype(np.float32))
+    assert_allclose(inverse, np.linalg.inv(np.eye(803) + A), atol=1e-4)
+    assert_allclose(logdet, np.linalg.slogdet(np.eye(803) + A)[1], rtol=1e-4)

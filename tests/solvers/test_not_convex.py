@@ -42,14 +42,14 @@ def polished(sol, loss, targets, Q):
 
 
 @pytest.mark.parametrize("loss", [pytest.param(tukey, marks=pytest.mark.quick), cauchy, mixture])
-def test_robust_losses_ignore_outliers_far_from_zero(loss, dtype):
+def test_robust_losses_ignore_outliers_far_from_zero(loss, precision):
     sol = rk.fit(rk.RBF(), X, y + 100, loss=loss, penalty=3e-3, intercept=True)
     assert_stationary(sol)
     assert_allclose(sol.objective, polished(sol, loss, y + 100, lambda r: 3e-3 * r**2), rtol=1e-4, atol=1e-5)
     assert np.abs(sol(X) - 100 - clean).max() < 2
 
 
-def test_the_ramp_is_the_hinge_fit_of_the_rows_that_it_keeps(dtype):
+def test_the_ramp_is_the_hinge_fit_of_the_rows_that_it_keeps(precision):
     signs = np.sign(clean) * np.where(np.arange(N) % 8 == 0, -1, 1)
     sol = rk.fit(rk.RBF(), X, signs, loss=ramp, penalty=1e-2, intercept=True)
     assert_stationary(sol)
@@ -59,6 +59,7 @@ def test_the_ramp_is_the_hinge_fit_of_the_rows_that_it_keeps(dtype):
     assert_allclose(sol.objective, optimum(rbf(X), convex, 1e-2, intercept=True), rtol=1e-4)
 
 
+@pytest.mark.full
 def test_a_loss_that_is_not_convex_takes_optax_and_any_penalty():
     options = {"loss": cauchy, "intercept": True}
     for Q, solver in ((lambda r: 3e-3 * r**2, optax.adam(0.05)), (lambda r: 0.02 * r, None)):
@@ -77,7 +78,7 @@ def heuristic(kernel, X, y, loss=zero_one, match="heuristic", **options):
     return sol
 
 
-def test_zero_one_separates_distinct_points(dtype):
+def test_zero_one_separates_distinct_points(precision):
     labels = np.random.default_rng(1).choice([-1, 1], N)
     for loss in (zero_one, rk.losses.ZeroOne(), lambda y, f: jnp.sign(f) != y, lambda y, f: y * f < 0):
         sol = heuristic(rk.RBF(pdist(X).min()), X, labels, loss)
@@ -112,7 +113,9 @@ def test_zero_one_with_a_rising_penalty_keeps_the_surrogates_scale():
     sol = heuristic(rk.RBF(), X, signs, penalty=1e-3, match="no minimiser; f has the surrogate's scale")
     assert np.median(np.abs(sol(X))) > 0.5
     assert_allclose(sol.objective, np.mean(signs * sol(X) <= 0) + 1e-3 * sol.norm**2, rtol=1e-5)
-    assert heuristic(rk.RBF(), X, signs, penalty=rk.penalties.Ball(2)).norm <= 2
+    small = heuristic(rk.RBF(), X, signs, penalty=rk.penalties.Ball(0.3), intercept=True)
+    assert small.norm <= 0.3
+    assert small.objective < 0.1
 
 
 @pytest.mark.parametrize(

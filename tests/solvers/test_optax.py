@@ -85,6 +85,7 @@ def test_a_warm_start_continues():
     assert later.objective < early.objective
 
 
+@pytest.mark.full
 def test_real_data_with_a_factor_below_the_rank():
     X, y, *_ = real_data("kin40k", 2300)
     expected = rk.fit(rk.RBF(1.5), X, y, loss=pinball, penalty=1e-4)

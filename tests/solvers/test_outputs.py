@@ -10,6 +10,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxrkhs as rk
+from jaxrkhs.objectives.diagnosis import diagnose
+from jaxrkhs.objectives.recording import record_loss
 from tests.helpers import N, features, fit_quietly, rbf, sample, solve
 
 X, y, weights = sample()
@@ -125,7 +127,7 @@ def test_kinks_that_tie_outputs_together_get_no_gap():
     )
 
 
-def test_mean_and_log_scale_reach_a_stationary_point(dtype):
+def test_mean_and_log_scale_reach_a_stationary_point(precision):
     loss = lambda y, f: 0.5 * ((y - f[0]) * jnp.exp(-f[1])) ** 2 + f[1]
     sol = rk.fit(rk.RBF(), X, y, loss=loss, penalty=0.05, outputs=2, intercept=True)
     assert sol.status is rk.Status.STATIONARY
@@ -160,3 +162,24 @@ def test_the_error_rate_of_the_largest_output_is_heuristic():
 def test_bad_input_is_named(targets, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         rk.fit(X=X, y=targets, **({"kernel": rk.RBF(), "penalty": 1e-3, "outputs": 3} | options))
+
+
+@pytest.mark.parametrize(
+    ("targets", "loss", "kind", "separable"),
+    [
+        (
+            Y + 1e4,
+            lambda y, f: jnp.sum((y - f) ** 2) + 0.2 * jnp.sqrt(0.1 + (f[0] - f[1]) ** 2),
+            "CONVEX",
+            False,
+        ),
+        (labels, lambda y, f: jnp.sum(jnp.maximum(1 + f - f[y], 0) ** 2), "CONVEX", False),
+        (Y + 300, lambda y, f: jnp.sqrt(0.01 + jnp.sum((y - f) ** 2)), "CONVEX", False),
+        (Y + 100, lambda y, f: jnp.sum((y - f) ** 2) + 0.1 * jnp.abs(f[0] - f[1]), "CREASED", False),
+        (Y, lambda y, f: jnp.sum((y - f) ** 2) + jnp.where(f[0] <= f[1], 0, jnp.inf), "CREASED", False),
+        (Y + 1e4, lambda y, f: jnp.sum(jnp.abs(y - f)), "CONVEX", True),
+    ],
+)
+def test_the_kind_of_a_loss_is_found_at_any_offset(targets, loss, kind, separable):
+    found = diagnose(record_loss(loss, targets, None, N, 3), True)
+    assert (found.kind.name, bool(found.parts)) == (kind, separable)

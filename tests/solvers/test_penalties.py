@@ -79,7 +79,7 @@ def test_other_penalties_reach_the_global_optimum(name, float64):
 
 
 @pytest.mark.quick
-def test_case_14_a_large_norm_penalty_gives_exactly_zero(dtype):
+def test_case_14_a_large_norm_penalty_gives_exactly_zero(precision):
     run = lambda Q: rk.fit(rk.RBF(), [0, 1, 2], [1, 2, 1], loss=squared, penalty=Q)
     for sol in map(run, (lambda r: 3 * r, rk.penalties.Norm(2.23), rk.penalties.Ball(0))):
         assert sol.converged
@@ -89,7 +89,7 @@ def test_case_14_a_large_norm_penalty_gives_exactly_zero(dtype):
     assert run(rk.penalties.Norm(2.21)).norm > 0
 
 
-def test_case_22_a_constraint_on_mcycle(dtype):
+def test_case_22_a_constraint_on_mcycle(precision):
     data = real_data("mcycle")
     sol = rk.fit(rk.RBF(), data.X, data.y, loss=squared, penalty=lambda r: jnp.where(r <= 1, 0, jnp.inf))
     K = rbf(data.X)
@@ -118,7 +118,7 @@ def test_the_gap_holds_when_the_fits_are_cut_short():
     assert 0 < sol.objective - best("pinball", convex) <= sol.gap
 
 
-def test_no_penalty_interpolates_with_the_least_norm(dtype):
+def test_no_penalty_interpolates_with_the_least_norm(precision):
     sol = rk.fit(rk.RBF(0.1), X, y, loss=squared, penalty=0)
     assert_allclose(sol(X), y, atol=2e-3)
     assert_allclose(sol.norm**2, y @ np.linalg.solve(rbf(X, lengthscale=0.1), y), rtol=1e-2)
@@ -135,15 +135,22 @@ def test_no_penalty_on_a_finite_space_is_ordinary_regression(dtype):
     sol = rk.fit(rk.Linear(), Z, y, loss=pinball, penalty=0, intercept=True)
     assert_optimal(sol, best("pinball", lambda beta: (0, []), Z.astype(float) @ Z.T, True), 1e-3)
     sol = rk.fit(rk.Linear(), Z, np.sign(y), loss=logistic, penalty=0, intercept=True)
-    assert_allclose(
-        sol(Z), LogisticRegression(C=np.inf, tol=1e-9).fit(X, y > 0).decision_function(X), atol=0.02
-    )
+    expected = LogisticRegression(C=np.inf, tol=1e-9).fit(X.astype(float), y > 0).decision_function(X)
+    assert_optimal(sol, np.logaddexp(0, -np.sign(y) * expected).mean(), 1e-3)
+    assert_allclose(sol.norm, np.linalg.norm(Z.T @ np.asarray(sol.alpha, float)), rtol=1e-3)
 
 
 def test_no_penalty_says_when_the_minimum_is_not_attained(dtype):
+    for intercept in (False, True):
+        with pytest.warns(rk.ConvergenceWarning, match="not attained"):
+            sol = rk.fit(rk.Linear(), X, np.sign(X[:, 0]), loss=logistic, penalty=0, intercept=intercept)
+        assert (bool(sol.converged), sol.status) == (False, rk.Status.NOT_ATTAINED)
+
+
+def test_an_objective_with_no_lower_bound_is_not_attained():
     with pytest.warns(rk.ConvergenceWarning, match="not attained"):
-        sol = rk.fit(rk.Linear(), X, np.sign(X[:, 0]), loss=logistic, penalty=0)
-    assert (bool(sol.converged), sol.status) == (False, rk.Status.NOT_ATTAINED)
+        sol = rk.fit(rk.RBF(), X, np.sign(y), loss=lambda y, f: -y * f, penalty=rk.penalties.Norm(0.01))
+    assert sol.gap == np.inf
 
 
 @pytest.mark.parametrize(("kernel", "scales"), [(rk.RBF(3.0), 1), (rk.Linear(), np.array([1e9, 1]))])

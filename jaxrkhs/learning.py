@@ -1,0 +1,157 @@
+"""`tune`: check the arguments, learn the hyperparameters, and fit with them."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from .core.arrays import as_count, as_parameter, is_traced, to_device, with_leaves
+from .core.compiling import is_staging
+from .fitting import solve_task
+from .objectives.losses import Expectile, Loss, Pinball
+from .objectives.penalties import Ridge, as_penalty, ridge_weight
+from .objectives.recording import record_loss
+from .objectives.rowloss import Rows, row_derivatives
+from .solvers.derivative import Model
+from .solvers.solution import Solution, Tuning
+from .solvers.space import make_rng
+from .task import Task, make_settings, make_task
+from .tuning.criterion import Criterion, Setup
+from .tuning.dense import Evidence, LeaveOneOut
+from .tuning.holdout import CrossValidation
+from .tuning.joint import Joint
+from .tuning.knobs import Knobs
+from .tuning.learn import learn
+from .tuning.subset import take_subset
+
+
+def tune(
+    kernel: Any,
+    X: Any,
+    y: Any,
+    *,
+    loss: Any,
+    penalty: Any,
+    criterion: str = "cv",
+    optimizer: Any = None,
+    freeze: str | Iterable[str] = (),
+    bounds: Mapping[str, Any] | None = None,
+    subset: Any = None,
+    folds: Any = None,
+    score: Any = None,
+    loss_parameters: Mapping[str, Any] | None = None,
+    max_steps: int | None = None,
+    weights: Any = None,
+    intercept: bool = False,
+    outputs: int | None = None,
+    tol: float | None = None,
+    key: Any = None,
+    memory: float | None = None,
+    progress: bool | None = None,
+) -> Solution:
+    """Learn the kernel's parameters and the penalty's weight by gradient, then fit all the data with them.
+
+    Args:
+        criterion: "cv", "loo", "evidence" or "joint".
+        optimizer: any optax optimiser. It moves the logarithms of positive parameters. The default has
+            no learning rate.
+        freeze: names to hold fixed, from `rk.parameters(kernel)` and "penalty". A name covers all below it.
+        bounds: (low, high) by name, with None for no limit.
+        subset: tune on this many random rows, or on these rows.
+        folds: for "cv", a number (5 by default) or a list of (train, test) pairs of rows.
+        score: for "cv" and "loo", the loss on held-out rows; by default `loss`.
+        loss_parameters: starting values of the loss's own parameters, to learn those too: fields of a
+            built-in loss, or keyword arguments of a function. It needs `score`.
+        max_steps: of the optimiser.
+
+    The other arguments are those of `fit`.
+
+    Returns:
+        The refitted `Solution`. Its `tuning` holds the learnt `parameters`, the `score` and its `history`.
+    """
+    settings = make_settings(intercept, None, tol, None, memory)
+    max_steps = None if max_steps is None else as_count(max_steps, "max_steps", least=0)
+    _check_choices(criterion, optimizer, folds, subset, score, loss_parameters)
+    loss, loss_leaves, limits = _expose(loss, loss_parameters or {})
+    task, Q = make_task(kernel, X, y, loss, weights, outputs), as_penalty(penalty)
+    if is_traced(task, Q) or is_staging():
+        raise TypeError("tune cannot run under jit, vmap or grad. Call it outside; rk.fit works under them.")
+    whole, n = Model(*task, Ridge(lam) if (lam := ridge_weight(Q)) else Q), task.shape[0]
+    scorer = None if score is None else _record_score(score, y, weights, task)
+    model, scorer, part = take_subset(whole, scorer, subset, make_rng(key))
+
+    held = [freeze] if isinstance(freeze, str) else list(freeze)
+    held += ["penalty"] * (criterion == "joint" and isinstance(whole.penalty, Ridge))
+    knobs = Knobs(
+        model, loss_leaves, held, limits | dict(bounds) if isinstance(bounds, Mapping) else bounds or limits
+    )
+    weight = part * (n if weights is None else float(np.sum(np.asarray(weights, float))))
+    setup = Setup(knobs, settings.intercept, settings.tol, scorer, weight, part, key, memory)
+    judge: Criterion = {
+        "cv": lambda: CrossValidation(setup, 5 if folds is None else folds),
+        "loo": lambda: LeaveOneOut(setup),
+        "evidence": lambda: Evidence(setup),
+        "joint": lambda: Joint(setup, whole),
+    }[criterion]()
+
+    found = learn(judge, optimizer, max_steps, progress)
+    values = knobs.values(found.theta)
+    final = with_leaves(whole, knobs.moving, list(values.values()))
+    space, rows, Q = judge.rescale(final) if isinstance(judge, Joint) else final
+    (solution,) = solve_task(Task(space, rows), [Q], settings, None, key, memory, progress)
+    return dataclasses.replace(
+        solution, tuning=Tuning(values, to_device(found.reading.score), to_device(found.history))
+    )
+
+
+def _check_choices(
+    criterion: Any, optimizer: Any, folds: Any, subset: Any, score: Any, loss_parameters: Any
+) -> None:
+    if criterion not in ("cv", "loo", "evidence", "joint"):
+        raise ValueError(f'criterion is {criterion!r}. Pass "cv", "loo", "evidence" or "joint".')
+    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(f"optimizer is {optimizer!r}. Pass None, or one from optax, such as optax.adam(0.1).")
+    for name, value, users in (("folds", folds, ["cv"]), ("score", score, ["cv", "loo"])):
+        if value is not None and criterion not in users:
+            raise ValueError(
+                f'criterion="{criterion}" has no use for {name}. Leave it out, or use criterion="cv".'
+            )
+    if subset is not None and np.iterable(folds):
+        raise ValueError("subset and a list of folds both choose rows. Pass only one of them.")
+    if loss_parameters and score is None:
+        raise ValueError(
+            "loss_parameters needs a separate score, since a loss can be made small by its own parameters "
+            'alone. Pass one, such as score=rk.losses.Absolute(), with criterion="cv" or "loo".'
+        )
+
+
+def _expose(loss: Any, given: Mapping[str, Any]) -> tuple[Any, dict[str, int], dict[str, Any]]:
+    """The loss with the given parameters as leaves; their positions among its leaves; and their ranges."""
+    if not given:
+        return loss, {}, {}
+    values = {name: as_parameter(value, name, sign="finite", vector=True) for name, value in given.items()}
+    values = {name: to_device(np.asarray(value)) for name, value in values.items()}
+    if not isinstance(loss, Loss):
+        loss = jax.tree_util.Partial(loss, **values)
+    elif unknown := set(values) - set(fields := vars(loss)):
+        raise ValueError(f"loss_parameters names {sorted(unknown)}, but {loss!r} has {sorted(fields)}.")
+    else:
+        loss = type(loss)(**(fields | values))
+        values = {name: getattr(loss, name) for name in values}
+    leaves = list(map(id, jax.tree.leaves(eqx.filter(loss, eqx.is_inexact_array))))
+    limits = {"loss.tau": (1e-3, 1 - 1e-3)} if isinstance(loss, Pinball | Expectile) else {}
+    return loss, {name: leaves.index(id(value)) for name, value in values.items()}, limits
+
+
+def _record_score(score: Any, y: Any, weights: Any, task: Task) -> Rows:
+    try:
+        rows = record_loss(score, y, weights, task.shape[0], task.shape[1] if task.shape[1:] else None)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"score is not a valid loss: {error}") from error
+    places = (to_device(np.full(task.shape, f)) for f in (0.013, -1.7, 290))
+    if not any(np.any(np.asarray(row_derivatives(rows, f).slope)) for f in places):
+        raise ValueError("score has no slope, so it gives no gradient. Use a smooth one, such as Logistic().")
+    return rows

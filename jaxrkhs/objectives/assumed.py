@@ -1,0 +1,58 @@
+"""A loss whose values are traced. Its kind cannot steer the program, so it is assumed and then checked."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..core.arrays import dot, is_traced, to_device
+from ..core.control import eagerly
+from .convexity import centres, faults
+from .coupling import probe_outputs
+from .diagnosis import Diagnosis, Kind, beside_zero, diagnose_separable
+from .minimum import best_constant, lowest_mean, typical_move
+from .rowloss import RowLoss, Rows, VectorLoss, mean_loss
+from .survey import Survey, survey
+
+
+def assume_convex(loss: Rows, intercept: bool, visited: Any = ()) -> Diagnosis:
+    if isinstance(loss, RowLoss):
+        return Diagnosis(loss, Kind.CONVEX, survey(loss, intercept))
+    assert isinstance(loss, VectorLoss)
+    origin = beside_zero(loss)
+    if not _seems_coupled(loss):
+        return diagnose_separable(loss, intercept, (), assume_convex)
+    constant = best_constant(loss) if intercept else jnp.zeros_like(origin[0])
+    z, no = origin + constant[None], jnp.bool(False)
+    span, slope = typical_move(loss, z) + 0 * constant, dot(loss.share, jnp.abs(loss(z).slope))
+    span, slope = (jnp.where(v > 0, v, 1) for v in (span, slope))
+    return Diagnosis(
+        loss,
+        Kind.CONVEX,
+        Survey(constant, mean_loss(loss, z), lowest_mean(loss, constant), span, slope, no, no),
+    )
+
+
+@eagerly
+def _seems_coupled(loss: VectorLoss) -> bool:
+    """Judged with made-up numbers in place of the traced ones."""
+    rng = np.random.default_rng(0)
+    invent = lambda x: to_device(rng.uniform(0.25, 0.75, x.shape), x.dtype) if is_traced(x) else x
+    return bool(probe_outputs(jax.tree.map(invent, loss), beside_zero(loss)).coupled)
+
+
+def holds(diagnosis: Diagnosis, z: Array) -> Array:
+    """Whether the diagnosis passes the probes, in the usual places and round the predictions z."""
+    loss, kind, survey, _, parts = diagnosis
+    usable = jnp.isfinite(survey.start) & jnp.all(loss.share >= 0)
+    if isinstance(loss, RowLoss):
+        if kind != Kind.CONVEX:
+            return usable
+        return usable & ~jnp.any(jax.lax.map(lambda at: faults(loss, at)[0], jnp.stack([*centres(loss), z])))
+    assert isinstance(loss, VectorLoss)
+    found = probe_outputs(loss, z)
+    if parts:
+        return usable & ~found.coupled & jnp.all(jnp.stack(list(map(holds, parts, z.T))))
+    return usable & ~(found.dented | ~found.sloped) if kind == Kind.CONVEX else usable

@@ -1,0 +1,66 @@
+"""K in a basis in which the loss's curvature D is diagonal, with a preconditioner for I + √D K √D."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..core.arrays import dot, epsilon
+from ..linalg.lowrank import Factor, Preconditioner
+from ..linalg.operators import by_kernel
+from ..linalg.small import inverse_root
+from .problem import Data
+
+Map = Callable[[Array], Array]
+
+
+class System(NamedTuple):
+    matvec: Map
+    sparse_matvec: Map
+    diagonal: Array
+    trace: Array
+    precondition: Map
+    constants: Array  # Row j is the effect of intercept j on the predictions: zero, if there is none.
+    inward: Map = lambda v: v  # From the shape of α to this basis.
+    outward: Map = lambda v: v
+
+    def precondition_rows(self, rows: Array) -> Array:
+        return jax.lax.map(self.precondition, rows) if len(rows) > 1 else self.precondition(rows[0])[None]
+
+
+def scalar_system(data: Data, factor: Factor, preconditioner: Preconditioner) -> System:
+    K, ones = data.operator, jnp.full((1, len(data.share)), data.intercept, data.share.dtype)
+    return System(K.matvec, K.sparse_matvec, K.diagonal, K.trace, partial(preconditioner.apply, factor), ones)
+
+
+def rotated_system(data: Data, factors: tuple[Factor, ...], V: Array, D: Array) -> System:
+    """For several outputs. Row i's curvature has the eigenvectors V[i] and the eigenvalues D[i]."""
+    (n, c), K = D.shape, data.operator
+    inward = lambda U, V=V: jnp.sum(V * U[:, :, None], 1)
+    outward = lambda u: jnp.sum(V * u.reshape(n, 1, c), 2)
+    each = lambda columns: jnp.broadcast_to(jnp.stack(columns, 1), (n, c))
+    diagonal = inward(each([part.diagonal for part in K.parts]), V**2)
+
+    # Woodbury's identity, with one core for all the outputs.
+    missed = inward(each([jnp.maximum(factor.residual, 0) for factor in factors]), V**2)
+    S, rest = jnp.sqrt(D), 1 + D * missed + 4 * epsilon(D) * jnp.sum(D * diagonal)
+    W = jnp.einsum("ije,ie,ike->jki", V, D / rest, V, precision="highest")
+    F, rank = jnp.stack([factor.F for factor in factors]), len(factors[0].F)
+    block = lambda j: dot(F[j % len(F)], (W[j][:, None] * F).reshape(c * rank, n).T)
+    root = inverse_root(jax.lax.map(block, jnp.arange(c)).reshape(c * rank, c * rank))
+
+    def precondition(v: Array) -> Array:
+        v = v.reshape(n, c) / rest
+        low = by_kernel(lambda factor, U: dot(factor.F, U), factors, outward(S * v)).T.ravel()
+        low = dot(dot(root, low), root).reshape(c, rank).T
+        return (
+            v - S * inward(by_kernel(lambda factor, U: dot(U.T, factor.F).T, factors, low)) / rest
+        ).ravel()
+
+    matvec = lambda u: inward(K.matvec(outward(u))).ravel()
+    constants = data.intercept * V.transpose(1, 0, 2).reshape(c, n * c)
+    trace, flat = jnp.sum(diagonal) / c, lambda U: inward(U).ravel()
+    return System(matvec, matvec, diagonal.ravel(), trace, precondition, constants, flat, outward)

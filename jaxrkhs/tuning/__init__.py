@@ -1,0 +1,1 @@
+"""Learning hyperparameters: the criteria, and the optax loop over them."""

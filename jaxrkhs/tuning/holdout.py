@@ -1,0 +1,71 @@
+"""Cross-validation. A fold is a fit with weight 0 on its held-out rows, so all folds share one K."""
+
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from ..core.arrays import as_count, to_device
+from ..objectives.rowloss import Rows, mean_loss
+from ..solvers.derivative import Anchor, Fitted, Model, attach
+from ..solvers.iterate import predictions
+from ..solvers.space import make_rng
+from .criterion import Bias, Criterion, Fitter, Reading, Setup, with_share
+from .optimisers import resilient
+
+
+class CrossValidation(Criterion):
+    def __init__(self, setup: Setup, folds: Any) -> None:
+        super().__init__(setup)
+        share = np.asarray(self.knobs.model.loss.share, float)
+        splits = _splits(folds, share, make_rng(setup.key))
+        total = sum(share @ test for _, test in splits)
+        self._parts = [
+            (Fitter(setup, train), (setup.score, to_device(share * test / total))) for train, test in splits
+        ]
+
+    def __call__(self, theta: np.ndarray, bias: Bias) -> Reading:
+        return self.fitted(theta, bias, _held_out, self._parts)
+
+    def default(self, theta: np.ndarray, steps: int) -> tuple[Any, int]:
+        return resilient(self.knobs, theta), 10
+
+
+def _held_out(
+    model: Model, anchor: Anchor, fitted: Fitted, data: tuple[Rows | None, Array]
+) -> tuple[Array, Array]:
+    fitted, (score, share) = attach(model, anchor, fitted), data
+    z = predictions(model.space.matvec(fitted.alpha), fitted.intercept)
+    held, seen = (
+        mean_loss(with_share(score or model.loss, w), z) for w in (share, model.loss.share * share.sum())
+    )
+    return held, held - seen
+
+
+def _splits(folds: Any, share: np.ndarray, rng: np.random.Generator) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Masks of the training and the held-out rows."""
+    n, live = len(share), np.flatnonzero(share)
+    if not np.iterable(folds) and not hasattr(folds, "split"):
+        if (count := as_count(folds, "folds", least=2)) > len(live):
+            raise ValueError(f"folds is {count}, but only {len(live)} rows have any weight. Use fewer folds.")
+        fold = np.full(n, -1)
+        fold[rng.permutation(live)] = np.arange(len(live)) % count
+        return [(fold != k, fold == k) for k in range(count)]
+    advice = "Pass a number, or a list of (train, test) pairs of rows such as list(KFold().split(X))."
+    try:
+        pairs = [(as_mask(train, n), as_mask(test, n)) for train, test in folds]
+    except (TypeError, ValueError, IndexError) as error:
+        raise ValueError(f"folds is not a list of splits of {n} rows ({error}). {advice}") from None
+    if not pairs or any(
+        (train & test).any() or not (share @ train and share @ test) for train, test in pairs
+    ):
+        raise ValueError(f"folds has a split whose two sides overlap, or of which one is empty. {advice}")
+    return pairs
+
+
+def as_mask(rows: Any, n: int) -> np.ndarray:
+    if np.ndim(rows) != 1 or (np.asarray(rows).dtype != bool and len(np.unique(rows)) < len(rows)):
+        raise ValueError("rows must be distinct row numbers, or a boolean mask")
+    mask = np.zeros(n, bool)
+    mask[np.asarray(rows)] = True
+    return mask

@@ -1,0 +1,55 @@
+"""The default optimisers of θ. Neither has a learning rate."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from ..core.arrays import dot, to_device
+from .knobs import Knobs
+
+
+def resilient(knobs: Knobs, theta: np.ndarray) -> optax.GradientTransformation:
+    """Rprop: each entry has its own step, which grows while its gradient keeps its sign.
+
+    It needs no learning rate, and a gradient that is tiny or jumps does not upset it. `optax.rprop` applies
+    each step one update late.
+    """
+    sizes = _sizes(knobs, theta)
+
+    def update(gradient: Any, state: Any, params: Any = None) -> Any:
+        steps, before = state
+        agreement = jnp.sign(gradient) * before
+        steps = jnp.minimum(steps * jnp.where(agreement > 0, 1.25, jnp.where(agreement < 0, 0.5, 1)), 1)
+        signs = jnp.sign(gradient)
+        return -signs * steps * to_device(sizes), (steps, jnp.where(agreement < 0, 0, signs))
+
+    return optax.GradientTransformation(lambda _: (to_device(0.2 + 0 * theta), to_device(0 * theta)), update)
+
+
+def quasi_newton(knobs: Knobs, theta: np.ndarray) -> optax.GradientTransformationExtraArgs:
+    """L-BFGS that undoes part of a step that went uphill, so that each update needs one evaluation."""
+    lbfgs, sizes = optax.scale_by_lbfgs(), to_device(_sizes(knobs, theta))
+
+    def update(gradient: Any, state: Any, params: Any = None, *, value: Array, **_: Any) -> Any:
+        memory, lowest, anchor = state
+        direction, following = lbfgs.update(gradient * sizes, memory, params / sizes)
+        # Curvature that is negative would turn the direction uphill; the memory then starts afresh.
+        sound = dot(direction, gradient * sizes) > 0
+        direction = jnp.where(sound, direction, 0.2 * jnp.sign(gradient))
+        following = optax.tree.where(sound, following, lbfgs.init(params))
+        forward = -sizes * direction / jnp.maximum(jnp.max(jnp.abs(direction)), 1), (following, value, params)
+        return optax.tree.where(value <= lowest, forward, (0.7 * (anchor - params), state))
+
+    return optax.GradientTransformationExtraArgs(lambda at: (lbfgs.init(at), to_device(np.inf), at), update)  # type: ignore[arg-type]
+
+
+def _sizes(knobs: Knobs, theta: np.ndarray) -> np.ndarray:
+    """The longest step in each entry."""
+    sizes = np.ones_like(theta)
+    for knob in knobs.knobs:
+        if not knob.positive:  # Such as a network's weights, which move in proportion to their size.
+            sizes[knob.entries] = 0.1 * (np.sqrt(np.mean(theta[knob.entries] ** 2)) or 0.1)
+    return sizes

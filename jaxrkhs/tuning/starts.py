@@ -1,0 +1,96 @@
+"""Where to begin. Far from the data's scale K is I or constant, and the gradient is zero."""
+
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from ..core.arrays import PyTree, to_device
+from ..core.errors import ENABLE_FLOAT64, ConvergenceWarning, warn
+from ..kernels.algebra import Combination, Sum
+from ..kernels.base import Kernel, flatten
+from ..kernels.standard import Laplacian, Periodic
+from ..kernels.stationary import Stationary
+from ..kernels.transforms import Mapped
+from ..linalg.gram import diagonal
+from ..objectives.penalties import Ridge
+from ..objectives.survey import Survey
+from ..solvers.derivative import Model
+from .criterion import Reading
+from .knobs import Knob, Knobs
+
+
+def choose_start(
+    knobs: Knobs, read: Callable[[np.ndarray], Reading], survey: Survey, part: float
+) -> np.ndarray:
+    """The best of the user's start and a few whose lengthscales and λ come from the data."""
+    model, candidates = knobs.model, [knobs.encode(knobs.model)]
+    for factor in (0.15, 0.5):
+        kernels = tuple(_fit_to(kernel, points.values, factor) for kernel, points in model.space.pairs)
+        candidates.append(knobs.encode(eqx.tree_at(lambda m: m.space.kernels, model, kernels)))
+    if isinstance(model.penalty, Ridge):
+        candidates[1:] = [
+            knobs.encode(_with_usual_lam(knobs.decode(each), survey, part)) for each in candidates
+        ]
+    best = lambda thetas: min(thetas, key=lambda theta: read(theta).value)
+    theta = best(candidates)
+    for knob in (k for k in knobs.knobs if k.name == "penalty"):
+        for power in (2, 4, 6, 9, 12):
+            if not np.isfinite(read(theta).value):
+                theta = best([_times(knobs, each, knob, 10.0**power) for each in candidates])
+    if not np.isfinite(read(theta).value):
+        raise ValueError(
+            "At the start, the fit does not converge or has no derivative; rk.fit and jax.grad on the same "
+            f"arguments say why. Most often the penalty is too small: raise it, or {ENABLE_FLOAT64}."
+        )
+
+    own = [k for k in knobs.knobs if k.name != "penalty" and not k.name.startswith("loss.")]
+    is_level = lambda knob: np.abs(read(theta).gradient[knob.entries]).max() <= 1e-6 * read(theta).scale
+    for knob in own:
+        if (knob.positive or not knob.shape) and is_level(knob):
+            theta = best([_times(knobs, theta, knob, 10.0**power) for power in sorted(range(-6, 7), key=abs)])
+    if own and all(map(is_level, own)):
+        warn(
+            f"The criterion does not change with {', '.join(k.name for k in own)} at any start that was "
+            "tried, so they may not be learnt. Start them nearer the data's scale.",
+            ConvergenceWarning,
+        )
+    return theta
+
+
+def _with_usual_lam(model: Model, survey: Survey, part: float) -> Model:
+    """For the squared loss and a unit kernel, nλ = 0.2."""
+    size = np.mean([np.asarray(diagonal(*pair)) for pair in model.space.pairs])
+    lam = (
+        0.05
+        * np.mean(np.asarray(survey.slope) / np.asarray(survey.span))
+        * size
+        * part
+        / len(model.loss.share)
+    )
+    return model._replace(penalty=Ridge(lam)) if 1e-30 < lam < 1e30 else model
+
+
+def _times(knobs: Knobs, theta: np.ndarray, knob: Knob, factor: float) -> np.ndarray:
+    theta, own = theta.copy(), theta[knob.entries]
+    theta[knob.entries] = own + np.log(factor) if knob.positive else own * factor
+    return knobs.clip(theta)
+
+
+def _fit_to(kernel: Kernel, X: PyTree, factor: float) -> Kernel:
+    """The kernel with its lengthscales at `factor` times the spread of the points that each one sees."""
+    if isinstance(kernel, Mapped):
+        inner = _fit_to(kernel.kernel, jax.vmap(lambda x: kernel._map(x))(X), factor)
+        return eqx.tree_at(lambda k: k.kernel, kernel, inner)
+    if isinstance(kernel, Combination):
+        # Terms of a sum that started alike would stay alike.
+        ratio = 3.0 if isinstance(kernel, Sum) else 1.0
+        return kernel._rebuild([_fit_to(*pair, factor / ratio**i) for i, pair in enumerate(kernel._each(X))])
+    if not isinstance(kernel, Stationary) or isinstance(kernel, Periodic):
+        return kernel
+    spread = np.asarray(jax.vmap(flatten)(X), float).std(0)
+    spread = np.where(spread > 0, spread, spread.max() or 1)
+    spread *= factor * len(spread) ** (1 if isinstance(kernel, Laplacian) else 0.5)
+    new = spread if kernel.lengthscale.size > 1 else np.sqrt(np.mean(spread**2))
+    return eqx.tree_at(lambda k: k.lengthscale, kernel, to_device(np.reshape(new, kernel.lengthscale.shape)))

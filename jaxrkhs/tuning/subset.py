@@ -1,0 +1,34 @@
+"""A part of the data to tune on."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from ..core.arrays import as_count, to_device
+from ..objectives.rowloss import Rows
+from ..solvers.derivative import Model
+from .holdout import as_mask
+
+
+def take_subset(
+    model: Model, score: Rows | None, subset: Any, rng: np.random.Generator
+) -> tuple[Model, Rows | None, float]:
+    """The model and the score on those rows, and the rows' share of the whole."""
+    if subset is None:
+        return model, score, 1.0
+    share = np.asarray(model.loss.share, float)
+    if not np.iterable(subset):
+        rows = np.sort(rng.permutation(np.flatnonzero(share))[: as_count(subset, "subset", least=2)])
+    else:
+        try:
+            rows = np.flatnonzero(as_mask(subset, len(share)))
+        except (ValueError, IndexError) as error:
+            raise ValueError(f"subset is not a choice among {len(share)} rows ({error}).") from None
+    if not (part := float(share[rows].sum())):
+        raise ValueError("subset has no row with any weight. Pass a number of rows, or other rows.")
+    take = lambda tree: jax.tree.map(lambda leaf: to_device(np.asarray(leaf)[rows], leaf.dtype), tree)
+    narrow = lambda loss: loss.replace_rows(to_device(share[rows] / part), take)
+    space = eqx.tree_at(lambda space: space.points, model.space, take(model.space.points))
+    return Model(space, narrow(model.loss), model.penalty), score and narrow(score), part
