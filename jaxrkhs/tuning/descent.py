@@ -21,6 +21,7 @@ class Result(NamedTuple):
     reading: Reading
     history: list[float]
     settled: bool
+    overshot: bool  # Whether every step since the last gain was well above the best.
 
 
 class _NeedsValues(Exception):
@@ -62,11 +63,10 @@ def descend(
             gained = mark - lowest.value >= 1e-4 * lowest.scale
             mark, quiet = (lowest.value, 0) if gained else (mark, quiet + 1)
             history.append(now.score)
-            # Steps that gain nothing because they all overshoot have not found an optimum.
             nearest = np.inf if gained else min(nearest, now.value)
             bar.set_postfix_str(f"score {lowest.score:.5g}", refresh=False)
             bar.update()
-    return Result(best, lowest, history, quiet >= patience and nearest <= lowest.value + 0.01 * lowest.scale)
+    return Result(best, lowest, history, quiet >= patience, nearest > lowest.value + 0.01 * lowest.scale)
 
 
 def _updater(optimizer: Any, evaluate: Callable[[Any], tuple[Array, Array]]) -> Callable[..., Any]:

@@ -39,7 +39,9 @@ def learn(judge: Criterion, optimizer: Any, max_steps: int | None, progress: boo
         )
     if steps and not joint and _fits_noise(judge, found):
         found = minimise(Bias(caution=1.0))
-    if not found.settled and (len(found.history) <= steps or (max_steps is None and not joint)):
+    # The default optimisers shorten their own steps.
+    settled = found.settled and not (optimizer and found.overshot)
+    if not settled and (len(found.history) <= steps or (max_steps is None and not joint)):
         warn(
             f"tune had not settled after {len(found.history) - 1} steps, and keeps the best of them. Raise "
             "max_steps; if the optimizer's steps overshoot, lower its learning rate.",
