@@ -74,7 +74,7 @@ def kin40k(n: int | None, subset: int | None) -> list[Row]:
 
 
 def mcycle(tau: float) -> list[Row]:
-    """100 × the pinball loss, by nested 10-fold cross-validation, as in the published protocol."""
+    """100 × the pinball loss, by 10-fold cross-validation round the whole of `tune`."""
     X, y, *_ = datasets.load("mcycle")
     y, loss = (y - y.mean()) / y.std(), rk.losses.Pinball(tau)
 
@@ -82,7 +82,7 @@ def mcycle(tau: float) -> list[Row]:
         # Weights in place of slices keep one shape, and so one compilation.
         weights = np.isin(np.arange(len(X)), train)
         sol = rk.tune(
-            rk.RBF(), X, y, loss=loss, penalty=1e-2, weights=weights, folds=10, intercept=True, progress=False
+            rk.RBF(), X, y, loss=loss, penalty=1e-2, weights=weights, intercept=True, progress=False
         )
         return 100 * float(np.mean(loss(y[test], sol(X[test]))))
 
