@@ -110,7 +110,10 @@ def _status(last: _Round, closed: Any, closed_within_reach: Any, required: Any) 
         last.failure > 0, last.failure, xp.where(noise > 0.1 * required, Status.PRECISION, Status.STUCK)
     )
     beyond = xp.where(last.tail.falling, Status.NOT_ATTAINED, last.tail.cause)
-    status = xp.where(closed_within_reach | last.tail.exhausted | last.tail.unsettled, beyond, within)
+    unbounded = last.tail.falling & xp.isinf(fetch(last.path.best.gap)[1])
+    status = xp.where(
+        unbounded | closed_within_reach | last.tail.exhausted | last.tail.unsettled, beyond, within
+    )
     return xp.where(closed & ~last.tail.unsettled, Status.CONVERGED, status).astype(np.int32)
 
 

@@ -23,6 +23,7 @@ def test_an_offset_that_swamps_y_warns_and_still_fits():
 
 
 @pytest.mark.parametrize(("n", "solver"), [(2100, None), (300, optax.lbfgs())])
+@pytest.mark.full
 def test_sentinel_values_do_not_stop_a_robust_fit_early(n, solver):
     X, y, _ = sample(n=n)
     options = {"loss": absolute, "penalty": 1e-3, "intercept": True}

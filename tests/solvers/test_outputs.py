@@ -108,6 +108,7 @@ def test_several_targets_in_any_units_are_kernel_ridge():
     )
 
 
+@pytest.mark.full
 def test_built_in_losses_match_their_lambdas():
     for name, loss in (("softmax", rk.losses.Softmax()), ("quantiles", rk.losses.Pinball(taus))):
         targets, _, convex = PROBLEMS[name]
@@ -136,6 +137,7 @@ def test_mean_and_log_scale_reach_a_stationary_point(precision):
     assert_allclose(rbf(X) @ sol.alpha, -rbf(X) @ slopes / (2 * 0.05 * N), atol=0.02)
 
 
+@pytest.mark.full
 def test_the_error_rate_of_the_largest_output_is_heuristic():
     with pytest.warns(rk.ConvergenceWarning, match="no useful slope"):
         sol = rk.fit(rk.RBF(0.1), X, labels, loss=lambda y, f: jnp.argmax(f) != y, penalty=0, outputs=3)

@@ -19,6 +19,7 @@ def tune(kernel=None, points=X, targets=y, **options):
     return rk.tune(kernel or rk.RBF(), points, targets, **({"loss": squared, "penalty": 1e-2} | options))
 
 
+@pytest.mark.full
 def test_useless_inputs_get_the_longest_lengthscales():
     by_cv, jointly = relevance(0, grid=(1.0, 2.0, 4.0))
     assert by_cv["found"] and jointly["found"]
