@@ -114,9 +114,9 @@ def test_a_subset_keeps_n_lambda():
 
 @pytest.mark.full
 def test_other_penalties_and_several_outputs():
-    assert_allclose(
-        tune(penalty=rk.penalties.Ball(1.0), max_steps=15).tuning.score, tune().tuning.score, rtol=0.1
-    )
+    # With the kernel fixed, a radius and a λ choose from the same path.
+    ball = tune(penalty=rk.penalties.Ball(1.0), freeze="lengthscale", max_steps=15)
+    assert_allclose(ball.tuning.score, tune(freeze="lengthscale").tuning.score, rtol=0.1)
     targets = np.column_stack([np.sin(4 * X[:, 0]), X[:, 0]]) + 0.1 * np.cos(np.arange(N))[:, None]
     sol = tune([rk.RBF(), rk.RBF()], X[:, 0], targets, loss=rk.losses.Squared(), max_steps=15)
     assert sol.kernel[1].lengthscale > 2 * sol.kernel[0].lengthscale
