@@ -8,7 +8,7 @@ from jax import Array
 
 from ..core.arrays import safe_divide, take_rows
 from .prox import resolve
-from .rowloss import RowLoss, Rows, VectorLoss, nudge
+from .rowloss import RowLoss, Rows, VectorLoss, by_row, nudge
 from .survey import Survey
 
 
@@ -35,7 +35,7 @@ class Linearised(NamedTuple):
             across = jax.vmap(moved, 0, 1)(jnp.eye(every.outputs, dtype=bool)) - value[:, None]
         else:
             across = every(self.beyond).value - value
-        share = loss.share.reshape(-1, *(1,) * (slope.ndim - 1))
+        share = by_row(loss.share, slope)
         return jnp.sum(loss.share * value), share * slope, safe_divide(across, self.jump)
 
 

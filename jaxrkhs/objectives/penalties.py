@@ -91,7 +91,7 @@ def multiple(Q: Penalty, factor: Any) -> Penalty:
 
 def as_penalty(penalty: Any) -> Penalty:
     """A number λ stands for Ridge(λ)."""
-    if isinstance(penalty, Custom | Multiple):
+    if isinstance(penalty, Custom):
         return penalty
     if type(penalty) in (Ridge, Norm, Ball):
         return type(penalty)(*jax.tree.leaves(penalty))  # In the working precision, and checked again.
