@@ -32,6 +32,7 @@ class Problem(NamedTuple):
     lam: float
     intercept: bool = False
     peer: Callable[[float, float], Any] | None = None  # Of nλ and gamma.
+    centers: int | None = None
 
 
 ridge = lambda alpha, gamma: KernelRidge(alpha=alpha, kernel="rbf", gamma=gamma)
@@ -42,7 +43,9 @@ PROBLEMS = {
     "ridge-all": Problem("kin40k", 36000, "squared", 1.5, 1e-6),
     "hinge": Problem("magic", 17000, "hinge", 2.0, 3e-6),
     "svc": Problem("magic", 17000, "hinge", 2.0, 3e-6, True, svc),
+    "svc-a9a": Problem("a9a", 32560, "hinge", 10**0.5, 0.5 / 32560, True, svc),
     "logistic": Problem("magic", 17000, "logistic", 2.0, 1e-6),
+    "nystrom": Problem("magic", 17000, "logistic", 2.0, 1e-6, centers=2000),
     "svr": Problem("kin40k", 15000, "insensitive", 1.5, 3e-6, True, svr),
 }
 

@@ -1,6 +1,7 @@
 """Kernel methods in JAX: write any loss as a lambda, and get the optimum with a bound on its error."""
 
 from . import losses, penalties
+from .centres import choose_centers
 from .core.errors import ConvergenceWarning, PrecisionWarning, TooLargeError
 from .fitting import fit, objective, path
 from .kernels.base import Kernel
@@ -44,6 +45,7 @@ __all__ = [
     "Status",
     "TooLargeError",
     "check_kernel",
+    "choose_centers",
     "constrain",
     "distance",
     "fit",

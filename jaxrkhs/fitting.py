@@ -11,14 +11,17 @@ from .core.arrays import as_numeric, is_traced, safe_sqrt
 from .core.compiling import is_staging
 from .core.control import frozen
 from .kernels.parameters import check_parameters
+from .linalg.ondisk import OnDisk
 from .objectives.diagnosis import Kind
-from .objectives.penalties import Penalty, Ridge, as_penalty, ridge_weight
+from .objectives.penalties import Penalty, Ridge, as_penalty, ridge_weight, tabulate
 from .objectives.rowloss import mean_loss
+from .placement import bring_home, require_agreement
 from .reporting import make_solution, warn_if_short
 from .solvers.derivative import Model, attach, summarise
 from .solvers.ridge import Settings
 from .solvers.solution import Solution
 from .solvers.solve import Solver, examine_loss
+from .solvers.space import make_rng
 from .task import Task, make_settings, make_task
 
 
@@ -33,11 +36,13 @@ def fit(
     intercept: bool = False,
     outputs: int | None = None,
     solver: Any = None,
+    centers: Any = None,
     tol: float | None = None,
     max_steps: int | None = None,
     init: Any = None,
     key: Any = None,
     memory: float | None = None,
+    mesh: Any = None,
     progress: bool | None = None,
 ) -> Solution:
     """Minimise J(f) = mean of loss(y_i, f(x_i)) + Q(‖f‖) over the kernel's space, and bound the error.
@@ -56,12 +61,17 @@ def fit(
         intercept: whether to fit an unpenalised constant as well.
         outputs: c gives f values in R^c. The loss sees the whole vector, and ‖f‖² sums over the outputs.
         solver: an optax optimiser, in place of the default method.
+        centers: restrict f to the span of these points, or of this many rows of X chosen uniformly. The gap
+            is then that of the restricted problem. X may then be a NumPy memmap, which stays on disk.
         tol: stop once gap ≤ tol · (J − mean of inf ℓ_i), up to rounding. By default the fit has converged
             at 1e-3, and the default method goes further on smooth losses and on small problems.
         max_steps: for each ridge fit. By default 200, or 10,000 for an optax optimiser.
-        init: a warm start: a `Solution` or `Function` on as many points, or coefficients α.
-        key: a JAX key or an integer seed for the preconditioner. The default is fixed.
-        memory: a budget in bytes for K and its factor. If K does not fit, it is recomputed at each use.
+        init: a warm start: a `Solution` or `Function` on as many centres, or coefficients α.
+        key: a JAX key or an integer seed for the preconditioner and the centres. The default is fixed.
+        memory: a budget in bytes on each device for K and its factor. If K does not fit, it is recomputed
+            at each use.
+        mesh: a `jax.sharding.Mesh`, whose devices share the rows of K. If it spans several processes, each
+            passes its own rows of X, y and weights.
         progress: whether to show a bar. By default, long fits show one in a terminal.
 
     Returns:
@@ -69,7 +79,7 @@ def fit(
     """
     options = {"weights": weights, "intercept": intercept, "outputs": outputs, "solver": solver, "tol": tol}
     options |= {"max_steps": max_steps, "init": init, "key": key, "memory": memory, "progress": progress}
-    return path(kernel, X, y, loss=loss, penalties=[penalty], **options)[0]
+    return path(kernel, X, y, loss=loss, penalties=[penalty], centers=centers, mesh=mesh, **options)[0]
 
 
 def path(
@@ -83,18 +93,20 @@ def path(
     intercept: bool = False,
     outputs: int | None = None,
     solver: Any = None,
+    centers: Any = None,
     tol: float | None = None,
     max_steps: int | None = None,
     init: Any = None,
     key: Any = None,
     memory: float | None = None,
+    mesh: Any = None,
     progress: bool | None = None,
 ) -> list[Solution]:
     """`fit` for each of the penalties, in the order given. The fits share K, its factor and warm starts."""
     settings = make_settings(intercept, solver, tol, max_steps, memory)
     if not np.iterable(penalties) or not (given := list(penalties)):
         raise TypeError(f"penalties is {penalties!r}. Pass a list of them, such as np.logspace(-6, -1, 20).")
-    Qs, task = list(map(as_penalty, given)), make_task(kernel, X, y, loss, weights, outputs)
+    Qs, task = list(map(as_penalty, given)), make_task(kernel, X, y, loss, weights, outputs, centers, mesh, key)
     return solve_task(task, Qs, settings, init, key, memory, progress)
 
 
@@ -104,8 +116,13 @@ def solve_task(
     (space, loss), fixed, start = frozen((task, Qs, task.warm_start(init, settings.intercept)))
     for kernel in space.kernels:
         check_parameters(kernel)
-    lams, matrices = list(map(ridge_weight, fixed)), space.matrices(key, memory)
+    lams, restricted = list(map(ridge_weight, fixed)), bool(space.centers)
     diagnosis, traced = examine_loss(loss, settings.intercept), is_traced(task, Qs)
+    if isinstance(space.points[0], OnDisk) and (traced or is_staging()):
+        raise TypeError("X is a memmap, which cannot be read under jit, vmap or grad. Pass np.array(X).")
+    options = settings._replace(optimiser=settings.optimiser is None), make_rng(key).random()
+    require_agreement(space, (loss, diagnosis.survey, fixed, [tabulate(Q, [0.1, 1, 10]) for Q in fixed if not traced], start, options))
+    matrices = space.matrices(key, memory)
     if diagnosis.kind == Kind.STEPPED and (traced or is_staging()):
         raise TypeError(
             "loss has no useful slope, so its fit is a heuristic search that cannot run under jit, vmap or "
@@ -114,12 +131,13 @@ def solve_task(
     solver, solutions = Solver(diagnosis, matrices, settings), []
     for i, outcome in enumerate(solver.solve_all(fixed, lams, *start, progress)):
         if not is_traced(outcome):
-            warn_if_short(outcome, solver.ridge.diagnosis.kind, fixed[i], settings.optimiser)
+            warn_if_short(outcome, solver.ridge.diagnosis.kind, fixed[i], settings.optimiser, restricted)
         fitted = summarise(outcome)
         if traced:
             fitted = attach(Model(*task, Qs[i]), solver.anchor(outcome, fixed[i], lams[i]), fitted)
-        solutions.append(make_solution(outcome, fitted, task.space.function(fitted.alpha), Qs[i]))
-    return solutions
+        function = task.space.function(fitted.alpha, matrices)
+        solutions.append(make_solution(outcome, fitted, function, Qs[i], restricted))
+    return bring_home(space, solutions)
 
 
 def objective(
@@ -132,18 +150,21 @@ def objective(
     penalty: Any,
     weights: Any = None,
     intercept: Any = 0.0,
+    centers: Any = None,
 ) -> Array:
     """J at f = Σ alpha[j] k(X[j], ·) + intercept, for any loss and any penalty Q(‖f‖).
 
     It works under jit, vmap and grad. Here `intercept` is the value of the constant. An `alpha` of shape
-    (n, c) gives f values in R^c.
+    (n, c) gives f values in R^c. With `centers`, alpha weights those points in place of X.
     """
     shape = as_numeric(alpha, "alpha").shape
-    task = make_task(kernel, X, y, loss, weights, shape[1] if len(shape) == 2 else None)
+    if np.isscalar(centers):
+        raise TypeError(f"centers is {centers!r}. Pass the points themselves, such as sol.function.centers.")
+    task = make_task(kernel, X, y, loss, weights, shape[1] if len(shape) == 2 else None, centers)
     alpha = task.coefficients(alpha, "alpha")
     if isinstance(intercept, bool) or np.shape(intercept) not in ((), shape[1:]):
         raise TypeError(f"intercept is {intercept!r}. Pass the value of the constant, such as sol.intercept.")
-    Ka = task.space.matvec(alpha)
+    Ka = task.space.evaluate(alpha)
     Q, norm2 = as_penalty(penalty), jnp.sum(alpha * Ka)
     # Ridge needs no root, which would lose its second derivative at α = 0.
     cost = Q.lam * norm2 if isinstance(Q, Ridge) else Q(safe_sqrt(norm2))

@@ -15,8 +15,8 @@ from .solvers.solution import History, Solution, Status
 from .space.function import Function, Stack
 
 
-def make_solution(outcome: Outcome, fitted: Fitted, function: Function | Stack, Q: Penalty) -> Solution:
-    best, (_, (status, table)) = outcome.best, fetch((outcome.status, outcome.log.table))
+def make_solution(outcome: Outcome, fitted: Fitted, function: Function | Stack, Q: Penalty, restricted: bool) -> Solution:
+    best, (xp, (status, table)) = outcome.best, fetch((outcome.status, outcome.log.table))
     return Solution(
         function=function,
         intercept=fitted.intercept,
@@ -28,17 +28,18 @@ def make_solution(outcome: Outcome, fitted: Fitted, function: Function | Stack, 
         converged=to_device((status == Status.CONVERGED) | (status == Status.STATIONARY), bool),
         steps=to_device(outcome.steps, np.int32),
         history=History(to_device(table[:, 0], np.int32), to_device(table[:, 1]), to_device(table[:, 2])),
-        _status=to_device(status, np.int32),
+        _status=to_device(xp.where(restricted & (status == Status.CONVERGED), Status.RESTRICTED, status), np.int32),
     )
 
 
-def warn_if_short(outcome: Outcome, kind: Kind, Q: Penalty, optimiser: Any) -> None:
+def warn_if_short(outcome: Outcome, kind: Kind, Q: Penalty, optimiser: Any, restricted: bool) -> None:
     status, best = Status(int(outcome.status)), outcome.best
     if status in (Status.CONVERGED, Status.STATIONARY):
         return
     figures = f"After {outcome.steps} steps the objective is {float(best.objective):.6g}"
     if kind == Kind.CONVEX:
         figures += f" and the gap is {float(best.gap):.3g}, where tol needs {float(outcome.required):.3g}"
+        figures += ", within the span of the centres" * restricted
     remedy = (
         _why_heuristic(outcome, kind, Q) if status == Status.HEURISTIC else _remedy(outcome, Q, optimiser)
     )

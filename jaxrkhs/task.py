@@ -2,15 +2,17 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 
-from .core.arrays import as_count, as_numeric, count_rows, to_device
+from .core.arrays import as_count, as_numeric, to_device
 from .core.control import fetch
-from .kernels.inputs import prepare
 from .linalg.gram import as_coefficients
+from .linalg.slabs import count_points
 from .objectives.recording import record_loss
 from .objectives.rowloss import Rows, VectorLoss
+from .placement import make_space
 from .solvers.ridge import Point, Settings
 from .solvers.solution import Solution
 from .solvers.space import Space
@@ -29,10 +31,15 @@ class Task(NamedTuple):
         return len(self.loss.share), *((self.loss.outputs,) if isinstance(self.loss, VectorLoss) else ())
 
     def coefficients(self, given: Any, name: str) -> Array:
-        alpha = as_coefficients(given, name, self.space.points[0])
-        if alpha.size != np.prod(self.shape):
-            raise ValueError(f"{name} has shape {alpha.shape}. Pass coefficients of shape {self.shape}.")
-        return alpha if alpha.shape == self.shape else alpha.reshape(self.shape)
+        """A function's weights on its centres, as α."""
+        alpha = as_coefficients(given, name, (self.space.centers or self.space.points)[0])
+        shape = len(alpha), *self.shape[1:]
+        if alpha.size != np.prod(shape):
+            raise ValueError(f"{name} has shape {alpha.shape}. Pass coefficients of shape {shape}.")
+        if alpha.shape == self.shape:
+            return alpha
+        xp, alpha = fetch(alpha)
+        return to_device(xp.concatenate([np.zeros((self.shape[0] - shape[0], *shape[1:])), alpha.reshape(shape)]))
 
     def warm_start(self, init: Any, intercept: bool) -> tuple[Point | None, Any]:
         """α and b; and λ, if `init` has one."""
@@ -46,7 +53,7 @@ class Task(NamedTuple):
         return (alpha, to_device(constant + np.zeros(self.shape[1:]))), init.lam if solved else None
 
 
-def make_task(kernel: Any, X: Any, y: Any, loss: Any, weights: Any, outputs: Any) -> Task:
+def make_task(kernel: Any, X: Any, y: Any, loss: Any, weights: Any, outputs: Any, centers: Any = None, mesh: Any = None, key: Any = None) -> Task:
     outputs, listed = (
         None if outputs is None else as_count(outputs, "outputs"),
         isinstance(kernel, list | tuple),
@@ -55,9 +62,20 @@ def make_task(kernel: Any, X: Any, y: Any, loss: Any, weights: Any, outputs: Any
         if not kernel or outputs not in (None, len(kernel)):
             raise ValueError(f"kernel lists {len(kernel)} kernels, but outputs is {outputs}. Give one each.")
         outputs = len(kernel)
-    kernels, points = zip(*(prepare(each, X) for each in (kernel if listed else [kernel])), strict=True)
-    rows = record_loss(loss, y, weights, count_rows(points[0].values), outputs)
-    return Task(Space(kernels, points, listed), rows)
+    kernels = list(kernel) if listed else [kernel]
+    space, (y, weights) = make_space(kernels, listed, X, (y, weights), centers, mesh, key)
+    rows = record_loss(loss, y, weights, count_points(space.points[0], space.layout), outputs)
+    return Task(space, _with_idle_rows(rows, space.extra) if space.extra else rows)
+
+
+def _with_idle_rows(loss: Rows, count: int) -> Rows:
+    """The loss with further rows, which have no share."""
+
+    def extend(column: Array, like: Any = lambda first: first) -> Array:
+        xp, own = fetch(column)
+        return to_device(xp.concatenate([own, xp.repeat(like(own[:1]), count, 0)]), column.dtype)
+
+    return loss.replace_rows(extend(loss.share, lambda first: 0 * first), lambda tree: jax.tree.map(extend, tree))
 
 
 def make_settings(intercept: Any, solver: Any, tol: Any, max_steps: Any, memory: Any) -> Settings:

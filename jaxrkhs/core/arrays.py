@@ -97,10 +97,15 @@ def as_rows(data: Any, name: str) -> PyTree:
     return tree
 
 
+def has_fields(data: Any) -> bool:
+    """Whether this is a tuple of columns, and not of rows."""
+    return isinstance(data, tuple) and not all(np.isscalar(field) or type(field) is tuple for field in data)
+
+
 def _as_fields(data: Any, name: str) -> PyTree:
     if isinstance(data, Mapping):
         return {key: _as_fields(field, f"{name}[{key!r}]") for key, field in data.items()}
-    if isinstance(data, tuple) and not all(np.isscalar(field) or type(field) is tuple for field in data):
+    if has_fields(data):
         fields = [_as_fields(field, f"{name}[{i}]") for i, field in enumerate(data)]
         return type(data)(*fields) if hasattr(data, "_fields") else tuple(fields)
     if data is None:

@@ -60,15 +60,15 @@ def require_valid_kernel(kernel: Kernel, points: Points) -> np.ndarray:
     return rows
 
 
-def require_valid_operator(operator: Operator, factor: Factor, rng: np.random.Generator) -> None:
+def require_valid_operator(operator: Operator, factor: Factor | None, rng: np.random.Generator) -> None:
     """Test a principal submatrix. It includes the rows that the factor has made suspect."""
     diagonal = np.asarray(operator.diagonal)
     rows = _sample(len(diagonal), rng)
-    if len(rows) < len(diagonal):
+    if factor is not None and len(rows) < len(diagonal):
         overshoot = np.asarray(factor.residual) / np.maximum(np.abs(diagonal), np.finfo(diagonal.dtype).tiny)
         suspects = np.argsort(overshoot)[: _SAMPLE // 2]
         rows = np.union1d(suspects, rng.permutation(np.setdiff1d(rows, suspects))[: _SAMPLE // 2])
-    _require_valid_matrix(np.asarray(_submatrix(operator, rows)), rows)
+    _require_valid_matrix(np.asarray(_submatrix(operator, rows)), rows, "centers" if factor is None else "X")
 
 
 def is_valid_operator(operator: Operator, rng: np.random.Generator) -> Array:
@@ -85,17 +85,18 @@ def is_valid_operator(operator: Operator, rng: np.random.Generator) -> Array:
 
 @jit
 def _submatrix(operator: Operator, rows: Array) -> Array:
-    return jax.lax.map(lambda row: operator.rows(row[None])[0, rows], rows)
+    batches = jnp.resize(rows, (-(-len(rows) // 32), 32))
+    return jax.lax.map(lambda batch: operator.rows(batch)[:, rows], batches).reshape(-1, len(rows))[: len(rows)]
 
 
 def _sample(n: int, rng: np.random.Generator) -> np.ndarray:
     return np.sort(rng.permutation(n)[:_SAMPLE])
 
 
-def _require_valid_matrix(K: np.ndarray, rows: np.ndarray) -> None:
+def _require_valid_matrix(K: np.ndarray, rows: np.ndarray, name: str = "X") -> None:
     if (bad := first_bad_row(~np.isfinite(K))) is not None:
         raise ValueError(
-            f"kernel gives nan or inf in row {rows[bad]} of X. Scale X to about unit size, "
+            f"kernel gives nan or inf in row {rows[bad]} of {name}. Scale X to about unit size, "
             "and look for a division by 0 or a root of a negative number."
         )
     # A matrix that was computed in float32 keeps that rounding when it is promoted.
@@ -109,7 +110,7 @@ def _require_valid_matrix(K: np.ndarray, rows: np.ndarray) -> None:
     i, j = np.unravel_index(np.argmax(np.abs(unit - unit.T)), K.shape)
     if abs(unit[i, j] - unit[j, i]) > 1000 * eps:
         raise ValueError(
-            f"kernel is not symmetric: on rows {rows[i]} and {rows[j]} of X it gives {K[i, j]:.6g} one way "
+            f"kernel is not symmetric: on rows {rows[i]} and {rows[j]} of {name} it gives {K[i, j]:.6g} one way "
             f"round and {K[j, i]:.6g} the other. {_REMEDY}"
         )
     try:
@@ -117,6 +118,6 @@ def _require_valid_matrix(K: np.ndarray, rows: np.ndarray) -> None:
     except np.linalg.LinAlgError:
         lowest, *_, highest = np.linalg.eigvalsh(K)[[0, -1]]
         raise ValueError(
-            f"kernel is not positive semidefinite: the eigenvalues of its matrix on {len(K)} rows of X run "
+            f"kernel is not positive semidefinite: the eigenvalues of its matrix on {len(K)} rows of {name} run "
             f"from {lowest:.4g} to {highest:.4g}. {_REMEDY}"
         ) from None

@@ -22,8 +22,9 @@ from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, TooLargeError, warn
 from ..kernels.base import Kernel
 from ..kernels.inputs import prepare, prepare_like
 from ..kernels.points import Points, resolve
-from .blocks import make_grid, map_blocks, product
+from .blocks import make_grid
 from .memory import available_bytes, show_bytes
+from .symmetry import product, whole
 
 
 def gram(kernel: Any, X: Any, Z: Any = None) -> Array:
@@ -98,11 +99,23 @@ def _require_room(kernel: Kernel, rows: Points, columns: Points | None, copies: 
 
 @jit
 def matrix(kernel: Kernel, X: Points, Z: Points | None) -> Array:
-    return map_blocks(make_grid(kernel, X, Z))
+    return whole(make_grid(kernel, X, Z))
+
+
+def matvec(kernel: Kernel, X: Points, Z: Points | None, v: Array) -> Array:
+    """k(X, Z) v. A large product skips the zeros in v, unless a derivative may need them."""
+    if Z is None or len(v) * count_rows(X.values) < 2**22 or is_traced(kernel, X, Z, v):
+        return _matvec(kernel, X, Z, v)
+    idle = ~np.asarray(v).reshape(len(v), -1).any(1)
+    step = -(-len(v) // 8)  # Each size compiles anew.
+    if (size := step * -(-max(np.count_nonzero(~idle), 1) // step)) < len(v):
+        chosen = np.argsort(idle, kind="stable")[:size]
+        Z, v = jax.tree.map(lambda leaf: to_device(np.asarray(leaf)[chosen], leaf.dtype), (Z, v))
+    return _matvec(kernel, X, Z, v)
 
 
 @jit
-def matvec(kernel: Kernel, X: Points, Z: Points | None, v: Array) -> Array:
+def _matvec(kernel: Kernel, X: Points, Z: Points | None, v: Array) -> Array:
     return product(make_grid(kernel, X, Z), v)
 
 

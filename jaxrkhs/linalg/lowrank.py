@@ -9,7 +9,7 @@ from jax import Array
 from ..core.arrays import dot, epsilon
 from ..core.compiling import jit
 from .operators import Operator
-from .small import inverse_root
+from .small import inverse_root, outer_square
 from .support import sum_over_support
 
 _BLOCK = 128
@@ -20,58 +20,70 @@ class Factor(NamedTuple):
 
     F: Array  # (rank, n)
     residual: Array  # The diagonal of R.
+    pivots: Array | None  # The row of K behind each row of F, or −1.
 
 
 @jit
-def factorise(operator: Operator, noise: Array, *, rank: int) -> Factor:
-    """A factor of at most the given rank. `noise` holds n standard exponential variates."""
+def factorise(operator: Operator, noise: Array, *, rank: int, thorough: bool = False) -> Factor:
+    """A factor of at most the given rank. `noise` holds n standard exponential variates.
+
+    Unless `thorough`, it gives up after a few rounds that each find few pivots.
+    """
     diagonal = operator.diagonal
     n = len(diagonal)
     size = min(_BLOCK, rank)
     negligible = 32 * epsilon(diagonal) * diagonal
+    limit = rank + 1 if thorough else 2 * rank // size + 16
 
-    def extend(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
-        F, residual, count, rounds = state
+    def extend(state: tuple[Factor, Array, Array]) -> tuple[Factor, Array, Array]:
+        (F, residual, found), count, rounds = state
+        assert found is not None
         # The winners of this race are a sample in proportion to the residual, without replacement.
         priority = jnp.where(residual > negligible, residual, 0) / jnp.roll(noise, 17 * rounds)
         pivots = jax.lax.top_k(priority, size)[1]
-        rows = operator.rows(pivots) - dot(F[:, pivots].T, F)
+        rows = _subtract_known(operator.rows(pivots), F, pivots, count)
         # A pivot that the others nearly explain would magnify rounding; a later round can take it.
         threshold = jnp.maximum(negligible[pivots], 1e-2 * residual[pivots])
-        transform, accepted = _eliminate(rows[:, pivots], threshold, rank - count)
-        new = dot(transform, rows)
-        F = F.at[count + jnp.arange(size, dtype=jnp.int32)].set(new, mode="drop")
-        return F, residual - jnp.sum(new**2, 0), count + accepted, jnp.where(accepted, rounds + 1, limit)
+        transform, order, accepted = _eliminate(rows[:, pivots], threshold, rank - count)
+        new, slots = dot(transform, rows), count + jnp.arange(size, dtype=jnp.int32)
+        found = found.at[slots].set(jnp.where(order >= 0, pivots[order], -1), mode="drop")
+        factor = Factor(F.at[slots].set(new, mode="drop"), residual - jnp.sum(new**2, 0), found)
+        return factor, count + accepted, jnp.where(accepted, rounds + 1, limit)
 
-    limit = 2 * rank // size + 16
-    F, residual, *_ = jax.lax.while_loop(
-        lambda state: (state[2] < rank) & (state[3] < limit) & jnp.any(state[1] > negligible),
+    blank = Factor(jnp.zeros((rank, n), diagonal.dtype), diagonal, jnp.full(rank, -1, jnp.int32))
+    return jax.lax.while_loop(
+        lambda state: (state[1] < rank) & (state[2] < limit) & jnp.any(state[0].residual > negligible),
         extend,
-        (jnp.zeros((rank, n), diagonal.dtype), diagonal, jnp.int32(0), jnp.int32(0)),
-    )
-    return Factor(F, residual)
+        (blank, jnp.int32(0), jnp.int32(0)),
+    )[0]
 
 
-def _eliminate(H: Array, threshold: Array, most: Array) -> tuple[Array, Array]:
-    """Greedy pivoted Cholesky on a small block: T with T H Tᵀ = I in its first rows, and their number."""
+def _subtract_known(rows: Array, F: Array, pivots: Array, count: Array) -> Array:
+    """What F leaves of K's rows. Only its first `count` rows are filled."""
+    return rows - dot(F[:, pivots].T, F)
+
+
+def _eliminate(H: Array, threshold: Array, most: Array) -> tuple[Array, Array, Array]:
+    """Greedy pivoted Cholesky on a small block: T with T H Tᵀ = I in its first rows; the pivots; their number."""
     size = len(H)
 
     def remaining(work: Array) -> Array:
         diagonal = jnp.diagonal(work[:, :size])
         return jnp.where(diagonal > threshold, diagonal, 0)
 
-    def pivot(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        work, T, count = state
-        j = jnp.argmax(remaining(work))
+    def pivot(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+        work, T, order, count = state
+        j = jnp.argmax(remaining(work)).astype(jnp.int32)
         row = work[j] / jnp.sqrt(work[j, j])
-        return work - row[:size, None] * row[None, :], T.at[count].set(row[size:]), count + 1
+        work -= row[:size, None] * row[None, :]
+        return work, T.at[count].set(row[size:]), order.at[count].set(j), count + 1
 
-    _, T, count = jax.lax.while_loop(
-        lambda state: (state[2] < jnp.minimum(most, size)) & jnp.any(remaining(state[0]) > 0),
+    work = jnp.concatenate([H, jnp.eye(size, dtype=H.dtype)], 1)
+    return jax.lax.while_loop(
+        lambda state: (state[3] < jnp.minimum(most, size)) & jnp.any(remaining(state[0]) > 0),
         pivot,
-        (jnp.concatenate([H, jnp.eye(size, dtype=H.dtype)], 1), jnp.zeros_like(H), jnp.int32(0)),
-    )
-    return T, count
+        (work, jnp.zeros_like(H), jnp.full(size, -1, jnp.int32), jnp.int32(0)),
+    )[1:]
 
 
 class Preconditioner(NamedTuple):
@@ -92,10 +104,7 @@ def precondition(factor: Factor, K_diagonal: Array, S: Array) -> Preconditioner:
     diagonal = 1 + S**2 * jnp.maximum(factor.residual, 0) + 4 * epsilon(S) * dot(S**2, K_diagonal)
     weights = S / jnp.sqrt(diagonal)
 
-    def square(F: Array, weights: Array) -> Array:
-        scaled = F * weights[None, :]
-        return dot(scaled, scaled.T)
-
+    square = lambda F, weights: outer_square(F * weights[None, :])
     part = lambda index, values: square(factor.F[:, index], values)
     core = sum_over_support(weights, 1024, part, lambda: square(factor.F, weights))
     return Preconditioner(S, diagonal, inverse_root(core))

@@ -21,6 +21,14 @@ def available_bytes() -> float:
     return min(limits)
 
 
+def block_entries() -> int:
+    """Entries in a block: few enough for a CPU's cache; on an accelerator, about 1% of its memory."""
+    if jax.default_backend() == "cpu":
+        return 5 * 2**19
+    stats = jax.local_devices()[0].memory_stats() or {}
+    return min(max(stats.get("bytes_limit", 2**33) // 400, 2**22), 2**28)
+
+
 def _host_bytes() -> float:
     if (kilobytes := _read("/proc/meminfo", "MemAvailable:")) is not None:
         return 1024 * kilobytes

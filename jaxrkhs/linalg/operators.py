@@ -2,21 +2,30 @@
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import dot, epsilon, first_bad_row, is_traced
+from ..core.arrays import dot, epsilon, first_bad_row, is_traced, norm
 from ..core.compiling import jit
 from ..core.errors import ENABLE_FLOAT64
 from ..core.module import Module
 from ..kernels.base import Kernel
 from ..kernels.points import Points
-from .blocks import Grid, block, make_grid, map_blocks, product
+from .blocks import Grid, block, block_rows, make_grid, map_blocks
+from .layout import Layout
+from .slabs import Slab, make_slab, times
 from .support import sum_over_support
+from .symmetry import product, whole
+
+
+class Product(NamedTuple):
+    Kv: Array
+    blur: Array  # The likely error in each entry.
+    error: Array  # The likely error in vᵀKv.
 
 
 class Operator(Module):
@@ -29,6 +38,11 @@ class Operator(Module):
     def trace(self) -> Array:
         return dot(self.diagonal, jnp.ones_like(self.diagonal))
 
+    @property
+    def extra(self) -> int:
+        """How many of the last rows are centres, which have no loss."""
+        return 0
+
     @abc.abstractmethod
     def matvec(self, v: Array) -> Array:
         """K v, for v of shape (n,) or (n, c)."""
@@ -36,6 +50,10 @@ class Operator(Module):
     def sparse_matvec(self, v: Array) -> Array:
         """K v for a vector that may be mostly zero. It may round more than `matvec`."""
         return self.matvec(v)
+
+    def multiply(self, v: Array, sparse: bool = False) -> Product:
+        Kv, blur = self.sparse_matvec(v) if sparse else self.matvec(v), self.rounding(v)
+        return Product(Kv, blur, norm((v * blur).ravel()))
 
     @abc.abstractmethod
     def rows(self, index: Array) -> Array:
@@ -76,8 +94,24 @@ class Streamed(Operator):
     def matvec(self, v: Array) -> Array:
         return product(self.grid, v)
 
+    def sparse_matvec(self, v: Array) -> Array:
+        part = lambda index, values: block(self.grid, index.astype(jnp.int32), lambda K: dot(values, K))
+        return sum_over_support(v, block_rows(self.grid), part, lambda: self.matvec(v), 0.5)
+
     def rows(self, index: Array) -> Array:
         return block(self.grid, index.astype(jnp.int32))
+
+
+class Spread(Operator):
+    """Its rows are divided among the devices of a mesh."""
+
+    slab: Slab
+
+    def matvec(self, v: Array) -> Array:
+        return times(self.slab, v)
+
+    def rows(self, index: Array) -> Array:
+        return self.slab.take(index)
 
 
 class Operators(Module):
@@ -88,6 +122,11 @@ class Operators(Module):
     def matvec(self, V: Array) -> Array:
         return by_kernel(lambda K, columns: K.matvec(columns), self.parts, V)
 
+    def multiply(self, V: Array) -> Product:
+        each = [K.multiply(own) for K, own in zip(self.parts, jnp.split(V, len(self.parts), 1), strict=True)]
+        Kv, blur, errors = zip(*each, strict=True)
+        return Product(jnp.concatenate(Kv, 1), jnp.concatenate(blur, 1), norm(jnp.stack(errors)))
+
     def rounding(self, V: Array) -> Array:
         return by_kernel(lambda K, columns: K.rounding(columns), self.parts, V)
 
@@ -97,12 +136,18 @@ def by_kernel(fn: Callable[[Any, Array], Array], parts: Sequence[Any], V: Array)
     return jnp.concatenate(list(map(fn, parts, jnp.split(V, len(parts), 1))), 1)
 
 
-def make_operator(kernel: Kernel, X: Points, store: bool) -> Operator:
-    """K on the points X. Raises if it has an entry that is not finite, or too large to compute with."""
-    operator = _build(kernel, X, store=store)
+def make_operator(kernel: Kernel, X: Points, store: bool, layout: Layout | None = None) -> Operator:
+    """K on the points X."""
+    return require_finite_rows(_build(kernel, X, layout, store=store))
+
+
+def require_finite_rows(operator: Operator) -> Operator:
+    """Raise if K has an entry that is not finite, or too large to compute with."""
     if not is_traced(operator) and (row := first_bad_row(~np.isfinite(operator.row_size))) is not None:
+        n = len(operator.diagonal) - operator.extra
+        place = f"row {row} of X" if row < n else f"row {row - n} of centers"
         raise ValueError(
-            f"The kernel's values in row {row} of X are nan, or too large for {operator.diagonal.dtype} "
+            f"The kernel's values in {place} are nan, or too large for {operator.diagonal.dtype} "
             f"(k(x, x) = {np.asarray(operator.diagonal)[row]!s}). Scale X to about unit size, or "
             f"{ENABLE_FLOAT64}; in a kernel of your own, look for a division by 0 or a root of a "
             "negative number."
@@ -110,12 +155,18 @@ def make_operator(kernel: Kernel, X: Points, store: bool) -> Operator:
     return operator
 
 
+def root_mean_squares(K: Array) -> Array:
+    return jnp.sqrt(jnp.einsum("ij,ij->i", K, K, precision="highest") / K.shape[1])
+
+
 @jit
-def _build(kernel: Kernel, X: Points, *, store: bool) -> Operator:
+def _build(kernel: Kernel, X: Points, layout: Layout | None, *, store: bool) -> Operator:
     grid = make_grid(kernel, X, None)
     assert grid.diagonal is not None
-    row_size = lambda K: jnp.sqrt(jnp.einsum("ij,ij->i", K, K, precision="highest") / K.shape[1])
+    if layout is not None:
+        slab = make_slab(kernel, X, None, store, layout)
+        return Spread(grid.diagonal, slab.sweep(lambda K: (root_mean_squares(K), None))[0], slab)
     if store:
-        K = map_blocks(grid)
-        return Stored(grid.diagonal, row_size(K), K)
-    return Streamed(grid.diagonal, map_blocks(grid, row_size), grid)
+        K = whole(grid)
+        return Stored(grid.diagonal, root_mean_squares(K), K)
+    return Streamed(grid.diagonal, map_blocks(grid, root_mean_squares), grid)

@@ -7,6 +7,14 @@ from jax import Array
 from ..core.arrays import dot, epsilon, safe_divide, safe_sqrt
 
 
+def outer_square(A: Array) -> Array:
+    """A Aᵀ. Working by halves skips most of one triangle."""
+    if (half := len(A) // 2) < 256:
+        return dot(A, A.T)
+    corner = dot(A[half:], A[:half].T)
+    return jnp.block([[outer_square(A[:half]), corner.T], [corner, outer_square(A[half:])]])
+
+
 def inverse_root(A: Array) -> Array:
     """T with TᵀT = (I + A)⁻¹, for a positive semidefinite A."""
     identity = jnp.eye(len(A), dtype=A.dtype)

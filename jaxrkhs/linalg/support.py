@@ -11,7 +11,7 @@ _LONG = 4096
 
 
 def sum_over_support(
-    v: Array, size: int, part: Callable[[Array, Array], Array], dense: Callable[[], Array]
+    v: Array, size: int, part: Callable[[Array, Array], Array], dense: Callable[[], Array], most: float = 0.7
 ) -> Array:
     """dense(); or, if v is mostly zero, the same as a sum of part(index, v[index]) over chunks of `size`."""
     # The loop's many small steps would starve an accelerator.
@@ -27,4 +27,4 @@ def sum_over_support(
         add = lambda i, total: total + part(chunk(index, i), chunk(values, i))
         return jax.lax.fori_loop(0, -(-count // size), add, jnp.zeros(shape.shape, shape.dtype))
 
-    return jax.lax.cond(count < 0.7 * len(v), sparse, dense)
+    return jax.lax.cond(count < most * len(v), sparse, dense)

@@ -15,6 +15,7 @@ from jax import Array
 from ..core.arrays import dot, epsilon, norm, to_device
 from ..core.compiling import jit, jit_briefly
 from ..linalg.lowrank import Factor
+from ..linalg.operators import Product
 from ..linalg.small import pseudo_inverse
 from ..objectives.minimum import mean_derivatives
 from ..objectives.rowloss import Derivatives, VectorLoss, nudge
@@ -131,8 +132,8 @@ def _adapt(state: State, current: Iterate, gained: Array, forcing: Array) -> Sta
 
 def certify(problem: Problem, alpha: Array, intercept: Array) -> Iterate:
     loss, data = problem
-    Ka, blur = multiply(data, alpha)
-    return _bound(data, alpha, intercept, Ka, blur, *_planes(loss, data, Ka, intercept))
+    product = multiply(data, alpha)
+    return _bound(data, alpha, intercept, product, *_planes(loss, data, product.Kv, intercept))
 
 
 @jit_briefly
@@ -162,15 +163,15 @@ def _bound(
     data: Data,
     alpha: Array,
     intercept: Array,
-    Ka: Array,
-    blur: Array,
+    product: Product,
     values: Array,
     slope: Array,
     excess: Array,
 ) -> Iterate:
     a = -data.C[:, None] * slope
-    apart, error = multiply(data, alpha - a)
+    apart, _, error = multiply(data, alpha - a)
     gap = excess + data.lam * jnp.abs(jnp.sum((alpha - a) * apart))
-    noise = norm(jnp.stack([data.share[:, None] * slope * blur, data.lam * (alpha - a) * error]).ravel())
-    iterate = unbounded(data, alpha, intercept, Ka, values, blur)
-    return with_gap(data, iterate, gap, a, Ka - apart, jnp.nan_to_num(noise, nan=jnp.inf))
+    pull = norm((data.share[:, None] * slope * product.blur).ravel())
+    noise = jnp.hypot(jnp.maximum(pull, 2 * data.lam * product.error), data.lam * error)
+    iterate = unbounded(data, alpha, intercept, product, values)
+    return with_gap(data, iterate, gap, a, product.Kv - apart, jnp.nan_to_num(noise, nan=jnp.inf))

@@ -156,7 +156,8 @@ def _push(
 
     def terms(*values: Array) -> Any:
         space, loss, Q = with_leaves(model, moving, values)
-        return space.matvec(alpha), rows.terms(loss), _penalty_terms(Q, jnp.where(zero, 1, r), data.lam)
+        Ka = space.matvec(alpha, data.operator)
+        return Ka, rows.terms(loss), _penalty_terms(Q, jnp.where(zero, 1, r), data.lam)
 
     _, changes = jax.jvp(terms, [leaves[i] for i in moving], [dots[i] for i in moving])
     Ka_dot, (loss_dot, pull_dot, away_dot), (cost_dot, slope_dot, radius_dot) = changes

@@ -18,7 +18,7 @@ from ..core.arrays import dot, epsilon, safe_divide
 from ..linalg.small import pseudo_inverse
 from .systems import System
 
-_MAX_PRODUCTS = 100
+MAX_PRODUCTS = 100
 
 
 class Direction(NamedTuple):
@@ -33,6 +33,10 @@ class Accuracy(NamedTuple):
     relative: Array  # As a fraction of the decrease that the direction promises.
     absolute: Array | float
     price: Array  # The cost of a unit error in each prediction; at a kink it is of first order.
+    scale: Array | float = jnp.inf  # If `absolute` is in proportion to what is left of the objective, that.
+
+    def allowed(self, gain: Array) -> Array:
+        return self.absolute * jnp.clip(1 - gain / self.scale, 1e-4, 1)
 
 
 class _State(NamedTuple):
@@ -67,7 +71,7 @@ def newton_direction(
     pulled = dot(pseudo_inverse(dot(pulled, normal.T)), pulled)
     u = -dot(dot(E, jnp.where(stiff, alpha, a)), pulled)
     delta = jnp.where(stiff, 0, -r) + S * u
-    K_delta = system.matvec(delta)
+    K_delta = system.sparse_matvec(delta)
     residual = jnp.where(stiff, -safe_divide(r, S), 0) - damping * u - S * K_delta
     intercept = dot(pulled, residual)
     residual -= dot(intercept, normal)
@@ -97,8 +101,8 @@ def newton_direction(
         ]
         promised, forgone, at_kinks = dot(jnp.stack(terms), jnp.ones_like(dz))
         enough = forgone <= jnp.maximum(accuracy.relative * promised, floor)
-        enough |= (lam * forgone + at_kinks <= accuracy.absolute) & (promised > 0)
-        done = enough | ~usable | (s.steps >= _MAX_PRODUCTS)
+        enough |= (lam * forgone + at_kinks <= accuracy.allowed(lam * promised)) & (promised > 0)
+        done = enough | ~usable | (s.steps >= MAX_PRODUCTS)
         return _State(delta, K_delta, intercept, residual, search, size, s.steps + 1, done)
 
     zero = jnp.zeros_like(floor)
@@ -106,4 +110,5 @@ def newton_direction(
         delta, K_delta, intercept, residual, jnp.zeros_like(r), zero, jnp.int32(1), jnp.bool(False)
     )
     last = jax.lax.while_loop(lambda s: ~s.done, iterate, first)
+    __import__("os").environ.get("CG") and jax.debug.print("cg {}", last.steps)
     return Direction(last.delta, last.K_delta, last.intercept)

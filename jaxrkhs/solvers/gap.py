@@ -13,6 +13,7 @@ from jax import Array
 
 from ..core.arrays import dot, epsilon, norm, safe_divide, sums
 from ..core.compiling import jit
+from ..linalg.operators import Product
 from ..objectives.prox import Cut, Line, intercept_line, search
 from ..objectives.rowloss import Sides, evaluate
 from .iterate import Iterate, unbounded, with_gap
@@ -22,27 +23,28 @@ from .problem import Data, Problem
 def certify(problem: Problem, alpha: Array, intercept: Array) -> Iterate:
     """Bound the excess of (α, b). The bound always holds, and it is tight where α ≈ −C ℓ′."""
     loss, data = problem
-    Ka, z, blur, slope, rho, line = _predict(data, alpha, intercept)
+    product, z, slope, rho, line = _predict(data, alpha, intercept)
     _, cut = search(loss, z, slope, rho, data.survey.slope, line)
-    return _bound(data, alpha, intercept, Ka, blur, evaluate(loss, z, blur), cut)
+    return _bound(data, alpha, intercept, product, evaluate(loss, z, product.blur), cut)
 
 
 @jit
-def _predict(data: Data, alpha: Array, intercept: Array) -> tuple[Array, Array, Array, Array, Array, Line]:
+def _predict(data: Data, alpha: Array, intercept: Array) -> tuple[Product, Array, Array, Array, Line]:
     # Recomputed, because a running product drifts by more than tol in float32.
-    Ka = data.operator.matvec(alpha)
+    product = data.operator.multiply(alpha)
     # With this rho the prox is a gradient step on the dual from α, short enough that it cannot do harm.
     natural = data.survey.slope / data.survey.span
     rho = safe_divide(1, data.C * data.operator.trace)
     rho = jnp.where(rho > 0, jnp.minimum(rho, natural), natural)
-    line = intercept_line(Ka, data.survey.slope / dot(data.share, rho), data.intercept)
-    return Ka, Ka + intercept, data.operator.rounding(alpha), data.slopes(alpha), rho, line
+    line = intercept_line(alpha, data.survey.slope / dot(data.share, rho), data.intercept)
+    return product, product.Kv + intercept, data.slopes(alpha), rho, line
 
 
 @jit
 def _bound(
-    data: Data, alpha: Array, intercept: Array, Ka: Array, blur: Array, at: Sides, cut: Cut
+    data: Data, alpha: Array, intercept: Array, product: Product, at: Sides, cut: Cut
 ) -> Iterate:
+    Ka, blur, error = product
     share, eps, z = data.share, epsilon(alpha), Ka + intercept
     slope, balanced = _balance(data, cut)
     a = -data.C * slope
@@ -58,21 +60,21 @@ def _bound(
     # Kα is known only to within `blur`. The errors in the rows cancel to first order, except at kinks.
     turn = jnp.nan_to_num(jnp.abs(at.above - at.below), nan=0, posinf=0)
     pull = share * jnp.maximum(jnp.abs(slope), jnp.abs(data.slopes(alpha))) * blur
-    apart = data.operator.matvec(alpha - a)
+    apart, _, apart_error = data.operator.multiply(alpha - a, sparse=True)
     excess, at_kinks, kinks, misfit = sums(
         share * jnp.maximum(above, 0),
         share * turn * blur / 4,
         share * jnp.isinf(cut.curvature),
         (alpha - a) * apart,
     )
-    spread = jnp.stack([pull, data.lam * (alpha - a) * data.operator.rounding(alpha - a)]).ravel()
+    spread = jnp.hypot(jnp.maximum(norm(pull), 2 * data.lam * error), data.lam * apart_error)
     gap = jnp.where(balanced, excess + data.lam * jnp.abs(misfit), jnp.inf)
     undefined = (cut.wall != 0) & cut.undefined & (-cut.wall * away < 0.05 * data.survey.span)
     undefined &= jnp.abs(slope - cut.tangent) > 1e-3 * data.survey.slope
-    iterate = unbounded(data, alpha, intercept, Ka, at.value, blur)._replace(
+    iterate = unbounded(data, alpha, intercept, product, at.value)._replace(
         kinked=kinks > 0, undefined=undefined
     )
-    return with_gap(data, iterate, gap, a, Ka - apart, at_kinks + norm(spread))
+    return with_gap(data, iterate, gap, a, Ka - apart, at_kinks + spread)
 
 
 def _balance(data: Data, cut: Cut) -> tuple[Array, Array]:

@@ -8,6 +8,7 @@ from jax import Array
 
 from ..core.arrays import dot, epsilon, norm, sums
 from ..core.compiling import jit, jit_briefly
+from ..linalg.operators import Product
 from ..objectives.rowloss import Rows
 from .problem import Data, Problem
 
@@ -30,13 +31,13 @@ class Iterate(NamedTuple):
     slope: Array  # The losses' multipliers; NaN if they follow from α.
 
 
-def unbounded(data: Data, alpha: Array, intercept: Array, Ka: Array, values: Array, blur: Array) -> Iterate:
-    """The iterate whose rows have these losses, with an infinite gap. Kα is known to within `blur`."""
-    eps, share = epsilon(alpha), data.share
+def unbounded(data: Data, alpha: Array, intercept: Array, product: Product, values: Array) -> Iterate:
+    """The iterate whose rows have these losses, with an infinite gap."""
+    eps, share, Ka = epsilon(alpha), data.share, product.Kv
     mean, size, norm2 = sums(share * values, share * jnp.abs(values), row_sums(alpha * Ka))
     norm2, zero = jnp.maximum(norm2, 0), jnp.zeros_like(mean)
     objective = jnp.nan_to_num(mean + data.lam * norm2, nan=jnp.inf, posinf=jnp.inf)
-    error, rounding = norm((alpha * blur).ravel()) + 2 * eps * norm2, 2 * eps * (size + data.lam * norm2)
+    error, rounding = product.error + 2 * eps * norm2, 2 * eps * (size + data.lam * norm2)
     return Iterate(
         alpha,
         intercept,
@@ -66,23 +67,22 @@ def predictions(Ka: Array, intercept: Array) -> Array:
 
 def measure(problem: Problem, alpha: Array, intercept: Array) -> Iterate:
     """The objective at (α, b) and its rounding, for any loss."""
-    return _measure(*problem, alpha, intercept, *multiply(problem.data, alpha))
+    return _measure(*problem, alpha, intercept, multiply(problem.data, alpha))
 
 
 @jit
-def multiply(data: Data, alpha: Array) -> tuple[Array, Array]:
-    """Kα, and the likely error in each entry."""
-    return data.operator.matvec(alpha), data.operator.rounding(alpha)
+def multiply(data: Data, alpha: Array) -> Product:
+    return data.operator.multiply(alpha)
 
 
 @jit_briefly
-def _measure(loss: Rows, data: Data, alpha: Array, intercept: Array, Ka: Array, blur: Array) -> Iterate:
-    z = predictions(Ka, intercept)
+def _measure(loss: Rows, data: Data, alpha: Array, intercept: Array, product: Product) -> Iterate:
+    z, blur = predictions(product.Kv, intercept), product.blur
     value, below, above = jax.vmap(lambda f: loss(f).value)(jnp.stack([z, z - blur, z + blur]))
     # To first order the rows' errors cancel. What is left comes from kinks and jumps.
     bend, tilt = (jnp.nan_to_num(jnp.abs(d), posinf=0) for d in (above + below - 2 * value, above - below))
     noise = jnp.sum(data.share * bend) / 4 + norm(data.share * tilt) / 2
-    return unbounded(data, alpha, intercept, Ka, value, blur)._replace(noise=noise)
+    return unbounded(data, alpha, intercept, product, value)._replace(noise=noise)
 
 
 def with_gap(data: Data, iterate: Iterate, gap: Array, a: Array, Ka: Array, noise: Array) -> Iterate:

@@ -12,8 +12,10 @@ from jax import Array
 from ..core.arrays import is_traced, to_device
 from ..linalg.definite import is_valid_operator, require_valid_operator
 from ..linalg.lowrank import Factor, factorise
+from ..linalg.nystrom import Restricted, leading_features
 from ..linalg.operators import Operator
 from .coordinates import Spectrum, make_spectrum
+from .primal import Sketch
 
 # Up to this many rows, accuracy is cheap: fits go on to near rounding, and optax gets a full factor.
 SMALL = 2048
@@ -35,8 +37,21 @@ class Matrix:
         # At this rank, rebuilding the preconditioner costs about as much as a few products with K.
         usual = min(max(128 * round(math.sqrt(n) / 16), 512), 2048)
         size = min(rank or usual, self._max_rank)
+        if isinstance(operator := self.operator, Restricted):
+            return self._once(size, lambda: leading_features(operator, rank=size))
         noise = lambda: to_device(self._rng.exponential(size=n) + 1e-30)
         return self._once(size, lambda: factorise(self.operator, noise(), rank=size))
+
+    def sketch(self) -> Sketch | None:
+        """What stands in for the factor in a fit on centres, unless a complete one is cheap."""
+        m = self.operator.extra
+        n = len(self.operator.diagonal) - m
+        if not m or (n <= 2 * SMALL and m <= min(self._max_rank, 512)):
+            return None
+        import os
+        rank = min(m, int(os.environ.get("RANK", 1024)))
+        size = min(n, max(int(os.environ.get("SIZE", 4)) * rank, 1024))
+        return self._once("sketch", lambda: Sketch(to_device(1 - self._rng.random(n)), size, rank))
 
     def spectrum(self, share: Array, intercept: Array) -> Spectrum:
         return self._once(
@@ -45,11 +60,14 @@ class Matrix:
 
     def check(self, proven: bool) -> None:
         """Raise unless K is a kernel's matrix. If it is traced, `valid` gets the answer instead."""
-        if is_traced(self.operator):
-            self.valid = jnp.all(jnp.isfinite(self.operator.row_size))
-            self.valid &= proven or is_valid_operator(self.operator, self._rng)
+        operator = self.operator
+        # ΦΦᵀ is semidefinite whatever the kernel, so the test is of the centres' own matrix.
+        tested = operator.among_centres() if isinstance(operator, Restricted) else operator
+        if is_traced(operator):
+            self.valid = jnp.all(jnp.isfinite(operator.row_size))
+            self.valid &= proven or is_valid_operator(tested, self._rng)
         elif not proven:
-            require_valid_operator(self.operator, self.factor(), self._rng)
+            require_valid_operator(tested, None if operator.extra else self.factor(), self._rng)
 
     def reweighted(self) -> "Matrix":
         """The same, for rows with other shares. Only the spectrum depends on those."""

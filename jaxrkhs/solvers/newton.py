@@ -24,6 +24,7 @@ from ..objectives.prox import Cut, Line, intercept_line, search, stiffness
 from .direction import Accuracy, Direction, newton_direction
 from .gap import certify
 from .iterate import Iterate, better
+from .primal import Sketch, blank_preconditioner, primal_direction, sample_hessian
 from .problem import Data, Problem
 from .solution import Status
 from .stopping import Verdict
@@ -76,7 +77,7 @@ class Newton:
 
     stride = 1
 
-    def __init__(self, problem: Problem, factor: Factor) -> None:
+    def __init__(self, problem: Problem, factor: Factor | Sketch) -> None:
         self.problem, self.factor = problem, factor
 
     def init(self, start: Iterate) -> State:
@@ -97,12 +98,15 @@ class Newton:
 
 
 @jit_briefly
-def _init(data: Data, factor: Factor, start: Iterate) -> State:
+def _init(data: Data, factor: Factor | Sketch, start: Iterate) -> State:
     survey, zeros, slopes = data.survey, jnp.zeros_like(start.alpha), data.slopes(start.alpha)
     # A warm start has its rows nearly sorted among the pieces of the loss, so its zones can be narrow.
     closeness = jnp.nan_to_num((start.objective - survey.floor) / start.gap, nan=1, posinf=1)
     rho = survey.slope / survey.span * jnp.where(survey.sharp, jnp.clip(closeness, 2, 100), 1e6)
-    unbuilt = Preconditioner(zeros - 1, zeros, jnp.zeros((len(factor.F),) * 2, zeros.dtype))
+    if isinstance(factor, Sketch):
+        unbuilt = blank_preconditioner(data.operator, factor)
+    else:
+        unbuilt = Preconditioner(zeros - 1, zeros, jnp.zeros((len(factor.F),) * 2, zeros.dtype))
     smoothing, forcing = _Smoothing(slopes, rho + zeros, zeros, survey.sharp), jnp.asarray(1e-2, rho.dtype)
     return State(start, jnp.int32(Status.MAX_STEPS), start, smoothing, slopes, forcing, unbuilt, jnp.int32(0))
 
@@ -117,22 +121,30 @@ def _start(data: Data, state: State) -> _Start:
 
 @jit
 def _plan(
-    data: Data, factor: Factor, state: State, z: Array, shift: Array, cut: Cut, aim: Cut, target: Array
+    data: Data, factor: Factor | Sketch, state: State, z: Array, shift: Array, cut: Cut, aim: Cut, target: Array
 ) -> _Plan:
     alpha, rho, old = state.current.alpha, state.smoothing.rho, state.preconditioner
     rise = cut.slope - aim.slope
     secant = jnp.clip(safe_divide(rise, cut.point - aim.point + rise / rho), 0, rho)
     D = data.C * jnp.maximum(stiffness(cut, rho), jnp.where(state.smoothing.sharp, secant, 0))
-    S = jnp.sqrt(D)
-    preconditioner = jax.lax.cond(
-        jnp.all(jnp.abs(S - old.S) <= 0.1 * S),
-        lambda: old,
-        lambda: precondition(factor, data.operator.diagonal, S),
+    S, a = jnp.sqrt(D), -data.C * cut.slope
+    current = jnp.all(jnp.abs(S - old.S) <= 0.1 * S)
+    # If the secants agree with the curvatures, the loss is quadratic, and one accurate step is cheapest.
+    surprise, curvature = sums(jnp.abs(data.C * secant - D), D)
+    exact = (old.S[0] < 0) & ~state.smoothing.sharp & (surprise < 1e-3 * curvature)
+    accuracy = Accuracy(
+        relative=jnp.where(exact, 1e-8, state.forcing),
+        absolute=jnp.where(exact, 0.5, 0.1) * jnp.maximum(target, state.best.noise),
+        price=jnp.where(jnp.isinf(cut.curvature), data.share * data.survey.slope, 0),
+        scale=jnp.where(exact, state.current.objective - data.survey.floor, jnp.inf),
     )
-    price = jnp.where(jnp.isinf(cut.curvature), data.share * data.survey.slope, 0)
-    accuracy = Accuracy(state.forcing, 0.1 * jnp.maximum(target, state.best.noise), price)
-    system = scalar_system(data, factor, preconditioner)
-    direction = newton_direction(system, data.lam, alpha, -data.C * cut.slope, D, accuracy)
+    if isinstance(factor, Sketch):
+        preconditioner = jax.lax.cond(current, lambda: old, lambda: sample_hessian(data, factor, S))
+        direction = primal_direction(data, preconditioner, alpha, a, D, accuracy)
+    else:
+        preconditioner = jax.lax.cond(current, lambda: old, lambda: precondition(factor, data.operator.diagonal, S))
+        system = scalar_system(data, factor, preconditioner)
+        direction = newton_direction(system, data.lam, alpha, a, D, accuracy)
     direction = direction._replace(intercept=direction.intercept[0])
 
     dz = direction.K_delta + direction.intercept

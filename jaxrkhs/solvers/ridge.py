@@ -43,7 +43,7 @@ class RidgeSolver:
         if parts:
             return
         if self.convex:
-            self._factors = self.factors()
+            self._factors: Any = self.factors() if self.vector else matrices[0].sketch() or matrices[0].factor()
         if settings.optimiser is not None or not self.convex:
             self._spectra = tuple(matrix.spectrum(loss.share, self._data.intercept) for matrix in matrices)
         surrogates = [] if valleys is None else [valleys.loss(loss.share, w) for w in self.leverage_weights()]
@@ -97,7 +97,7 @@ class RidgeSolver:
             method = (
                 coupled.CoupledNewton(problem, self._factors)
                 if self.vector
-                else Newton(problem, *self._factors)
+                else Newton(problem, self._factors)
             )
             if optimiser is not None:
                 method = Descent(problem, self._spectra, optimiser, method, certify)

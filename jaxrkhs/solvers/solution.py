@@ -4,10 +4,13 @@ import enum
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ..core.arrays import is_traced
 from ..core.module import Module, show
+from ..linalg.ondisk import slices
 from ..objectives.penalties import Penalty
 from ..space.function import Function, Stack
 
@@ -24,6 +27,7 @@ class Status(enum.IntEnum):
     HEURISTIC = 6
     NOT_ATTAINED = 7
     INVALID = 8
+    RESTRICTED = 9
 
     @property
     def message(self) -> str:
@@ -38,6 +42,8 @@ class Status(enum.IntEnum):
             Status.NOT_ATTAINED: "The minimum is not attained: the objective keeps falling as f grows.",
             Status.INVALID: "Traced arguments failed a check, so the result is nan. Fit outside jit and vmap "
             "to see why.",
+            Status.RESTRICTED: "The gap is within tol for the problem restricted to the span of the centres. "
+            "The exact problem's optimum may be lower.",
         }[self]
 
 
@@ -77,6 +83,8 @@ class Solution(Module):
     tuning: Tuning | None = None
 
     def __call__(self, X: Any) -> Array:
+        if isinstance(X, np.memmap) and X.size and len(parts := slices(X)) > 1:
+            return jnp.concatenate([self(X[part]) for part in parts])
         return self.function(X) + self.intercept[None]
 
     @property

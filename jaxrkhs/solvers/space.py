@@ -1,5 +1,6 @@
-"""The span of the training points, in which a fit looks for f; and where its matrices will live."""
+"""The span in which a fit looks for f: that of the training points, or of some centres."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,68 +10,101 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import count_rows, is_traced, working_dtype
+from ..core.arrays import count_rows, is_traced, to_device
 from ..core.control import eagerly, fetch
-from ..core.errors import TooLargeError
 from ..core.module import Module
 from ..kernels.base import Kernel
 from ..kernels.points import Points
 from ..kernels.rank import rank_bound
 from ..linalg.gram import matvec
-from ..linalg.memory import available_bytes, show_bytes
-from ..linalg.operators import by_kernel, make_operator
+from ..linalg.layout import Layout
+from ..linalg.nystrom import Restricted, coefficients, restrict
+from ..linalg.operators import Operator, by_kernel, make_operator, require_finite_rows
+from ..linalg.slabs import count_points, make_slab, times
 from ..space.function import Function, Stack
+from .budget import plan_memory
 from .matrices import Matrix
 
 
 class Space(Module):
     kernels: tuple[Kernel, ...]  # One that all outputs share, or one each.
-    points: tuple[Points, ...]  # As each kernel takes them.
+    points: tuple[Any, ...]  # As each kernel takes them. With centres, they may be any kind of `Rows`.
     listed: bool = eqx.field(static=True)  # Whether the kernels came as a list.
+    centers: tuple[Points, ...] | None = None
+    layout: Layout | None = None
 
     @property
     def pairs(self) -> list[tuple[Kernel, Points]]:
         return list(zip(self.kernels, self.points, strict=True))
 
-    def matvec(self, alpha: Array) -> Array:
-        """Kα, in a form that can be differentiated without storing K."""
-        times = lambda pair, v: matvec(*pair, None, v)
-        return by_kernel(times, self.pairs, alpha) if self.listed else times(self.pairs[0], alpha)
+    @property
+    def extra(self) -> int:
+        """The number of centres. Each adds a row to α, after those of the points."""
+        return count_rows(self.centers[0]) if self.centers else 0
 
-    def function(self, alpha: Array) -> Function | Stack:
-        if not self.listed:
-            return Function(*self.pairs[0], alpha)
-        columns = fetch(alpha)[1].T
-        return Stack(tuple(Function(*pair, column) for pair, column in zip(self.pairs, columns, strict=True)))
+    def matvec(self, alpha: Array, operator: Any = None) -> Array:
+        """Kα, in a form that can be differentiated without storing K. Centres need the fit's `operator`."""
+
+        def product(j: int, v: Array) -> Array:
+            if self.centers:
+                return self._following(j, getattr(operator, "parts", [operator])[j]).matvec(v)
+            if self.layout:
+                return times(make_slab(*self.pairs[j], None, False, self.layout), v)
+            return matvec(*self.pairs[j], None, v)
+
+        return self._by_kernel(product, alpha)
+
+    def evaluate(self, alpha: Array) -> Array:
+        """Kα, for an α that weights only the centres, if there are any."""
+        if not (centers := self.centers):
+            return self.matvec(alpha)
+
+        def product(j: int, v: Array) -> Array:
+            slab = make_slab(*self.pairs[j], centers[j], False, self.layout)
+            return jnp.concatenate([times(slab, v), matvec(self.kernels[j], centers[j], None, v)])
+
+        return self._by_kernel(product, alpha[-self.extra :])
+
+    def _by_kernel(self, product: Callable[[int, Array], Array], alpha: Array) -> Array:
+        return by_kernel(product, range(len(self.kernels)), alpha) if self.listed else product(0, alpha)
+
+    def function(self, alpha: Array, matrices: tuple[Matrix, ...]) -> Function | Stack:
+        def part(j: int, v: Array) -> Function:
+            if not self.centers:
+                return Function(*self.pairs[j], v)
+            operator = matrices[j].operator
+            operator = self._following(j, operator) if is_traced(self) else operator
+            return Function(self.kernels[j], self.centers[j], coefficients(operator, v))
+
+        return Stack(tuple(part(j, v) for j, v in enumerate(fetch(alpha)[1].T))) if self.listed else part(0, alpha)
+
+    def _following(self, j: int, operator: Operator) -> Restricted:
+        assert self.centers and isinstance(operator, Restricted)
+        return operator.over(*self.pairs[j], self.centers[j], self.layout)
 
     def matrices(self, key: Any, memory: float | None) -> tuple[Matrix, ...]:
-        rng = make_rng(None if is_traced(key) else key)
-        store, rank = _plan_memory(count_rows(self.points[0].values), memory, len(self.kernels))
+        rng, n = make_rng(key), count_points(self.points[0], self.layout)
+        store, rank = plan_memory(n, self.extra, len(self.kernels), memory, self.layout)
         matrices = []
-        for kernel, points in self.pairs:
-            operator = make_operator(kernel, points, store)
-            matrices.append(Matrix(operator, rng, rank, partial(rank_bound, kernel, points.values)))
+        for j, (kernel, points) in enumerate(self.pairs):
+            span = self.centers[j] if self.centers else points
+            if self.centers:
+                noise = to_device(rng.exponential(size=self.extra) + 1e-30)
+                operator = require_finite_rows(restrict(kernel, points, span, noise, self.layout, store=store))
+            else:
+                operator = make_operator(kernel, points, store, self.layout)
+            matrices.append(Matrix(operator, rng, rank, partial(rank_bound, kernel, span.values)))
             matrices[-1].check(kernel._proven())
         return tuple(matrices)
 
 
-def _plan_memory(n: int, memory: float | None, kernels: int) -> tuple[bool, int]:
-    """Whether to store K, and the largest rank of a factor, counting its working copies."""
-    budget = (0.8 * available_bytes() if memory is None else memory) / kernels
-    row = n * working_dtype().itemsize
-    store = row * (n + 4 * min(n, 1024)) <= budget
-    rank = int(min((budget - store * n * row) / (4 * row), n))
-    if rank < min(n, 8):
-        least = show_bytes(4 * min(n, 8) * row * kernels)
-        raise TooLargeError(
-            f"A fit on {n} rows needs at least {least}, and memory allows "
-            f"{show_bytes(budget * kernels)}. The unit of memory is bytes; raise it, or use fewer rows."
-        )
-    return store, rank if rank == n or rank < 128 else rank - rank % 128
+def make_rng(key: Any) -> np.random.Generator:
+    """A traced key cannot reach the host, and gives the default."""
+    return _make_rng(None if is_traced(key) else key)
 
 
 @eagerly
-def make_rng(key: Any) -> np.random.Generator:
+def _make_rng(key: Any) -> np.random.Generator:
     if isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         key = jax.random.key_data(key)
     seed = np.ravel(np.asarray(0 if key is None else key))

@@ -1,0 +1,48 @@
+"""The choice of centres for a Nyström fit."""
+
+from typing import Any
+
+import numpy as np
+
+from .core.arrays import as_count, as_numeric, is_traced, to_device, working_dtype
+from .core.batches import batch_length, take_batch
+from .core.errors import TooLargeError
+from .kernels.inputs import prepare
+from .linalg.lowrank import factorise
+from .linalg.memory import available_bytes, show_bytes
+from .linalg.operators import make_operator
+from .solvers.space import make_rng
+
+
+def choose_centers(kernel: Any, X: Any, m: int, *, key: Any = None) -> Any:
+    """Up to m rows of X that span its features well, by randomly pivoted Cholesky. Pass them as `centers`.
+
+    Each is drawn in proportion to what the earlier ones leave unexplained, so small clusters get a centre
+    and repeated rows get only one. There are fewer than m if those explain X to within rounding. Of a large
+    X, a uniform sample of max(10 m, 20,000) rows is searched.
+    """
+    m, rng = as_count(m, "m"), make_rng(key)
+    pool = take_batch(X, uniform_rows(batch_length(X, "X"), max(10 * m, 20_000), None, rng))
+    kernel, points = prepare(kernel, pool)
+    if is_traced(kernel, points):
+        raise TypeError("choose_centers needs concrete values. Call it outside jit, vmap and grad.")
+    n = batch_length(pool, "X")
+    if (need := 2 * n * min(m, n) * working_dtype().itemsize) > (free := available_bytes()):
+        raise TooLargeError(
+            f"Choosing {m} centres needs {show_bytes(need)}, and {show_bytes(free)} of memory is free. "
+            "Ask for fewer, or pass centers=m to fit for a uniform choice."
+        )
+    noise = to_device(rng.exponential(size=n) + 1e-30)
+    pivots = np.asarray(factorise(make_operator(kernel, points, False), noise, rank=min(m, n), thorough=True).pivots)
+    return take_batch(pool, pivots[pivots >= 0] if pivots[0] >= 0 else np.zeros(1, int))
+
+
+def uniform_rows(n: int, m: int, weights: Any, rng: np.random.Generator) -> np.ndarray:
+    """m distinct row numbers, or all there are. A row of weight 0 is not among the data."""
+    live = None
+    if weights is not None and not is_traced(weights):
+        positive = np.ravel(as_numeric(weights, "weights")) > 0
+        live = np.flatnonzero(positive) if len(positive) == n and positive.any() else None
+    count = n if live is None else len(live)
+    chosen = np.sort(rng.choice(count, min(m, count), replace=False))
+    return chosen if live is None else live[chosen]

@@ -1,0 +1,115 @@
+"""The points of a fit, put where it will use them: on one device, on a mesh, or left on disk."""
+
+import hashlib
+from typing import Any
+
+import jax
+import numpy as np
+
+from .centres import uniform_rows
+from .core.arrays import PyTree, as_count, count_rows, is_traced
+from .core.batches import batch_length, join_batches, take_batch
+from .core.compiling import is_staging
+from .kernels.inputs import prepare, prepare_like
+from .kernels.points import Source
+from .linalg.layout import Layout, flatten_mesh
+from .linalg.ondisk import is_on_disk, open_points
+from .linalg.processes import exchange, together
+from .linalg.slabs import Placed
+from .solvers.space import Space, make_rng
+
+
+def make_space(
+    kernels: list[Any], listed: bool, X: Any, rest: tuple[Any, Any], centers: Any, mesh: Any, key: Any
+) -> tuple[Space, tuple[Any, Any]]:
+    """`rest` is y and the weights. They come back with the rows of every process."""
+    mesh, counts = None if mesh is None else flatten_mesh(mesh), None
+    if mesh is not None:
+        kernels, X, rest, centers = _release((kernels, X, rest, centers))
+    if mesh is not None and mesh.is_multi_process:
+        counts = exchange(together(lambda: _count_own_rows(X, *rest)))
+        rest = join_batches(exchange(rest[0])), join_batches(exchange(rest[1]))
+        if centers is None:  # Each row of K needs every point.
+            X, counts = join_batches(exchange(X)), None
+    if centers is None:
+        bound, points = zip(*(prepare(kernel, X) for kernel in kernels), strict=True)
+        layout = mesh and Layout.even(mesh, [(count_rows(points[0]), mesh.size)])
+        return Space(bound, points, listed, None, layout), rest
+
+    if np.isscalar(centers) or getattr(centers, "shape", None) == ():
+        centers = _sample(X, as_count(np.asarray(centers).item(), "centers"), counts, rest[1], key)
+    if counts:
+        owners = [device.process_index for device in mesh.devices]
+        layout = Layout.even(mesh, [(count, owners.count(i)) for i, count in enumerate(counts)])
+        parts = together(lambda: [_restrict(kernel, X, centers, layout) for kernel in kernels])
+    else:
+        layout = mesh and Layout.even(mesh, [(batch_length(X, "X"), mesh.size)])
+        parts = [_restrict(kernel, X, centers, layout) for kernel in kernels]
+    bound, points, spans = zip(*parts, strict=True)
+    return Space(bound, points, listed, spans, layout), rest
+
+
+def _sample(X: Any, m: int, counts: list[int] | None, weights: Any, key: Any) -> Any:
+    rows = uniform_rows(sum(counts) if counts else batch_length(X, "X"), m, weights, make_rng(key))
+    if not counts:
+        return take_batch(X, rows)
+    rows -= sum(counts[: jax.process_index()])
+    return join_batches(exchange(take_batch(X, rows[(rows >= 0) & (rows < counts[jax.process_index()])])))
+
+
+def _restrict(kernel: Any, X: Any, centers: Any, layout: Layout | None) -> tuple[Any, Any, Any]:
+    """The kernel, the points and the centres."""
+    kernel, span = prepare(kernel, centers, "centers")
+    if hasattr(X, "columns") and span.source.columns is None:
+        span = span._replace(source=Source(tuple(X.columns), span.source.delicate))
+    if is_on_disk(kernel, X):
+        return kernel, open_points(kernel, X, span), span
+    points = prepare_like(kernel, X, span, "X", "centers")
+    if layout is None or not layout.mesh.is_multi_process:
+        return kernel, points, span
+    return kernel, Placed(jax.tree.map(layout.place, points._replace(source=Source()))), span
+
+
+def _count_own_rows(X: Any, y: Any, weights: Any) -> int:
+    if is_traced(X, y, weights) or is_staging():
+        raise TypeError("A fit over several processes cannot trace X, y or weights, or run under jit.")
+    if y is None:
+        raise TypeError("A fit over several processes needs one loss(y, f). Put what varies by row into y.")
+    n = batch_length(X, "X")
+    for name, batch in (("y", y), ("weights", weights)):
+        if batch is not None and batch_length(batch, name) != n:
+            raise ValueError(
+                f"X has {n} rows in process {jax.process_index()}, but {name} has {batch_length(batch, name)}. "
+                "Give each process its own rows of both."
+            )
+    return n
+
+
+def _release(tree: PyTree) -> PyTree:
+    """The tree with no array tied to particular devices."""
+
+    def release(leaf: Any) -> Any:
+        if not isinstance(leaf, jax.Array) or is_traced(leaf) or not leaf.committed:
+            return leaf
+        if not (leaf.is_fully_addressable or leaf.is_fully_replicated):
+            raise TypeError("An argument spans several processes. Give each its own rows, as NumPy arrays.")
+        return jax.device_put(np.asarray(leaf))
+
+    return jax.tree.map(release, tree)
+
+
+def bring_home(space: Space, result: PyTree) -> PyTree:
+    """The result off the mesh, so that each process can use it by itself."""
+    return _release(result) if space.layout else result
+
+
+def require_agreement(space: Space, shared: PyTree) -> None:
+    """Raise unless every process has the same numbers. If not, their parts would add up to nonsense."""
+    if space.layout and space.layout.mesh.is_multi_process:
+        leaves = jax.tree.leaves((space.kernels, space.centers, shared))
+        digest = hashlib.sha256(b"".join(np.asarray(leaf).tobytes() for leaf in leaves)).digest()
+        if len(set(exchange(digest))) > 1:
+            raise ValueError(
+                "The processes were given different arguments. Only X, y and weights may differ; pass the "
+                "same kernel, loss, penalty, centers, key and other options to all."
+            )

@@ -1,0 +1,115 @@
+"""The Newton direction of a fit on many rows and few centres, by conjugate gradients in the features.
+
+With K = ΦΦᵀ, the step moves the function's m coordinates by x, where (I + ΦᵀDΦ) x = −Φᵀr. A product with that
+matrix is one pass over the rows, and a sample of the rows is enough to precondition it. So nothing of size
+n × m is stored or factorised.
+"""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..core.arrays import dot, epsilon, safe_divide
+from ..core.module import Module
+from ..linalg.blocks import times_transpose
+from ..linalg.lowrank import Preconditioner
+from ..linalg.nystrom import Restricted
+from ..linalg.small import inverse_root, outer_square
+from .direction import MAX_PRODUCTS, Accuracy, Direction
+from .problem import Data
+
+
+class Sketch(Module):
+    """How to sample the Hessian: in full for the leading features, and on the diagonal for the others."""
+
+    noise: Array  # A uniform variate for each point.
+    size: int = eqx.field(static=True)
+    rank: int = eqx.field(static=True)
+
+
+def blank_preconditioner(operator: Restricted, sketch: Sketch) -> Preconditioner:
+    zeros = lambda *shape: jnp.zeros(shape, sketch.noise.dtype)
+    return Preconditioner(zeros(len(operator.diagonal)) - 1, zeros(operator.extra + 1), zeros(*[sketch.rank + 1] * 2))
+
+
+def sample_hessian(data: Data, sketch: Sketch, S: Array) -> Preconditioner:
+    operator, n = data.operator, len(sketch.noise)
+    D, sizes = S[:n] ** 2, operator.diagonal[:n]
+    # Priority sampling: the stiffest rows all count as they are, and each of the others stands for many.
+    priority, index = jax.lax.top_k(D * sizes / sketch.noise, min(sketch.size + 1, n))
+    cut, index = priority[-1] * (sketch.size < n), index[: sketch.size]
+    root = jnp.sqrt(jnp.maximum(D[index], safe_divide(cut, sizes[index])))
+    rows = root[:, None] * operator.slab.take(index)
+    # The intercept is a feature with no penalty. At this scale, penalising it like the others does no harm.
+    unit = data.intercept * safe_divide(30, jnp.sqrt(jnp.sum(D)))
+    features = jnp.concatenate([unit * root[None], dot(operator.T[: sketch.rank], rows.T)])
+    hessian = outer_square(features)
+    tail = dot(operator.T[sketch.rank :], rows[:: max(len(rows) // 256, 1)].T)
+    diagonal = jnp.concatenate([jnp.diagonal(hessian), jnp.mean(tail**2, 1) * len(rows)])
+    # The lift keeps the factorisation definite in spite of rounding.
+    core = inverse_root(hessian + jnp.diag(64 * epsilon(D) * diagonal[: len(hessian)]))
+    return Preconditioner(S, 1 + diagonal, core.at[:, 0].multiply(unit))
+
+
+class _State(NamedTuple):
+    x: Array  # The intercept's move comes first.
+    dz: Array
+    residual: Array
+    search: Array
+    size: Array
+    preconditioned: Array
+    steps: Array
+    done: Array
+
+
+def primal_direction(
+    data: Data, preconditioner: Preconditioner, alpha: Array, a: Array, D: Array, accuracy: Accuracy
+) -> Direction:
+    operator, (_, diagonal, core) = data.operator, preconditioner
+    T, r = operator.T, alpha - a
+    join = lambda first, rest: jnp.concatenate([(data.intercept * first)[None], rest])
+
+    def precondition(v: Array) -> Array:
+        head = times_transpose(core, dot(core, v[: len(core)]))
+        return jnp.concatenate([head, (v / diagonal)[len(core) :]])
+
+    def iterate(s: _State) -> _State:
+        c = times_transpose(T, s.search[1:])
+
+        def visit(K: Array, D: Array) -> tuple[Array, Array]:
+            dz = dot(K, c) + s.search[0]
+            return dz, times_transpose(K, D * dz)
+
+        dz, pulled = operator.slab.sweep(visit, D[: -len(T)])
+        dz = jnp.concatenate([dz, jnp.zeros_like(c)])
+        image = join(dot(D, dz), s.search[1:] + dot(T, pulled))
+        length = s.size / dot(s.search, image)
+        usable = (length > 0) & jnp.isfinite(length)
+        advance = lambda x, dx: jnp.where(usable, x + length * dx, x)
+        x, residual = advance(s.x, s.search), advance(s.residual, -image)
+        preconditioned = precondition(residual)
+        size, promised = dot(residual, preconditioned), dot(x, gradient)
+
+        # The objective feels the preconditioned residual, but the gap feels the plain one.
+        misfit, allowed = dot(residual[1:], residual[1:]), accuracy.allowed(data.lam * promised)
+        closing = data.lam * size <= allowed
+        enough = jnp.where(closing, data.lam * misfit <= allowed, size <= accuracy.relative * promised)
+        done = enough | ~usable | (misfit <= floor) | (s.steps >= MAX_PRODUCTS)
+        search = preconditioned + safe_divide(size, s.size) * s.search
+        return _State(x, advance(s.dz, dz), residual, search, size, preconditioned, s.steps + 1, done)
+
+    gradient = join(jnp.sum(a), -operator.pull(r))
+    floor = (16 * epsilon(D)) ** 2 * dot(gradient, gradient)
+    search = precondition(gradient)
+    zeros = jnp.zeros_like(gradient), jnp.zeros_like(r)
+    first = _State(*zeros, gradient, search, dot(gradient, search), search, jnp.int32(1), jnp.bool(False))
+    x, dz, residual, *rest = jax.lax.while_loop(lambda s: ~s.done, iterate, first)
+    __import__("os").environ.get("CG") and jax.debug.print("cg {}", rest[-2])
+
+    # The points' rows keep their meaning as multipliers. The centres' rows make up for the inexact solve.
+    delta = (-r - D * dz).at[-len(T) :].add(-times_transpose(T, residual[1:]))
+    K_delta = (dz - x[0]).at[-len(T) :].set(dot(operator.inner, times_transpose(T, x[1:])))
+    return Direction(delta, K_delta, x[:1])
