@@ -33,7 +33,9 @@ def choose_centers(kernel: Any, X: Any, m: int, *, key: Any = None) -> Any:
             "Ask for fewer, or pass centers=m to fit for a uniform choice."
         )
     noise = to_device(rng.exponential(size=n) + 1e-30)
-    pivots = np.asarray(factorise(make_operator(kernel, points, False), noise, rank=min(m, n), thorough=True).pivots)
+    pivots = np.asarray(
+        factorise(make_operator(kernel, points, False), noise, rank=min(m, n), thorough=True).pivots
+    )
     return take_batch(pool, pivots[pivots >= 0] if pivots[0] >= 0 else np.zeros(1, int))
 
 

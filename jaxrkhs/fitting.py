@@ -13,11 +13,11 @@ from .core.control import frozen
 from .kernels.parameters import check_parameters
 from .linalg.ondisk import OnDisk
 from .objectives.diagnosis import Kind
-from .objectives.penalties import Penalty, Ridge, as_penalty, ridge_weight, tabulate
+from .objectives.penalties import Penalty, Ridge, as_penalty, radii, ridge_weight, tabulate
 from .objectives.rowloss import mean_loss
 from .placement import bring_home, require_agreement
 from .reporting import make_solution, warn_if_short
-from .solvers.derivative import Model, attach, summarise
+from .solvers.derivative import Model, attach, summarise, without_lift
 from .solvers.ridge import Settings
 from .solvers.solution import Solution
 from .solvers.solve import Solver, examine_loss
@@ -106,7 +106,10 @@ def path(
     settings = make_settings(intercept, solver, tol, max_steps, memory)
     if not np.iterable(penalties) or not (given := list(penalties)):
         raise TypeError(f"penalties is {penalties!r}. Pass a list of them, such as np.logspace(-6, -1, 20).")
-    Qs, task = list(map(as_penalty, given)), make_task(kernel, X, y, loss, weights, outputs, centers, mesh, key)
+    Qs, task = (
+        list(map(as_penalty, given)),
+        make_task(kernel, X, y, loss, weights, outputs, centers, mesh, key),
+    )
     return solve_task(task, Qs, settings, init, key, memory, progress)
 
 
@@ -120,9 +123,9 @@ def solve_task(
     diagnosis, traced = examine_loss(loss, settings.intercept), is_traced(task, Qs)
     if isinstance(space.points[0], OnDisk) and (traced or is_staging()):
         raise TypeError("X is a memmap, which cannot be read under jit, vmap or grad. Pass np.array(X).")
-    options = settings._replace(optimiser=settings.optimiser is None), make_rng(key).random()
-    require_agreement(space, (loss, diagnosis.survey, fixed, [tabulate(Q, [0.1, 1, 10]) for Q in fixed if not traced], start, options))
-    matrices = space.matrices(key, memory)
+    options = settings._replace(optimiser=settings.optimiser is None), start, make_rng(key).random()
+    require_agreement(space, lambda: (loss, diagnosis.survey, [tabulate(Q, radii()) for Q in fixed], options))
+    matrices = space.matrices(key, memory, diagnosis.survey.quadratic)
     if diagnosis.kind == Kind.STEPPED and (traced or is_staging()):
         raise TypeError(
             "loss has no useful slope, so its fit is a heuristic search that cannot run under jit, vmap or "
@@ -133,9 +136,13 @@ def solve_task(
         if not is_traced(outcome):
             warn_if_short(outcome, solver.ridge.diagnosis.kind, fixed[i], settings.optimiser, restricted)
         fitted = summarise(outcome)
+        if restricted:
+            fitted = without_lift(fitted, outcome.best.loss, fixed[i], tuple(m.operator for m in matrices))
         if traced:
-            fitted = attach(Model(*task, Qs[i]), solver.anchor(outcome, fixed[i], lams[i]), fitted)
-        function = task.space.function(fitted.alpha, matrices)
+            anchor = solver.anchor(outcome, fixed[i], lams[i])
+            fitted = fitted._replace(alpha=anchor.optimum.alpha) if restricted else fitted
+            fitted = attach(Model(*task, Qs[i]), anchor, fitted)
+        function = task.space.function(fitted.alpha, outcome.best.alpha, matrices)
         solutions.append(make_solution(outcome, fitted, function, Qs[i], restricted))
     return bring_home(space, solutions)
 

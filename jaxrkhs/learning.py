@@ -47,6 +47,7 @@ def tune(
     weights: Any = None,
     intercept: bool = False,
     outputs: int | None = None,
+    centers: Any = None,
     tol: float | None = None,
     key: Any = None,
     memory: float | None = None,
@@ -66,6 +67,7 @@ def tune(
         loss_parameters: starting values of the loss's own parameters, to learn those too: fields of a
             built-in loss, or keyword arguments of a function. It needs `score`.
         max_steps: of the optimiser.
+        centers: for the final fit only. The criterion uses exact fits, so on large data pass `subset` too.
 
     The other arguments are those of `fit`.
 
@@ -101,7 +103,8 @@ def tune(
     values = knobs.values(found.theta)
     final = with_leaves(whole, knobs.moving, list(values.values()))
     space, rows, Q = judge.rescale(final) if isinstance(judge, Joint) else final
-    (solution,) = solve_task(Task(space, rows), [Q], settings, None, key, memory, progress)
+    task = Task(space, rows) if centers is None else Task(space, rows).restricted(X, weights, centers, key)
+    (solution,) = solve_task(task, [Q], settings, None, key, memory, progress)
     return dataclasses.replace(
         solution, tuning=Tuning(values, to_device(found.reading.score), to_device(found.history))
     )

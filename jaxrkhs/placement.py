@@ -1,6 +1,7 @@
 """The points of a fit, put where it will use them: on one device, on a mesh, or left on disk."""
 
 import hashlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -79,8 +80,8 @@ def _count_own_rows(X: Any, y: Any, weights: Any) -> int:
     for name, batch in (("y", y), ("weights", weights)):
         if batch is not None and batch_length(batch, name) != n:
             raise ValueError(
-                f"X has {n} rows in process {jax.process_index()}, but {name} has {batch_length(batch, name)}. "
-                "Give each process its own rows of both."
+                f"X has {n} rows in process {jax.process_index()}, but {name} has "
+                f"{batch_length(batch, name)}. Give each process its own rows of both."
             )
     return n
 
@@ -103,10 +104,10 @@ def bring_home(space: Space, result: PyTree) -> PyTree:
     return _release(result) if space.layout else result
 
 
-def require_agreement(space: Space, shared: PyTree) -> None:
+def require_agreement(space: Space, shared: Callable[[], PyTree]) -> None:
     """Raise unless every process has the same numbers. If not, their parts would add up to nonsense."""
     if space.layout and space.layout.mesh.is_multi_process:
-        leaves = jax.tree.leaves((space.kernels, space.centers, shared))
+        leaves = jax.tree.leaves((space.kernels, space.centers, shared()))
         digest = hashlib.sha256(b"".join(np.asarray(leaf).tobytes() for leaf in leaves)).digest()
         if len(set(exchange(digest))) > 1:
             raise ValueError(

@@ -15,7 +15,9 @@ from .solvers.solution import History, Solution, Status
 from .space.function import Function, Stack
 
 
-def make_solution(outcome: Outcome, fitted: Fitted, function: Function | Stack, Q: Penalty, restricted: bool) -> Solution:
+def make_solution(
+    outcome: Outcome, fitted: Fitted, function: Function | Stack, Q: Penalty, restricted: bool
+) -> Solution:
     best, (xp, (status, table)) = outcome.best, fetch((outcome.status, outcome.log.table))
     return Solution(
         function=function,
@@ -28,7 +30,9 @@ def make_solution(outcome: Outcome, fitted: Fitted, function: Function | Stack, 
         converged=to_device((status == Status.CONVERGED) | (status == Status.STATIONARY), bool),
         steps=to_device(outcome.steps, np.int32),
         history=History(to_device(table[:, 0], np.int32), to_device(table[:, 1]), to_device(table[:, 2])),
-        _status=to_device(xp.where(restricted & (status == Status.CONVERGED), Status.RESTRICTED, status), np.int32),
+        _status=to_device(
+            xp.where(restricted & (status == Status.CONVERGED), Status.RESTRICTED, status), np.int32
+        ),
     )
 
 
@@ -43,6 +47,7 @@ def warn_if_short(outcome: Outcome, kind: Kind, Q: Penalty, optimiser: Any, rest
     remedy = (
         _why_heuristic(outcome, kind, Q) if status == Status.HEURISTIC else _remedy(outcome, Q, optimiser)
     )
+    remedy += " Fewer centres round less, too." * (restricted and status == Status.PRECISION)
     local = " The loss is not convex, and no stationary point was reached." if kind == Kind.NONCONVEX else ""
     warn(f"{status.message}{local} {figures}. {remedy}", ConvergenceWarning)
 

@@ -39,7 +39,16 @@ class Task(NamedTuple):
         if alpha.shape == self.shape:
             return alpha
         xp, alpha = fetch(alpha)
-        return to_device(xp.concatenate([np.zeros((self.shape[0] - shape[0], *shape[1:])), alpha.reshape(shape)]))
+        return to_device(
+            xp.concatenate([np.zeros((self.shape[0] - shape[0], *shape[1:])), alpha.reshape(shape)])
+        )
+
+    def restricted(self, X: Any, weights: Any, centers: Any, key: Any) -> "Task":
+        """The same exact task, within the span of some centres."""
+        space, _ = make_space(
+            list(self.space.kernels), self.space.listed, X, (None, weights), centers, None, key
+        )
+        return Task(space, _with_idle_rows(self.loss, space.extra))
 
     def warm_start(self, init: Any, intercept: bool) -> tuple[Point | None, Any]:
         """α and b; and λ, if `init` has one."""
@@ -53,7 +62,17 @@ class Task(NamedTuple):
         return (alpha, to_device(constant + np.zeros(self.shape[1:]))), init.lam if solved else None
 
 
-def make_task(kernel: Any, X: Any, y: Any, loss: Any, weights: Any, outputs: Any, centers: Any = None, mesh: Any = None, key: Any = None) -> Task:
+def make_task(
+    kernel: Any,
+    X: Any,
+    y: Any,
+    loss: Any,
+    weights: Any,
+    outputs: Any,
+    centers: Any = None,
+    mesh: Any = None,
+    key: Any = None,
+) -> Task:
     outputs, listed = (
         None if outputs is None else as_count(outputs, "outputs"),
         isinstance(kernel, list | tuple),
@@ -75,7 +94,9 @@ def _with_idle_rows(loss: Rows, count: int) -> Rows:
         xp, own = fetch(column)
         return to_device(xp.concatenate([own, xp.repeat(like(own[:1]), count, 0)]), column.dtype)
 
-    return loss.replace_rows(extend(loss.share, lambda first: 0 * first), lambda tree: jax.tree.map(extend, tree))
+    return loss.replace_rows(
+        extend(loss.share, lambda first: 0 * first), lambda tree: jax.tree.map(extend, tree)
+    )
 
 
 def make_settings(intercept: Any, solver: Any, tol: Any, max_steps: Any, memory: Any) -> Settings:

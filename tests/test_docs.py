@@ -8,7 +8,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import pytest
 
-from bench import fits, gram
+from bench import fits, gram, scale
 from jaxrkhs.__main__ import main
 from tests.helpers import real_data
 
@@ -62,9 +62,16 @@ def test_the_gram_benchmark(tmp_path):
 @pytest.mark.full
 def test_the_fit_benchmark(tmp_path):
     real_data("magic")
-    fits.main(["--problems", "svc", "--max-rows", "500", "--out", str(tmp_path)])
+    fits.main(["--problems", "svc", "--max-rows", "500", "--repeats", "1", "--out", str(tmp_path)])
     ours, theirs = json.loads((tmp_path / "fits.json").read_text())["results"][-2:]
     assert float(ours["objective64"]) <= float(theirs["objective64"]) + ours["gap"]
+
+
+@pytest.mark.full
+def test_the_scale_benchmark(tmp_path):
+    scale.main(["--tasks", "logistic", "--n", "3000", "--centers", "50", "--out", str(tmp_path)])
+    (row,) = json.loads((tmp_path / "scale.json").read_text())["results"]
+    assert row["converged"] and row["peak_MB"] > 0
 
 
 def test_each_layer_imports_only_from_those_above():

@@ -23,11 +23,15 @@ def _map_fields(fn: Any, *batches: Any) -> Any:
 def batch_length(batch: Any, name: str) -> int:
     lengths: set[int] = set()
     try:
-        _map_fields(lambda field: lengths.add(field.shape[0] if hasattr(field, "shape") else len(field)), batch)
+        _map_fields(
+            lambda field: lengths.add(field.shape[0] if hasattr(field, "shape") else len(field)), batch
+        )
     except (TypeError, IndexError):
         raise TypeError(f"{name} is {batch!r:.80}. Pass an array or a list with one entry per row.") from None
     if len(lengths) > 1:
-        raise ValueError(f"The fields of {name} differ in length: {sorted(lengths)}. Give each one entry per row.")
+        raise ValueError(
+            f"The fields of {name} differ in length: {sorted(lengths)}. Give each one entry per row."
+        )
     if not any(lengths):
         raise ValueError(f"{name} has no rows. Pass at least one.")
     return lengths.pop()

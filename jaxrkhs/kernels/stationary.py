@@ -92,7 +92,10 @@ class Radial(Stationary):
             harmless = (size <= near) | (size <= roundings * _expand(A, B))
             return ~jnp.all(harmless | skip())
 
-        return jax.lax.cond(A.norm2.max() + B.norm2.max() <= near, lambda: jnp.bool(False), has_close_pair)
+        # A point well within `near` is far from any point that takes the pair beyond it.
+        a, b = A.norm2.max(), B.norm2.max()
+        safe = (a + b <= near) | (jnp.minimum(a, b) <= 0.35 * near)
+        return jax.lax.cond(safe, lambda: jnp.bool(False), has_close_pair)
 
 
 def _expand(A: _Features, B: _Features) -> Array:

@@ -12,6 +12,8 @@ from ..kernels.base import Kernel
 from ..kernels.points import Points, resolve
 from .memory import block_entries
 
+GROUP = 64  # Blocks have a multiple of this many rows, where they can.
+
 # Of a block and its rows of some vectors: a result for each row, and a total that is linear in the vectors.
 Visit = Callable[..., tuple[PyTree, PyTree]]
 
@@ -58,7 +60,7 @@ def block(grid: Grid, index: Array, finish: Callable[[Array], Any] = lambda K: K
 
 def block_rows(grid: Grid) -> int:
     size = max(block_entries() // (count_rows(grid.columns) * grid.kernel._width(grid.columns)), 1)
-    return size - size % 64 if size > 64 else size
+    return size - size % GROUP if size > GROUP else size
 
 
 def sweep_rows(rows_of: Callable[..., Any], n: int, size: int, visit: Visit, *vectors: Array) -> Any:
@@ -102,5 +104,9 @@ def map_blocks(grid: Grid, finish: Callable[[Array], Array] = lambda K: K) -> Ar
 
 
 def times_transpose(K: Array, v: Array) -> Array:
-    """Kᵀv, without a transposed copy of K."""
-    return dot(v.T, K).T
+    """Kᵀv, without a transposed copy of K. Summing in groups is faster, and rounds several times less."""
+    if v.ndim > 1:
+        return dot(v.T, K).T
+    if len(v) % GROUP:
+        return dot(jnp.stack([v, v]), K)[0]  # A product of matrices forms groups of its own.
+    return jnp.sum(dot(v.reshape(-1, 1, GROUP), K.reshape(-1, GROUP, K.shape[1])), (0, 1))

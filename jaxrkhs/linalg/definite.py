@@ -86,7 +86,9 @@ def is_valid_operator(operator: Operator, rng: np.random.Generator) -> Array:
 @jit
 def _submatrix(operator: Operator, rows: Array) -> Array:
     batches = jnp.resize(rows, (-(-len(rows) // 32), 32))
-    return jax.lax.map(lambda batch: operator.rows(batch)[:, rows], batches).reshape(-1, len(rows))[: len(rows)]
+    return jax.lax.map(lambda batch: operator.rows(batch)[:, rows], batches).reshape(-1, len(rows))[
+        : len(rows)
+    ]
 
 
 def _sample(n: int, rng: np.random.Generator) -> np.ndarray:
@@ -110,14 +112,14 @@ def _require_valid_matrix(K: np.ndarray, rows: np.ndarray, name: str = "X") -> N
     i, j = np.unravel_index(np.argmax(np.abs(unit - unit.T)), K.shape)
     if abs(unit[i, j] - unit[j, i]) > 1000 * eps:
         raise ValueError(
-            f"kernel is not symmetric: on rows {rows[i]} and {rows[j]} of {name} it gives {K[i, j]:.6g} one way "
-            f"round and {K[j, i]:.6g} the other. {_REMEDY}"
+            f"kernel is not symmetric: on rows {rows[i]} and {rows[j]} of {name} it gives {K[i, j]:.6g} one "
+            f"way round and {K[j, i]:.6g} the other. {_REMEDY}"
         )
     try:
         np.linalg.cholesky(unit + eps * (500 * np.sqrt(len(K)) + 2 * np.linalg.norm(unit)) * np.eye(len(K)))
     except np.linalg.LinAlgError:
         lowest, *_, highest = np.linalg.eigvalsh(K)[[0, -1]]
         raise ValueError(
-            f"kernel is not positive semidefinite: the eigenvalues of its matrix on {len(K)} rows of {name} run "
-            f"from {lowest:.4g} to {highest:.4g}. {_REMEDY}"
+            f"kernel is not positive semidefinite: the eigenvalues of its matrix on {len(K)} rows of {name} "
+            f"run from {lowest:.4g} to {highest:.4g}. {_REMEDY}"
         ) from None

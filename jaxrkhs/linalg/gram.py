@@ -108,7 +108,7 @@ def matvec(kernel: Kernel, X: Points, Z: Points | None, v: Array) -> Array:
         return _matvec(kernel, X, Z, v)
     idle = ~np.asarray(v).reshape(len(v), -1).any(1)
     step = -(-len(v) // 8)  # Each size compiles anew.
-    if (size := step * -(-max(np.count_nonzero(~idle), 1) // step)) < len(v):
+    if (size := step * -(-max(int(np.sum(~idle)), 1) // step)) < len(v):
         chosen = np.argsort(idle, kind="stable")[:size]
         Z, v = jax.tree.map(lambda leaf: to_device(np.asarray(leaf)[chosen], leaf.dtype), (Z, v))
     return _matvec(kernel, X, Z, v)

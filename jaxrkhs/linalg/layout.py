@@ -36,20 +36,24 @@ class Layout:
     def starts(self) -> np.ndarray:
         return np.cumsum([0, *self.counts[:-1]])
 
-    def spread(self, fn: Callable[[PyTree], PyTree], stacked: PyTree, stack: bool = False) -> PyTree:
-        """Run `fn` on each device's entry of `stacked`. Unless they are to be stacked, the results agree."""
+    def spread(
+        self, fn: Callable[..., PyTree], stacked: PyTree, shared: PyTree, stack: bool = False
+    ) -> PyTree:
+        """fn(its entry of `stacked`, shared) on each device. The results are stacked, or else equal."""
 
-        def local(own: PyTree) -> PyTree:
-            result = fn(jax.tree.map(lambda leaf: leaf[0], own))
+        def local(own: PyTree, shared: PyTree) -> PyTree:
+            result = fn(jax.tree.map(lambda leaf: leaf[0], own), shared)
             return jax.tree.map(lambda leaf: leaf[None], result) if stack else result
 
-        split = PartitionSpec(AXIS)
-        specs: dict[str, Any] = {"in_specs": split, "out_specs": split if stack else PartitionSpec()}
-        return jax.shard_map(local, mesh=self.mesh, check_vma=False, **specs)(stacked)
+        split, same = PartitionSpec(AXIS), PartitionSpec()
+        specs: dict[str, Any] = {"in_specs": (split, same), "out_specs": split if stack else same}
+        return jax.shard_map(local, mesh=self.mesh, check_vma=False, **specs)(stacked, shared)
 
     def own_rows(self) -> tuple[Array, Array]:
         """Within `spread`: this device's row numbers, and which of them are not padding."""
-        start, count = jnp.asarray(np.stack([self.starts, self.counts], 1), jnp.int32)[jax.lax.axis_index(AXIS)]
+        start, count = jnp.asarray(np.stack([self.starts, self.counts], 1), jnp.int32)[
+            jax.lax.axis_index(AXIS)
+        ]
         steps = jnp.arange(self.size, dtype=jnp.int32)
         return jnp.minimum(start + steps, sum(self.counts) - 1), steps < count
 

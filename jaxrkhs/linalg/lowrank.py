@@ -8,6 +8,7 @@ from jax import Array
 
 from ..core.arrays import dot, epsilon
 from ..core.compiling import jit
+from .blocks import times_transpose
 from .operators import Operator
 from .small import inverse_root, outer_square
 from .support import sum_over_support
@@ -60,11 +61,14 @@ def factorise(operator: Operator, noise: Array, *, rank: int, thorough: bool = F
 
 def _subtract_known(rows: Array, F: Array, pivots: Array, count: Array) -> Array:
     """What F leaves of K's rows. Only its first `count` rows are filled."""
-    return rows - dot(F[:, pivots].T, F)
+    stages = 4 if F.size > 2**22 else 1
+    ends = [len(F) * (stage + 1) // stages for stage in range(stages)]
+    products = [lambda end=end: dot(F[:end, pivots].T, F[:end]) for end in ends]
+    return rows - jax.lax.switch(jnp.sum(count > jnp.array(ends[:-1], jnp.int32)), products)
 
 
 def _eliminate(H: Array, threshold: Array, most: Array) -> tuple[Array, Array, Array]:
-    """Greedy pivoted Cholesky on a small block: T with T H Tᵀ = I in its first rows; the pivots; their number."""
+    """Greedy pivoted Cholesky: T with T H Tᵀ = I in its first rows; the pivots; and their number."""
     size = len(H)
 
     def remaining(work: Array) -> Array:
@@ -95,13 +99,14 @@ class Preconditioner(NamedTuple):
 
     def apply(self, factor: Factor, v: Array) -> Array:
         v = v / self.diagonal
-        low = dot(dot(self.core, dot(factor.F, self.S * v)), self.core)
-        return v - self.S * dot(low, factor.F) / self.diagonal
+        low = times_transpose(self.core, dot(self.core, dot(factor.F, self.S * v)))
+        return v - self.S * times_transpose(factor.F, low) / self.diagonal
 
 
 def precondition(factor: Factor, K_diagonal: Array, S: Array) -> Preconditioner:
+    # Most of R's eigenvalues lie well below its diagonal.
     # The last term bounds the condition number, so that the identity's subtraction keeps some digits.
-    diagonal = 1 + S**2 * jnp.maximum(factor.residual, 0) + 4 * epsilon(S) * dot(S**2, K_diagonal)
+    diagonal = 1 + S**2 * jnp.maximum(factor.residual, 0) / 4 + 4 * epsilon(S) * dot(S**2, K_diagonal)
     weights = S / jnp.sqrt(diagonal)
 
     square = lambda F, weights: outer_square(F * weights[None, :])

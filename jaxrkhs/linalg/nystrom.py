@@ -2,16 +2,21 @@
 
 That span is itself a kernel's space, with the features Φ(x) = T k(Z, x) where TᵀT inverts K_ZZ. So a fit
 within it is an exact fit with the matrix ΦΦᵀ, and every method and bound applies. The operator's rows are the
-n points followed by the centres. Those m extra rows let α express any function of the span directly.
+n points followed by the centres. Weights on those m extra rows express a function of the span directly, and
+avoid the rounding that T magnifies.
+
+Rounding hides K_ZZ's smallest eigenvalues, so its diagonal is lifted to just above that level. What the lift
+adds to ‖f‖² counts as an error of the product, and so it enters the gap.
 """
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.arrays import dot, epsilon, norm, safe_divide
+from ..core.arrays import dot, epsilon, norm, safe_divide, safe_sqrt
 from ..core.compiling import jit
 from ..kernels.base import Kernel
 from ..kernels.points import Points
@@ -22,13 +27,18 @@ from .operators import Operator, Product, Stored, root_mean_squares
 from .slabs import Rows, Slab, make_slab
 from .symmetry import whole
 
+# This many features are put in order of importance.
+LEADING = 768
+
 
 class Restricted(Operator):
     """Its `diagonal` and `row_size` are estimates: the true ones would cost n m² operations."""
 
     slab: Slab  # k(X, Z).
-    inner: Array  # k(Z, Z).
-    T: Array  # The features come in order of importance. Those beyond the numerical rank are 0.
+    inner: Array  # k(Z, Z), with the lift.
+    lift: Array
+    T: Array  # The features come in order of importance.
+    F: Array  # The features of the centres.
 
     @property
     def extra(self) -> int:
@@ -38,18 +48,21 @@ class Restricted(Operator):
         """visit(K, *vectors), where K is the kernel between all the rows and the centres."""
         rows, total = self.slab.sweep(visit, *(v[: -self.extra] for v in vectors))
         more, rest = visit(self.inner, *(v[-self.extra :] for v in vectors))
-        return jax.tree.map(lambda *parts: jnp.concatenate(parts), rows, more), jax.tree.map(jnp.add, total, rest)
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts), rows, more), jax.tree.map(
+            jnp.add, total, rest
+        )
 
     def pull(self, v: Array) -> Array:
-        """Φᵀv."""
-        return dot(self.T, self.sweep(lambda K, v: (None, times_transpose(K, v)), v)[1])
+        """Φᵀv, for a v on the points alone."""
+        return dot(self.T, self.slab.sweep(lambda K, v: (None, times_transpose(K, v)), v)[1])
 
     def coefficients(self, v: Array) -> Array:
-        """The function Φ Φᵀ v as weights on the centres."""
+        """The function Σ v_i k(x_i, ·), projected on the span, as weights on the centres."""
+        v, own = v[: -self.extra], v[-self.extra :]
         c = times_transpose(self.T, self.pull(v))
         # T has no derivative of its own. This term is 0, and carries the derivative of K_ZZ⁻¹.
         change = dot(self.inner - jax.lax.stop_gradient(self.inner), c)
-        return c - times_transpose(self.T, dot(self.T, change))
+        return own + c - times_transpose(self.T, dot(self.T, change))
 
     def evaluate(self, c: Array) -> Array:
         return self.sweep(lambda K: (dot(K, c), None))[0]
@@ -59,24 +72,32 @@ class Restricted(Operator):
 
     def multiply(self, v: Array, sparse: bool = False) -> Product:
         # The weights on the centres can be far larger than v, and their terms then cancel.
-        c = self.coefficients(v)
+        c = weights(self, v)
         sizes = 2 * epsilon(v) * jnp.sqrt(jnp.sum(c**2, 0))
         blur = jnp.maximum(self.rounding(v), jnp.tensordot(self.row_size, sizes, 0, precision="highest"))
         errors = jnp.concatenate([v * blur, c * blur[-self.extra :]])
-        return Product(self.evaluate(c), blur, norm(errors.ravel()))
+        return Product(self.evaluate(c), blur, norm(errors.ravel()) + self.lifted(c) / 2)
+
+    def lifted(self, c: Array) -> Array:
+        """What the lift adds to the squared norm of the function with these weights."""
+        return jnp.sum(dot(self.lift, c**2))
 
     def rows(self, index: Array) -> Array:
         n = len(self.diagonal) - self.extra
-        near = jnp.where((index < n)[:, None], self.slab.take(jnp.minimum(index, n - 1)), self.inner[index - n])
+        near = jnp.where(
+            (index < n)[:, None], self.slab.take(jnp.minimum(index, n - 1)), self.inner[index - n]
+        )
         return self.evaluate(times_transpose(self.T, dot(self.T, near.T))).T
 
     def among_centres(self) -> Stored:
-        return Stored(self.diagonal[-self.extra :], self.row_size[-self.extra :], self.inner)
+        return Stored(
+            self.diagonal[-self.extra :], self.row_size[-self.extra :], self.inner - jnp.diag(self.lift)
+        )
 
     def over(self, kernel: Kernel, X: Rows, Z: Points, layout: Layout | None) -> "Restricted":
         """The same operator, recomputed at each use so that it has derivatives in the arguments."""
-        slab, inner = make_slab(kernel, X, Z, False, layout), whole(make_grid(kernel, Z, None))
-        return Restricted(self.diagonal, self.row_size, slab, inner, self.T)
+        inner = whole(make_grid(kernel, Z, None)) + jnp.diag(self.lift)
+        return dataclasses.replace(self, slab=make_slab(kernel, X, Z, False, layout), inner=inner)
 
 
 @jit
@@ -91,25 +112,43 @@ def restrict(
         size, nearest = root_mean_squares(K), jnp.max(K * K * safe_divide(1, own)[None], 1)
         return (jnp.maximum(nearest, size), size), None
 
-    slab, T = make_slab(kernel, X, Z, store, layout), _whiten(Stored(own, own, inner), noise)
-    sizes, _ = Restricted(own, own, slab, inner, T).sweep(measure)
-    return Restricted(*sizes, slab, inner, T)
+    lift, T, F = _whiten(Stored(own, own, inner), noise)
+    operator = Restricted(
+        own, own, make_slab(kernel, X, Z, store, layout), inner + jnp.diag(lift), lift, T, F
+    )
+    diagonal, row_size = operator.sweep(measure)[0]
+    return dataclasses.replace(operator, diagonal=diagonal, row_size=row_size)
 
 
 @jit
-def coefficients(operator: Restricted, v: Array) -> Array:
-    return operator.coefficients(v)
+def weights(operator: Restricted, v: Array) -> Array:
+    """The value of operator.coefficients(v). It spares the pass over the points if v is 0 there."""
+    m = operator.extra
+    return jax.lax.cond(jnp.any(v[:-m] != 0), lambda: operator.coefficients(v), lambda: v[-m:])
 
 
-def _whiten(inner: Stored, noise: Array) -> Array:
-    """T with T K Tᵀ = I on K's numerical range. A centre that the others explain gets a column of zeros."""
-    m = len(noise)
-    F, _, pivots = factorise(inner, noise, rank=m, thorough=True)
-    identity, kept = jnp.eye(m, dtype=F.dtype), pivots >= 0
-    upper = jnp.where(kept[None], F[:, pivots], identity)
-    inverse = jax.scipy.linalg.solve_triangular(upper, identity, trans="T", lower=False)
-    place = jnp.full(m, m, jnp.int32).at[jnp.where(kept, pivots, m)].set(jnp.arange(m, dtype=jnp.int32), mode="drop")
-    return jnp.where(kept[:, None], inverse, 0).at[:, place].get(mode="fill", fill_value=0)
+def _whiten(inner: Stored, noise: Array) -> tuple[Array, Array, Array]:
+    """The lift; F with FᵀF = K + diag(lift); and T = F⁻ᵀ."""
+    m, scale = len(noise), safe_sqrt(inner.diagonal)
+    pivots = factorise(inner, noise, rank=min(m, LEADING)).pivots
+    assert pivots is not None
+    places = (
+        jnp.full(m, m, jnp.int32)
+        .at[jnp.where(pivots < 0, m, pivots)]
+        .set(jnp.arange(len(pivots), dtype=jnp.int32), mode="drop")
+    )
+    order, shrink, identity = jnp.argsort(places), safe_divide(1, scale), jnp.eye(m, dtype=scale.dtype)
+    unit = (shrink[:, None] * inner.K * shrink[None])[order][:, order]
+    root = lambda lift: jax.lax.linalg.cholesky(unit + lift * identity, symmetrize_input=False)
+
+    # The margin over a lift that just makes the matrix definite keeps T from magnifying its error.
+    least = jnp.asarray(epsilon(scale) * 0.7 * max(m**0.5, 4), scale.dtype)
+    lift = 1.5 * jax.lax.while_loop(
+        lambda lift: jnp.isnan(root(lift)[-1, -1]) & (lift < 1), lambda lift: 1.5 * lift, least
+    )
+    lower, back = root(lift), jnp.argsort(order)
+    inverse = jax.scipy.linalg.solve_triangular(lower, identity, lower=True)
+    return lift * inner.diagonal, inverse[:, back] * shrink[None], lower[back].T * scale[None]
 
 
 @jit

@@ -14,6 +14,7 @@ from ..core.module import Module
 from ..kernels.base import Kernel
 from ..kernels.inputs import prepare_like
 from ..kernels.points import Points, Source
+from .memory import block_entries
 
 # Programs name a file by a number. So they neither keep it open, nor compile again for the next one.
 _OPEN: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
@@ -25,6 +26,11 @@ class OnDisk(Module):
     count: int = eqx.field(static=True)
     row: Any = eqx.field(static=True)  # The shape and dtype of one point.
     rounded: bool = eqx.field(static=True)  # Whether the cast can drop digits.
+
+    @property
+    def block_rows(self) -> int:
+        """The most rows to read at once."""
+        return max(block_entries() // self.row.size, 1)
 
     def read(self, index: Array) -> Points:
         spec = jax.ShapeDtypeStruct((len(index), *self.row.shape), self.row.dtype)

@@ -15,7 +15,7 @@ from ..core.errors import ENABLE_FLOAT64
 from ..core.module import Module
 from ..kernels.base import Kernel
 from ..kernels.points import Points
-from .blocks import Grid, block, block_rows, make_grid, map_blocks
+from .blocks import Grid, block, block_rows, make_grid, map_blocks, times_transpose
 from .layout import Layout
 from .slabs import Slab, make_slab, times
 from .support import sum_over_support
@@ -95,7 +95,9 @@ class Streamed(Operator):
         return product(self.grid, v)
 
     def sparse_matvec(self, v: Array) -> Array:
-        part = lambda index, values: block(self.grid, index.astype(jnp.int32), lambda K: dot(values, K))
+        part = lambda index, values: block(
+            self.grid, index.astype(jnp.int32), lambda K: times_transpose(K, values)
+        )
         return sum_over_support(v, block_rows(self.grid), part, lambda: self.matvec(v), 0.5)
 
     def rows(self, index: Array) -> Array:

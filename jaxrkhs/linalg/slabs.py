@@ -1,6 +1,7 @@
 """A kernel matrix that is used by rows, wherever it lives: stored, recomputed, on disk or over a mesh."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -12,7 +13,7 @@ from ..core.arrays import count_rows, dot, take_rows
 from ..core.module import Module
 from ..kernels.base import Kernel
 from ..kernels.points import Points
-from .blocks import Grid, Visit, block, block_rows, keep_rows, make_grid, sweep, sweep_rows
+from .blocks import GROUP, Grid, Visit, block, block_rows, keep_rows, make_grid, sweep_rows
 from .layout import AXIS, Layout
 from .ondisk import OnDisk
 
@@ -37,42 +38,51 @@ class Slab(Module):
 
 
 class _Dense(Slab):
-    K: Array
+    K: Array  # Padded to whole groups of rows.
+    count: int = eqx.field(static=True)
 
     def sweep(self, visit: Visit, *vectors: Array) -> Any:
-        return visit(self.K, *vectors)
+        pad = lambda v: jnp.pad(v, [(0, len(self.K) - len(v))] + [(0, 0)] * (v.ndim - 1))
+        rows, total = visit(self.K, *map(pad, vectors))
+        return take_rows(rows, slice(self.count)), total
 
     def take(self, index: Array) -> Array:
         return self.K[index]
 
 
-class _Lazy(Slab):
-    grid: Grid
+class _Computed(Slab):
+    """Its blocks are computed at each use."""
+
+    count: int = eqx.field(static=True)
+    size: int = eqx.field(static=True)  # Of a block.
+
+    @abc.abstractmethod
+    def _block(self, index: Array, finish: Callable[[Array], Any]) -> Any: ...
 
     def sweep(self, visit: Visit, *vectors: Array) -> Any:
-        return sweep(self.grid, visit, *vectors)
+        return sweep_rows(lambda *args: self._block(*args), self.count, self.size, visit, *vectors)
 
     def take(self, index: Array) -> Array:
-        return _Lazy(self.grid._replace(rows=take_rows(self.grid.rows, index), diagonal=None)).sweep(_whole)[0]
+        chosen = lambda places, finish: self._block(index[places].astype(jnp.int32), finish)
+        return sweep_rows(chosen, len(index), self.size, lambda K: (K, None))[0]
 
 
-class _Read(Slab):
+class _Lazy(_Computed):
+    grid: Grid
+
+    def _block(self, index: Array, finish: Callable[[Array], Any]) -> Any:
+        return block(self.grid, index, finish)
+
+
+class _Read(_Computed):
     kernel: Kernel
     points: OnDisk
     columns: Points
     start: Array
-    count: int = eqx.field(static=True)
 
-    def _grid(self, index: Array) -> Grid:
-        return make_grid(self.kernel, self.points.read(self.start + index), self.columns)
-
-    def sweep(self, visit: Visit, *vectors: Array) -> Any:
-        rows_of = lambda index, finish: block(self._grid(index), jnp.arange(len(index)), finish)
-        size = block_rows(make_grid(self.kernel, self.columns, None))
-        return sweep_rows(rows_of, self.count, size, visit, *vectors)
-
-    def take(self, index: Array) -> Array:
-        return _Lazy(self._grid(index)).sweep(_whole)[0]
+    def _block(self, index: Array, finish: Callable[[Array], Any]) -> Any:
+        grid = make_grid(self.kernel, self.points.read(self.start + index), self.columns)
+        return block(grid, jnp.arange(len(index), dtype=jnp.int32), finish)
 
 
 class _Sharded(Slab):
@@ -80,20 +90,20 @@ class _Sharded(Slab):
     layout: Layout
 
     def sweep(self, visit: Visit, *vectors: Array) -> Any:
-        def local(part: Slab) -> Any:
+        def local(part: Slab, vectors: tuple[Array, ...]) -> Any:
             index, real = self.layout.own_rows()
             rows, total = part.sweep(visit, *(keep_rows(real, v[index]) for v in vectors))
             return jax.tree.map(self.layout.join, rows), jax.lax.psum(total, AXIS)
 
-        return self.layout.spread(local, self.parts)
+        return self.layout.spread(local, self.parts, vectors)
 
     def take(self, index: Array) -> Array:
-        def local(part: Slab) -> Array:
+        def local(part: Slab, index: Array) -> Array:
             own, real = self.layout.own_rows()
             mine = (index >= own[0]) & (index < own[0] + jnp.sum(real))
             return jax.lax.psum(keep_rows(mine, part.take(jnp.where(mine, index - own[0], 0))), AXIS)
 
-        return self.layout.spread(local, self.parts)
+        return self.layout.spread(local, self.parts, index)
 
 
 def times(slab: Slab, v: Array) -> Array:
@@ -101,34 +111,32 @@ def times(slab: Slab, v: Array) -> Array:
     return slab.sweep(lambda K: (dot(K, v), None))[0]
 
 
-def _whole(K: Array) -> tuple[Array, None]:
-    return K, None
-
-
 def make_slab(kernel: Kernel, X: Rows, Z: Points | None, store: bool, layout: Layout | None) -> Slab:
     """k(X, Z), with Z = X by default."""
+    count = layout.size if layout else count_points(X, None)
 
-    def build(placed: Placed | None) -> Slab:
-        slab: Slab
-        if isinstance(X, OnDisk):
+    def computed(kernel: Kernel, own: Rows, Z: Points | None) -> Slab:
+        if isinstance(own, OnDisk):
             assert Z is not None
-            if layout is None:
-                slab = _Read(kernel, X, Z, jnp.int32(0), X.count)
-            else:
-                start = jnp.asarray(layout.local_starts(), jnp.int32)[jax.lax.axis_index(AXIS)]
-                slab = _Read(kernel, X, Z, start, layout.size)
-        else:
-            grid = make_grid(kernel, X if placed is None else placed.points, Z)  # type: ignore[arg-type]
-            if layout is not None and placed is None:
-                index, _ = layout.own_rows()
-                rows, diagonal = take_rows((grid.rows, grid.diagonal), index)
-                grid = grid._replace(rows=rows, diagonal=diagonal, offset=index[0])
-            slab = _Lazy(grid)
-        return _Dense(slab.sweep(_whole)[0]) if store else slab
+            start = jnp.asarray(layout.local_starts(), jnp.int32)[jax.lax.axis_index(AXIS)] if layout else 0
+            size = min(block_rows(make_grid(kernel, Z, None)), own.block_rows)
+            return _Read(count, size, kernel, own, Z, jnp.int32(start))
+        grid = make_grid(kernel, own.points if isinstance(own, Placed) else own, Z)
+        if layout and not isinstance(own, Placed):
+            index, _ = layout.own_rows()
+            rows, diagonal = take_rows((grid.rows, grid.diagonal), index)
+            grid = grid._replace(rows=rows, diagonal=diagonal, offset=index[0])
+        return _Lazy(count, block_rows(grid), grid)
+
+    def build(placed: Placed | None, shared: tuple[Kernel, Any, Points | None]) -> Slab:
+        (kernel, X, Z), padded = shared, jnp.arange(count + -count % GROUP, dtype=jnp.int32)
+        slab = computed(kernel, placed or X, Z)
+        return _Dense(slab.take(jnp.minimum(padded, count - 1)), count) if store else slab
 
     if layout is None:
-        return build(None)
-    return _Sharded(layout.spread(build, X if isinstance(X, Placed) else None, stack=True), layout)
+        return build(None, (kernel, X, Z))
+    placed, shared = (X, None) if isinstance(X, Placed) else (None, X)
+    return _Sharded(layout.spread(build, placed, (kernel, shared, Z), stack=True), layout)
 
 
 def count_points(X: Rows, layout: Layout | None) -> int:

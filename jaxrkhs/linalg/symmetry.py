@@ -10,17 +10,17 @@ import numpy as np
 from jax import Array
 
 from ..core.arrays import count_rows, dot, take_rows
-from .blocks import Grid, block, keep_rows, map_blocks, times_transpose
+from .blocks import GROUP, Grid, block, keep_rows, map_blocks, times_transpose
 from .memory import block_entries
 
-# The numbers in a point's features, beyond which an entry costs more to compute than to use twice.
-_WIDE_TO_STORE, _WIDE_TO_MULTIPLY = 128, 10
+# The numbers in a point's features, beyond which an entry costs more to compute than to transpose.
+_WIDE = 256
 
 
 def whole(grid: Grid) -> Array:
     """K."""
     n = count_rows(grid.rows)
-    if not (size := _tile_size(grid, _WIDE_TO_STORE)):
+    if not (size := _tile_size(grid)) or sum(leaf[0].size for leaf in jax.tree.leaves(grid.rows)) < _WIDE:
         return map_blocks(grid)
 
     def write(K: Array, tile: Array, firsts: Array) -> Array:
@@ -32,7 +32,7 @@ def whole(grid: Grid) -> Array:
 
 def product(grid: Grid, v: Array) -> Array:
     """K v for v of shape (m,) or (m, c), without storing K."""
-    if not (size := _tile_size(grid, _WIDE_TO_MULTIPLY)):
+    if not (size := _tile_size(grid)):
         return map_blocks(grid, lambda K: dot(K, v))
     start = lambda first: jnp.minimum(first, len(v) - size)
     # The last tiles overlap those before them.
@@ -53,13 +53,13 @@ def product(grid: Grid, v: Array) -> Array:
     return _fold_tiles(grid, size, multiply, add, jnp.zeros_like(v))
 
 
-def _tile_size(grid: Grid, wide: int) -> int:
+def _tile_size(grid: Grid) -> int:
     """0 if symmetry is no help. A user's kernel is computed in full, so that tests can see any asymmetry."""
     if grid.diagonal is None or grid.offset is not None or not grid.kernel._proven():
         return 0
-    n, numbers = count_rows(grid.rows), sum(leaf[0].size for leaf in jax.tree.leaves(grid.rows))
+    n = count_rows(grid.rows)
     count = math.ceil(n / max(math.isqrt(block_entries() // (2 * grid.kernel._width(grid.rows))), 1))
-    return 16 * math.ceil(n / count / 16) if count >= 4 and n >= 256 and numbers >= wide else 0
+    return GROUP * math.ceil(n / count / GROUP) if count >= 4 and n >= 256 else 0
 
 
 def _fold_tiles(

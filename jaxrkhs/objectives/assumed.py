@@ -31,7 +31,7 @@ def assume_convex(loss: Rows, intercept: bool, visited: Any = ()) -> Diagnosis:
     return Diagnosis(
         loss,
         Kind.CONVEX,
-        Survey(constant, mean_loss(loss, z), lowest_mean(loss, constant), span, slope, no, no),
+        Survey(constant, mean_loss(loss, z), lowest_mean(loss, constant), span, slope, no, no, no),
     )
 
 

@@ -76,7 +76,7 @@ def _survey_by(valleys: Valleys, loss: RowLoss, floor: float, intercept: bool) -
         found = found._replace(span=to_device(span), slope=to_device(slope))
     start = mean_loss(loss, to_device(np.full(len(share), found.constant)))
     yes, no = to_device(True, bool), to_device(False, bool)
-    return found._replace(start=start, floor=to_device(floor), sharp=yes, trivial=no)
+    return found._replace(start=start, floor=to_device(floor), sharp=yes, trivial=no, quadratic=no)
 
 
 def beside_zero(loss: VectorLoss) -> Array:
@@ -116,7 +116,7 @@ def _diagnose_vector(loss: VectorLoss, intercept: bool, visited: tuple[np.ndarra
             base = to_device(np.asarray(base) + jitter * allowed[:, None])
         parts = tuple(diagnose(few.section(base, direction), False) for direction in directions)
     no = to_device(False, bool)
-    found = Survey(constant, start, floor, _each(parts, "span"), _each(parts, "slope"), no, no)
+    found = Survey(constant, start, floor, _each(parts, "span"), _each(parts, "slope"), no, no, no)
     return Diagnosis(loss, kind, found, valleys)
 
 
@@ -139,6 +139,7 @@ def diagnose_separable(
         slope=_each(parts, "slope"),
         sharp=to_device(xp.asarray(_each(parts, "sharp")).any(), bool),
         trivial=to_device(xp.asarray(_each(parts, "trivial")).all(), bool),
+        quadratic=to_device(xp.asarray(_each(parts, "quadratic")).all(), bool),
     )
     kind, valleys = max(part.kind for part in parts), None
     if kind == Kind.STEPPED:

@@ -21,6 +21,7 @@ class Survey(NamedTuple):
     slope: Array  # A typical |ℓ_i′|.
     sharp: Array  # Whether the slope turns within a small fraction of the span.
     trivial: Array  # Whether the constant minimises every row's loss, up to its own rounding.
+    quadratic: Array  # Whether each row had the same curvature wherever it was probed.
 
 
 @np.errstate(invalid="ignore", over="ignore")
@@ -79,7 +80,9 @@ def survey(loss: RowLoss, intercept: bool) -> Survey:
     span = xp.where(sharp, either(xp.maximum(trimmed, least), span), span)
     trivial = xp.all((xp.abs(lowest.point - constant) <= 2 * lowest.width) | (share == 0))
     numbers = map(to_device, (constant, mean(at.value), floor, span, typical))
-    return Survey(*numbers, sharp=to_device(sharp, bool), trivial=to_device(trivial, bool))  # type: ignore[misc]
+    alike = xp.stack([xp.abs(cut.curvature - lowest.curvature) <= 1e-3 * lowest.curvature for cut in cuts])
+    flags = (to_device(flag, bool) for flag in (sharp, trivial, ~sharp & xp.all(alike)))
+    return Survey(*numbers, *flags)
 
 
 def lowest_points(loss: RowLoss) -> Any:

@@ -9,7 +9,9 @@ from ..linalg.memory import available_bytes, show_bytes
 from ..linalg.processes import exchange
 
 
-def plan_memory(n: int, m: int, kernels: int, memory: float | None, layout: Layout | None) -> tuple[bool, int]:
+def plan_memory(
+    n: int, m: int, kernels: int, memory: float | None, layout: Layout | None
+) -> tuple[bool, int]:
     """Whether to store K, and the largest rank of a factor, counting its working copies.
 
     m is the number of centres, or 0. `memory` is for each device.
@@ -23,9 +25,10 @@ def plan_memory(n: int, m: int, kernels: int, memory: float | None, layout: Layo
     numbers, own, least = memory / unit - 8 * m * m, layout.size if layout else n, min(m or n, 8)
     if numbers < 4 * least * (n + m):
         fewer, centres = ("centres", f" and {m} centres") if m else ("rows", "")
+        need = show_bytes(unit * (8 * m * m + 4 * least * (n + m)))
         raise TooLargeError(
-            f"A fit on {n} rows{centres} needs at least {show_bytes(unit * (8 * m * m + 4 * least * (n + m)))}, "
-            f"and memory allows {show_bytes(memory)}. The unit of memory is bytes; raise it, or use fewer {fewer}."
+            f"A fit on {n} rows{centres} needs at least {need}, and memory allows {show_bytes(memory)}. "
+            f"The unit of memory is bytes; raise it, or use fewer {fewer}."
         )
     stored = 2 * own * m if m else own * n
     store = stored + 4 * (least if m else min(n, 1024)) * (n + m) <= numbers

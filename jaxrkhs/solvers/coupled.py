@@ -75,8 +75,8 @@ def _direction(
     system = rotated_system(data, factors, V, D)
     own, wanted = system.inward(alpha), system.inward(-data.C[:, None] * at.slope)
     accuracy = Accuracy(forcing, 0.0, jnp.zeros_like(own))
-    delta, K_delta, intercept = newton_direction(system, data.lam, own, wanted, D.ravel(), accuracy)
-    return Direction(system.outward(delta), system.outward(K_delta), intercept)
+    delta, K_delta, intercept, dual = newton_direction(system, data.lam, own, wanted, D.ravel(), accuracy)
+    return Direction(system.outward(delta), system.outward(K_delta), intercept, system.outward(dual))
 
 
 @jit_briefly

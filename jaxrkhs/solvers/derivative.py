@@ -18,6 +18,7 @@ from ..core.arrays import epsilon, is_traced, safe_divide, to_device, with_leave
 from ..core.compiling import jit, jit_briefly
 from ..core.control import fetch
 from ..linalg.lowrank import Factor
+from ..linalg.nystrom import Restricted, weights
 from ..objectives.linearised import Linearised, linearise
 from ..objectives.penalties import Ball, Penalty, Ridge
 from ..objectives.rowloss import Rows, by_row
@@ -49,6 +50,15 @@ def summarise(outcome: Outcome) -> Fitted:
     return Fitted(
         best.alpha, best.intercept, to_device(outcome.lam), to_device(xp.sqrt(norm2)), best.objective
     )
+
+
+@jit
+def without_lift(fitted: Fitted, loss: Array, Q: Penalty, operators: tuple[Restricted, ...]) -> Fitted:
+    """The true norm and objective of a fit on centres."""
+    columns = jnp.split(fitted.alpha.reshape(len(fitted.alpha), -1), len(operators), 1)
+    added = sum(K.lifted(weights(K, own)) for K, own in zip(operators, columns, strict=True))
+    norm = jnp.sqrt(jnp.maximum(fitted.norm**2 - added, 0))
+    return fitted._replace(norm=norm, objective=loss + Q(norm))
 
 
 class Anchor(eqx.Module):

@@ -25,6 +25,7 @@ class Direction(NamedTuple):
     delta: Array
     K_delta: Array
     intercept: Array
+    dual: Array  # The −C ℓ′ that the full step expects.
 
 
 class Accuracy(NamedTuple):
@@ -39,11 +40,16 @@ class Accuracy(NamedTuple):
         return self.absolute * jnp.clip(1 - gain / self.scale, 1e-4, 1)
 
 
-class _State(NamedTuple):
+class _Estimate(NamedTuple):
     delta: Array
     K_delta: Array
     intercept: Array
     residual: Array
+
+
+class _State(NamedTuple):
+    latest: _Estimate
+    blend: _Estimate  # The objective feels the plain residual, which a blend of the iterates makes smaller.
     search: Array
     size: Array
     steps: Array
@@ -78,20 +84,28 @@ def newton_direction(
     floor = (4 * epsilon(D)) ** 2 * dot(residual, residual)
 
     def iterate(s: _State) -> _State:
-        preconditioned = system.precondition(s.residual)
+        preconditioned = system.precondition(s.latest.residual)
         preconditioned -= dot(dot(normal, preconditioned), pulled)
-        size = dot(s.residual, preconditioned)
+        size = dot(s.latest.residual, preconditioned)
         search = preconditioned + safe_divide(size, s.size) * s.search
         K_search = system.sparse_matvec(S * search)
         image = damping * search + S * K_search
         length = size / dot(search, image)
         usable = (size > 0) & (length > 0) & jnp.isfinite(length)
         advance = lambda x, dx: jnp.where(usable, x + length * dx, x)
-        delta, K_delta = advance(s.delta, S * search), advance(s.K_delta, K_search)
-        residual = advance(s.residual, -image)
+        residual = advance(s.latest.residual, -image)
         shift = dot(pulled, residual)
-        residual, intercept = residual - dot(shift, normal), s.intercept + shift
+        latest = _Estimate(
+            advance(s.latest.delta, S * search),
+            advance(s.latest.K_delta, K_search),
+            s.latest.intercept + shift,
+            residual - dot(shift, normal),
+        )
+        fall = s.blend.residual - latest.residual
+        kept = jnp.clip(-safe_divide(dot(latest.residual, fall), dot(fall, fall)), 0, 1)
+        blend = _Estimate(*(new + kept * (old - new) for old, new in zip(s.blend, latest, strict=True)))
 
+        delta, K_delta, intercept, residual = blend
         level = dot(intercept, E)
         dz = K_delta + level
         terms = [
@@ -103,12 +117,9 @@ def newton_direction(
         enough = forgone <= jnp.maximum(accuracy.relative * promised, floor)
         enough |= (lam * forgone + at_kinks <= accuracy.allowed(lam * promised)) & (promised > 0)
         done = enough | ~usable | (s.steps >= MAX_PRODUCTS)
-        return _State(delta, K_delta, intercept, residual, search, size, s.steps + 1, done)
+        return _State(latest, blend, search, size, s.steps + 1, done)
 
-    zero = jnp.zeros_like(floor)
-    first = _State(
-        delta, K_delta, intercept, residual, jnp.zeros_like(r), zero, jnp.int32(1), jnp.bool(False)
-    )
+    start = _Estimate(delta, K_delta, intercept, residual)
+    first = _State(start, start, jnp.zeros_like(r), jnp.zeros_like(floor), jnp.int32(1), jnp.bool(False))
     last = jax.lax.while_loop(lambda s: ~s.done, iterate, first)
-    __import__("os").environ.get("CG") and jax.debug.print("cg {}", last.steps)
-    return Direction(last.delta, last.K_delta, last.intercept)
+    return Direction(*last.blend[:3], alpha + last.blend.delta)

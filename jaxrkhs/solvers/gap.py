@@ -20,30 +20,35 @@ from .iterate import Iterate, unbounded, with_gap
 from .problem import Data, Problem
 
 
-def certify(problem: Problem, alpha: Array, intercept: Array) -> Iterate:
-    """Bound the excess of (α, b). The bound always holds, and it is tight where α ≈ −C ℓ′."""
+def certify(problem: Problem, alpha: Array, intercept: Array, dual: Array | None = None) -> Iterate:
+    """Bound the excess of (α, b). The bound always holds, and it is tight where dual ≈ −C ℓ′.
+
+    By default `dual` is α. It differs where α weights centres.
+    """
     loss, data = problem
-    product, z, slope, rho, line = _predict(data, alpha, intercept)
+    product, z, slope, rho, line = _predict(data, alpha, intercept, alpha if dual is None else dual)
     _, cut = search(loss, z, slope, rho, data.survey.slope, line)
     return _bound(data, alpha, intercept, product, evaluate(loss, z, product.blur), cut)
 
 
 @jit
-def _predict(data: Data, alpha: Array, intercept: Array) -> tuple[Product, Array, Array, Array, Line]:
+def _predict(
+    data: Data, alpha: Array, intercept: Array, dual: Array
+) -> tuple[Product, Array, Array, Array, Line]:
     # Recomputed, because a running product drifts by more than tol in float32.
-    product = data.operator.multiply(alpha)
+    product = data.operator.multiply(alpha, sparse=True)
     # With this rho the prox is a gradient step on the dual from α, short enough that it cannot do harm.
     natural = data.survey.slope / data.survey.span
     rho = safe_divide(1, data.C * data.operator.trace)
     rho = jnp.where(rho > 0, jnp.minimum(rho, natural), natural)
+    if m := data.operator.extra:  # Weights on the centres say nothing of the slopes, so ask the loss itself.
+        rho = jnp.where(jnp.any(dual[-m:] != 0) & jnp.all(dual[:-m] == 0), 1e6 * natural, rho)
     line = intercept_line(alpha, data.survey.slope / dot(data.share, rho), data.intercept)
-    return product, product.Kv + intercept, data.slopes(alpha), rho, line
+    return product, product.Kv + intercept, data.slopes(dual), rho, line
 
 
 @jit
-def _bound(
-    data: Data, alpha: Array, intercept: Array, product: Product, at: Sides, cut: Cut
-) -> Iterate:
+def _bound(data: Data, alpha: Array, intercept: Array, product: Product, at: Sides, cut: Cut) -> Iterate:
     Ka, blur, error = product
     share, eps, z = data.share, epsilon(alpha), Ka + intercept
     slope, balanced = _balance(data, cut)
@@ -67,13 +72,13 @@ def _bound(
         share * jnp.isinf(cut.curvature),
         (alpha - a) * apart,
     )
+    iterate = unbounded(data, alpha, intercept, product, at.value)
     spread = jnp.hypot(jnp.maximum(norm(pull), 2 * data.lam * error), data.lam * apart_error)
     gap = jnp.where(balanced, excess + data.lam * jnp.abs(misfit), jnp.inf)
     undefined = (cut.wall != 0) & cut.undefined & (-cut.wall * away < 0.05 * data.survey.span)
     undefined &= jnp.abs(slope - cut.tangent) > 1e-3 * data.survey.slope
-    iterate = unbounded(data, alpha, intercept, product, at.value)._replace(
-        kinked=kinks > 0, undefined=undefined
-    )
+    iterate = iterate._replace(kinked=kinks > 0, undefined=undefined)
+    iterate = iterate._replace(slope=slope) if data.operator.extra else iterate
     return with_gap(data, iterate, gap, a, Ka - apart, at_kinks + spread)
 
 

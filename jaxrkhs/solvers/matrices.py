@@ -12,7 +12,7 @@ from jax import Array
 from ..core.arrays import is_traced, to_device
 from ..linalg.definite import is_valid_operator, require_valid_operator
 from ..linalg.lowrank import Factor, factorise
-from ..linalg.nystrom import Restricted, leading_features
+from ..linalg.nystrom import LEADING, Restricted, leading_features
 from ..linalg.operators import Operator
 from .coordinates import Spectrum, make_spectrum
 from .primal import Sketch
@@ -25,32 +25,36 @@ class Matrix:
     """One kernel's K. Each factorisation is computed when it is first needed."""
 
     def __init__(
-        self, operator: Operator, rng: np.random.Generator, max_rank: int, rank_bound: Callable[[], int]
+        self,
+        operator: Operator,
+        rng: np.random.Generator,
+        max_rank: int,
+        rank_bound: Callable[[], int],
+        once: bool,
     ) -> None:
+        """`once` says that the curvatures will not change, so that one preconditioner serves a whole fit."""
         self.operator, self._rng, self._rank_bound = operator, rng, rank_bound
-        self._max_rank = min(max_rank, len(operator.diagonal))
+        n = len(operator.diagonal)
+        self._max_rank = min(max_rank, n)
+        # At this rank, building the preconditioners costs about as much as the products that they spare.
+        self._rank = min(max(128 * round((11 if once else 8) * math.sqrt(n) / 128), 512), 2048)
         self._cache: dict[Any, Any] = {}
         self.valid: Any = True
 
     def factor(self, rank: int | None = None) -> Factor:
-        n = len(self.operator.diagonal)
-        # At this rank, rebuilding the preconditioner costs about as much as a few products with K.
-        usual = min(max(128 * round(math.sqrt(n) / 16), 512), 2048)
-        size = min(rank or usual, self._max_rank)
+        n, size = len(self.operator.diagonal), min(rank or self._rank, self._max_rank)
         if isinstance(operator := self.operator, Restricted):
             return self._once(size, lambda: leading_features(operator, rank=size))
         noise = lambda: to_device(self._rng.exponential(size=n) + 1e-30)
         return self._once(size, lambda: factorise(self.operator, noise(), rank=size))
 
     def sketch(self) -> Sketch | None:
-        """What stands in for the factor in a fit on centres, unless a complete one is cheap."""
-        m = self.operator.extra
-        n = len(self.operator.diagonal) - m
-        if not m or (n <= 2 * SMALL and m <= min(self._max_rank, 512)):
+        """What stands in for the factor in a fit on centres."""
+        if not (m := self.operator.extra):
             return None
-        import os
-        rank = min(m, int(os.environ.get("RANK", 1024)))
-        size = min(n, max(int(os.environ.get("SIZE", 4)) * rank, 1024))
+        n = len(self.operator.diagonal) - m
+        rank = min(m, LEADING)
+        size = min(n, max(min(n // 16, 32 * rank), 5 * rank, 2048), max(self._max_rank * n // m, 2 * rank))
         return self._once("sketch", lambda: Sketch(to_device(1 - self._rng.random(n)), size, rank))
 
     def spectrum(self, share: Array, intercept: Array) -> Spectrum:

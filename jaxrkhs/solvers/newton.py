@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.arrays import dot, epsilon, safe_divide, sums
+from ..core.arrays import dot, epsilon, is_traced, safe_divide, sums
 from ..core.compiling import jit, jit_briefly
 from ..linalg.lowrank import Factor, Preconditioner, precondition
 from ..objectives.prox import Cut, Line, intercept_line, search, stiffness
@@ -31,6 +31,7 @@ from .stopping import Verdict
 from .systems import scalar_system
 
 MAX_STEPS = 200
+_LOOSE = 3e-2  # The accuracy of a direction among kinks, which the quadratic model knows little of.
 
 
 class _Smoothing(NamedTuple):
@@ -44,6 +45,7 @@ class State(NamedTuple):
     best: Iterate
     status: Array
     current: Iterate
+    dual: Array  # The estimate of −C ℓ′. Without centres it is α itself.
     smoothing: _Smoothing
     wanted: Array  # The slopes that the last direction asked for.
     forcing: Array  # The relative accuracy of the next direction.
@@ -85,21 +87,29 @@ class Newton:
 
     def step(self, state: State, verdict: Callable[[Iterate], Verdict], count: int = 1) -> State:
         loss, data = self.problem
-        (multiplier, rho, *_), scale = state.smoothing, data.survey.slope
+        (multiplier, rho, _, sharp), scale = state.smoothing, data.survey.slope
         start = _start(data, state)
         shift, cut = search(loss, start.z, multiplier, rho, scale, start.balancing)
-        # The first search clips the wanted slopes to those that the loss has; the second finds them.
-        _, clipped = search(loss, start.z, state.wanted, start.slack_rho, scale, start.still)
-        _, aim = search(loss, start.z, clipped.slope, start.zero_rho, scale, start.still)
+
+        def find_aim() -> Cut:
+            # The first search clips the wanted slopes to those that the loss has; the second finds them.
+            _, clipped = search(loss, start.z, state.wanted, start.slack_rho, scale, start.still)
+            return search(loss, start.z, clipped.slope, start.zero_rho, scale, start.still)[1]
+
+        aim = find_aim() if is_traced(sharp) or sharp else cut
         plan = _plan(data, self.factor, state, start.z, shift, cut, aim, verdict(state.best).target)
         length, reached = search(loss, plan.z, multiplier, rho, scale, plan.line)
-        current = certify(self.problem, *_move(state.current, shift, plan.direction, length))
-        return _adapt(data, state, plan, length, cut, reached, current)
+        alpha, intercept, dual = _move(data, state, shift, plan.direction, length)
+        current = certify(self.problem, alpha, intercept, dual)
+        return _adapt(data, state._replace(dual=dual), plan, length, cut, reached, current)
 
 
 @jit_briefly
 def _init(data: Data, factor: Factor | Sketch, start: Iterate) -> State:
-    survey, zeros, slopes = data.survey, jnp.zeros_like(start.alpha), data.slopes(start.alpha)
+    survey, zeros, dual = data.survey, jnp.zeros_like(start.alpha), start.alpha
+    if data.operator.extra:
+        dual = jnp.where(jnp.any(dual != 0), -data.C * start.slope, 0)
+    slopes = data.slopes(dual)
     # A warm start has its rows nearly sorted among the pieces of the loss, so its zones can be narrow.
     closeness = jnp.nan_to_num((start.objective - survey.floor) / start.gap, nan=1, posinf=1)
     rho = survey.slope / survey.span * jnp.where(survey.sharp, jnp.clip(closeness, 2, 100), 1e6)
@@ -107,8 +117,13 @@ def _init(data: Data, factor: Factor | Sketch, start: Iterate) -> State:
         unbuilt = blank_preconditioner(data.operator, factor)
     else:
         unbuilt = Preconditioner(zeros - 1, zeros, jnp.zeros((len(factor.F),) * 2, zeros.dtype))
-    smoothing, forcing = _Smoothing(slopes, rho + zeros, zeros, survey.sharp), jnp.asarray(1e-2, rho.dtype)
-    return State(start, jnp.int32(Status.MAX_STEPS), start, smoothing, slopes, forcing, unbuilt, jnp.int32(0))
+    smoothing, forcing = (
+        _Smoothing(slopes, rho + zeros, zeros, survey.sharp),
+        jnp.where(survey.sharp, _LOOSE, 1e-2).astype(rho.dtype),
+    )
+    return State(
+        start, jnp.int32(Status.MAX_STEPS), start, dual, smoothing, slopes, forcing, unbuilt, jnp.int32(0)
+    )
 
 
 @jit_briefly
@@ -121,7 +136,14 @@ def _start(data: Data, state: State) -> _Start:
 
 @jit
 def _plan(
-    data: Data, factor: Factor | Sketch, state: State, z: Array, shift: Array, cut: Cut, aim: Cut, target: Array
+    data: Data,
+    factor: Factor | Sketch,
+    state: State,
+    z: Array,
+    shift: Array,
+    cut: Cut,
+    aim: Cut,
+    target: Array,
 ) -> _Plan:
     alpha, rho, old = state.current.alpha, state.smoothing.rho, state.preconditioner
     rise = cut.slope - aim.slope
@@ -129,20 +151,24 @@ def _plan(
     D = data.C * jnp.maximum(stiffness(cut, rho), jnp.where(state.smoothing.sharp, secant, 0))
     S, a = jnp.sqrt(D), -data.C * cut.slope
     current = jnp.all(jnp.abs(S - old.S) <= 0.1 * S)
-    # If the secants agree with the curvatures, the loss is quadratic, and one accurate step is cheapest.
-    surprise, curvature = sums(jnp.abs(data.C * secant - D), D)
-    exact = (old.S[0] < 0) & ~state.smoothing.sharp & (surprise < 1e-3 * curvature)
+    exact = data.survey.quadratic  # Then one accurate step is cheapest.
     accuracy = Accuracy(
-        relative=jnp.where(exact, 1e-8, state.forcing),
-        absolute=jnp.where(exact, 0.5, 0.1) * jnp.maximum(target, state.best.noise),
+        relative=jnp.where(exact, jnp.minimum(1e-6, state.forcing), state.forcing),
+        absolute=jnp.where(exact, 0.8, 0.1) * jnp.maximum(target, state.best.noise),
         price=jnp.where(jnp.isinf(cut.curvature), data.share * data.survey.slope, 0),
         scale=jnp.where(exact, state.current.objective - data.survey.floor, jnp.inf),
     )
     if isinstance(factor, Sketch):
+        # A sample is no more accurate than this to begin with.
+        current |= (
+            ~state.smoothing.sharp & (old.S[0] >= 0) & (jnp.sum(jnp.abs(D - old.S**2)) < 0.3 * jnp.sum(D))
+        )
         preconditioner = jax.lax.cond(current, lambda: old, lambda: sample_hessian(data, factor, S))
         direction = primal_direction(data, preconditioner, alpha, a, D, accuracy)
     else:
-        preconditioner = jax.lax.cond(current, lambda: old, lambda: precondition(factor, data.operator.diagonal, S))
+        preconditioner = jax.lax.cond(
+            current, lambda: old, lambda: precondition(factor, data.operator.diagonal, S)
+        )
         system = scalar_system(data, factor, preconditioner)
         direction = newton_direction(system, data.lam, alpha, a, D, accuracy)
     direction = direction._replace(intercept=direction.intercept[0])
@@ -151,8 +177,10 @@ def _plan(
     pulls, weighted = data.share * cut.slope * dz, 2 * data.lam * direction.K_delta
     pull, size, offset, quadratic = sums(pulls, jnp.abs(pulls), alpha * weighted, direction.delta * weighted)
     descent = -(pull + offset)
+    # A full step puts the settled rows exactly at their bounds, and later products skip them.
+    slack = jnp.where(state.smoothing.sharp & (4 * jnp.count_nonzero(S) < len(S)), 0.3, 0.03)
     # Where the objective is flat to rounding, take the full step: it still aligns α with the slopes.
-    tolerance = jnp.where(descent > 4 * epsilon(dz) * size, 0.03 * descent, jnp.inf)
+    tolerance = jnp.where(descent > 4 * epsilon(dz) * size, slack * descent, jnp.inf)
     one = jnp.ones_like(offset)
     # A step of over twice the length would magnify the error in α along K's null space.
     longest = jnp.where(state.smoothing.sharp, 1.5, 16 * one)
@@ -163,11 +191,15 @@ def _plan(
 
 
 @jit_briefly
-def _move(current: Iterate, shift: Array, direction: Direction, length: Array) -> tuple[Array, Array]:
+def _move(data: Data, state: State, shift: Array, direction: Direction, length: Array) -> tuple[Array, ...]:
+    """α, b and the dual."""
+    current = state.current
     alpha = current.alpha + length * direction.delta
     intercept = current.intercept + (shift + length * direction.intercept)
+    dual = state.dual + length * (direction.dual - state.dual) if data.operator.extra else alpha
     finite = jnp.isfinite(dot(alpha, alpha) + intercept)
-    return jnp.where(finite, alpha, current.alpha), jnp.where(finite, intercept, current.intercept)
+    pairs = (alpha, current.alpha), (intercept, current.intercept), (dual, state.dual)
+    return tuple(jnp.where(finite, new, old) for new, old in pairs)
 
 
 @jit_briefly
@@ -191,7 +223,7 @@ def _adapt(
     gained, noise = length * plan.descent / 2, current.noise + eps * size
     solved = (plan.descent <= outer_progress) | ~(gained > 0.01 * noise)
     # Beyond this limit the zones would be only a few roundings wide.
-    grown = jnp.maximum(rho, jnp.minimum(10 * rho, survey.slope / survey.span / eps**0.75))
+    grown = jnp.maximum(rho, jnp.minimum(5 * rho, survey.slope / survey.span / eps**0.75))
     inward = after.wall * jnp.minimum(safe_divide(0.1 * best.gap, pressure), 1e-2 * survey.span)
     moved = _Smoothing(after.slope, grown, jnp.where(after.wall != 0, inward, margin / 2), sharp)
     smoothing = jax.tree.map(lambda new, old: jnp.where(solved, new, old), moved, state.smoothing)
@@ -202,9 +234,9 @@ def _adapt(
 
     # The better the quadratic model predicted the slopes, the more it pays to solve it accurately.
     misfit = jnp.nan_to_num(surprise / changed, nan=1)
-    forcing = jnp.where(sharp, 1e-2, jnp.clip(misfit**2 / 10, 1e-8, 1e-2))
+    forcing = jnp.where(sharp, _LOOSE, jnp.clip(misfit**2 / 10, 1e-8, 1e-2))
 
     quiet = jnp.where((best.gap < 0.8 * state.best.gap) | (gained > noise), 0, state.quiet + 1)
     status = jnp.where(quiet >= 5, Status.PRECISION, Status.MAX_STEPS).astype(jnp.int32)
-    wanted = data.slopes(state.current.alpha + plan.direction.delta)
-    return State(best, status, current, smoothing, wanted, forcing, plan.preconditioner, quiet)
+    wanted = data.slopes(plan.direction.dual)
+    return State(best, status, current, state.dual, smoothing, wanted, forcing, plan.preconditioner, quiet)

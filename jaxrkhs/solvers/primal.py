@@ -1,8 +1,8 @@
-"""The Newton direction of a fit on many rows and few centres, by conjugate gradients in the features.
+"""The Newton direction of a fit on centres, by conjugate gradients in the features.
 
-With K = ΦΦᵀ, the step moves the function's m coordinates by x, where (I + ΦᵀDΦ) x = −Φᵀr. A product with that
-matrix is one pass over the rows, and a sample of the rows is enough to precondition it. So nothing of size
-n × m is stored or factorised.
+With K = ΦΦᵀ, the step moves the function's m coordinates by x, where (I + ΦᵀDΦ) x = Φᵀ(a − α). A product with
+that matrix is one pass over the rows, and a sample of the rows is enough to precondition it. So nothing of
+size n × m is stored or factorised.
 """
 
 from typing import NamedTuple
@@ -32,12 +32,15 @@ class Sketch(Module):
 
 def blank_preconditioner(operator: Restricted, sketch: Sketch) -> Preconditioner:
     zeros = lambda *shape: jnp.zeros(shape, sketch.noise.dtype)
-    return Preconditioner(zeros(len(operator.diagonal)) - 1, zeros(operator.extra + 1), zeros(*[sketch.rank + 1] * 2))
+    return Preconditioner(
+        zeros(len(operator.diagonal)) - 1, zeros(operator.extra + 1), zeros(*[sketch.rank + 1] * 2)
+    )
 
 
 def sample_hessian(data: Data, sketch: Sketch, S: Array) -> Preconditioner:
     operator, n = data.operator, len(sketch.noise)
-    D, sizes = S[:n] ** 2, operator.diagonal[:n]
+    # A point that few centres are near has a high leverage.
+    D, sizes = S[:n] ** 2, safe_divide(operator.diagonal, operator.row_size)[:n] ** 2
     # Priority sampling: the stiffest rows all count as they are, and each of the others stands for many.
     priority, index = jax.lax.top_k(D * sizes / sketch.noise, min(sketch.size + 1, n))
     cut, index = priority[-1] * (sketch.size < n), index[: sketch.size]
@@ -69,7 +72,7 @@ def primal_direction(
     data: Data, preconditioner: Preconditioner, alpha: Array, a: Array, D: Array, accuracy: Accuracy
 ) -> Direction:
     operator, (_, diagonal, core) = data.operator, preconditioner
-    T, r = operator.T, alpha - a
+    T, m = operator.T, operator.extra
     join = lambda first, rest: jnp.concatenate([(data.intercept * first)[None], rest])
 
     def precondition(v: Array) -> Array:
@@ -83,9 +86,8 @@ def primal_direction(
             dz = dot(K, c) + s.search[0]
             return dz, times_transpose(K, D * dz)
 
-        dz, pulled = operator.slab.sweep(visit, D[: -len(T)])
-        dz = jnp.concatenate([dz, jnp.zeros_like(c)])
-        image = join(dot(D, dz), s.search[1:] + dot(T, pulled))
+        dz, pulled = operator.slab.sweep(visit, D[:-m])
+        image = join(dot(D[:-m], dz), s.search[1:] + dot(T, pulled))
         length = s.size / dot(s.search, image)
         usable = (length > 0) & jnp.isfinite(length)
         advance = lambda x, dx: jnp.where(usable, x + length * dx, x)
@@ -101,15 +103,13 @@ def primal_direction(
         search = preconditioned + safe_divide(size, s.size) * s.search
         return _State(x, advance(s.dz, dz), residual, search, size, preconditioned, s.steps + 1, done)
 
-    gradient = join(jnp.sum(a), -operator.pull(r))
+    gradient = join(jnp.sum(a), operator.pull((a - alpha)[:-m]) - dot(operator.F, alpha[-m:]))
     floor = (16 * epsilon(D)) ** 2 * dot(gradient, gradient)
     search = precondition(gradient)
-    zeros = jnp.zeros_like(gradient), jnp.zeros_like(r)
+    zeros = jnp.zeros_like(gradient), jnp.zeros_like(a[:-m])
     first = _State(*zeros, gradient, search, dot(gradient, search), search, jnp.int32(1), jnp.bool(False))
-    x, dz, residual, *rest = jax.lax.while_loop(lambda s: ~s.done, iterate, first)
-    __import__("os").environ.get("CG") and jax.debug.print("cg {}", rest[-2])
+    x, dz, *_ = jax.lax.while_loop(lambda s: ~s.done, iterate, first)
 
-    # The points' rows keep their meaning as multipliers. The centres' rows make up for the inexact solve.
-    delta = (-r - D * dz).at[-len(T) :].add(-times_transpose(T, residual[1:]))
-    K_delta = (dz - x[0]).at[-len(T) :].set(dot(operator.inner, times_transpose(T, x[1:])))
-    return Direction(delta, K_delta, x[:1])
+    c = times_transpose(T, x[1:])
+    delta, K_delta = jnp.concatenate([0 * dz, c]), jnp.concatenate([dz - x[0], dot(operator.inner, c)])
+    return Direction(delta, K_delta, x[:1], a - D * jnp.concatenate([dz, 0 * c]))

@@ -43,7 +43,9 @@ class RidgeSolver:
         if parts:
             return
         if self.convex:
-            self._factors: Any = self.factors() if self.vector else matrices[0].sketch() or matrices[0].factor()
+            self._factors: Any = (
+                self.factors() if self.vector else matrices[0].sketch() or matrices[0].factor()
+            )
         if settings.optimiser is not None or not self.convex:
             self._spectra = tuple(matrix.spectrum(loss.share, self._data.intercept) for matrix in matrices)
         surrogates = [] if valleys is None else [valleys.loss(loss.share, w) for w in self.leverage_weights()]

@@ -6,17 +6,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core.arrays import is_traced, to_device
-from ..core.control import fetch
+from ..core.compiling import jit_briefly
+from ..core.control import fetch, when
 from ..objectives.assumed import assume_convex, holds
 from ..objectives.convexity import require_defined, require_dependence
 from ..objectives.diagnosis import Diagnosis, Kind, diagnose, is_confirmed
 from ..objectives.penalties import Penalty, is_valid
-from ..objectives.rowloss import Rows, row_derivatives
+from ..objectives.rowloss import Rows, by_row, row_derivatives
 from .continuation import predict
 from .derivative import Anchor
 from .heuristic import fit_by_surrogates
+from .iterate import Iterate
 from .loop import Outcome, progress_bar
 from .matrices import Matrix
+from .problem import Data
 from .ridge import Point, RidgeSolver, Settings
 from .search import search
 from .solution import Status
@@ -101,8 +104,23 @@ class Solver:
         if ridge.convex and ridge.settings.optimiser is not None:
             # Only the default method finds exactly which rows sit at kinks.
             exact = Solver(ridge.diagnosis, ridge.matrices, Settings(ridge.settings.intercept))
-            outcome = exact.solve(Q, weight, outcome.best[:2], outcome.lam, False)
-        return Anchor(ridge.problem(outcome.lam).data, ridge.factors(), outcome.best, bool(ridge.parts))
+            return exact.anchor(exact.solve(Q, weight, outcome.best[:2], outcome.lam, False), Q, weight)
+        data, best = ridge.problem(outcome.lam).data, outcome.best
+        if ridge.matrices[0].operator.extra:
+            if ridge.convex and weight is None and not (ridge.vector and not ridge.parts):
+                # A blend of fits has no multipliers.
+                refit = lambda best: ridge.solve(outcome.lam, best[:2], ridge.goals).best
+                best = when(fetch(outcome.lam)[1] < np.inf, refit, best)
+            best = _on_points(data, best)
+        return Anchor(data, ridge.factors(), best, bool(ridge.parts))
+
+
+@jit_briefly
+def _on_points(data: Data, best: Iterate) -> Iterate:
+    """The fit with α = −C ℓ′, as the optimality condition has it, and no weight on the centres."""
+    return best._replace(
+        alpha=jnp.where(jnp.isnan(best.slope), best.alpha, -by_row(data.C, best.alpha) * best.slope)
+    )
 
 
 def _is_on_plateau(diagnosis: Diagnosis, outcome: Outcome, z: np.ndarray) -> bool:

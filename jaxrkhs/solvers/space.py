@@ -18,7 +18,7 @@ from ..kernels.points import Points
 from ..kernels.rank import rank_bound
 from ..linalg.gram import matvec
 from ..linalg.layout import Layout
-from ..linalg.nystrom import Restricted, coefficients, restrict
+from ..linalg.nystrom import Restricted, restrict, weights
 from ..linalg.operators import Operator, by_kernel, make_operator, require_finite_rows
 from ..linalg.slabs import count_points, make_slab, times
 from ..space.function import Function, Stack
@@ -68,21 +68,28 @@ class Space(Module):
     def _by_kernel(self, product: Callable[[int, Array], Array], alpha: Array) -> Array:
         return by_kernel(product, range(len(self.kernels)), alpha) if self.listed else product(0, alpha)
 
-    def function(self, alpha: Array, matrices: tuple[Matrix, ...]) -> Function | Stack:
-        def part(j: int, v: Array) -> Function:
+    def function(self, alpha: Array, optimum: Array, matrices: tuple[Matrix, ...]) -> Function | Stack:
+        """With centres, the function's values come from `optimum`, and only its derivatives from `alpha`."""
+
+        def part(j: int, v: Array, fixed: Array) -> Function:
             if not self.centers:
                 return Function(*self.pairs[j], v)
-            operator = matrices[j].operator
-            operator = self._following(j, operator) if is_traced(self) else operator
-            return Function(self.kernels[j], self.centers[j], coefficients(operator, v))
+            c = weights(matrices[j].operator, fixed)
+            if is_traced(v):
+                moving = self._following(j, matrices[j].operator).coefficients(v)
+                c += moving - jax.lax.stop_gradient(moving)
+            return Function(self.kernels[j], self.centers[j], c)
 
-        return Stack(tuple(part(j, v) for j, v in enumerate(fetch(alpha)[1].T))) if self.listed else part(0, alpha)
+        if not self.listed:
+            return part(0, alpha, optimum)
+        columns = zip(fetch(alpha)[1].T, fetch(optimum)[1].T, strict=True)
+        return Stack(tuple(part(j, *pair) for j, pair in enumerate(columns)))
 
     def _following(self, j: int, operator: Operator) -> Restricted:
         assert self.centers and isinstance(operator, Restricted)
         return operator.over(*self.pairs[j], self.centers[j], self.layout)
 
-    def matrices(self, key: Any, memory: float | None) -> tuple[Matrix, ...]:
+    def matrices(self, key: Any, memory: float | None, quadratic: Any = False) -> tuple[Matrix, ...]:
         rng, n = make_rng(key), count_points(self.points[0], self.layout)
         store, rank = plan_memory(n, self.extra, len(self.kernels), memory, self.layout)
         matrices = []
@@ -90,10 +97,20 @@ class Space(Module):
             span = self.centers[j] if self.centers else points
             if self.centers:
                 noise = to_device(rng.exponential(size=self.extra) + 1e-30)
-                operator = require_finite_rows(restrict(kernel, points, span, noise, self.layout, store=store))
+                operator = require_finite_rows(
+                    restrict(kernel, points, span, noise, self.layout, store=store)
+                )
             else:
                 operator = make_operator(kernel, points, store, self.layout)
-            matrices.append(Matrix(operator, rng, rank, partial(rank_bound, kernel, span.values)))
+            matrices.append(
+                Matrix(
+                    operator,
+                    rng,
+                    rank,
+                    partial(rank_bound, kernel, span.values),
+                    not is_traced(quadratic) and bool(quadratic),
+                )
+            )
             matrices[-1].check(kernel._proven())
         return tuple(matrices)
 

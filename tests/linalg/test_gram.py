@@ -61,8 +61,26 @@ def test_many_blocks_with_a_ragged_end(d, dtype):
     )
 
 
+@pytest.mark.parametrize("d", [3, 130])
+def test_one_triangle_gives_the_whole_matrix_and_its_products(d):
+    X, V = normal(3501, d), normal(3501, 2, 1)
+    X[-40:] = X[:40] = X[:40] + np.float32(1000)  # Close pairs far out, in tiles off the diagonal.
+    k, K = rk.RBF(d**0.5), rbf(X - X[0].astype(float), lengthscale=d**0.5)
+    assert_allclose(ours := rk.gram(k, X), K, atol=5e-6, rtol=0)
+    assert_array_equal(np.diag(ours), 1)
+    assert_allclose(rk.gram_matvec(k, X, X, V), K @ V, atol=2e-4, rtol=0)
+    assert_allclose(rk.gram_matvec(k, X, X, V[:, 0]), K @ V[:, 0], atol=2e-4, rtol=0)
+
+
+def test_zero_coefficients_are_skipped_but_keep_their_derivatives():
+    X, Z = normal(2100, 3), normal(2100, 3, 1)
+    v, K = normal(2100, 1, 2)[:, 0] * (np.arange(2100) % 5 == 0), rbf(X, Z)
+    assert_allclose(rk.gram_matvec(rk.RBF(), X, Z, v), K @ v, atol=1e-4)
+    assert_allclose(jax.grad(lambda v: rk.gram_matvec(rk.RBF(), X, Z, v).sum())(v), K.sum(0), rtol=1e-4)
+
+
 def test_gradients_through_blocks(float64):
-    X, v = normal(2501, 6).astype(float), normal(2501, 1, 1)[:, 0]
+    X, v = normal(3501, 6).astype(float), normal(3501, 1, 1)[:, 0]
     K, dK = gp.RBF(2.0)(X, eval_gradient=True)
     by_kernel, by_v = jax.grad(lambda k, v: v @ rk.gram_matvec(k, X, X, v), (0, 1))(
         rk.RBF(2.0), v.astype(float)
@@ -81,7 +99,7 @@ def test_case_11_a_gradient_keeps_a_few_blocks(make):
         compiled = jax.jit(jax.grad(form)).lower(np.ones(100, "f"), normal(n, 100), np.ones(n, "f")).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
-    from jaxrkhs.linalg.blocks import block_entries
+    from jaxrkhs.linalg.memory import block_entries
 
     assert temporaries(2000) < 16 * 4 * block_entries()
     assert temporaries(20000) < 16 * 4 * block_entries() + 12 * 4 * 20000 * 100
@@ -113,7 +131,12 @@ def assert_full_precision(jitted, *args):
 
 
 @pytest.mark.parametrize(
-    "options", [{"loss": hinge, "solver": optax.lbfgs()}, {"loss": rk.losses.Softmax(), "outputs": 2}]
+    "options",
+    [
+        {"loss": hinge, "centers": 9, "mesh": jax.sharding.Mesh(np.array(jax.devices()[:1]), "rows")},
+        {"loss": hinge, "solver": optax.lbfgs()},
+        pytest.param({"loss": rk.losses.Softmax(), "outputs": 2, "memory": 9000}, marks=pytest.mark.full),
+    ],
 )
 def test_case_8_fits_and_their_gradients_use_full_precision_on_cuda(options):
     X, y, _ = sample()

@@ -30,14 +30,14 @@ def test_skipping_zeros_changes_nothing(nonzero):
     v = np.where(np.random.default_rng(0).permutation(4100) < nonzero, y, 0)
     operator, K = make_operator(*prepare(rk.Linear(), X), True), X.astype(float) @ X.T
     assert_allclose(jax.jit(Stored.sparse_matvec)(operator, v), K @ v, atol=0.01)
-    factor, S = Factor(jnp.asarray(X.T), jnp.zeros(4100)), np.abs(v) / 50
+    factor, S = Factor(jnp.asarray(X.T), jnp.zeros(4100), None), np.abs(v) / 50
     solved = np.asarray(jax.jit(lambda: precondition(factor, operator.diagonal, S).apply(factor, y))())
     assert_allclose(solved + S * (K @ (S * solved)), y, atol=1e-4)
 
 
 def factor_of(k, X, rank):
     noise = jnp.asarray(np.random.default_rng(0).exponential(size=len(X)))
-    return map(np.asarray, factorise(make_operator(*prepare(k, X), True), noise, rank=rank))
+    return map(np.asarray, factorise(make_operator(*prepare(k, X), True), noise, rank=rank)[:2])
 
 
 def test_the_factor_finds_the_rank_of_a_singular_matrix(dtype):

@@ -1,0 +1,74 @@
+"""Programs that need their own JAX runtime. `test_mesh.py` starts them, and reads their results."""
+
+import json
+import os
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxrkhs as rk
+
+N = 101  # No multiple of any number of devices.
+rng = np.random.default_rng(0)
+X = rng.normal(size=(N, 6)) + 1e9  # float32 cannot hold these.
+y, weights = np.sin(X[:, 0] - 1e9) + 0.3 * rng.normal(size=N), rng.exponential(size=N)
+pinball = lambda y, f: jnp.maximum(0.9 * (y - f), -0.1 * (y - f))
+VARIANTS = {
+    "stored": {},
+    "streamed": {"memory": 30_000},
+    "centres": {"centers": 10},
+    "centres-streamed": {"centers": 10, "memory": 17_600},
+    "memmap": {"centers": 10, "memory": 17_600},
+}
+
+
+def fit(variant, rows=slice(None), kernel=None, folder=None, **options):
+    points = X[rows]
+    if variant == "memmap" and folder:
+        np.save(path := f"{folder}/{os.getpid()}.npy", points)
+        points = np.load(path, mmap_mode="r")
+    options = {"penalty": 1e-3, "weights": weights[rows], "intercept": True} | VARIANTS[variant] | options
+    return rk.fit(kernel or rk.RBF(2.0), points, y[rows], loss=pinball, **options)
+
+
+def summary(variant, **options):
+    if variant.startswith("gradient-"):
+        score = lambda k: fit(variant.removeprefix("gradient-"), kernel=k, **options)(X[:3] + 0.5).sum()
+        return {"gradient": float(jax.grad(score)(rk.RBF(2.0)).lengthscale)}
+    sol = fit(variant, **options)
+    numbers = {name: float(getattr(sol, name)) for name in ("objective", "gap", "converged")}
+    return numbers | {"predictions": sol(X[:5]).tolist()}
+
+
+def main(folder, port, process, *variants):
+    rows = slice(None)
+    if int(port):
+        jax.config.update("jax_cpu_collectives_implementation", "gloo")
+        address = f"127.0.0.1:{port}"
+        jax.distributed.initialize(address, 2, int(process), coordinator_bind_address=address)
+        rows = slice(70, None) if int(process) else slice(70)
+    mesh = jax.make_mesh((2, 2), ("a", "b"))
+    for variant in variants:
+        if variant == "refusals":
+            result = []
+            for options in (
+                {"penalty": 1e-3 * (1 + int(process))},
+                {"weights": weights[rows][int(process) :]},
+            ):
+                try:
+                    fit("stored", rows, mesh=mesh, **options)
+                except ValueError as error:
+                    result.append(str(error))
+        elif variant == "death":
+            if int(process):  # Part of the way through the fit.
+                rk.solvers.loop.advance_bar = lambda *_: os._exit(9)
+            result = summary("stored", rows=rows, mesh=mesh)
+        else:
+            result = summary(variant, rows=rows, mesh=mesh, folder=folder)
+        print("RESULT", json.dumps(result), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

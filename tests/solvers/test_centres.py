@@ -1,0 +1,234 @@
+"""Fits restricted to the span of some centres, against cvxpy on explicit features in float64."""
+
+import cvxpy as cp
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxrkhs as rk
+from tests.helpers import CASES, N, features, hinge, optimum, pinball, rbf, sample, solve, squared
+
+X, y, weights = sample()
+Z = X[:12] + np.float32(0.25)
+
+
+def restricted(X=X, Z=Z, lengthscale=1.0):
+    across = rbf(X, Z, lengthscale)
+    return across @ np.linalg.solve(rbf(Z, Z, lengthscale), across.T)
+
+
+def true_objective(sol, loss, y, Q, share=1 / N, X=X):
+    c, Z = np.asarray(sol.alpha, float), sol.function.centers
+    z = rbf(X, Z) @ c + np.asarray(sol.intercept)
+    return np.sum(share * loss(cp.Constant(z)).value) + Q(np.sqrt(np.sum(c * (rbf(Z) @ c))))
+
+
+@pytest.mark.parametrize(
+    "name", ["squared", pytest.param("pinball", marks=pytest.mark.quick), "logistic", "hinge"]
+)
+@pytest.mark.parametrize("intercept", [False, True])
+def test_the_optimum_within_the_span(name, intercept, precision):
+    case = CASES[name]
+    y = sample(case.targets)[1]
+    sol = rk.fit(
+        rk.RBF(), X, y, loss=case.loss, penalty=1e-3, weights=weights, intercept=intercept, centers=Z
+    )
+    best = optimum(restricted(), lambda f: case.convex(y, f), 1e-3, weights, intercept)
+    value = true_objective(
+        sol, lambda f: case.convex(y, f), y, lambda r: 1e-3 * r**2, weights / weights.sum()
+    )
+    assert sol.converged and sol.alpha.shape == (12,)
+    assert sol.status == rk.Status.RESTRICTED and "span of the centres" in sol.status.message
+    assert abs(sol.objective - value) <= sol.gap + 1e-12
+    assert -1e-9 <= value - best <= sol.gap + 1e-10
+    assert sol.gap <= (1e-7 if sol.gap.dtype == np.float64 else 1e-4) * best
+
+
+def test_repeated_centres_are_harmless():
+    twice = np.concatenate([Z[:6], Z[:6]])
+    sol = rk.fit(rk.RBF(), X, y, loss=pinball, penalty=1e-3, centers=twice)
+    best = optimum(restricted(Z=Z[:6]), lambda f: CASES["pinball"].convex(y, f), 1e-3)
+    assert sol.converged
+    assert -1e-6 <= sol.objective - best <= sol.gap
+
+
+def test_a_number_takes_distinct_rows_that_have_weight():
+    fit = lambda **options: rk.fit(rk.RBF(), X, y, loss=squared, penalty=1e-3, centers=12, **options)
+    centres = np.asarray(fit(weights=weights).function.centers)
+    rows = [np.flatnonzero((x == X).all(1)).item() for x in centres]
+    assert len(set(rows)) == 12 and weights[rows].all()
+    assert np.array_equal(centres, fit(weights=weights).function.centers)
+    assert not np.array_equal(centres, fit(weights=weights, key=1).function.centers)
+
+
+def test_a_warm_start_and_the_objective_take_weights_on_the_centres():
+    options = {"loss": pinball, "penalty": 1e-3, "centers": Z}
+    sol = rk.fit(rk.RBF(), X, y, intercept=True, **options)
+    assert_allclose(
+        rk.objective(rk.RBF(), X, y, sol.alpha, intercept=sol.intercept, **options), sol.objective, 1e-5
+    )
+    again = rk.fit(rk.RBF(), X, y, intercept=True, init=sol, **options)
+    assert_allclose(again.history.objective[0], sol.objective, rtol=1e-4)
+    assert again.converged
+
+
+def test_a_memmap_gives_the_fit_of_the_array(tmp_path):
+    stamps = X.astype(float) + 1.7e9  # float32 cannot hold these.
+    np.save(tmp_path / "X.npy", stamps)
+    on_disk = np.load(tmp_path / "X.npy", mmap_mode="r")
+    options = {"loss": pinball, "penalty": 1e-3, "centers": Z.astype(float) + 1.7e9, "memory": 13_000}
+    sol = rk.fit(rk.RBF(), on_disk, y, **options)
+    best = optimum(restricted(), lambda f: CASES["pinball"].convex(y, f), 1e-3)
+    assert abs(sol.objective - best) <= sol.gap + 1e-6
+    assert_allclose(sol(on_disk), rbf(X, Z) @ sol.alpha + sol.intercept, atol=1e-4)
+    with pytest.raises(TypeError, match="memmap"):
+        jax.grad(lambda k: rk.fit(k, on_disk, y, **options).objective)(rk.RBF())
+    stamps[17, 1] = np.nan
+    np.save(tmp_path / "bad.npy", stamps)
+    with pytest.raises(ValueError, match="X has nan in row 17"):
+        rk.fit(rk.RBF(), np.load(tmp_path / "bad.npy", mmap_mode="r"), y, **options)
+
+
+def test_pivoted_centres_find_a_small_cluster_and_skip_repeats():
+    rng = np.random.default_rng(0)
+    points = np.concatenate([np.repeat(rng.normal(size=(5, 2)), 200, 0), [[30.0, 30.0]]])
+    chosen = rk.choose_centers(rk.RBF(), pd.DataFrame(points, columns=["a", "b"]), 20)
+    assert list(chosen.columns) == ["a", "b"]
+    assert np.array_equal(np.unique(chosen, axis=0), np.unique(points, axis=0)) and len(chosen) == 6
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"centers": 0}, ValueError, "centers is 0"),
+        ({"centers": 2.5}, ValueError, "centers is 2.5"),
+        ({"centers": True}, ValueError, "centers is True"),
+        ({"centers": np.zeros((4, 3))}, ValueError, r"X has shape \(48, 2\), but centers has shape \(4, 3\)"),
+        ({"centers": [[0, np.nan]]}, ValueError, "centers has nan"),
+        ({"centers": Z, "init": np.zeros(N)}, ValueError, r"init has shape \(48,\), but 12 points"),
+        ({"centers": Z, "memory": 100}, rk.TooLargeError, "48 rows and 12 centres"),
+        ({"mesh": 4}, TypeError, "mesh is 4"),
+    ],
+)
+def test_bad_arguments(options, error, message):
+    with pytest.raises(error, match=message):
+        rk.fit(rk.RBF(), X, y, loss=squared, penalty=1e-3, **options)
+
+
+@pytest.mark.full
+def test_a_kernel_that_is_not_definite_on_the_centres():
+    with pytest.raises(ValueError, match=r"not positive semidefinite.*centers"):
+        rk.fit(lambda x, z: 1 - jnp.sum((x - z) ** 2), X, y, loss=squared, penalty=1e-3, centers=Z)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["squared", "pinball"])
+@pytest.mark.parametrize(
+    ("Q", "convex"),
+    [
+        (rk.penalties.Norm(0.02), lambda r: (0.02 * r, [])),
+        (rk.penalties.Ball(1.0), lambda r: (0, [r <= 1])),
+        (lambda r: 1e-3 * r**3, lambda r: (1e-3 * r**3, [])),
+        (rk.penalties.Norm(10.0), lambda r: (10 * r, [])),
+        (0.0, lambda r: (0, [])),
+    ],
+)
+def test_any_penalty(name, Q, convex, dtype):
+    case, Phi = CASES[name], features(restricted())
+    beta = cp.Variable(Phi.shape[1])
+    cost, constraints = convex(cp.norm(beta))
+    best = solve(cp.mean(case.convex(y, Phi @ beta)) + cost, constraints)
+    sol = rk.fit(rk.RBF(), X, y, loss=case.loss, penalty=Q, centers=Z)
+    assert sol.converged
+    assert -1e-6 <= sol.objective - best <= sol.gap + 1e-9
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("listed", [False, True])
+def test_several_outputs(listed, dtype):
+    labels, Phi = np.digitize(y, [0, 0.8]), features(restricted())
+    B = cp.Variable((Phi.shape[1], 3))
+    F = Phi @ B
+    losses = cp.log_sum_exp(F, axis=1) - cp.sum(cp.multiply(np.eye(3)[labels], F), axis=1)
+    kernel = [rk.RBF()] * 3 if listed else rk.RBF()
+    sol = rk.fit(kernel, X, labels, loss=rk.losses.Softmax(), penalty=1e-3, outputs=3, centers=Z)
+    assert sol.converged and sol.alpha.shape == (12, 3)
+    assert -1e-6 <= sol.objective - solve(cp.mean(losses) + 1e-3 * cp.sum_squares(B)) <= sol.gap + 1e-9
+    assert_allclose(sol(X), Phi @ B.value, atol=0.01)
+    bands = rk.fit(kernel, X, y, loss=rk.losses.Pinball([0.1, 0.5, 0.9]), penalty=1e-3, outputs=3, centers=Z)
+    assert_allclose(
+        bands(X)[:, 2], rk.fit(rk.RBF(), X, y, loss=pinball, penalty=1e-3, centers=Z)(X), atol=0.01
+    )
+
+
+@pytest.mark.full
+def test_optax_paths_and_losses_that_are_not_convex():
+    options = {"centers": Z, "intercept": True}
+    path = rk.path(rk.RBF(), X, y, loss=pinball, penalties=[1e-1, 1e-2, 1e-3], **options)
+    by_adam = rk.fit(rk.RBF(), X, y, loss=pinball, penalty=1e-3, solver=optax.adam(0.05), **options)
+    for sol in (*path, by_adam):
+        best = optimum(restricted(), lambda f: CASES["pinball"].convex(y, f), float(sol.lam), intercept=True)
+        assert sol.converged and -1e-6 <= sol.objective - best <= sol.gap
+
+    cauchy = lambda y, f: jnp.log1p((y - f) ** 2)
+    robust = rk.fit(rk.RBF(), X, y, loss=cauchy, penalty=1e-3, **options)
+    J = lambda c: rk.objective(
+        rk.RBF(), X, y, c, loss=cauchy, penalty=1e-3, centers=Z, intercept=robust.intercept
+    )
+    assert robust.status == rk.Status.STATIONARY
+    assert np.linalg.norm(jax.grad(J)(robust.alpha)) < 1e-3 * np.linalg.norm(jax.grad(J)(0 * robust.alpha))
+
+    signs = np.sign(y)
+    with pytest.warns(rk.ConvergenceWarning, match="heuristic"):
+        errors = rk.fit(rk.RBF(), X, signs, loss=rk.losses.ZeroOne(), penalty=1e-4, **options)
+    margin = rk.fit(rk.RBF(), X, signs, loss=hinge, penalty=1e-4, **options)
+    assert np.sum(errors(X) * signs <= 0) <= np.sum(margin(X) * signs <= 0)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("loss", "Q", "size", "tolerance"),
+    [
+        (squared, lambda t: t, 1e-5, 1e-4),
+        (pinball, lambda t: t, 1e-5, 1e-4),
+        # The search fixes λ to four digits or so, and a shorter step would measure that.
+        (squared, lambda t: rk.penalties.Norm(10 * t), 1e-3, 3e-3),
+    ],
+)
+def test_gradients_match_central_differences(loss, Q, size, tolerance, float64):
+    def score(lengthscale, X, Z, y, lam):
+        sol = rk.fit(rk.RBF(lengthscale), X, y, loss=loss, penalty=Q(lam), centers=Z, intercept=True)
+        return jnp.sum(jnp.sin(sol(np.eye(2) / 3))) + sol.objective + sol.norm
+
+    rng, point = np.random.default_rng(1), [np.asarray(v, float) for v in (1.0, X, Z, y, 1e-3)]
+    gradients = jax.grad(score, range(5))(*point)
+    assert_allclose(jax.jit(jax.grad(score))(*point), gradients[0], rtol=tolerance)
+    for i, gradient in enumerate(gradients):
+        step = size * np.abs(point[i]).max() * rng.normal(size=point[i].shape)
+        above, below = (score(*point[:i], point[i] + s, *point[i + 1 :]) for s in (step, -step))
+        assert_allclose(np.sum(gradient * step), (above - below) / 2, rtol=tolerance)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["logistic", "pinball"])
+@pytest.mark.parametrize("memory", [None, 2e7])
+def test_the_gap_holds_with_a_sampled_hessian_and_nearly_dependent_centres(name, memory):
+    case = CASES[name]
+    X, y, _ = sample(case.targets, n=20_000)
+    fit = lambda: rk.fit(
+        rk.RBF(), X, y, loss=case.loss, penalty=1e-5, centers=300, intercept=True, memory=memory
+    )
+    sol = fit()
+    jax.config.update("jax_enable_x64", True)
+    try:
+        exact = fit()
+    finally:
+        jax.config.update("jax_enable_x64", False)
+    value = true_objective(sol, lambda f: case.convex(y, f), y, lambda r: 1e-5 * r**2, 1 / len(X), X)
+    assert sol.converged and exact.converged
+    assert value - float(exact.objective) <= sol.gap
+    assert abs(value - sol.objective) <= 1e-4 * value

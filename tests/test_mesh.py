@@ -1,0 +1,73 @@
+"""Fits on 4 virtual devices, in one process and in two, against the same fits on one device."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from numpy.testing import assert_allclose
+
+from tests import sharded
+
+OTHERS = ["streamed", "centres-streamed", "memmap", "gradient-stored", "gradient-centres"]
+
+
+def launch(folder, processes, variants):
+    """Each process's exit status, results and errors."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1] if processes > 1 else 0
+    env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(4 // processes)}
+    env.pop("JAX_COMPILATION_CACHE_DIR", None)
+    children = []
+    try:
+        for i in range(processes):
+            command = [sys.executable, "-m", "tests.sharded", str(folder), str(port), str(i), *variants]
+            with (folder / f"{i}.log").open("w") as log:
+                children.append(
+                    subprocess.Popen(command, stdout=log, stderr=log, env=env, cwd=Path(__file__).parents[1])
+                )
+        codes = [child.wait(timeout=500) for child in children]
+    finally:
+        for child in children:
+            child.kill()
+    logs = [(folder / f"{i}.log").read_text() for i in range(processes)]
+    results = [
+        [json.loads(line[7:]) for line in log.splitlines() if line.startswith("RESULT ")] for log in logs
+    ]
+    return list(zip(codes, results, logs, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("processes", "variants"),
+    [
+        (1, ["stored"]),
+        pytest.param(2, ["centres"], marks=pytest.mark.quick),
+        pytest.param(1, ["centres", *OTHERS], marks=pytest.mark.full),
+        pytest.param(2, ["stored", *OTHERS], marks=pytest.mark.full),
+    ],
+)
+def test_a_mesh_agrees_with_one_device(processes, variants, tmp_path):
+    outcomes, alone = launch(tmp_path, processes, variants), list(map(sharded.summary, variants))
+    for code, results, log in outcomes:
+        assert code == 0, log
+        for ours, theirs in zip(results, alone, strict=True):
+            if "gradient" in ours:
+                assert_allclose(ours["gradient"], theirs["gradient"], rtol=1e-2)
+                continue
+            assert ours["converged"]
+            assert -theirs["gap"] <= ours["objective"] - theirs["objective"] <= ours["gap"]
+            # |f(x) − f*(x)| ≤ √(gap / λ), and the intercept moves about as much.
+            reach = sum((each["gap"] / 1e-3) ** 0.5 for each in (ours, theirs))
+            assert_allclose(ours["predictions"], theirs["predictions"], atol=reach)
+
+
+@pytest.mark.full
+def test_one_process_failing_ends_the_other_with_an_error(tmp_path):
+    (code, (refusals,), log), (other, (theirs,), _) = launch(tmp_path, 2, ["refusals", "death"])
+    assert "different arguments" in refusals[0] and "different arguments" in theirs[0]
+    assert "Process 1 refused" in refusals[1] and "but weights has 30" in theirs[1]
+    assert other == 9 and code != 0 and "Error" in log
