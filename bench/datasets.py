@@ -1,5 +1,6 @@
 """Public data sets, read from a folder outside the repository."""
 
+import argparse
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -7,6 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 FOLDER = Path(os.environ.get("JAXRKHS_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
+
+
+def require(parser: argparse.ArgumentParser) -> None:
+    if not FOLDER.is_dir():
+        parser.error(f"no data in {FOLDER}. Set JAXRKHS_DATA; docs/benchmarks.md gives the format.")
 
 
 class Split(NamedTuple):

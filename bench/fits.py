@@ -1,5 +1,7 @@
 """Time fits of lambda losses on real data, beside scikit-learn's specialised solvers."""
 
+import functools
+import statistics
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,7 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from sklearn.kernel_approximation import Nystroem
 from sklearn.kernel_ridge import KernelRidge
+from sklearn.linear_model import LogisticRegression
 from sklearn.svm import SVC, SVR
 
 import jaxrkhs as rk
@@ -15,6 +19,7 @@ import jaxrkhs as rk
 from . import datasets
 from .harness import Compilation, PeakMemory, Row, arguments, jax_memory, report, timed
 
+TOL = 1e-3
 LOSSES = {
     "squared": lambda y, f: (y - f) ** 2,
     "logistic": lambda y, f: jnp.logaddexp(0, -y * f),
@@ -35,68 +40,122 @@ class Problem(NamedTuple):
     centers: int | None = None
 
 
+class Model(NamedTuple):
+    alpha: Any
+    intercept: Any
+    centers: Any
+    predict: Callable[[np.ndarray], Any]
+
+
 ridge = lambda alpha, gamma: KernelRidge(alpha=alpha, kernel="rbf", gamma=gamma)
 svc = lambda alpha, gamma: SVC(C=0.5 / alpha, gamma=gamma, cache_size=4000)
 svr = lambda alpha, gamma: SVR(C=0.5 / alpha, gamma=gamma, epsilon=0.1, cache_size=4000)
 PROBLEMS = {
     "ridge": Problem("kin40k", 15000, "squared", 1.5, 1e-6, peer=ridge),
-    "ridge-all": Problem("kin40k", 36000, "squared", 1.5, 1e-6),
-    "hinge": Problem("magic", 17000, "hinge", 2.0, 3e-6),
     "svc": Problem("magic", 17000, "hinge", 2.0, 3e-6, True, svc),
     "svc-a9a": Problem("a9a", 32560, "hinge", 10**0.5, 0.5 / 32560, True, svc),
+    "svr": Problem("kin40k", 15000, "insensitive", 1.5, 3e-6, True, svr),
     "logistic": Problem("magic", 17000, "logistic", 2.0, 1e-6),
     "nystrom": Problem("magic", 17000, "logistic", 2.0, 1e-6, centers=2000),
-    "svr": Problem("kin40k", 15000, "insensitive", 1.5, 3e-6, True, svr),
 }
 
 
-def judge(problem: Problem, data: datasets.Split, alpha: Any, intercept: Any, predictions: Any) -> Row:
-    """The objective in float64, and the accuracy or RMSE on the test rows."""
-    alpha, predictions = np.asarray(alpha, float), np.asarray(predictions)
-    options = {"loss": LOSSES[problem.loss], "penalty": problem.lam, "intercept": float(intercept)}
+def objective64(problem: Problem, data: datasets.Split, model: Model) -> float:
+    options = {"loss": LOSSES[problem.loss], "penalty": problem.lam, "intercept": float(model.intercept)}
+    alpha, kernel = np.asarray(model.alpha, float), lambda: rk.RBF(problem.lengthscale)
     with jax.enable_x64(True) if hasattr(jax, "enable_x64") else jax.experimental.enable_x64():
-        value = float(rk.objective(rk.RBF(problem.lengthscale), data.X, data.y, alpha, **options))
-    row = {"objective64": f"{value:.7g}"}
+        return float(rk.objective(kernel(), data.X, data.y, alpha, centers=model.centers, **options))
+
+
+def judge(problem: Problem, data: datasets.Split, model: Model) -> Row:
+    """The objective in float64, and the accuracy or RMSE on the test rows."""
+    row, predictions = (
+        {"objective64": f"{objective64(problem, data, model):.7g}"},
+        np.asarray(model.predict(data.X_test)),
+    )
     if problem.loss in ("hinge", "logistic"):
         return row | {"accuracy": f"{np.mean(np.sign(predictions) == data.y_test):.4f}"}
     return row | {"rmse": f"{np.sqrt(np.mean((predictions - data.y_test) ** 2)):.4f}"}
 
 
-def compare(name: str, limit: int | None, clock: Compilation) -> list[Row]:
+def exact_peer(problem: Problem, data: datasets.Split) -> Model:
+    n = len(data.X)
+    model, alpha = (
+        problem.peer(n * problem.lam, 0.5 / problem.lengthscale**2).fit(data.X, data.y),
+        np.zeros(n),
+    )
+    alpha[getattr(model, "support_", slice(None))] = model.dual_coef_.ravel()
+    return Model(alpha, np.sum(getattr(model, "intercept_", 0)), None, model.predict)
+
+
+def nystroem(problem: Problem, data: datasets.Split) -> Nystroem:
+    m = min(problem.centers, len(data.X))
+    return Nystroem(gamma=0.5 / problem.lengthscale**2, n_components=m, random_state=0).fit(data.X)
+
+
+def nystroem_peer(
+    problem: Problem, data: datasets.Split, solver: str, tol: float, known: Any = None
+) -> Model:
+    features = known or nystroem(problem, data)
+    C = 0.5 / (len(data.X) * problem.lam)
+    model = LogisticRegression(C=C, fit_intercept=False, solver=solver, tol=tol, max_iter=10_000)
+    model.fit(features.transform(data.X), data.y)
+    alpha = features.normalization_.T.astype(float) @ model.coef_[0]
+    return Model(alpha, 0, features.components_, lambda X: model.predict(features.transform(X)))
+
+
+def matched_peers(problem: Problem, data: datasets.Split, features: Nystroem, ours: Model) -> dict[str, Any]:
+    """Each solver at the loosest tolerance that brings its objective within 0.01% of ours."""
+    goal, peers = objective64(problem, data, ours) * (1 + 1e-4), {}
+    for solver in ("lbfgs", "newton-cg"):
+        for tol in 3e-5 * 0.6 ** np.arange(12):
+            if objective64(problem, data, nystroem_peer(problem, data, solver, tol, features)) <= goal:
+                break
+        peers[f"scikit-learn, {solver}"] = functools.partial(nystroem_peer, problem, data, solver, tol)
+    return peers
+
+
+def compare(name: str, limit: int | None, repeats: int, clock: Compilation) -> list[Row]:
     problem = PROBLEMS[name]
     data = datasets.load(problem.data, min(problem.n, limit or problem.n))
-    n = len(data.X)
-    label = {"problem": name, "data": problem.data, "n": n}
-    options = {"loss": LOSSES[problem.loss], "penalty": problem.lam, "intercept": problem.intercept}
-    fit = lambda: rk.fit(rk.RBF(problem.lengthscale), data.X, data.y, progress=False, **options)
+    features = nystroem(problem, data) if problem.centers else None
+    options = {
+        "loss": LOSSES[problem.loss],
+        "penalty": problem.lam,
+        "intercept": problem.intercept,
+        "tol": TOL,
+    }
+    centers = features and features.components_  # The peer's, so that the objectives are the same function.
+    fit = lambda: rk.fit(
+        rk.RBF(problem.lengthscale), data.X, data.y, centers=centers, progress=False, **options
+    )
     clock.take()
     with PeakMemory(jax_memory()) as peak:
-        fit()
-    compile_s = clock.take()
-    seconds, sol = timed(fit)
-    row = {
-        "method": "jaxrkhs",
-        "compile_s": compile_s,
-        "run_s": seconds,
-        "vs_first": 1.0,
-        "peak_MB": round(peak.megabytes),
-    }
-    row |= {"converged": bool(sol.converged), "steps": int(sol.steps), "gap": float(sol.gap)}
-    rows = [label | row | judge(problem, data, sol.alpha, sol.intercept, sol(data.X_test))]
-    if problem.peer:
-        model = problem.peer(n * problem.lam, 0.5 / problem.lengthscale**2)
-        with PeakMemory() as peak:
-            theirs = timed(lambda: model.fit(data.X, data.y))[0]
-        alpha = np.zeros(n)
-        alpha[getattr(model, "support_", slice(None))] = model.dual_coef_.ravel()
-        intercept = np.sum(getattr(model, "intercept_", 0))
-        row = {
-            "method": "scikit-learn",
-            "run_s": theirs,
-            "vs_first": theirs / seconds,
-            "peak_MB": round(peak.megabytes),
+        sol = fit()
+    ours = {"compile_s": clock.take(), "peak_MB": round(peak.megabytes), "converged": bool(sol.converged)}
+    ours |= {"steps": int(sol.steps), "gap": float(sol.gap)}
+
+    calls, models = {"jaxrkhs": fit}, {"jaxrkhs": Model(sol.alpha, sol.intercept, centers, sol)}
+    if features:
+        calls |= matched_peers(problem, data, features, models["jaxrkhs"])
+    elif problem.peer:
+        calls["scikit-learn"] = lambda: exact_peer(problem, data)
+    # Taking turns spreads the machine's drift over all methods.
+    times: dict[str, list[float]] = {method: [] for method in calls}
+    for _ in range(repeats):
+        for method, call in calls.items():
+            if sum(times[method]) < 25:
+                seconds, result = timed(call)
+                times[method].append(seconds)
+                models.setdefault(method, result)
+    rows = []
+    for method, seconds in times.items():
+        row = {"problem": name, "data": problem.data, "n": len(data.X), "method": method}
+        row |= {
+            "run_s": (run := statistics.median(seconds)),
+            "vs_first": run / statistics.median(times["jaxrkhs"]),
         }
-        rows.append(label | row | judge(problem, data, alpha, intercept, model.predict(data.X_test)))
+        rows.append(row | (ours if method == "jaxrkhs" else {}) | judge(problem, data, models[method]))
     return rows
 
 
@@ -139,14 +198,15 @@ def main(argv: list[str] | None = None) -> None:
     parser = arguments(__doc__)
     parser.add_argument("--problems", nargs="*", choices=[*PROBLEMS, "path"], default=[*PROBLEMS, "path"])
     parser.add_argument("--max-rows", type=int, help="use at most this many training rows")
+    parser.add_argument("--repeats", type=int, default=5, help="at most; a method stops after 25 s in all")
     args = parser.parse_args(argv)
-    if args.problems and not datasets.FOLDER.is_dir():
-        parser.error(f"no data in {datasets.FOLDER}. Set JAXRKHS_DATA; docs/benchmarks.md gives the format.")
+    if args.problems:
+        datasets.require(parser)
     clock = Compilation()
     rows = latency(clock)
     for name in args.problems:
         print(name, file=sys.stderr)
-        rows += path(args.max_rows) if name == "path" else compare(name, args.max_rows, clock)
+        rows += path(args.max_rows) if name == "path" else compare(name, args.max_rows, args.repeats, clock)
     report("fits", rows, args.out, lambda row: f"{row['problem']}, n={row['n']}")
 
 

@@ -13,7 +13,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import numpy as np
 
 from . import peers
-from .harness import PeakMemory, Row, arguments, report, timed
+from .harness import PeakMemory, Row, arguments, bandwidth, report, timed
 
 
 def error(result: Any, X: np.ndarray, Z: np.ndarray, v: np.ndarray | None) -> float:
@@ -57,6 +57,8 @@ def compare(task: str, n: int, d: int, same: bool, methods: list[str], repeats: 
     for row, first, run, variants in zip(rows, firsts, runs, times, strict=True):
         compile_s = max(first - statistics.median(variants[0]), 0.0)
         row |= {"compile_s": compile_s, "run_s": run, "vs_first": run / runs[0]}
+        # Above 1, K·v is faster than reading a stored matrix could be.
+        row["of_bandwidth"] = 4 * n * n / run / bandwidth()
     return rows
 
 

@@ -1,6 +1,7 @@
 """Timing, peak memory and reports, shared by the benchmarks."""
 
 import argparse
+import functools
 import gc
 import json
 import os
@@ -100,6 +101,14 @@ def jax_memory() -> Callable[[], int] | None:
     """A reader for `PeakMemory` if JAX runs on an accelerator."""
     device = jax.devices()[0]
     return (lambda: device.memory_stats()["bytes_in_use"]) if device.memory_stats() else None
+
+
+@functools.cache
+def bandwidth() -> float:
+    """The most bytes a second that JAX reads from the device's memory, in a product with a stored matrix."""
+    matrix, vector = jax.numpy.ones((12288, 12288), "float32"), jax.numpy.ones(12288, "float32")
+    read = jax.jit(lambda K, v: jax.lax.fori_loop(0, 10, lambda _, v: K @ v / len(v), v))
+    return 10 * matrix.nbytes / min(timed(lambda: read(matrix, vector))[0] for _ in range(4))
 
 
 def print_table(rows: list[Row]) -> None:
