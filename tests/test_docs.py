@@ -22,6 +22,7 @@ ROOT = Path(__file__).parents[1]
         "docs/kernels.md",
         "docs/fitting.md",
         "docs/tuning.md",
+        "docs/scale.md",
     ],
 )
 def test_code_blocks(page):

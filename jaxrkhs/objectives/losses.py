@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from ..core.arrays import PyTree, as_parameter, first_bad_row, is_traced, show_shapes
+from ..core.control import frozen
 from ..core.module import Module
 
 
@@ -29,8 +30,8 @@ class Loss(Module):
             hint = "" if outputs else " For several targets, pass outputs."
             raise ValueError(f"y has shape {show_shapes(y)}, but {self!r} needs {each} for each row.{hint}")
         y = first.reshape(len(first), *((width,) if width > 1 else ()))
-        if not is_traced(y):
-            self._check(y)
+        if not is_traced(values := frozen(y)):
+            self._check(np.asarray(values))
         return y
 
     def _check(self, y: np.ndarray) -> None:
@@ -161,9 +162,9 @@ class Softmax(Loss):
         y = super()._targets(y, None) if np.ndim(y) < 2 or y.shape[1] == 1 else None
         if y is None:
             raise ValueError("y has several columns, but Softmax() needs class numbers. Pass y.argmax(1).")
-        if not is_traced(y):
+        if not is_traced(values := frozen(y)):
             need = f"class numbers from 0 to {outputs - 1}. Pass np.unique(y, return_inverse=True)[1]"
-            self._refuse(y, ~np.isin(y, np.arange(outputs)), need)
+            self._refuse(np.asarray(values), ~np.isin(values, np.arange(outputs)), need)
         return y
 
 

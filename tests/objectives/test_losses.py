@@ -177,3 +177,9 @@ def test_bad_input_is_named(call, message):
 def test_targets_that_float32_cannot_hold_warn():
     with pytest.warns(rk.PrecisionWarning, match="Subtract an offset from y"):
         rk.objective(rk.RBF(), X, 1e8 + y.astype(float), np.zeros(N), loss=squared, penalty=1.0)
+
+
+def test_labels_are_checked_under_grad_too():
+    J = lambda y: rk.objective(rk.RBF(), np.arange(3.0), y, np.zeros(3), loss=rk.losses.Hinge(), penalty=0.1)
+    with pytest.raises(ValueError, match="needs labels"):
+        jax.grad(J)(np.float32([0, 1, 1]))
