@@ -10,6 +10,7 @@ from .core.errors import TooLargeError
 from .kernels.inputs import prepare
 from .linalg.lowrank import factorise
 from .linalg.memory import available_bytes, show_bytes
+from .linalg.nystrom import resolution
 from .linalg.operators import make_operator
 from .solvers.space import make_rng
 
@@ -34,7 +35,9 @@ def choose_centers(kernel: Any, X: Any, m: int, *, key: Any = None) -> Any:
         )
     noise = to_device(rng.exponential(size=n) + 1e-30)
     pivots = np.asarray(
-        factorise(make_operator(kernel, points, False), noise, rank=min(m, n), thorough=True).pivots
+        factorise(
+            make_operator(kernel, points, False), noise, rank=min(m, n), down_to=4 * resolution(m)
+        ).pivots
     )
     return take_batch(pool, pivots[pivots >= 0] if pivots[0] >= 0 else np.zeros(1, int))
 

@@ -121,8 +121,7 @@ def solve_task(
         check_parameters(kernel)
     lams, restricted = list(map(ridge_weight, fixed)), bool(space.centers)
     diagnosis, traced = examine_loss(loss, settings.intercept), is_traced(task, Qs)
-    if isinstance(space.points[0], OnDisk) and (traced or is_staging()):
-        raise TypeError("X is a memmap, which cannot be read under jit, vmap or grad. Pass np.array(X).")
+    _refuse_traced_memmap(task, Qs)
     options = settings._replace(optimiser=settings.optimiser is None), start, make_rng(key).random()
     require_agreement(space, lambda: (loss, diagnosis.survey, [tabulate(Q, radii()) for Q in fixed], options))
     matrices = space.matrices(key, memory, diagnosis.survey.quadratic)
@@ -145,6 +144,11 @@ def solve_task(
         function = task.space.function(fitted.alpha, outcome.best.alpha, matrices)
         solutions.append(make_solution(outcome, fitted, function, Qs[i], restricted))
     return bring_home(space, solutions)
+
+
+def _refuse_traced_memmap(task: Task, *others: Any) -> None:
+    if isinstance(task.space.points[0], OnDisk) and (is_traced(task, others) or is_staging()):
+        raise TypeError("X is a memmap, which cannot be read under jit, vmap or grad. Pass np.array(X).")
 
 
 def objective(
@@ -171,8 +175,11 @@ def objective(
     alpha = task.coefficients(alpha, "alpha")
     if isinstance(intercept, bool) or np.shape(intercept) not in ((), shape[1:]):
         raise TypeError(f"intercept is {intercept!r}. Pass the value of the constant, such as sol.intercept.")
+    _refuse_traced_memmap(task, alpha, intercept, penalty)
     Ka = task.space.evaluate(alpha)
     Q, norm2 = as_penalty(penalty), jnp.sum(alpha * Ka)
     # Ridge needs no root, which would lose its second derivative at α = 0.
     cost = Q.lam * norm2 if isinstance(Q, Ridge) else Q(safe_sqrt(norm2))
-    return mean_loss(task.loss, Ka + jnp.asarray(intercept, Ka.dtype)[None]) + cost
+    value = mean_loss(task.loss, Ka + jnp.asarray(intercept, Ka.dtype)[None]) + cost
+    # A memmap can be read only while this call holds it.
+    return value.block_until_ready() if isinstance(task.space.points[0], OnDisk) else value

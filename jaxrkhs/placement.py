@@ -37,7 +37,12 @@ def make_space(
         layout = mesh and Layout.even(mesh, [(count_rows(points[0]), mesh.size)])
         return Space(bound, points, listed, None, layout), rest
 
-    if np.isscalar(centers) or getattr(centers, "shape", None) == ():
+    if drawn := np.isscalar(centers) or getattr(centers, "shape", None) == ():
+        if is_traced(centers, key):
+            raise TypeError(
+                "The number of centres and the key that draws them cannot be traced. Choose the points "
+                "yourself, as in centers=X[jax.random.choice(key, n, (m,), replace=False)]."
+            )
         centers = _sample(X, as_count(np.asarray(centers).item(), "centers"), counts, rest[1], key)
     if counts:
         owners = [device.process_index for device in mesh.devices]
@@ -47,7 +52,7 @@ def make_space(
         layout = mesh and Layout.even(mesh, [(batch_length(X, "X"), mesh.size)])
         parts = [_restrict(kernel, X, centers, layout) for kernel in kernels]
     bound, points, spans = zip(*parts, strict=True)
-    return Space(bound, points, listed, spans, layout), rest
+    return Space(bound, points, listed, spans, layout, drawn), rest
 
 
 def _sample(X: Any, m: int, counts: list[int] | None, weights: Any, key: Any) -> Any:
@@ -60,6 +65,8 @@ def _sample(X: Any, m: int, counts: list[int] | None, weights: Any, key: Any) ->
 
 def _restrict(kernel: Any, X: Any, centers: Any, layout: Layout | None) -> tuple[Any, Any, Any]:
     """The kernel, the points and the centres."""
+    if hasattr(X, "columns") and set(getattr(centers, "columns", ())) == set(X.columns):
+        centers = centers[list(X.columns)]
     kernel, span = prepare(kernel, centers, "centers")
     if hasattr(X, "columns") and span.source.columns is None:
         span = span._replace(source=Source(tuple(X.columns), span.source.delicate))

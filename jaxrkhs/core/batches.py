@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import has_fields
+from .arrays import as_numeric, has_fields
 
 
 def _map_fields(fn: Any, *batches: Any) -> Any:
@@ -21,6 +21,8 @@ def _map_fields(fn: Any, *batches: Any) -> Any:
 
 
 def batch_length(batch: Any, name: str) -> int:
+    if hasattr(batch, "toarray"):
+        as_numeric(batch, name)  # Its error names the conversion.
     lengths: set[int] = set()
     try:
         _map_fields(

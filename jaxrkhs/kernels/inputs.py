@@ -23,7 +23,7 @@ from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from ..core.userfunction import with_fewest_integers
 from .base import Kernel, encoded_rows
 from .parameters import check_parameters
-from .points import Points, is_blurred, make_points, resolve
+from .points import Points, is_blurred, make_points, resolve_pair
 from .user import as_kernel
 
 
@@ -77,7 +77,7 @@ def evaluate_pair(kernel: Kernel, x: Any, z: Any) -> Array:
 
 @jit
 def _evaluate_pair(kernel: Kernel, x: Points, z: Points) -> Array:
-    return kernel.evaluate(take_rows(resolve(kernel, x, z), 0), take_rows(resolve(kernel, z, z), 0))
+    return kernel.evaluate(*take_rows(resolve_pair(kernel, x, z), 0))
 
 
 def _in_working_precision(leaf: Any) -> Any:

@@ -88,6 +88,12 @@ def resolve(kernel: Kernel, points: Points, reference: Points) -> PyTree:
     return shifted if points.remainder is None else jax.tree.map(jnp.add, shifted, points.remainder)
 
 
+def resolve_pair(kernel: Kernel, X: Points, Z: Points) -> tuple[PyTree, PyTree]:
+    """Both sides of k(X, Z). If either moves its origin, the other must too."""
+    moving = Z if Z.remainder is not None else Z._replace(remainder=X.remainder)
+    return resolve(kernel, X, moving), resolve(kernel, Z, moving)
+
+
 def is_blurred(kernel: Kernel, points: Points, reference: Points) -> bool:
     """Whether rounding matters, beside the spread of the points or to the kernel."""
     if points.remainder is None:

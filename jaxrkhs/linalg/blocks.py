@@ -9,7 +9,7 @@ from jax import Array
 
 from ..core.arrays import PyTree, count_rows, dot, take_rows
 from ..kernels.base import Kernel
-from ..kernels.points import Points, resolve
+from ..kernels.points import Points, resolve, resolve_pair
 from .memory import block_entries
 
 GROUP = 64  # Blocks have a multiple of this many rows, where they can.
@@ -33,7 +33,7 @@ def make_grid(kernel: Kernel, X: Points, Z: Points | None) -> Grid:
         x = resolve(kernel, X, X)
         features = kernel._features(x, x)
         return Grid(kernel, features, features, jax.vmap(kernel.evaluate)(x, x))
-    x, z = resolve(kernel, X, Z), resolve(kernel, Z, Z)
+    x, z = resolve_pair(kernel, X, Z)
     return Grid(kernel, kernel._features(x, z), kernel._features(z, z), None)
 
 

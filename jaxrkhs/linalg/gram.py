@@ -21,7 +21,7 @@ from ..core.compiling import jit
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, TooLargeError, warn
 from ..kernels.base import Kernel
 from ..kernels.inputs import prepare, prepare_like
-from ..kernels.points import Points, resolve
+from ..kernels.points import Points, resolve, resolve_pair
 from .blocks import make_grid
 from .memory import available_bytes, show_bytes
 from .symmetry import product, whole
@@ -133,7 +133,7 @@ def _distance(kernel: Kernel, X: Points, Z: Points | None) -> tuple[Array, Array
     negative = jnp.any(squared < -1e-3 * jnp.abs(size))
     # What lies within the rounding of the sum is 0, so that equal points are at distance exactly 0.
     squared = jnp.where(squared <= 4 * epsilon(size) * size, 0, squared)
-    x, z = resolve(kernel, X, Z or X), resolve(kernel, Z or X, Z or X)
+    x, z = resolve_pair(kernel, X, Z or X)
     differ = jax.tree.map(lambda a, b: jnp.any(a != b[:1]) | jnp.any(b != b[:1]), x, z)
     lost = squared.max() < 1e3 * epsilon(size) * (left.max() + right.max())
     return safe_sqrt(squared), lost & jnp.any(jnp.stack(jax.tree.leaves(differ))), negative

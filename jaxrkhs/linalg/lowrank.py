@@ -25,16 +25,17 @@ class Factor(NamedTuple):
 
 
 @jit
-def factorise(operator: Operator, noise: Array, *, rank: int, thorough: bool = False) -> Factor:
+def factorise(operator: Operator, noise: Array, *, rank: int, down_to: float | None = None) -> Factor:
     """A factor of at most the given rank. `noise` holds n standard exponential variates.
 
-    Unless `thorough`, it gives up after a few rounds that each find few pivots.
+    It goes on until the residual is `down_to` a fraction of the diagonal. By default it aims at rounding,
+    and gives up after a few rounds that each find few pivots.
     """
     diagonal = operator.diagonal
     n = len(diagonal)
     size = min(_BLOCK, rank)
-    negligible = 32 * epsilon(diagonal) * diagonal
-    limit = rank + 1 if thorough else 2 * rank // size + 16
+    negligible = (down_to or 32 * epsilon(diagonal)) * diagonal
+    limit = rank + 1 if down_to else 2 * rank // size + 16
 
     def extend(state: tuple[Factor, Array, Array]) -> tuple[Factor, Array, Array]:
         (F, residual, found), count, rounds = state

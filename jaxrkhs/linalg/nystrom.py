@@ -5,8 +5,9 @@ within it is an exact fit with the matrix ΦΦᵀ, and every method and bound ap
 n points followed by the centres. Weights on those m extra rows express a function of the span directly, and
 avoid the rounding that T magnifies.
 
-Rounding hides K_ZZ's smallest eigenvalues, so its diagonal is lifted to just above that level. What the lift
-adds to ‖f‖² counts as an error of the product, and so it enters the gap.
+Rounding hides K_ZZ's smallest eigenvalues. So a centre that the others explain to near that level is left
+out, and the diagonal of the rest is lifted to just above it. What the lift adds to ‖f‖² counts as an error of
+the product, and so it enters the gap.
 """
 
 import dataclasses
@@ -14,21 +15,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from ..core.arrays import dot, epsilon, norm, safe_divide, safe_sqrt
+from ..core.arrays import dot, epsilon, norm, safe_divide, safe_sqrt, working_dtype
 from ..core.compiling import jit
 from ..kernels.base import Kernel
 from ..kernels.points import Points
-from .blocks import Visit, make_grid, times_transpose
+from .blocks import Visit, keep_rows, make_grid, times_transpose
 from .layout import Layout
 from .lowrank import Factor, factorise
 from .operators import Operator, Product, Stored, root_mean_squares
-from .slabs import Rows, Slab, make_slab
+from .slabs import Rows, Slab, make_slab, times
 from .symmetry import whole
-
-# This many features are put in order of importance.
-LEADING = 768
 
 
 class Restricted(Operator):
@@ -37,6 +36,7 @@ class Restricted(Operator):
     slab: Slab  # k(X, Z).
     inner: Array  # k(Z, Z), with the lift.
     lift: Array
+    kept: Array
     T: Array  # The features come in order of importance.
     F: Array  # The features of the centres.
 
@@ -59,13 +59,15 @@ class Restricted(Operator):
     def coefficients(self, v: Array) -> Array:
         """The function Σ v_i k(x_i, ·), projected on the span, as weights on the centres."""
         v, own = v[: -self.extra], v[-self.extra :]
-        c = times_transpose(self.T, self.pull(v))
+        c = times_transpose(self.T, self.pull(v)) + keep_rows(self.kept, own)
         # T has no derivative of its own. This term is 0, and carries the derivative of K_ZZ⁻¹.
         change = dot(self.inner - jax.lax.stop_gradient(self.inner), c)
-        return own + c - times_transpose(self.T, dot(self.T, change))
+        return c - times_transpose(self.T, dot(self.T, change))
 
     def evaluate(self, c: Array) -> Array:
-        return self.sweep(lambda K: (dot(K, c), None))[0]
+        # The centres' own rows serve only to form inner products with c, whose derivative has K_ZZ's in it.
+        own = keep_rows(self.kept, dot(jax.lax.stop_gradient(self.inner), c))
+        return jnp.concatenate([times(self.slab, c), own])
 
     def matvec(self, v: Array) -> Array:
         return self.evaluate(self.coefficients(v))
@@ -76,7 +78,7 @@ class Restricted(Operator):
         sizes = 2 * epsilon(v) * jnp.sqrt(jnp.sum(c**2, 0))
         blur = jnp.maximum(self.rounding(v), jnp.tensordot(self.row_size, sizes, 0, precision="highest"))
         errors = jnp.concatenate([v * blur, c * blur[-self.extra :]])
-        return Product(self.evaluate(c), blur, norm(errors.ravel()) + self.lifted(c) / 2)
+        return Product(self.evaluate(c), blur, norm(errors.ravel()) + self.lifted(c))
 
     def lifted(self, c: Array) -> Array:
         """What the lift adds to the squared norm of the function with these weights."""
@@ -112,9 +114,9 @@ def restrict(
         size, nearest = root_mean_squares(K), jnp.max(K * K * safe_divide(1, own)[None], 1)
         return (jnp.maximum(nearest, size), size), None
 
-    lift, T, F = _whiten(Stored(own, own, inner), noise)
+    lift, kept, T, F = _whiten(Stored(own, own, inner), noise)
     operator = Restricted(
-        own, own, make_slab(kernel, X, Z, store, layout), inner + jnp.diag(lift), lift, T, F
+        own, own, make_slab(kernel, X, Z, store, layout), inner + jnp.diag(lift), lift, kept, T, F
     )
     diagonal, row_size = operator.sweep(measure)[0]
     return dataclasses.replace(operator, diagonal=diagonal, row_size=row_size)
@@ -124,31 +126,40 @@ def restrict(
 def weights(operator: Restricted, v: Array) -> Array:
     """The value of operator.coefficients(v). It spares the pass over the points if v is 0 there."""
     m = operator.extra
-    return jax.lax.cond(jnp.any(v[:-m] != 0), lambda: operator.coefficients(v), lambda: v[-m:])
-
-
-def _whiten(inner: Stored, noise: Array) -> tuple[Array, Array, Array]:
-    """The lift; F with FᵀF = K + diag(lift); and T = F⁻ᵀ."""
-    m, scale = len(noise), safe_sqrt(inner.diagonal)
-    pivots = factorise(inner, noise, rank=min(m, LEADING)).pivots
-    assert pivots is not None
-    places = (
-        jnp.full(m, m, jnp.int32)
-        .at[jnp.where(pivots < 0, m, pivots)]
-        .set(jnp.arange(len(pivots), dtype=jnp.int32), mode="drop")
+    return jax.lax.cond(
+        jnp.any(v[:-m] != 0), lambda: operator.coefficients(v), lambda: keep_rows(operator.kept, v[-m:])
     )
-    order, shrink, identity = jnp.argsort(places), safe_divide(1, scale), jnp.eye(m, dtype=scale.dtype)
+
+
+def resolution(m: int) -> float:
+    """The least part of a centre's k(z, z) that must be its own, if it is to be one of m."""
+    return float(np.finfo(working_dtype()).eps) * max(2 * m**0.5, 64)
+
+
+def _whiten(inner: Stored, noise: Array) -> tuple[Array, Array, Array, Array]:
+    """The lift; which centres are kept; and, on those, F with FᵀF = K + diag(lift) and T = F⁻ᵀ."""
+    # Nearly greedy pivots leave the kept centres better conditioned.
+    m, pivots = (
+        len(noise),
+        factorise(inner, noise**0.1, rank=len(noise), down_to=resolution(len(noise))).pivots,
+    )
+    assert pivots is not None
+    steps = jnp.arange(m, dtype=jnp.int32)
+    places = jnp.full_like(steps, m).at[jnp.where(pivots < 0, m, pivots)].set(steps, mode="drop")
+    order, kept = jnp.argsort(places), places < m
+    scale = kept * safe_sqrt(inner.diagonal)
+    shrink, identity = safe_divide(1, scale), jnp.eye(m, dtype=scale.dtype)
     unit = (shrink[:, None] * inner.K * shrink[None])[order][:, order]
     root = lambda lift: jax.lax.linalg.cholesky(unit + lift * identity, symmetrize_input=False)
 
     # The margin over a lift that just makes the matrix definite keeps T from magnifying its error.
-    least = jnp.asarray(epsilon(scale) * 0.7 * max(m**0.5, 4), scale.dtype)
+    least = jnp.asarray(epsilon(scale) * 0.5 * max(m**0.5, 4), scale.dtype)
     lift = 1.5 * jax.lax.while_loop(
         lambda lift: jnp.isnan(root(lift)[-1, -1]) & (lift < 1), lambda lift: 1.5 * lift, least
     )
     lower, back = root(lift), jnp.argsort(order)
     inverse = jax.scipy.linalg.solve_triangular(lower, identity, lower=True)
-    return lift * inner.diagonal, inverse[:, back] * shrink[None], lower[back].T * scale[None]
+    return lift * scale**2, kept, inverse[:, back] * shrink[None], lower[back].T * scale[None]
 
 
 @jit

@@ -59,7 +59,7 @@ def slices(X: np.ndarray) -> list[slice]:
 def open_points(kernel: Kernel, X: np.memmap, like: Points) -> OnDisk:
     """Check every row as `like` was checked. The result is valid while the caller holds X."""
     for part in slices(X):
-        prepare_like(kernel, X[part], like, f"X[{part.start}:]" if part.start else "X", "centers")
+        points = prepare_like(kernel, X[part], like, f"X[{part.start}:]" if part.start else "X", "centers")
     _OPEN[number := next(_NUMBERS)] = X
     row = jax.ShapeDtypeStruct(like.values.shape[1:], like.values.dtype)
-    return OnDisk(to_device(number, np.int32), len(X), row, like.remainder is not None)
+    return OnDisk(to_device(number, np.int32), len(X), row, points.remainder is not None)

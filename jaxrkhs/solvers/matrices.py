@@ -12,7 +12,7 @@ from jax import Array
 from ..core.arrays import is_traced, to_device
 from ..linalg.definite import is_valid_operator, require_valid_operator
 from ..linalg.lowrank import Factor, factorise
-from ..linalg.nystrom import LEADING, Restricted, leading_features
+from ..linalg.nystrom import Restricted, leading_features
 from ..linalg.operators import Operator
 from .coordinates import Spectrum, make_spectrum
 from .primal import Sketch
@@ -53,7 +53,7 @@ class Matrix:
         if not (m := self.operator.extra):
             return None
         n = len(self.operator.diagonal) - m
-        rank = min(m, LEADING)
+        rank = min(m, 768)
         size = min(n, max(min(n // 16, 32 * rank), 5 * rank, 2048), max(self._max_rank * n // m, 2 * rank))
         return self._once("sketch", lambda: Sketch(to_device(1 - self._rng.random(n)), size, rank))
 
@@ -73,6 +73,12 @@ class Matrix:
         elif not proven:
             require_valid_operator(tested, None if operator.extra else self.factor(), self._rng)
 
+    def unresolved(self) -> int:
+        """How many dimensions of the centres' span, at most, were left out because rounding hides them."""
+        assert isinstance(self.operator, Restricted)
+        kept = np.asarray(self.operator.kept)
+        return 0 if kept.all() else max(self._rank_bound() - int(kept.sum()), 0)
+
     def reweighted(self) -> "Matrix":
         """The same, for rows with other shares. Only the spectrum depends on those."""
         self.factor()
@@ -85,6 +91,7 @@ class Matrix:
 
         def compute() -> tuple[np.ndarray, float] | None:
             F, rank = np.asarray(self.factor().F, float), self._rank_bound()
+            rank -= self.unresolved() if self.operator.extra else 0
             if not 0 < rank <= np.count_nonzero(F.any(1)):
                 return None
             basis, values, _ = np.linalg.svd(F[F.any(1)].T, full_matrices=False)

@@ -111,5 +111,8 @@ def primal_direction(
     x, dz, *_ = jax.lax.while_loop(lambda s: ~s.done, iterate, first)
 
     c = times_transpose(T, x[1:])
-    delta, K_delta = jnp.concatenate([0 * dz, c]), jnp.concatenate([dz - x[0], dot(operator.inner, c)])
+    delta, K_delta = (
+        jnp.concatenate([0 * dz, c]),
+        jnp.concatenate([dz - x[0], operator.kept * dot(operator.inner, c)]),
+    )
     return Direction(delta, K_delta, x[:1], a - D * jnp.concatenate([dz, 0 * c]))

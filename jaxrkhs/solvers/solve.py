@@ -6,8 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core.arrays import is_traced, to_device
-from ..core.compiling import jit_briefly
+from ..core.compiling import jit
 from ..core.control import fetch, when
+from ..linalg.nystrom import weights as centre_weights
+from ..linalg.operators import by_kernel
 from ..objectives.assumed import assume_convex, holds
 from ..objectives.convexity import require_defined, require_dependence
 from ..objectives.diagnosis import Diagnosis, Kind, diagnose, is_confirmed
@@ -115,11 +117,14 @@ class Solver:
         return Anchor(data, ridge.factors(), best, bool(ridge.parts))
 
 
-@jit_briefly
+@jit
 def _on_points(data: Data, best: Iterate) -> Iterate:
-    """The fit with α = −C ℓ′, as the optimality condition has it, and no weight on the centres."""
+    """The same function with α = −C ℓ′, as the optimality condition has it. The centres make up the rest."""
+    dual = jnp.where(jnp.isnan(best.slope), best.alpha, -by_row(data.C, best.alpha) * best.slope)
+    shift = lambda K, v: jnp.zeros_like(v).at[-K.extra :].set(centre_weights(K, v))
+    parts, rest = getattr(data.operator, "parts", None), best.alpha - dual
     return best._replace(
-        alpha=jnp.where(jnp.isnan(best.slope), best.alpha, -by_row(data.C, best.alpha) * best.slope)
+        alpha=dual + (by_kernel(shift, parts, rest) if parts else shift(data.operator, rest))
     )
 
 

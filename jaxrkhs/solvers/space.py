@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import count_rows, is_traced, to_device
+from ..core.arrays import count_rows, is_traced, take_rows, to_device, working_dtype
+from ..core.compiling import jit_briefly
 from ..core.control import eagerly, fetch
+from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from ..core.module import Module
 from ..kernels.base import Kernel
 from ..kernels.points import Points
@@ -32,6 +34,7 @@ class Space(Module):
     listed: bool = eqx.field(static=True)  # Whether the kernels came as a list.
     centers: tuple[Points, ...] | None = None
     layout: Layout | None = None
+    drawn: bool = eqx.field(static=True, default=False)  # Whether the user left the choice of centres to us.
 
     @property
     def pairs(self) -> list[tuple[Kernel, Points]]:
@@ -78,7 +81,8 @@ class Space(Module):
             if is_traced(v):
                 moving = self._following(j, matrices[j].operator).coefficients(v)
                 c += moving - jax.lax.stop_gradient(moving)
-            return Function(self.kernels[j], self.centers[j], c)
+            span = _only_kept(self.centers[j], matrices[j].operator) if self.drawn else self.centers[j]
+            return Function(self.kernels[j], span, c)
 
         if not self.listed:
             return part(0, alpha, optimum)
@@ -112,7 +116,26 @@ class Space(Module):
                 )
             )
             matrices[-1].check(kernel._proven())
+            if (
+                self.centers
+                and not self.drawn
+                and not is_traced(operator)
+                and (lost := matrices[-1].unresolved())
+            ):
+                warn(
+                    f"In {working_dtype()}, {lost} of the centers cannot be told from combinations of the "
+                    "others. They get weight 0, and the gap is for the span of the rest. Spread them out with "
+                    f"rk.choose_centers(kernel, centers, m), or {ENABLE_FLOAT64}.",
+                    PrecisionWarning,
+                )
         return tuple(matrices)
+
+
+@jit_briefly
+def _only_kept(centres: Points, operator: Restricted) -> Points:
+    """The centres, with a repeat in place of each that was left out. Their span is then the one certified."""
+    kept = operator.kept
+    return take_rows(centres, jnp.where(kept, jnp.arange(len(kept)), jnp.argmax(kept)))
 
 
 def make_rng(key: Any) -> np.random.Generator:

@@ -56,6 +56,29 @@ def test_repeated_centres_are_harmless():
     assert -1e-6 <= sol.objective - best <= sol.gap
 
 
+def test_the_gap_is_for_the_centres_that_the_precision_resolves():
+    pairs = np.concatenate([Z[:6], Z[:6] + np.float32(1e-4)])
+    with pytest.warns(rk.PrecisionWarning, match="6 of the centers"):
+        sol = rk.fit(rk.RBF(), X, y, loss=squared, penalty=1e-3, centers=pairs)
+    best = optimum(restricted(Z=pairs[np.asarray(sol.alpha) != 0]), lambda f: cp.square(y - f), 1e-3)
+    assert abs(sol.objective - best) <= sol.gap < 1e-4
+
+    for scale in (0.03, 0.3, 1):  # Drawn centres are replaced, so the gap holds for all that are returned.
+        sol = rk.fit(rk.RBF(1 / scale), X, y, loss=squared, penalty=1e-2, centers=12)
+        K = restricted(Z=np.unique(sol.function.centers, axis=0), lengthscale=1 / scale)
+        assert abs(sol.objective - optimum(K, lambda f: cp.square(y - f), 1e-2)) <= sol.gap
+
+
+def test_centres_in_another_order_of_columns_or_another_precision():
+    k, table = rk.RBF(np.array([1.0, 3.0])), pd.DataFrame(X.astype(float) + 100, columns=["a", "b"])
+    fit = lambda X, Z: rk.fit(k, X, y, loss=squared, penalty=1e-3, centers=Z)
+    assert_allclose(
+        fit(table, table[["b", "a"]][:12].astype("f"))(table.values), fit(X, X[:12])(X), atol=2e-3
+    )
+    with pytest.raises(TypeError, match="key that draws them cannot be traced"):
+        jax.vmap(lambda key: rk.fit(k, X, y, loss=squared, penalty=1e-3, centers=12, key=key))(np.arange(2))
+
+
 def test_a_number_takes_distinct_rows_that_have_weight():
     fit = lambda **options: rk.fit(rk.RBF(), X, y, loss=squared, penalty=1e-3, centers=12, **options)
     centres = np.asarray(fit(weights=weights).function.centers)
@@ -219,13 +242,13 @@ def test_gradients_match_central_differences(loss, Q, size, tolerance, float64):
 def test_the_gap_holds_with_a_sampled_hessian_and_nearly_dependent_centres(name, memory):
     case = CASES[name]
     X, y, _ = sample(case.targets, n=20_000)
-    fit = lambda: rk.fit(
-        rk.RBF(), X, y, loss=case.loss, penalty=1e-5, centers=300, intercept=True, memory=memory
+    fit = lambda Z: rk.fit(
+        rk.RBF(), X, y, loss=case.loss, penalty=1e-5, centers=Z, intercept=True, memory=memory
     )
-    sol = fit()
+    sol = fit(300)
     jax.config.update("jax_enable_x64", True)
     try:
-        exact = fit()
+        exact = fit(np.asarray(sol.function.centers))
     finally:
         jax.config.update("jax_enable_x64", False)
     value = true_objective(sol, lambda f: case.convex(y, f), y, lambda r: 1e-5 * r**2, 1 / len(X), X)
