@@ -1,8 +1,9 @@
 """Public data sets, read from a folder outside the repository."""
 
+import json
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,3 +26,15 @@ def load(name: str, n: int | None = None) -> Split:
     if not np.isin(X, (0, 1)).all():
         X = (X - X[train].mean(0)) / X[train].std(0)
     return Split(X[train], y[train], X[test], y[test])
+
+
+def mutag() -> tuple[list[dict[str, Any]], np.ndarray]:
+    """188 molecules as graphs, and labels ±1."""
+    graphs = json.loads((FOLDER / "mutag.json").read_text())["graphs"]
+    return graphs, np.array([graph["y"] for graph in graphs])
+
+
+def splice() -> tuple[np.ndarray, np.ndarray]:
+    """3,190 DNA strings, and their classes 0, 1 and 2."""
+    names, strings = np.loadtxt(FOLDER / "splice.tsv", str, delimiter="\t", skiprows=1).T
+    return strings, np.unique(names, return_inverse=True)[1]

@@ -4,6 +4,7 @@ from . import losses, penalties
 from .core.errors import ConvergenceWarning, PrecisionWarning, TooLargeError
 from .fitting import fit, objective, path
 from .kernels.base import Kernel
+from .kernels.graphs import WeisfeilerLehman
 from .kernels.parameters import constrain, parameters, unconstrain
 from .kernels.standard import (
     RBF,
@@ -16,6 +17,7 @@ from .kernels.standard import (
     Polynomial,
     RationalQuadratic,
 )
+from .kernels.strings import KmerSpectrum, WeightedDegree
 from .kernels.user import Precomputed, kernel
 from .learning import tune
 from .linalg.definite import check_kernel
@@ -32,6 +34,7 @@ __all__ = [
     "ConvergenceWarning",
     "Function",
     "Kernel",
+    "KmerSpectrum",
     "Laplacian",
     "Linear",
     "Matern",
@@ -43,6 +46,8 @@ __all__ = [
     "Solution",
     "Status",
     "TooLargeError",
+    "WeightedDegree",
+    "WeisfeilerLehman",
     "check_kernel",
     "constrain",
     "distance",

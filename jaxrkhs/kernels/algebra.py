@@ -3,7 +3,7 @@
 import abc
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -26,7 +26,10 @@ class Combination(Kernel):
     def _rebuild(self, parts: list[Kernel]) -> Kernel: ...
 
     def encode(self, X: Any) -> Any:
-        return tuple(encoded_rows(part, X, "X") for part in self._parts()) if self._encodes() else X
+        if not self._encodes():
+            return X
+        # A dict, because nested tuples would be taken for rows.
+        return {i: encoded_rows(part, _fields_for(part, X), "X") for i, part in enumerate(self._parts())}
 
     def evaluate(self, x: PyTree, z: PyTree) -> Array:
         pairs = zip(self._each(x), self._each(z), strict=True)
@@ -38,6 +41,10 @@ class Combination(Kernel):
 
     def _encodes(self) -> bool:
         return any(part._encodes() for part in self._parts())
+
+    def _reads(self) -> set[Any] | None:
+        keys = [part._reads() for part in self._parts()]
+        return None if None in keys else {key for own in keys for key in own or ()}
 
     def _stationary(self) -> bool:
         return all(part._stationary() for part in self._parts())
@@ -63,6 +70,14 @@ class Combination(Kernel):
 
     def _width(self, features: PyTree) -> int:
         return max(part._width(features[i]) for i, part in enumerate(self._parts()))
+
+
+def _fields_for(part: Kernel, X: Any) -> Any:
+    """X without the fields that only other parts read, which need not be numbers."""
+    keys = part._reads()
+    if keys is None or not isinstance(X, Mapping) or not keys <= set(X):
+        return X
+    return {key: field for key, field in X.items() if key in keys}
 
 
 class _OfMany(Combination):

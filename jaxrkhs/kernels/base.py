@@ -106,6 +106,10 @@ class Kernel(Module):
         """Whether `encode` changes the inputs."""
         return type(self).encode is not Kernel.encode
 
+    def _reads(self) -> set[Any] | None:
+        """The keys that this kernel reads if the points are dicts. None stands for all of them."""
+        return None
+
     def _bound(self, point: PyTree) -> Kernel:
         """`_bind`, except that a subclass of the user's is frozen whole, like any function of theirs."""
         from .user import Subclassed

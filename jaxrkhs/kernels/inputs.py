@@ -12,7 +12,6 @@ from ..core.arrays import (
     PyTree,
     first_bad_row,
     is_traced,
-    row_spec,
     show_shapes,
     take_rows,
     to_device,
@@ -22,6 +21,7 @@ from ..core.compiling import jit
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from ..core.userfunction import with_fewest_integers
 from .base import Kernel, encoded_rows
+from .padded import point_shapes
 from .parameters import check_parameters
 from .points import Points, is_blurred, make_points, resolve
 from .user import as_kernel
@@ -49,7 +49,7 @@ def prepare_like(kernel: Kernel, X: Any, like: Points, name: str, other: str) ->
             )
         X = X[list(columns)]
     rows = encoded_rows(kernel, X, name)
-    if show_shapes(row_spec(rows)) != show_shapes(row_spec(like.values)):
+    if point_shapes(rows) != point_shapes(like.values):
         given = X if hasattr(X, "shape") and not kernel._encodes() else rows
         raise ValueError(
             f"{name} has shape {show_shapes(given)}, but {other} has shape {show_shapes(like.values)}. "

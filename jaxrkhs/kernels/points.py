@@ -11,6 +11,7 @@ from jax import Array
 from ..core.arrays import PyTree, is_coarse, is_traced, to_device
 from ..core.compiling import jit_briefly
 from .base import Kernel
+from .padded import join
 
 
 @jax.tree_util.register_static
@@ -59,7 +60,6 @@ def _dropped(leaf: Any, dtype: np.dtype) -> Any:
 
 
 def concatenate(first: Points, second: Points) -> Points:
-    join = lambda a, b: jax.tree.map(lambda *leaves: jnp.concatenate(leaves), a, b)
     source = Source(first.source.columns, first.source.delicate or second.source.delicate)
     if first.remainder is None and second.remainder is None:
         return Points(join(first.values, second.values), None, source)

@@ -13,6 +13,7 @@ from jax import Array
 from ..core.arrays import PyTree, as_count, as_parameter, count_rows, dot, first_bad_row, safe_sqrt
 from .base import NONNEGATIVE, POSITIVE, Kernel, flatten
 from .differences import sum_differences
+from .monomials import monomials
 from .stationary import Radial, Stationary
 
 
@@ -150,6 +151,10 @@ class Linear(DotProduct):
     def profile(self, product: Array) -> Array:
         return product
 
+    def features(self, X: Any) -> Array:
+        """Φ(x) = x as a vector, for each point."""
+        return _monomials(self, X, 1, 0.0)
+
 
 class Polynomial(DotProduct):
     """k(x, z) = (x·z + offset)^degree."""
@@ -163,6 +168,16 @@ class Polynomial(DotProduct):
 
     def profile(self, product: Array) -> Array:
         return (product + self.offset) ** self.degree
+
+    def features(self, X: Any) -> Array:
+        """Weighted monomials with Φ(x)·Φ(z) = k(x, z), such as x₁², x₂², √2 x₁x₂, √2 x₁, √2 x₂, 1."""
+        return _monomials(self, X, self.degree, self.offset)
+
+
+def _monomials(kernel: Kernel, X: Any, degree: int, offset: Array | float) -> Array:
+    from .inputs import prepare
+
+    return monomials(prepare(kernel, X)[1].values, degree, offset)
 
 
 class Brownian(Kernel):

@@ -70,6 +70,9 @@ class On(Mapped):
     def _encodes(self) -> bool:
         return self.kernel._encodes()
 
+    def _reads(self) -> set[Any] | None:
+        return set(self.columns)
+
     def _stationary(self) -> bool:
         return self.kernel._stationary()
 
@@ -87,6 +90,8 @@ class On(Mapped):
             fields = tuple(x[key] for key in self.columns)
         elif isinstance(x, tuple):
             fields = tuple(x[i] for i in self._positions(len(x), show_shapes(x)))
+        elif not hasattr(x, "ndim"):
+            raise TypeError(f"on() chooses among fields, but the points are a {type(x).__name__}. Pass a dict.")
         else:
             x = x if x.ndim > axis else x[..., None]
             return x.take(self._positions(x.shape[axis], str(x.shape[axis:])), axis)

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import PyTree, as_parameter, epsilon, is_traced, row_spec, safe_sqrt, show_shapes
+from ..core.arrays import PyTree, as_parameter, epsilon, is_traced, safe_sqrt
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from ..core.module import Module, show
 from ..kernels.base import Kernel
 from ..kernels.inputs import as_batch, prepare, prepare_like
+from ..kernels.padded import point_shapes
 from ..kernels.points import Points, concatenate
 from ..linalg.definite import require_valid_kernel
 from ..linalg.gram import as_coefficients, diagonal, matvec
@@ -164,7 +165,7 @@ def _in_same_space(f: Function, g: Function) -> Array:
             f"The two functions lie in different spaces: their kernels are {f.kernel!r} and {g.kernel!r}. "
             "Build both on one kernel."
         )
-    mine, theirs = (f"shape {show_shapes(row_spec(h._points.values))} to {h.alpha.shape[1:]}" for h in (f, g))
+    mine, theirs = (f"shape {point_shapes(h._points.values)} to {h.alpha.shape[1:]}" for h in (f, g))
     if mine != theirs:
         raise ValueError(f"One function maps {mine}, and the other {theirs}. They must agree.")
     if len({h._points.source.columns for h in (f, g)} - {None}) > 1:

@@ -1,0 +1,49 @@
+"""The explicit features of the kernels that are polynomials in x·z."""
+
+import itertools
+import math
+from collections import Counter
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..core.arrays import PyTree, first_bad_row, is_traced, safe_sqrt
+from ..core.compiling import jit
+from ..core.control import frozen
+from ..core.errors import TooLargeError
+from .base import flatten
+
+# Listing the monomials takes the host a few seconds for each million.
+_MOST = 10**7
+
+
+def monomials(X: PyTree, degree: int, offset: Array | float) -> Array:
+    """Φ with Φ(x)·Φ(z) = (x·z + offset)^degree. Higher degrees come first, and pure powers within each."""
+    d = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(X))
+    # The offset is one more coordinate, √offset, which every point shares.
+    variables = d + bool(is_traced(frozen(offset)) or np.asarray(frozen(offset)))
+    if (count := math.comb(variables + degree - 1, degree)) > _MOST:
+        raise TooLargeError(
+            f"Degree {degree} in {d} dimensions has {count} features. Use the kernel itself, or the leading "
+            "features of rk.mercer."
+        )
+    terms = sorted(
+        itertools.combinations_with_replacement(range(variables), degree),
+        key=lambda term: (term.count(d), len(set(term))),
+    )
+    ways = [math.factorial(degree) // math.prod(map(math.factorial, Counter(t).values())) for t in terms]
+    features = _products(X, offset, np.array(terms, np.int32).T, np.sqrt(np.array(ways, float)))
+    if not is_traced(features) and (row := first_bad_row(~np.isfinite(features))) is not None:
+        raise ValueError(f"The features of row {row} of X overflow {features.dtype}. Scale X to unit size.")
+    return features
+
+
+@jit
+def _products(X: PyTree, offset: Array, factors: Array, weights: Array) -> Array:
+    def of(x: PyTree) -> Array:
+        extended = jnp.append(flatten(x), safe_sqrt(offset))
+        return math.prod((extended[index] for index in factors), start=weights)
+
+    return jax.vmap(of)(X)
