@@ -1,6 +1,6 @@
 """Kernel methods in JAX: write any loss as a lambda, and get the optimum with a bound on its error."""
 
-from . import losses, penalties
+from . import losses, measures, penalties
 from .core.errors import ConvergenceWarning, PrecisionWarning, TooLargeError
 from .fitting import fit, objective, path
 from .kernels.base import Kernel
@@ -23,7 +23,10 @@ from .learning import tune
 from .linalg.definite import check_kernel
 from .linalg.gram import distance, gram, gram_diag, gram_matvec
 from .solvers.solution import Solution, Status
+from .space.decompose import mercer
 from .space.function import Function, inner
+from .space.mercer import Mercer
+from .space.samples import interpolate, mean_embedding, mmd
 
 __version__ = "0.1.0"
 
@@ -38,6 +41,7 @@ __all__ = [
     "Laplacian",
     "Linear",
     "Matern",
+    "Mercer",
     "Periodic",
     "Polynomial",
     "PrecisionWarning",
@@ -56,8 +60,13 @@ __all__ = [
     "gram_diag",
     "gram_matvec",
     "inner",
+    "interpolate",
     "kernel",
     "losses",
+    "mean_embedding",
+    "measures",
+    "mercer",
+    "mmd",
     "objective",
     "parameters",
     "path",

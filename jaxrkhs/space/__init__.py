@@ -1,1 +1,1 @@
-"""Elements of the reproducing kernel Hilbert space. Nothing here knows of solvers."""
+"""The Hilbert space itself: its elements, measures and Mercer's basis. Nothing here knows of solvers."""

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from ..core.arrays import PyTree, as_parameter, epsilon, is_traced, safe_sqrt
+from ..core.compiling import jit
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from ..core.module import Module, show
 from ..kernels.base import Kernel
@@ -38,19 +39,32 @@ class Function(Module):
     @property
     def centers(self) -> PyTree:
         """The centres as the kernel takes them: encoded, and in float64 if they need the digits."""
-        values, remainder, source = self._points
-        if source.delicate and not is_traced(values):
-            return jax.tree.map(lambda a, b: np.asarray(a, float) + np.asarray(b), values, remainder)
-        return values
+        return shown_points(self._points)
 
     def __call__(self, X: Any) -> Array:
         """f on many points."""
-        points = prepare_like(self.kernel, X, self._points, "X", "the set of centres (the training X)")
-        return matvec(self.kernel, points, self._points, self.alpha)
+        return matvec(self.kernel, self._query(X), self._points, self.alpha)
+
+    def _query(self, X: Any) -> Points:
+        return prepare_like(self.kernel, X, self._points, "X", "the set of centres (the training X)")
 
     def at(self, x: Any) -> Array:
         """f on one point."""
         return self(as_batch(self.kernel, x))[0]
+
+    def gradient(self, X: Any) -> PyTree:
+        """∇f at each point, in the shape of X. With c outputs, an axis of length c follows the first."""
+        points = self._query(X)
+        if self.kernel._encodes() or any(leaf.dtype.kind != "f" for leaf in jax.tree.leaves(points.values)):
+            raise TypeError(f"f has no gradient, because the inputs of {self.kernel!r} are discrete.")
+        slopes = _gradient(self.kernel, points, self._points, self.alpha)
+        if (columns := self._points.source.columns) is not None and hasattr(X, "columns"):
+            return slopes[..., np.array([columns.index(name) for name in X.columns])]
+        return slopes[..., 0] if isinstance(slopes, jax.Array) and np.ndim(X) == 1 else slopes
+
+    def distance(self, other: Function) -> Array:
+        """‖f − other‖."""
+        return (self - other).norm()
 
     def norm(self) -> Array:
         """‖f‖ = √(αᵀKα), with the squares summed over the outputs."""
@@ -80,6 +94,9 @@ class Function(Module):
             self.kernel, concatenate(self._points, other._points), jnp.concatenate([self.alpha, alpha])
         )
 
+    def __radd__(self, other: Any) -> Function:
+        return self if isinstance(other, int) and other == 0 else NotImplemented  # For Python's sum().
+
     def __sub__(self, other: Function) -> Function:
         return self + -other if isinstance(other, Function) else NotImplemented
 
@@ -93,6 +110,9 @@ class Function(Module):
         return Function(self.kernel, self._points, scale * self.alpha)
 
     __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Any) -> Function:
+        return self * (1 / as_parameter(divisor, "The divisor c in f / c", sign="finite"))
 
     def __repr__(self) -> str:
         return f"Function(kernel={self.kernel!r}, centers={show(self.centers)}, alpha={show(self.alpha)})"
@@ -123,8 +143,14 @@ class Stack(Module):
     def at(self, x: Any) -> Array:
         return jnp.stack([part.at(x) for part in self.parts])
 
+    def gradient(self, X: Any) -> PyTree:
+        return jax.tree.map(lambda *slopes: jnp.stack(slopes, 1), *(part.gradient(X) for part in self.parts))
+
     def norm(self) -> Array:
         return safe_sqrt(inner(self, self))
+
+    def distance(self, other: Stack) -> Array:
+        return (self - other).norm()
 
     def _pair(self, other: Any) -> list[tuple[Function, Function]]:
         if not isinstance(other, Stack) or len(other.parts) != len(self.parts):
@@ -145,6 +171,26 @@ class Stack(Module):
 
     __rmul__ = __mul__
 
+    def __truediv__(self, divisor: Any) -> Stack:
+        return Stack(tuple(part / divisor for part in self.parts))
+
+
+def shown_points(points: Points) -> PyTree:
+    values, remainder, source = points
+    if source.delicate and not is_traced(values):
+        return jax.tree.map(lambda a, b: np.asarray(a, float) + np.asarray(b), values, remainder)
+    return values
+
+
+@jit
+def _gradient(kernel: Kernel, X: Points, centers: Points, alpha: Array) -> PyTree:
+    # Each value depends on its own point alone, so the gradient of their sum holds them all.
+    total = lambda values, alpha: jnp.sum(matvec(kernel, X._replace(values=values), centers, alpha))
+    slopes = lambda alpha: jax.grad(total)(X.values, alpha)
+    if alpha.ndim == 1:
+        return slopes(alpha)
+    return jax.tree.map(lambda leaf: jnp.swapaxes(leaf, 0, 1), jax.lax.map(slopes, alpha.T))
+
 
 def inner(f: Any, g: Any) -> Array:
     """⟨f, g⟩ in the Hilbert space of the kernel that f and g share."""
@@ -160,7 +206,7 @@ def inner(f: Any, g: Any) -> Array:
 def _in_same_space(f: Function, g: Function) -> Array:
     """The coefficients of g, once it is known to share f's space. If traced kernels differ, they are NaN."""
     traced = is_traced(f.kernel, g.kernel)
-    if not (_same_form if traced else _same_values)(f.kernel, g.kernel):
+    if not (same_form if traced else _same_values)(f.kernel, g.kernel):
         raise ValueError(
             f"The two functions lie in different spaces: their kernels are {f.kernel!r} and {g.kernel!r}. "
             "Build both on one kernel."
@@ -176,12 +222,12 @@ def _in_same_space(f: Function, g: Function) -> Array:
     return jnp.where(jnp.all(jnp.stack(equal)), g.alpha, jnp.nan)
 
 
-def _same_form(a: PyTree, b: PyTree) -> bool:
+def same_form(a: PyTree, b: PyTree) -> bool:
     return len({jax.tree.structure(a), jax.tree.structure(b)}) == 1
 
 
 def _same_values(a: PyTree, b: PyTree) -> bool:
-    if not _same_form(a, b):
+    if not same_form(a, b):
         return False
     pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
     return all(x is y or (not is_traced(x, y) and np.array_equal(x, y)) for x, y in pairs)

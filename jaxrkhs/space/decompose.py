@@ -1,0 +1,96 @@
+"""`mercer`: diagonalise a kernel's integral operator, and estimate the error of doing so."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..core.arrays import as_count, dot, is_traced, safe_divide, to_device
+from ..core.compiling import is_staging, jit_briefly
+from ..core.control import frozen
+from ..core.errors import PrecisionWarning, warn
+from ..kernels.points import Points
+from ..kernels.rank import rank_bound
+from ..linalg.eigen import Eigenpairs, Scaled, eigenpairs, with_derivative
+from ..linalg.gram import diagonal, matvec
+from .measures import Continuous, Measure
+from .mercer import Mercer
+
+# The estimated error of quadrature, relative to an eigenvalue, that earns a warning.
+_COARSE = 0.05
+
+
+def mercer(kernel: Any, measure: Any, rank: int | None = None) -> Mercer:
+    """Diagonalise (L g)(x) = ∫ k(x, z) g(z) dμ(z).
+
+    Args:
+        kernel: a kernel, or a function of one pair of points.
+        measure: one of `rk.measures`.
+        rank: the number of modes. On many points, K is then never stored. Modes beyond the numerical rank
+            are 0. By default there are as many as the numerical rank; under jit and vmap, where shapes
+            cannot depend on values, as many as there are points.
+
+    The eigenvalues have first derivatives in the kernel and the measure.
+    """
+    if not isinstance(measure, Measure):
+        raise TypeError(
+            f"measure is of type {type(measure).__name__}. Pass one of rk.measures, such as Counting(X) for "
+            "the eigenvalues of K, or Uniform(0, 1)."
+        )
+    kernel, points, weights = measure._prepare(kernel, "measure.points")
+    A, n = Scaled(kernel, points, jnp.sqrt(weights)), len(weights)
+    if rank is not None and (rank := as_count(rank, "rank")) > n:
+        raise ValueError(f"rank is {rank}, but the measure has {n} points. Ask for at most that many.")
+    pairs = eigenpairs(A, rank, "Pass a smaller rank, which does not store K, or use fewer points.")
+    complete, count = len(pairs.values) == n, rank or n
+    if not is_traced(pairs):
+        nonzero = int(np.count_nonzero(pairs.values))
+        complete, count = complete or nonzero < len(pairs.values), rank or nonzero
+        pairs = _first(pairs, max(count, nonzero, 1))
+    shown, bound = _first(pairs, count), exact_rank(A)
+    errors = safe_divide(shown.cutoff, shown.values)
+    values = with_derivative(shown.values, shown.vectors, A) if is_traced(A) else shown.values
+    if continuous := isinstance(measure, Continuous):
+        bound = None if bound == n else bound  # That is the rank on the nodes, and not of the operator.
+        errors += _quadrature_errors(frozen(A), shown, *frozen(measure._second_opinion(kernel, points)))
+        values = _check_nodes(values, errors, shown, rank or 1, measure.nodes)
+    trace = dot(weights, diagonal(kernel, points))
+    return Mercer(values, errors, trace, A, pairs, bound, continuous, complete)
+
+
+def exact_rank(A: Scaled) -> int | None:
+    """What the kernel's formula says of the rank. None if the values are traced."""
+    kernel, points, _ = frozen(A)
+    if is_traced(kernel, points) or is_staging():
+        return None
+    # Points that differ only in the digits which the cast dropped are distinct too.
+    return None if points.source.delicate else rank_bound(kernel, points.values)
+
+
+def _first(pairs: Eigenpairs, count: int) -> Eigenpairs:
+    cut = lambda a: a[..., :count] if is_traced(a) else to_device(np.asarray(a)[..., :count])
+    return pairs if count == len(pairs.values) else Eigenpairs(*map(cut, pairs[:2]), pairs.cutoff)
+
+
+@jit_briefly
+def _quadrature_errors(A: Scaled, pairs: Eigenpairs, points: Points, weights: Array) -> Array:
+    """How far each eigenfunction is from unit norm under a rule with other nodes."""
+    alpha = A.root[:, None] * safe_divide(pairs.vectors, pairs.values[None])
+    squares = dot(weights, matvec(A.kernel, points, A.points, alpha) ** 2)
+    return jnp.where(pairs.values > 0, jnp.abs(squares - 1), 0)
+
+
+def _check_nodes(values: Array, errors: Array, pairs: Eigenpairs, count: int, nodes: int) -> Array:
+    """Warn if the nodes are too few for the first `count` modes. Under jit, those eigenvalues are NaN."""
+    coarse = (errors > _COARSE) & (pairs.values > 100 * pairs.cutoff) & (np.arange(len(errors)) < count)
+    if is_traced(coarse):
+        return values * jnp.where(coarse, np.nan, 1)
+    if np.any(coarse):
+        j = int(np.argmax(coarse))
+        warn(
+            f"With nodes={nodes}, eigenvalues[{j}] may be off by {errors[j]:.0%} or more, and later ones too; "
+            "see errors. Give the measure more nodes, or ask for a smaller rank or a longer lengthscale.",
+            PrecisionWarning,
+        )
+    return values

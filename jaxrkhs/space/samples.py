@@ -1,0 +1,88 @@
+"""Elements of the space that data define: the interpolant of values, and the mean of a sample."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..core.arrays import as_numeric, dot, is_traced, safe_divide, take_rows
+from ..core.compiling import jit
+from ..core.control import frozen
+from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
+from ..kernels.inputs import prepare
+from ..linalg.eigen import Eigenpairs, Scaled, eigenpairs
+from ..linalg.gram import as_coefficients
+from .decompose import exact_rank
+from .function import Function
+from .measures import Empirical, Measure
+from .membership import judge
+from .values import grain
+
+
+def interpolate(kernel: Any, X: Any, y: Any) -> Function:
+    """The function of least norm with f(X[i]) = y[i], for y of shape (n,) or (n, c).
+
+    It raises if the space has no such function, and warns if rounding hides it. Under jit, a function that
+    misses y is NaN. It diagonalises K, so for many points or noisy values use `rk.fit`.
+    """
+    kernel, points = prepare(kernel, X)
+    targets = as_coefficients(y, "y", points)
+    A, Y = Scaled(kernel, points, jnp.ones(len(targets))), targets.reshape(len(targets), -1)
+    pairs = eigenpairs(A, None, "Use rk.fit with a small penalty, which does not store K.")
+    alpha = _solve(A, pairs, Y)
+    misfit = _misfit(*frozen((A, alpha, Y)))
+    rounding = grain(as_numeric(y, "y"))
+    missed = ~(misfit <= rounding**0.4)
+    if is_traced(missed):
+        return Function(kernel, points, alpha.reshape(targets.shape) * jnp.where(missed, np.nan, 1))
+    rank = exact_rank(A)
+    findings = [judge(pairs, column, rounding, rank, False) for column in frozen(Y).T]
+    if any(found.diverging for found in findings):
+        raise ValueError(
+            f"No function in the kernel's space takes the values y: K has rank {rank} on {len(Y)} points, "
+            "and y lies outside its range. Merge repeated points, or use a richer kernel, or rk.fit."
+        )
+    if missed or not all(found.converging for found in findings):
+        warn(
+            f"The interpolant is beyond {targets.dtype}, if there is one: this function misses y by "
+            f"{misfit:.2g} of its size, and its norm may be too small. Shorten the lengthscale, use rk.fit, "
+            f"or {ENABLE_FLOAT64}.",
+            PrecisionWarning,
+        )
+    return Function(kernel, points, alpha.reshape(targets.shape))
+
+
+@jit
+def _solve(A: Scaled, pairs: Eigenpairs, Y: Array) -> Array:
+    """K⁺Y. Its derivatives come from Kα = Y, and not through the eigenvectors."""
+    inverse = lambda B: dot(pairs.vectors, safe_divide(dot(pairs.vectors.T, B), pairs.values[:, None]))
+    return jax.lax.custom_linear_solve(A.times, Y, lambda _, B: inverse(B), symmetric=True)
+
+
+@jit
+def _misfit(A: Scaled, alpha: Array, Y: Array) -> Array:
+    return jnp.max(safe_divide(jnp.max(jnp.abs(A.times(alpha) - Y), 0), jnp.max(jnp.abs(Y), 0)))
+
+
+def mean_embedding(kernel: Any, X: Any) -> Function:
+    """The mean of k(x, ·) over a sample X, or its integral under a measure. ⟨f, it⟩ is the mean of f."""
+    return Function(*_as_measure(X)._prepare(kernel, "X"))
+
+
+def mmd(kernel: Any, X: Any, Z: Any) -> Array:
+    """The maximum mean discrepancy: the distance between the mean embeddings of two samples or measures.
+
+    It does not store K. This is the plain estimate, so samples of one distribution give about 1/√n, not 0.
+    """
+    first = mean_embedding(kernel, X)
+    second = Function(first.kernel, *_as_measure(Z)._prepare_like(first.kernel, first._points, "Z", "X"))
+    difference = first - second
+    # Mixed, the two samples cancel as the sums go, which keeps the digits of a small difference.
+    order = np.random.default_rng(0).permutation(len(difference.alpha))
+    return Function(first.kernel, *take_rows((difference._points, difference.alpha), order)).norm()
+
+
+def _as_measure(X: Any) -> Measure:
+    return X if isinstance(X, Measure) else Empirical(X)

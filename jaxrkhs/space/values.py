@@ -1,0 +1,60 @@
+"""A function's values at the points of a measure."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..core.arrays import as_numeric, count_rows, require_finite, to_device, working_dtype
+from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
+from ..core.userfunction import explain_tracing
+from ..kernels.base import Kernel
+from ..kernels.points import Points
+from ..linalg.gram import matvec
+from .function import Function, Stack, same_form, shown_points
+
+
+def values_at(g: Any, kernel: Kernel, points: Points, name: str) -> tuple[Array, float]:
+    """One number for each point, and their relative rounding, which is coarser if they came in float32."""
+    n, given = count_rows(points.values), _call(g, kernel, points, name) if callable(g) else g
+    values = as_numeric(given, name)
+    if values.shape not in ((n,), (n, 1)):
+        raise ValueError(
+            f"{name} has values of shape {values.shape}, but the measure has {n} points. Pass a function "
+            "that returns one number for one point, or one value for each of measure.points."
+        )
+    require_finite(values, f"{name}, on the measure's points,")
+    return to_device(values.reshape(n)), grain(values)
+
+
+def grain(values: Any) -> float:
+    floats = [working_dtype()] + [values.dtype] * (values.dtype.kind == "f")
+    return max(float(np.finfo(dtype).eps) for dtype in floats)
+
+
+def _call(g: Any, kernel: Kernel, points: Points, name: str) -> Any:
+    if isinstance(getattr(g, "function", None), Function | Stack):  # A fitted solution.
+        return _call(g.function, kernel, points, name) + g.intercept[None]
+    if isinstance(g, Stack):
+        raise ValueError(f"{name} has several outputs. Pass one of them at a time.")
+    if kernel._encodes() or (isinstance(g, Function) and g.kernel._encodes()):
+        if isinstance(g, Function) and same_form(g.kernel, kernel):
+            return matvec(g.kernel, points, g._points, g.alpha)
+        raise TypeError(
+            f"{name} cannot be called on the measure's points, because a kernel encodes them. "
+            "Pass its values at measure.points instead."
+        )
+    if isinstance(g, Function):
+        if len({g._points.source.columns, points.source.columns} - {None}) > 1:
+            raise ValueError(f"{name} and the measure have different columns. Put them in one order.")
+        return g(shown_points(points))
+    if points.source.delicate:
+        warn(
+            f"{name} sees the measure's points rounded to {working_dtype()}, which moves them. Pass its "
+            f"values at measure.points instead, or {ENABLE_FLOAT64}.",
+            PrecisionWarning,
+        )
+    with explain_tracing(name), jax.default_matmul_precision("highest"):
+        return jax.vmap(lambda x: jnp.asarray(g(x)))(points.values)
