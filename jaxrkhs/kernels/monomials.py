@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import PyTree, first_bad_row, is_traced, safe_sqrt
+from ..core.arrays import PyTree, first_bad_row, is_traced
 from ..core.compiling import jit
-from ..core.control import frozen
 from ..core.errors import TooLargeError
 from .base import flatten
 
@@ -23,7 +22,7 @@ def monomials(X: PyTree, degree: int, offset: Array | float) -> Array:
     """Φ with Φ(x)·Φ(z) = (x·z + offset)^degree. Higher degrees come first, and pure powers within each."""
     d = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(X))
     # The offset is one more coordinate, √offset, which every point shares.
-    variables = d + bool(is_traced(frozen(offset)) or np.asarray(frozen(offset)))
+    variables = d + bool(is_traced(offset) or np.asarray(offset))
     if (count := math.comb(variables + degree - 1, degree)) > _MOST:
         raise TooLargeError(
             f"Degree {degree} in {d} dimensions has {count} features. Use the kernel itself, or the leading "
@@ -43,7 +42,7 @@ def monomials(X: PyTree, degree: int, offset: Array | float) -> Array:
 @jit
 def _products(X: PyTree, offset: Array, factors: Array, weights: Array) -> Array:
     def of(x: PyTree) -> Array:
-        extended = jnp.append(flatten(x), safe_sqrt(offset))
+        extended = jnp.append(flatten(x), jnp.sqrt(offset))
         return math.prod((extended[index] for index in factors), start=weights)
 
     return jax.vmap(of)(X)

@@ -117,8 +117,9 @@ def _top_pairs(A: Scaled, own: Array, count: int, block: int) -> Eigenpairs:
         V, AV = jnp.concatenate([ritz.vectors, new], 1), jnp.concatenate([ritz.images, unit.times(new)], 1)
         return _extract(V, AV, count=count, keep=3 * block), passes + 1
 
+    # Two passes at least: if K is nearly I, random vectors have small residuals and yet miss the top.
     ritz, _ = while_loop(
-        lambda state: (state[0].excess > 1) & (state[1] < _MAX_PASSES),
+        lambda state: ((state[0].excess > 1) | (state[1] < 2)) & (state[1] < _MAX_PASSES),
         step,
         (_extract(start, images, count=count, keep=3 * block), 0),
     )

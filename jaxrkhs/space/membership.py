@@ -41,21 +41,29 @@ def judge(pairs: Eigenpairs, v: Array, grain: float, exact_rank: int | None, con
     hidden = residual / cutoff  # The least that the modes below the cut-off would add.
     # Inside means that v = (A + E) a, for an E no larger than the cut-off.
     inside = residual**0.5 <= (cutoff * doubt) ** 0.5 + 32 * grain
-    sharp = doubt <= 0.05 * total
-
     exact = count >= (len(v) + 1 if exact_rank is None else exact_rank)
-    member = sharp & (inside | (~exact & (hidden <= 1e-3 * total)))
+    # Of a formula's few modes, one that is lost in rounding may hold any share of the norm.
+    lost = ~exact & (exact_rank is not None and exact_rank < len(v))
+    sharp = (doubt <= 0.05 * total) & ~lost
+    # A spectrum that stops far above the cut-off has ended. One that fades into it goes on unseen.
+    stops = cutoff * inverse.max() ** 2 <= 1
+    end = (terms * (4 * xp.arange(1, len(terms) + 1) > 3 * count)).sum()
+
+    near = inside | (~exact & (hidden <= 1e-3 * total))
+    member = sharp & near & (exact | stops | (end <= 0.01 * total))
     finite = Finding(member, exact & ~inside, ~member & ~inside, member | (exact & ~inside), count)
     if not continuous:
         return finite
-    # A spectrum that stops far above the cut-off has ended, and leaves no series to extrapolate.
-    ended = exact | ((count < len(v) // 8) & (cutoff * inverse.max() ** 2 <= 1))
-    series = _extrapolate(xp, terms, squares, residual, hidden, count, len(v) // 8, sharp)
+    series = _extrapolate(xp, terms, squares, residual, hidden, count, len(v) // 8)
+    # Terms that fall fast and then level off show only in the very last of them.
+    sharp &= end <= 0.01 * total
+    series = series._replace(settled=series.diverging | (series.settled & sharp))
+    ended = exact | (stops & (count < len(v) // 8))
     return Finding(*(xp.where(ended, a, b) for a, b in zip(finite, series, strict=True)))
 
 
 def _extrapolate(
-    xp: Any, terms: Any, squares: Any, residual: Any, hidden: Any, count: Any, eighth: int, sharp: Any
+    xp: Any, terms: Any, squares: Any, residual: Any, hidden: Any, count: Any, eighth: int
 ) -> Finding:
     """Compare the last octaves of the trusted modes, and ask that the other modes bear them out.
 
@@ -78,9 +86,7 @@ def _extrapolate(
 
     ratio = xp.clip(last / xp.where(before > 0, before, 1), 0, 0.7)
     missing = last * ratio ** (1 + xp.log2(xp.maximum(count, 1) / xp.maximum(trusted, 1))) / (1 - ratio)
-    # Terms that fall fast and then level off show only in the very last of them.
-    missing = xp.maximum(missing, 2 * (terms * (4 * j >= 3 * count)).sum())
-    settled = diverging | (converging & sharp & (missing + hidden <= 0.02 * total))
+    settled = converging & (missing + hidden <= 0.02 * total)
     return Finding(converging, diverging, diverging, settled, trusted)
 
 
