@@ -41,7 +41,12 @@ def mutag(repeats: int = 10) -> Row:
             right[test] = np.sign(np.asarray(sol(graphs))[test]) == y[test]
         scores.append(100 * right.mean())
     seconds = time.perf_counter() - start
-    return {"task": "MUTAG", "run_s": seconds, "accuracy": float(np.mean(scores)), "sd": float(np.std(scores))}
+    return {
+        "task": "MUTAG",
+        "run_s": seconds,
+        "accuracy": float(np.mean(scores)),
+        "sd": float(np.std(scores)),
+    }
 
 
 def splice() -> Row:

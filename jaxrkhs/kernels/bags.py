@@ -60,7 +60,9 @@ class Bag(Kernel):
             padding = [(0, groups * size - n)] + [(0, 0)] * (array.ndim - 1)
             return jnp.pad(array, padding).reshape(groups, size, *array.shape[1:])
 
-        return jax.lax.map(lambda rows: _shared(rows, B), jax.tree.map(split, A)).reshape(groups * size, -1)[:n]
+        return jax.lax.map(lambda rows: _shared(rows, B), jax.tree.map(split, A)).reshape(groups * size, -1)[
+            :n
+        ]
 
     def _width(self, features: _Tokens) -> int:
         return 2
@@ -87,11 +89,13 @@ def _find(ordered: Array, keys: Array) -> Array:
         probe = ordered[jnp.minimum(position + stride, size) - 1]
         before = jnp.zeros(position.shape, bool)
         for word in reversed(range(_WORDS)):
-            before = jnp.where(probe[..., word] == keys[..., word], before, probe[..., word] < keys[..., word])
+            before = jnp.where(
+                probe[..., word] == keys[..., word], before, probe[..., word] < keys[..., word]
+            )
         return jnp.where(before, jnp.minimum(position + stride, size), position), None
 
     strides = 2 ** np.arange(size.bit_length(), dtype=np.int32)[::-1]
-    position, _ = jax.lax.scan(advance, jnp.zeros(keys.shape[:-1], jnp.int32), strides)
+    position, _ = jax.lax.scan(advance, jnp.zeros(keys.shape[:-1], jnp.int32), jnp.asarray(strides))
     return jnp.where(jnp.all(ordered[jnp.minimum(position, size - 1)] == keys, -1), position, size)
 
 

@@ -1,6 +1,6 @@
 """A kernel on undirected graphs with labelled nodes."""
 
-import numbers
+import math
 from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
@@ -90,8 +90,8 @@ def _spell(label: Any) -> str:
     label = label.tolist() if hasattr(label, "tolist") else label
     if isinstance(label, str):
         return ascii(str.__str__(label))
-    if isinstance(label, numbers.Real) and abs(label) < float("inf"):
-        return str(int(label)) if label % 1 == 0 else repr(float(label))  # type: ignore[call-overload]
+    if isinstance(label, int) or (isinstance(label, float) and math.isfinite(label)):
+        return str(int(label)) if label % 1 == 0 else repr(float(label))
     if isinstance(label, tuple | list):
         return f"({','.join(map(_spell, label))})"
     raise TypeError(f"a node has the label {label!r:.60}. Use strings, finite numbers or tuples of them.")

@@ -60,7 +60,9 @@ class WeightedDegree(Kernel):
         return jax.lax.scan(step, (zeros, zeros), columns, unroll=4)[0][1] / (D * (D + 1))
 
     def _width(self, features: Padded) -> int:
-        return 16  # Each position passes over the whole block, so a small block that stays in cache is faster.
+        return (
+            16  # Each position passes over the whole block, so a small block that stays in cache is faster.
+        )
 
 
 def _as_strings(X: Any) -> list[str]:

@@ -91,7 +91,9 @@ class On(Mapped):
         elif isinstance(x, tuple):
             fields = tuple(x[i] for i in self._positions(len(x), show_shapes(x)))
         elif not hasattr(x, "ndim"):
-            raise TypeError(f"on() chooses among fields, but the points are a {type(x).__name__}. Pass a dict.")
+            raise TypeError(
+                f"on() chooses among fields, but the points are a {type(x).__name__}. Pass a dict."
+            )
         else:
             x = x if x.ndim > axis else x[..., None]
             return x.take(self._positions(x.shape[axis], str(x.shape[axis:])), axis)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from ..core.arrays import PyTree, dot, epsilon, first_bad_row, is_traced, safe_divide, to_device
-from ..core.compiling import jit, jit_briefly
+from ..core.compiling import jit_briefly
 from ..core.control import frozen, while_loop
 from ..core.errors import ENABLE_FLOAT64, ConvergenceWarning, TooLargeError, warn
 from ..kernels.base import Kernel

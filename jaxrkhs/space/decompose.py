@@ -70,7 +70,7 @@ def exact_rank(A: Scaled) -> int | None:
 
 def _first(pairs: Eigenpairs, count: int) -> Eigenpairs:
     cut = lambda a: a[..., :count] if is_traced(a) else to_device(np.asarray(a)[..., :count])
-    return pairs if count == len(pairs.values) else Eigenpairs(*map(cut, pairs[:2]), pairs.cutoff)
+    return Eigenpairs(cut(pairs.values), cut(pairs.vectors), pairs.cutoff)
 
 
 @jit_briefly
@@ -89,7 +89,7 @@ def _check_nodes(values: Array, errors: Array, pairs: Eigenpairs, count: int, no
     if np.any(coarse):
         j = int(np.argmax(coarse))
         warn(
-            f"With nodes={nodes}, eigenvalues[{j}] may be off by {errors[j]:.0%} or more, and later ones too; "
+            f"With nodes={nodes}, eigenvalues[{j}] may be off by {errors[j]:.0%} or more, as may later ones; "
             "see errors. Give the measure more nodes, or ask for a smaller rank or a longer lengthscale.",
             PrecisionWarning,
         )

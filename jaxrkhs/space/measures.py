@@ -69,7 +69,9 @@ class Continuous(Measure):
             )
         self.nodes = _NODES[d] if nodes is None else as_count(nodes, "nodes", least=2)
         if self.nodes**d > _MOST_NODES:
-            raise TooLargeError(f"nodes counts along each axis, so the grid has {nodes}^{d} points. Lower it.")
+            raise TooLargeError(
+                f"nodes counts along each axis, so the grid has {nodes}^{d} points. Lower it."
+            )
         self._origin, self._scale, self._mass = origin, scale, mass
         self.points, self.weights = self._grid(self.nodes)
 

@@ -105,7 +105,9 @@ class Mercer(Module):
         (a, first), (b, second) = self._coordinates(g, "g"), self._coordinates(h, "h")
         for name, blemish in (("g", first), ("h", second)):
             if not is_traced(blemish) and blemish:
-                raise ValueError(f"{name} has infinite norm, so it has no inner products. Use project({name}).")
+                raise ValueError(
+                    f"{name} has infinite norm, so it has no inner products. Use project({name})."
+                )
         return dot(a, b) + jnp.where(first + second == 0, 0, np.nan)
 
     def membership(self, g: Any) -> Membership:
@@ -120,7 +122,9 @@ class Mercer(Module):
         """Σ_j λ_j / (λ_j + lam). Under `Empirical`, the degrees of freedom of a squared-loss fit."""
         lam = as_parameter(lam, "lam")
         dimension = jnp.sum(self.eigenvalues / (self.eigenvalues + lam))
-        values, errors, tail, level, found = frozen((self.eigenvalues, self.errors, self.tail, lam, dimension))
+        values, errors, tail, level, found = frozen(
+            (self.eigenvalues, self.errors, self.tail, lam, dimension)
+        )
         exact = self._exact_rank is not None and self.rank >= self._exact_rank
         unsure = jnp.where(exact, False, tail > 0.01 * level * found) | jnp.any(
             (errors > 0.2) & (values > level)

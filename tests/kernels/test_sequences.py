@@ -144,7 +144,9 @@ def test_bad_inputs_are_named(name, X, message):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("task", "file", "least"), [("mutag", "mutag.json", 81), ("splice", "splice.tsv", 94)])
+@pytest.mark.parametrize(
+    ("task", "file", "least"), [("mutag", "mutag.json", 81), ("splice", "splice.tsv", 94)]
+)
 def test_accuracy_on_real_data(task, file, least, float64):
     if not (datasets.FOLDER / file).exists():
         pytest.skip(f"{file} is not in {datasets.FOLDER}")

@@ -11,7 +11,9 @@ from jaxrkhs.measures import Counting, Normal, Uniform
 from tests.helpers import sample
 
 
-@pytest.mark.parametrize("nodes", [512, *(pytest.param(n, marks=pytest.mark.full) for n in (777, 1024, 2048))])
+@pytest.mark.parametrize(
+    "nodes", [512, *(pytest.param(n, marks=pytest.mark.full) for n in (777, 1024, 2048))]
+)
 def test_the_brownian_norm_is_the_energy_of_the_slope(nodes, dtype):
     measure = Uniform(0, 1, nodes)
     m, x = rk.mercer(rk.Brownian(), measure), measure.points[:, 0]

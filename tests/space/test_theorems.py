@@ -37,14 +37,16 @@ def test_reproducing_property_and_representer_theorem(name, precision):
         (k, X, K), (alpha, beta) = case(name, seed), np.random.default_rng(seed).normal(size=(2, 9))
         f = rk.Function(k, X, alpha)
         tol = 200 * np.finfo(f.alpha.dtype).eps * K.max()
-        assert_allclose([rk.inner(f, rk.Function(k, X[5:6], [1])), f.at(X[5])], K[5] @ alpha, rtol=0, atol=tol)
+        assert_allclose(
+            [rk.inner(f, rk.Function(k, X[5:6], [1])), f.at(X[5])], K[5] @ alpha, rtol=0, atol=tol
+        )
 
         # What is left of Σ β_j k(x_j, ·) after projecting it on the span of the data.
         beta[:N] = -np.linalg.lstsq(K[:N, :N], K[:N, N:] @ beta[N:], rcond=1e-12)[0]
         alpha[N:], tol = 0, tol * max(1, np.abs(beta).max()) ** 2
         f, rest = rk.Function(k, X, alpha), rk.Function(k, X, beta)
-        loss = lambda f: np.mean(np.abs(np.asarray(f(X))[:N] - np.arange(N)))
-        assert_allclose(loss(f + rest), loss(f), rtol=0, atol=tol)
+        loss = lambda values: np.mean(np.abs(np.asarray(values)[:N] - np.arange(N)))
+        assert_allclose(loss((f + rest)(X)), loss(f(X)), rtol=0, atol=tol)
         rise = rk.inner(f + rest, f + rest) - rk.inner(f, f)
         assert_allclose(rise, beta @ K @ beta, rtol=0, atol=tol)
         assert rise > 0 or name == "constant"  # The data span all of that space.
