@@ -13,6 +13,7 @@ from .core.batches import batch_length, join_batches, take_batch
 from .core.compiling import is_staging
 from .kernels.inputs import prepare, prepare_like
 from .kernels.points import Source
+from .kernels.user import as_kernel
 from .linalg.layout import Layout, flatten_mesh
 from .linalg.ondisk import is_on_disk, open_points
 from .linalg.processes import exchange, together
@@ -30,7 +31,8 @@ def make_space(
     if mesh is not None and mesh.is_multi_process:
         counts = exchange(together(lambda: _count_own_rows(X, *rest)))
         rest = join_batches(exchange(rest[0])), join_batches(exchange(rest[1]))
-        if centers is None:  # Each row of K needs every point.
+        # A row of the exact K needs every point, and an encoding's length depends on the whole batch.
+        if centers is None or any(as_kernel(kernel)._encodes() for kernel in kernels):
             X, counts = join_batches(exchange(X)), None
     if centers is None:
         bound, points = zip(*(prepare(kernel, X) for kernel in kernels), strict=True)
@@ -50,7 +52,7 @@ def make_space(
         parts = together(lambda: [_restrict(kernel, X, centers, layout) for kernel in kernels])
     else:
         layout = mesh and Layout.even(mesh, [(batch_length(X, "X"), mesh.size)])
-        parts = [_restrict(kernel, X, centers, layout) for kernel in kernels]
+        parts = [_restrict(kernel, X, centers, None) for kernel in kernels]
     bound, points, spans = zip(*parts, strict=True)
     return Space(bound, points, listed, spans, layout, drawn), rest
 
@@ -64,7 +66,7 @@ def _sample(X: Any, m: int, counts: list[int] | None, weights: Any, key: Any) ->
 
 
 def _restrict(kernel: Any, X: Any, centers: Any, layout: Layout | None) -> tuple[Any, Any, Any]:
-    """The kernel, the points and the centres."""
+    """The kernel, the points and the centres. With a `layout`, X holds this process's rows only."""
     if hasattr(X, "columns") and set(getattr(centers, "columns", ())) == set(X.columns):
         centers = centers[list(X.columns)]
     kernel, span = prepare(kernel, centers, "centers")
@@ -73,7 +75,7 @@ def _restrict(kernel: Any, X: Any, centers: Any, layout: Layout | None) -> tuple
     if is_on_disk(kernel, X):
         return kernel, open_points(kernel, X, span), span
     points = prepare_like(kernel, X, span, "X", "centers")
-    if layout is None or not layout.mesh.is_multi_process:
+    if layout is None:
         return kernel, points, span
     return kernel, Placed(jax.tree.map(layout.place, points._replace(source=Source()))), span
 

@@ -23,6 +23,7 @@ ROOT = Path(__file__).parents[1]
         "docs/fitting.md",
         "docs/tuning.md",
         "docs/scale.md",
+        "docs/space.md",
     ],
 )
 def test_code_blocks(page):
