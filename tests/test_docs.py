@@ -20,10 +20,10 @@ ROOT = Path(__file__).parents[1]
     [
         pytest.param("README.md", marks=pytest.mark.quick),
         "docs/kernels.md",
-        "docs/fitting.md",
-        "docs/tuning.md",
-        "docs/scale.md",
-        "docs/space.md",
+        *(
+            pytest.param(f"docs/{name}.md", marks=pytest.mark.slow)
+            for name in ("fitting", "tuning", "scale", "space")
+        ),
     ],
 )
 def test_code_blocks(page):
@@ -32,6 +32,7 @@ def test_code_blocks(page):
     exec("\n".join(blocks), {"__name__": "page"})
 
 
+@pytest.mark.slow
 @pytest.mark.quick
 def test_the_notebook(monkeypatch, capsys):
     plt.switch_backend("agg")

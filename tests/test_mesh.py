@@ -41,6 +41,7 @@ def launch(folder, processes, variants):
     return list(zip(codes, results, logs, strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("processes", "variants"),
     [

@@ -116,19 +116,19 @@ class Space(Module):
                 )
             )
             matrices[-1].check(kernel._proven())
-            if (
-                self.centers
-                and not self.drawn
-                and not is_traced(operator)
-                and (lost := matrices[-1].unresolved())
-            ):
-                warn(
-                    f"In {working_dtype()}, {lost} of the centers cannot be told from combinations of the "
-                    "others. They get weight 0, and the gap is for the span of the rest. Spread them out with "
-                    f"rk.choose_centers(kernel, centers, m), or {ENABLE_FLOAT64}.",
-                    PrecisionWarning,
-                )
+            if self.centers and not self.drawn and not is_traced(operator):
+                _warn_if_unresolved(matrices[-1].unresolved())
         return tuple(matrices)
+
+
+def _warn_if_unresolved(count: int) -> None:
+    if count:
+        warn(
+            f"In {working_dtype()}, {count} of the centers cannot be told from combinations of the others. "
+            "They get weight 0, and the gap is for the span of the rest. Spread them out with "
+            f"rk.choose_centers(kernel, centers, m), or {ENABLE_FLOAT64}.",
+            PrecisionWarning,
+        )
 
 
 @jit_briefly

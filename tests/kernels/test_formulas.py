@@ -73,6 +73,7 @@ def test_every_route_gives_the_formula(name, d, dtype):
     assert_allclose(k(X[1], Z[2]), cross[1, 2], rtol=100 * np.finfo(dtype).eps)
 
 
+@pytest.mark.slow
 @each_kernel
 def test_kernel_is_valid_and_its_gradient_matches_differences(name, float64):
     k = KERNELS[name][0](6)

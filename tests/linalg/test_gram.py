@@ -130,6 +130,7 @@ def assert_full_precision(jitted, *args):
     assert [line for line in products if "HIGHEST, HIGHEST" not in line] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

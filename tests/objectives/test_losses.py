@@ -19,6 +19,7 @@ def fit(y, loss, **options):
     return rk.fit(rk.RBF(), X, y, **({"loss": loss, "penalty": 1e-2} | options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.built_in])
 def test_built_in_losses_match_their_formulas(name, dtype):
     case = CASES[name]
@@ -67,6 +68,7 @@ SPELLINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_the_spelling_of_a_loss_does_not_matter(name):
     targets, loss, plain = SPELLINGS[name]

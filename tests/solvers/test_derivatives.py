@@ -80,6 +80,7 @@ PENALTIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "penalty"),
     [
@@ -134,6 +135,7 @@ def test_a_stationary_point_and_an_optax_fit(float64):
     assert_allclose(by_adam, exact, atol=0.02 * np.abs(exact).max())
 
 
+@pytest.mark.slow
 def test_float32_gradients_agree_with_float64():
     X, y, w = sample()
     gradient = lambda: ravel_pytree(
@@ -156,6 +158,7 @@ def test_a_weight_of_zero_has_a_derivative(float64):
     assert_allclose(jax.grad(fn)(w)[0], (fn(w + 1e-6 * np.eye(N)[0]) - fn(w)) / 1e-6, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_what_has_no_derivative_fails_loudly():
     X, y, _ = sample()
     norm = lambda **options: rk.fit(rk.RBF(), X, y, **({"loss": squared, "penalty": 0.1} | options)).norm
@@ -169,6 +172,7 @@ def test_what_has_no_derivative_fails_loudly():
         jax.hessian(lambda c: norm(penalty=c))(1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.quick
 def test_jit_and_vmap_with_everything_traced():
     X, y, w = sample()
@@ -223,6 +227,7 @@ def test_jit_with_concrete_targets_takes_any_loss_and_checks_the_kernel():
     assert compiled(0.5).status is rk.Status.INVALID
 
 
+@pytest.mark.slow
 def test_gradients_hold_near_interpolation():
     X, y, _ = sample()
     for penalty in (1e-9, 0):
@@ -230,6 +235,7 @@ def test_gradients_hold_near_interpolation():
         assert_allclose(jax.grad(total)(1.0), total(1.0), rtol=1e-3)  # The fit is linear in y.
 
 
+@pytest.mark.slow
 def test_a_steep_penalty_is_not_a_corner(float64):
     X, y, _ = sample()
     norm = lambda c: (

@@ -41,6 +41,7 @@ def polished(sol, loss, targets, Q):
     return minimize(lambda p: jax.tree.map(np.float64, J(p)), start, jac=True, tol=1e-10).fun
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", [pytest.param(tukey, marks=pytest.mark.quick), cauchy, mixture])
 def test_robust_losses_ignore_outliers_far_from_zero(loss, precision):
     sol = rk.fit(rk.RBF(), X, y + 100, loss=loss, penalty=3e-3, intercept=True)
@@ -49,6 +50,7 @@ def test_robust_losses_ignore_outliers_far_from_zero(loss, precision):
     assert np.abs(sol(X) - 100 - clean).max() < 2
 
 
+@pytest.mark.slow
 def test_the_ramp_is_the_hinge_fit_of_the_rows_that_it_keeps(precision):
     signs = np.sign(clean) * np.where(np.arange(N) % 8 == 0, -1, 1)
     sol = rk.fit(rk.RBF(), X, signs, loss=ramp, penalty=1e-2, intercept=True)
@@ -78,6 +80,7 @@ def heuristic(kernel, X, y, loss=zero_one, match="heuristic", **options):
     return sol
 
 
+@pytest.mark.slow
 def test_zero_one_separates_distinct_points(precision):
     labels = np.random.default_rng(1).choice([-1, 1], N)
     for loss in (zero_one, rk.losses.ZeroOne(), lambda y, f: jnp.sign(f) != y, lambda y, f: y * f < 0):
@@ -93,6 +96,7 @@ def test_zero_one_solves_xor():
     assert np.sign(sol(corners)).tolist() == [1, 1, -1, -1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_zero_one_beats_the_hinge_on_far_out_mislabelled_points(seed):
     rng = np.random.default_rng(seed)
@@ -109,6 +113,7 @@ def test_zero_one_beats_the_hinge_on_far_out_mislabelled_points(seed):
     )
 
 
+@pytest.mark.slow
 def test_zero_one_with_a_rising_penalty_keeps_the_surrogates_scale():
     sol = heuristic(rk.RBF(), X, signs, penalty=1e-3, match="no minimiser; f has the surrogate's scale")
     assert np.median(np.abs(sol(X))) > 0.5
@@ -118,6 +123,7 @@ def test_zero_one_with_a_rising_penalty_keeps_the_surrogates_scale():
     assert small.objective < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "loss",
     [lambda y, f: abs(jnp.log(y) - f) > 0.05, lambda y, f: jnp.round(3 * (jnp.log(y) - f)) ** 2],
@@ -126,6 +132,7 @@ def test_other_steps_are_fitted_too(loss):
     assert heuristic(rk.RBF(0.05), X, np.exp(clean + 3), loss).objective == 0
 
 
+@pytest.mark.slow
 def test_a_loss_that_ignores_f_is_refused():
     with pytest.raises(ValueError, match="does not depend on f"):
         rk.fit(rk.RBF(), X, y, loss=lambda y, f: squared(y, 0.0), penalty=1e-3)

@@ -15,6 +15,7 @@ OPTIMISERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", OPTIMISERS)
 @pytest.mark.parametrize("name", ["logistic", pytest.param("hinge", marks=pytest.mark.quick)])
 def test_converges_with_a_valid_and_useful_gap(name, solver):
@@ -33,6 +34,7 @@ def test_converges_with_a_valid_and_useful_gap(name, solver):
         np.testing.assert_allclose(recomputed, sol.objective, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e-5, 1e5])
 def test_the_learning_rate_needs_no_units(scale):
     X, y, _ = sample()
@@ -41,6 +43,7 @@ def test_the_learning_rate_needs_no_units(scale):
     ).converged
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", ["adam", "lbfgs"])
 @pytest.mark.parametrize("name", ["squared", "pinball"])
 def test_certifies_beyond_the_rank_of_the_factor(name, solver):
@@ -52,6 +55,7 @@ def test_certifies_beyond_the_rank_of_the_factor(name, solver):
     assert sol.objective - optimum(K, lambda f: case.convex(y, f), 1e-3) <= sol.gap <= 1.1e-3 * sol.objective
 
 
+@pytest.mark.slow
 def test_the_result_is_the_optimisers_own():
     X, y, _ = sample()
     with pytest.warns(rk.ConvergenceWarning, match="stopped moving"):
@@ -60,6 +64,7 @@ def test_the_result_is_the_optimisers_own():
     assert not np.any(sol.alpha)
 
 
+@pytest.mark.slow
 def test_divergence_returns_the_best_iterate():
     X, y, _ = sample()
     with pytest.warns(rk.ConvergenceWarning, match="Lower the learning rate"):
@@ -68,6 +73,7 @@ def test_divergence_returns_the_best_iterate():
     assert sol.objective <= np.mean(y**2) + 1e-6
 
 
+@pytest.mark.slow
 def test_float32_rounding_is_not_exploited():
     X, y, _ = sample("signs", n=300)
     options = {"loss": CASES["logistic"].loss, "penalty": 1e-5, "intercept": True}
@@ -76,6 +82,7 @@ def test_float32_rounding_is_not_exploited():
     np.testing.assert_allclose(sol.norm, np.sqrt(alpha @ rbf(X) @ alpha), rtol=1e-2)
 
 
+@pytest.mark.slow
 def test_a_warm_start_continues():
     X, y, _ = sample()
     options = {"loss": pinball, "penalty": 1e-3, "intercept": True, "solver": optax.adam(0.05)}

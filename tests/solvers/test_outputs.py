@@ -57,6 +57,7 @@ def assert_optimal(sol, optimum, rtol):
     assert sol.objective - optimum <= sol.gap + max(1e-10, 4 * np.finfo(sol.gap.dtype).eps * optimum)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [pytest.param("softmax", marks=pytest.mark.quick), "quantiles", "correlated"]
 )
@@ -81,6 +82,7 @@ def test_convex_losses_match_cvxpy(name, dtype):
     assert_optimal(norm, best(convex, lambda beta: 0.02 * cp.norm(beta), True), rtol)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["softmax", "quantiles"])
 def test_a_kernel_for_each_output_and_optax(name):
     targets, loss, convex = PROBLEMS[name]
@@ -98,6 +100,7 @@ def test_a_kernel_for_each_output_and_optax(name):
     assert_allclose(jax.jit(lambda f: f.at(X[0]))(f), f(X)[0], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_several_targets_in_any_units_are_kernel_ridge():
     targets = pd.DataFrame(Y * [1e3, 1, 1e-3], columns=["c", "a", "b"])
     sol = rk.fit(rk.RBF(), X, targets, loss=rk.losses.Squared(), penalty=1e-3, outputs=3)
@@ -117,6 +120,7 @@ def test_built_in_losses_match_their_lambdas():
         )
 
 
+@pytest.mark.slow
 def test_kinks_that_tie_outputs_together_get_no_gap():
     loss = lambda y, f: jnp.max(f + (jnp.arange(3) != y)) - f[y]
     own = np.eye(3)[labels]
@@ -128,6 +132,7 @@ def test_kinks_that_tie_outputs_together_get_no_gap():
     )
 
 
+@pytest.mark.slow
 def test_mean_and_log_scale_reach_a_stationary_point(precision):
     loss = lambda y, f: 0.5 * ((y - f[0]) * jnp.exp(-f[1])) ** 2 + f[1]
     sol = rk.fit(rk.RBF(), X, y, loss=loss, penalty=0.05, outputs=2, intercept=True)
@@ -145,6 +150,7 @@ def test_the_error_rate_of_the_largest_output_is_heuristic():
     assert np.array_equal(np.argmax(sol(X), 1), labels)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("targets", "options", "message"),
     [
@@ -166,6 +172,7 @@ def test_bad_input_is_named(targets, options, message):
         rk.fit(X=X, y=targets, **({"kernel": rk.RBF(), "penalty": 1e-3, "outputs": 3} | options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("targets", "loss", "kind", "separable"),
     [

@@ -62,6 +62,7 @@ NOT_CONVEX = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["squared", "pinball"])
 def test_other_penalties_reach_the_global_optimum(name, float64):
     L = lambda R: best(name, lambda beta: (0, [cp.norm(beta) <= R]))
@@ -105,6 +106,7 @@ def test_a_disguised_ridge_is_one_ridge_fit():
     assert_allclose(disguised.lam, 1e-3, rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", [optax.adam(0.05), optax.lbfgs()])
 def test_optax_takes_any_penalty(solver):
     for Q, convex in (CONVEX["norm"], CONVEX["ball"]):
@@ -118,6 +120,7 @@ def test_the_gap_holds_when_the_fits_are_cut_short():
     assert 0 < sol.objective - best("pinball", convex) <= sol.gap
 
 
+@pytest.mark.slow
 def test_no_penalty_interpolates_with_the_least_norm(precision):
     sol = rk.fit(rk.RBF(0.1), X, y, loss=squared, penalty=0)
     assert_allclose(sol(X), y, atol=2e-3)
@@ -128,6 +131,7 @@ def test_no_penalty_interpolates_with_the_least_norm(precision):
     assert_allclose(margin.norm, solve(cp.norm(beta), [cp.multiply(signs, Phi @ beta) >= 1]), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_no_penalty_on_a_finite_space_is_ordinary_regression(dtype):
     Z = np.column_stack([X, X[:, 0]])  # The repeated column leaves a line of minimisers.
     sol = rk.fit(rk.Linear(), Z, y, loss=squared, penalty=0)
@@ -140,6 +144,7 @@ def test_no_penalty_on_a_finite_space_is_ordinary_regression(dtype):
     assert_allclose(sol.norm, np.linalg.norm(Z.T @ np.asarray(sol.alpha, float)), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_no_penalty_says_when_the_minimum_is_not_attained(dtype):
     for intercept in (False, True):
         with pytest.warns(rk.ConvergenceWarning, match="not attained"):
@@ -153,6 +158,7 @@ def test_an_objective_with_no_lower_bound_is_not_attained():
     assert sol.gap == np.inf
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kernel", "scales"), [(rk.RBF(3.0), 1), (rk.Linear(), np.array([1e9, 1]))])
 def test_no_penalty_says_when_the_optimum_is_beyond_the_precision(kernel, scales, dtype):
     with pytest.warns(rk.ConvergenceWarning, match="beyond the precision"):

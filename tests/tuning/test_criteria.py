@@ -37,6 +37,7 @@ def test_loo_equals_n_refits(dtype):
     assert_allclose(score("loo", weights=weights, intercept=True), refits(y, squared, weights, True), rtol)
 
 
+@pytest.mark.slow
 def test_loo_is_close_for_a_smooth_loss():
     assert_allclose(
         score("loo", signs, loss=logistic, intercept=True), refits(signs, logistic, np.ones(N), True), 0.02

@@ -26,6 +26,7 @@ def test_useless_inputs_get_the_longest_lengthscales():
     assert by_cv["error"] <= by_cv["grid_error"] / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("criterion", ["cv", "loo", "evidence", "joint"])
 def test_case_23_noise_is_not_interpolated(criterion):
     for seed in range(3):
@@ -34,6 +35,7 @@ def test_case_23_noise_is_not_interpolated(criterion):
         assert np.mean((sol(points) - noise) ** 2) > 0.15 * np.mean(noise**2)
 
 
+@pytest.mark.slow
 def test_a_start_far_from_the_datas_scale():
     expected = tune().tuning.score
     own = rk.kernel(lambda x, z, g: jnp.exp(-g * jnp.sum((x - z) ** 2)), positive="g", g=1.0)
@@ -42,6 +44,7 @@ def test_a_start_far_from_the_datas_scale():
     assert_allclose(tune(penalty=1e-12).tuning.score, expected, rtol=0.01)
 
 
+@pytest.mark.slow
 def test_any_optimiser_reaches_the_same_optimum(compilations, capsys):
     options = {"targets": np.sin(3 * X[:, 0]) + 0.3 * np.cos(np.arange(N)), "criterion": "loo"}
     tune(max_steps=1, **options)
@@ -70,6 +73,7 @@ def test_freeze_and_bounds():
     assert_allclose(found["kernels.0.kernel.lengthscale"][0], 0.3, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_weights_of_a_sum():
     sol = tune(
         1.0 * rk.Linear().on([0]) + 1.0 * rk.Linear().on([1]), targets=X[:, 1] + 0.1 * np.cos(np.arange(N))
@@ -100,6 +104,7 @@ def test_the_losses_own_parameters():
         assert 0.65 < sol.tuning.parameters["loss.tau"] < 0.95
 
 
+@pytest.mark.slow
 def test_a_subset_keeps_n_lambda():
     rows = np.arange(30)
     part, whole = (
@@ -122,6 +127,7 @@ def test_other_penalties_and_several_outputs():
     assert sol.kernel[1].lengthscale > 2 * sol.kernel[0].lengthscale
 
 
+@pytest.mark.slow
 def test_joint_holds_lambda_and_the_mean_diagonal():
     sol = tune(2.0 * rk.RBF() + 1.0 * rk.Linear(), criterion="joint")
     assert sol.lam == np.float32(1e-2)
