@@ -76,8 +76,9 @@ class Matrix:
     def unresolved(self) -> int:
         """How many dimensions of the centres' span, at most, were left out because rounding hides them."""
         assert isinstance(self.operator, Restricted)
-        kept = np.asarray(self.operator.kept)
-        return 0 if kept.all() else max(self._rank_bound() - int(kept.sum()), 0)
+        kept, inner = np.asarray(self.operator.kept), np.asarray(self.operator.inner)
+        count, nonzero = int(np.sum(kept)), int(np.sum(np.diagonal(inner) > 0))
+        return 0 if count == nonzero else max(min(self._rank_bound(), nonzero) - count, 0)
 
     def reweighted(self) -> "Matrix":
         """The same, for rows with other shares. Only the spectrum depends on those."""
