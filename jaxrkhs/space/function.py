@@ -18,6 +18,7 @@ from ..kernels.base import Kernel
 from ..kernels.inputs import as_batch, prepare, prepare_like
 from ..kernels.padded import point_shapes
 from ..kernels.points import Points, concatenate
+from ..kernels.user import Precomputed
 from ..linalg.definite import require_valid_kernel
 from ..linalg.gram import as_coefficients, diagonal, matvec
 
@@ -55,7 +56,7 @@ class Function(Module):
     def gradient(self, X: Any) -> PyTree:
         """∇f at each point, in the shape of X. With c outputs, an axis of length c follows the first."""
         points = self._query(X)
-        if self.kernel._encodes() or any(leaf.dtype.kind != "f" for leaf in jax.tree.leaves(points.values)):
+        if _discrete(self.kernel) or any(leaf.dtype.kind != "f" for leaf in jax.tree.leaves(points.values)):
             raise TypeError(f"f has no gradient, because the inputs of {self.kernel!r} are discrete.")
         slopes = _gradient(self.kernel, points, self._points, self.alpha)
         if (columns := self._points.source.columns) is not None and hasattr(X, "columns"):
@@ -180,6 +181,10 @@ def shown_points(points: Points) -> PyTree:
     if source.delicate and not is_traced(values):
         return jax.tree.map(lambda a, b: np.asarray(a, float) + np.asarray(b), values, remainder)
     return values
+
+
+def _discrete(kernel: Kernel) -> bool:
+    return kernel._encodes() or isinstance(kernel, Precomputed) or any(map(_discrete, kernel._parts()))
 
 
 @jit

@@ -27,6 +27,13 @@ def test_gradient_in_the_input():
     assert_allclose(jax.grad(f.at)(1.0), -2 * np.exp(-0.5), rtol=1e-6)
 
 
+def test_row_numbers_have_no_gradient():
+    k = rk.Precomputed(np.eye(2))
+    for kernel, X in ((k, [0]), (2 * k.on(0) + rk.RBF().on(1), [[0, 0.5]])):
+        with pytest.raises(TypeError, match="discrete"):
+            rk.Function(kernel, X, [1.0]).gradient(X)
+
+
 def test_functions_of_different_kernels_do_not_mix():
     f, g = (rk.Function(rk.RBF(scale), [0.0], [1.0]) for scale in (1.0, 2.0))
     with pytest.raises(ValueError, match="different spaces"):
