@@ -7,18 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import as_numeric, dot, is_traced, safe_divide, take_rows
+from ..core.arrays import as_numeric, dot, epsilon, is_traced, norm, safe_divide, take_rows
 from ..core.compiling import jit
 from ..core.control import frozen
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from ..kernels.inputs import prepare
 from ..linalg.eigen import Eigenpairs, Scaled, eigenpairs
-from ..linalg.gram import as_coefficients
+from ..linalg.gram import as_coefficients, diagonal, matvec
 from .decompose import exact_rank
 from .function import Function
-from .measures import Empirical, Measure
+from .measures import Continuous, Empirical, Measure
 from .membership import judge
 from .values import grain
+
+# The most nodes at which a mean embedding is checked, so that the check is not quadratic in a large grid.
+_PROBES = 4096
 
 
 def interpolate(kernel: Any, X: Any, y: Any) -> Function:
@@ -67,22 +70,64 @@ def _misfit(A: Scaled, alpha: Array, Y: Array) -> Array:
 
 
 def mean_embedding(kernel: Any, X: Any) -> Function:
-    """The mean of k(x, ·) over a sample X, or its integral under a measure. ⟨f, it⟩ is the mean of f."""
-    return Function(*_as_measure(X)._prepare(kernel, "X"))
+    """The mean of k(x, ·) over a sample X, or its integral under a measure. ⟨f, it⟩ is the mean of f.
+
+    If a measure's nodes are too few for about 1%, a `PrecisionWarning` says so; under jit it is NaN.
+    """
+    f = Function(*_as_measure(X)._prepare(kernel, "X"))
+    if not isinstance(X, Continuous):
+        return f
+    blemish = _check_nodes(_shuffled(f, _PROBES), f, _other_rule(f, X), "mean embedding")
+    return Function(f.kernel, f._points, f.alpha + blemish)
 
 
 def mmd(kernel: Any, X: Any, Z: Any) -> Array:
     """The maximum mean discrepancy: the distance between the mean embeddings of two samples or measures.
 
     It does not store K. This is the plain estimate, so samples of one distribution give about 1/√n, not 0.
+    If a measure's nodes are too few for about 1%, a `PrecisionWarning` says so; under jit it is NaN.
     """
-    first = mean_embedding(kernel, X)
+    first = Function(*_as_measure(X)._prepare(kernel, "X"))
     second = Function(first.kernel, *_as_measure(Z)._prepare_like(first.kernel, first._points, "Z", "X"))
-    difference = first - second
     # Mixed, the two samples cancel as the sums go, which keeps the digits of a small difference.
-    order = np.random.default_rng(0).permutation(len(difference.alpha))
-    return Function(first.kernel, *take_rows((difference._points, difference.alpha), order)).norm()
+    f = _shuffled(first - second)
+    if not isinstance(X, Continuous) and not isinstance(Z, Continuous):
+        return f.norm()
+    return f.norm() + _check_nodes(f, f, _shuffled(_other_rule(first, X) - _other_rule(second, Z)), "MMD")
 
 
 def _as_measure(X: Any) -> Measure:
     return X if isinstance(X, Measure) else Empirical(X)
+
+
+def _shuffled(f: Function, most: int | None = None) -> Function:
+    order = np.random.default_rng(0).permutation(len(f.alpha))[:most]
+    return Function(f.kernel, *take_rows((f._points, f.alpha), order))
+
+
+def _other_rule(f: Function, X: Any) -> Function:
+    """f, the embedding of X, by other nodes if X has any."""
+    return Function(f.kernel, *X._second_opinion(f.kernel, f._points)) if isinstance(X, Continuous) else f
+
+
+def _check_nodes(probe: Function, f: Function, other: Function, name: str) -> Any:
+    """Warn if f and its version by other nodes differ along `probe`. Returns 0, or the NaN to add under jit."""
+    coarse = _differ(*frozen((probe, f, other)))
+    if is_traced(coarse):
+        return jnp.where(coarse, np.nan, 0)
+    if coarse:
+        warn(
+            f"The {name} may be off by over 1%, because the nodes are too few for this kernel. Give the "
+            "measure more nodes, or lengthen the lengthscale.",
+            PrecisionWarning,
+        )
+    return 0.0
+
+
+@jit
+def _differ(probe: Function, f: Function, other: Function) -> Array:
+    # ‖f‖ by one rule or the other would not do: nodes that are too far apart inflate both alike.
+    own, cross = (dot(probe.alpha, matvec(f.kernel, probe._points, g._points, g.alpha)) for g in (f, other))
+    left, right = (g.alpha * jnp.sqrt(diagonal(f.kernel, g._points)) for g in (probe, f))
+    rounding = 4 * epsilon(own) * norm(left) * jnp.sum(jnp.abs(right))
+    return jnp.abs(own - cross) > 0.01 * jnp.abs(own) + rounding

@@ -40,6 +40,28 @@ def test_mmd_is_the_distance_between_mean_embeddings(dtype):
     assert_allclose(rk.mmd(rk.RBF(), X, Z) ** 2, expected, rtol=20 * np.finfo(dtype).eps)
 
 
+def test_embeddings_of_measures_check_their_nodes():
+    p, q = rk.measures.Normal(0, 1, 16), rk.measures.Normal(1, 1, 16)
+    assert_allclose(rk.mmd(rk.RBF(), p, q) ** 2, 2 / np.sqrt(3) * (1 - np.exp(-1 / 6)), rtol=1e-5)
+    assert_allclose(rk.mean_embedding(rk.RBF(), p).at(0.0), np.sqrt(0.5), rtol=1e-5)
+    with pytest.warns(rk.PrecisionWarning, match="more nodes"):
+        rk.mmd(rk.RBF(0.05), p, q)
+    with pytest.warns(rk.PrecisionWarning, match="more nodes"):
+        rk.mean_embedding(rk.RBF(0.05), p)
+
+
+@pytest.mark.full
+def test_the_check_of_the_nodes_when_traced_beside_a_sample_and_at_zero():
+    p, X = rk.measures.Normal(0, 1, 16), [0.0]
+    both = jax.jit(lambda k: (rk.mmd(k, X, p), rk.mean_embedding(k, p).at(0.0)))
+    assert_allclose(both(rk.RBF()), np.sqrt([1 + 3**-0.5 - 2**0.5, 0.5]), rtol=1e-5)
+    assert np.isnan(both(rk.RBF(0.05))).all()
+    slope = jax.grad(lambda mean: rk.mmd(rk.Linear(), rk.measures.Normal(mean, 1, 16), p))(2.0)
+    assert_allclose(slope, 1, rtol=1e-5)
+    assert rk.mmd(rk.RBF(0.05), p, p) == 0
+    assert_allclose(rk.mean_embedding(rk.Linear(), p).at(1.0), 0, atol=1e-6)
+
+
 @pytest.mark.full
 def test_mmd_between_measures_and_between_large_samples():
     normal = rk.measures.Normal
