@@ -51,12 +51,16 @@ def mercer(kernel: Any, measure: Any, rank: int | None = None) -> Mercer:
     shown, bound = _first(pairs, count), exact_rank(A)
     errors = safe_divide(shown.cutoff, shown.values)
     values = with_derivative(shown.values, shown.vectors, A) if is_traced(A) else shown.values
-    if continuous := isinstance(measure, Continuous):
-        bound = None if bound == n else bound  # That is the rank on the nodes, and not of the operator.
-        errors += _quadrature_errors(frozen(A), shown, *frozen(measure._second_opinion(kernel, points)))
+    resolved = None
+    if isinstance(measure, Continuous):
+        other = frozen(measure._second_opinion(kernel, points))
+        if bound == n or bound != exact_rank(Scaled(kernel, *other)):
+            bound = None  # That is the rank on the nodes, and not of the operator.
+        quadrature, resolved = _quadrature_errors(frozen(A), pairs, *other)
+        errors += quadrature[:count]
         values = _check_nodes(values, errors, shown, rank or 1, measure.nodes)
     trace = dot(weights, diagonal(kernel, points))
-    return Mercer(values, errors, trace, A, pairs, bound, continuous, complete)
+    return Mercer(values, errors, trace, A, pairs, resolved, bound, complete)
 
 
 def exact_rank(A: Scaled) -> int | None:
@@ -74,11 +78,14 @@ def _first(pairs: Eigenpairs, count: int) -> Eigenpairs:
 
 
 @jit_briefly
-def _quadrature_errors(A: Scaled, pairs: Eigenpairs, points: Points, weights: Array) -> Array:
-    """How far each eigenfunction is from unit norm under a rule with other nodes."""
+def _quadrature_errors(A: Scaled, pairs: Eigenpairs, points: Points, weights: Array) -> tuple[Array, Array]:
+    """How far each eigenfunction is from unit norm under other nodes; and how many leading ones to trust."""
     alpha = A.root[:, None] * safe_divide(pairs.vectors, pairs.values[None])
     squares = dot(weights, matvec(A.kernel, points, A.points, alpha) ** 2)
-    return jnp.where(pairs.values > 0, jnp.abs(squares - 1), 0)
+    errors, eighth = jnp.where(pairs.values > 0, jnp.abs(squares - 1), 0), len(A.root) // 8
+    # On a line, an eighth of the modes hold. On a grid, those along one axis run out of nodes sooner.
+    flat = (errors > 2 * _COARSE) & (pairs.values > 100 * pairs.cutoff)
+    return errors, jnp.min(jnp.where(flat, jnp.arange(len(flat)), eighth), initial=eighth)
 
 
 def _check_nodes(values: Array, errors: Array, pairs: Eigenpairs, count: int, nodes: int) -> Array:

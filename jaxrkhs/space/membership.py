@@ -27,12 +27,13 @@ class Finding(NamedTuple):
     trusted: Any  # The number of modes that the verdict rests on.
 
 
-def judge(pairs: Eigenpairs, v: Array, grain: float, exact_rank: int | None, continuous: bool) -> Finding:
+def judge(pairs: Eigenpairs, v: Array, grain: float, exact_rank: int | None, resolved: Array | None) -> Finding:
     """v holds the values of g times the roots of the weights, with a relative rounding of `grain`.
 
-    `exact_rank` bounds the rank of the operator, if the kernel's formula gives a bound.
+    `exact_rank` bounds the rank of the operator, if the kernel's formula gives a bound. `resolved` is the
+    number of modes that quadrature can be trusted with, and None on a finite set.
     """
-    xp, (values, cutoff, squares, residual) = fetch(_in_units(pairs, frozen(v)))
+    xp, ((values, cutoff, squares, residual), resolved) = fetch((_in_units(pairs, frozen(v)), resolved))
     count, kept = (values > 0).sum(), values > 0
     inverse = xp.where(kept, 1 / xp.where(kept, values, 1), 0)
     terms = squares * inverse
@@ -52,25 +53,25 @@ def judge(pairs: Eigenpairs, v: Array, grain: float, exact_rank: int | None, con
     near = inside | (~exact & (hidden <= 1e-3 * total))
     member = sharp & near & (exact | stops | (end <= 0.01 * total))
     finite = Finding(member, exact & ~inside, ~member & ~inside, member | (exact & ~inside), count)
-    if not continuous:
+    if resolved is None:
         return finite
-    series = _extrapolate(xp, terms, squares, residual, hidden, count, len(v) // 8)
+    series = _extrapolate(xp, terms, squares, residual, hidden, count, resolved)
     # Terms that fall fast and then level off show only in the very last of them.
     sharp &= end <= 0.01 * total
     series = series._replace(settled=series.diverging | (series.settled & sharp))
-    ended = exact | (stops & (count < len(v) // 8))
+    ended = exact | (stops & (count < resolved))
     return Finding(*(xp.where(ended, a, b) for a, b in zip(finite, series, strict=True)))
 
 
 def _extrapolate(
-    xp: Any, terms: Any, squares: Any, residual: Any, hidden: Any, count: Any, eighth: int
+    xp: Any, terms: Any, squares: Any, residual: Any, hidden: Any, count: Any, resolved: Any
 ) -> Finding:
     """Compare the last octaves of the trusted modes, and ask that the other modes bear them out.
 
-    Beyond an eighth of the nodes, quadrature flattens the eigenvalues and every series seems to converge.
+    Beyond the resolved modes, quadrature flattens the eigenvalues and every series seems to converge.
     Terms like j^−p give octaves in the ratio 2^(1 − p), so a ratio near 1 is left undecided.
     """
-    trusted, j, total = xp.minimum(count, eighth), xp.arange(len(terms)), terms.sum()
+    trusted, j, total = xp.minimum(count, resolved), xp.arange(len(terms)), terms.sum()
     edges = [trusted // 8, trusted // 4, trusted // 2, trusted, len(terms)]
     octaves = lambda x: [(x * ((edges[i] <= j) & (j < edges[i + 1]))).sum() for i in range(4)]
     first, before, last, rest = octaves(terms)
@@ -86,7 +87,7 @@ def _extrapolate(
 
     ratio = xp.clip(last / xp.where(before > 0, before, 1), 0, 0.7)
     missing = last * ratio ** (1 + xp.log2(xp.maximum(count, 1) / xp.maximum(trusted, 1))) / (1 - ratio)
-    settled = converging & (missing + hidden <= 0.02 * total)
+    settled = converging & (missing + hidden <= 0.02 * total) & (rest <= 0.05 * total)
     return Finding(converging, diverging, diverging, settled, trusted)
 
 

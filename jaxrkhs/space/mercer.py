@@ -32,8 +32,8 @@ class Mercer(Module):
     _trace: Array
     _operator: Scaled
     _pairs: Eigenpairs  # All that were computed, which may be more than were asked for.
+    _resolved: Array | None  # How many modes the nodes of a continuous measure can be trusted with.
     _exact_rank: int | None = eqx.field(static=True)
-    _continuous: bool = eqx.field(static=True)
     _complete: bool = eqx.field(static=True)  # Whether `_pairs` reaches down to the cut-off.
 
     @property
@@ -162,7 +162,7 @@ class Mercer(Module):
                 f"A norm needs every mode, and only the first {len(pairs.values)} were computed. Leave out "
                 f"rank; or use project({name}).norm(), which is a lower bound."
             )
-        found = judge(pairs, v, grain, self._exact_rank, self._continuous)
+        found = judge(pairs, v, grain, self._exact_rank, self._resolved)
         if not self._complete:
             found = found._replace(settled=found.settled & (pairs.values[-1] == 0))
         return safe_divide(dot(v, pairs.vectors), jnp.sqrt(pairs.values)), found
@@ -176,7 +176,7 @@ class Mercer(Module):
             warn(
                 f"The norm of {name} is beyond this precision: it is at least about "
                 f"{norm(frozen(coordinates)):.4g}, and may be infinite. To see further, "
-                f"{'raise nodes, or ' * self._continuous}{ENABLE_FLOAT64}.",
+                f"{'raise nodes, or ' * (self._resolved is not None)}{ENABLE_FLOAT64}.",
                 PrecisionWarning,
             )
         return coordinates, np.inf if found.infinite else 0.0

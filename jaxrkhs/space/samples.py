@@ -41,7 +41,7 @@ def interpolate(kernel: Any, X: Any, y: Any) -> Function:
     if is_traced(missed):
         return Function(kernel, points, alpha.reshape(targets.shape) * jnp.where(missed, np.nan, 1))
     rank = exact_rank(A)
-    findings = [judge(pairs, column, rounding, rank, False) for column in frozen(Y).T]
+    findings = [judge(pairs, column, rounding, rank, None) for column in frozen(Y).T]
     if any(found.diverging for found in findings):
         raise ValueError(
             f"No function in the kernel's space takes the values y: K has rank {rank} on {len(Y)} points, "

@@ -84,6 +84,18 @@ def test_fits_and_predictions_that_ignore_the_batch(name):
     rk.check_kernel(k, X)
 
 
+@pytest.mark.full
+@each_kernel
+def test_fits_on_centres(name):
+    k, reference, draw = DISCRETE[name]
+    X, Z, y = draw(30, 20, "abc"), draw(4, 40, "abcd", seed=1), np.sin(np.arange(30.0))
+    centres = rk.choose_centers(k, X, 5)
+    A, B = naive(reference, X, centres), naive(reference, centres, centres)
+    expected = naive(reference, Z, centres) @ np.linalg.solve(A.T @ A + 3 * B, A.T @ y)
+    assert_allclose(rk.fit(k, X, y, loss=squared, penalty=0.1, centers=centres)(Z), expected, atol=1e-3)
+    assert rk.fit(k, X, y, loss=squared, penalty=0.1, centers=5).converged
+
+
 def test_functions_on_strings_of_other_lengths_add():
     k, X, Z = rk.WeightedDegree(3), ["ab", "abb"], ["abbabbabbab"]
     f, g = rk.Function(k, X, [1, 2]), rk.Function(k, Z, [3])

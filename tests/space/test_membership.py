@@ -34,6 +34,23 @@ def test_the_brownian_norm_is_the_energy_of_the_slope(nodes, dtype):
         m.inner(x, x > 0.5)
 
 
+@pytest.mark.parametrize(
+    "k", [rk.Brownian(), pytest.param(rk.Brownian().on(1), marks=pytest.mark.full)], ids=["both", "one"]
+)
+def test_a_step_along_one_axis_of_a_grid_is_no_member(k):
+    measure = Uniform([0, 0], 1, 24)
+    m, (a, b) = rk.mercer(k, measure), measure.points.T
+    step = (b > 0.5) * (a if isinstance(k, rk.Brownian) else 1)
+    assert m.membership(step).verdict != "converging"
+
+
+@pytest.mark.full
+def test_a_norm_that_rests_on_flattened_modes_warns():
+    k = rk.Matern(0.5, 0.5)
+    with pytest.warns(rk.PrecisionWarning, match="raise nodes"):
+        rk.mercer(k, Uniform([0, 0, 0], 1, 9)).norm(rk.Function(k, [[0.4] * 3], [1.0]))
+
+
 @pytest.mark.quick
 def test_the_quadratic_kernel_holds_the_quadratics_and_nothing_else(dtype):
     k, measure, root = rk.Polynomial(2), Normal([0, 0], 1, nodes=6), np.sqrt(2)
