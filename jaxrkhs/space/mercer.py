@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import as_count, as_parameter, dot, is_traced, norm, safe_divide, safe_sqrt
+from ..core.arrays import as_count, as_parameter, dot, epsilon, is_traced, norm, safe_divide, safe_sqrt
 from ..core.control import frozen
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from ..core.module import Module, show
@@ -122,9 +122,8 @@ class Mercer(Module):
         """Σ_j λ_j / (λ_j + lam). Under `Empirical`, the degrees of freedom of a squared-loss fit."""
         lam = as_parameter(lam, "lam")
         dimension = jnp.sum(self.eigenvalues / (self.eigenvalues + lam))
-        values, errors, tail, level, found = frozen(
-            (self.eigenvalues, self.errors, self.tail, lam, dimension)
-        )
+        tail = jnp.maximum(self.tail, epsilon(self._trace) * self._trace)  # Less than this rounds to 0.
+        values, errors, tail, level, found = frozen((self.eigenvalues, self.errors, tail, lam, dimension))
         exact = self._exact_rank is not None and self.rank >= self._exact_rank
         unsure = jnp.where(exact, False, tail > 0.01 * level * found) | jnp.any(
             (errors > 0.2) & (values > level)

@@ -76,6 +76,11 @@ def test_the_truncated_series_knows_its_error(float64):
         m.effective_dimension(0.1)
 
 
+def test_the_effective_dimension_warns_of_a_mode_lost_in_rounding():
+    with pytest.warns(rk.PrecisionWarning, match="left out"):
+        rk.mercer(rk.RBF(), Counting([0, 1e-4])).effective_dimension(1e-9)  # It is 1.83, and not 1.
+
+
 def test_eigenvalues_have_derivatives_where_they_meet_and_eigenfunctions_refuse(float64):
     corners = np.array([[0.0, 0], [1, 0], [0, 1], [1, 1]])
     decompose = lambda scale: rk.mercer(rk.RBF(scale), Counting(corners))
