@@ -27,7 +27,9 @@ class Finding(NamedTuple):
     trusted: Any  # The number of modes that the verdict rests on.
 
 
-def judge(pairs: Eigenpairs, v: Array, grain: float, exact_rank: int | None, resolved: Array | None) -> Finding:
+def judge(
+    pairs: Eigenpairs, v: Array, grain: float, exact_rank: int | None, resolved: Array | None
+) -> Finding:
     """v holds the values of g times the roots of the weights, with a relative rounding of `grain`.
 
     `exact_rank` bounds the rank of the operator, if the kernel's formula gives a bound. `resolved` is the

@@ -111,7 +111,7 @@ def _other_rule(f: Function, X: Any) -> Function:
 
 
 def _check_nodes(probe: Function, f: Function, other: Function, name: str) -> Any:
-    """Warn if f and its version by other nodes differ along `probe`. Returns 0, or the NaN to add under jit."""
+    """Warn if f and its version by other nodes differ along `probe`. Under jit, return a NaN to add."""
     coarse = _differ(*frozen((probe, f, other)))
     if is_traced(coarse):
         return jnp.where(coarse, np.nan, 0)
