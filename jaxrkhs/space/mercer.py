@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import as_count, as_parameter, dot, is_traced, norm, safe_divide, safe_sqrt
+from ..core.arrays import as_count, as_parameter, dot, epsilon, is_traced, norm, safe_divide, safe_sqrt
 from ..core.control import frozen
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from ..core.module import Module, show
@@ -32,8 +32,8 @@ class Mercer(Module):
     _trace: Array
     _operator: Scaled
     _pairs: Eigenpairs  # All that were computed, which may be more than were asked for.
+    _resolved: Array | None  # How many modes the nodes of a continuous measure can be trusted with.
     _exact_rank: int | None = eqx.field(static=True)
-    _continuous: bool = eqx.field(static=True)
     _complete: bool = eqx.field(static=True)  # Whether `_pairs` reaches down to the cut-off.
 
     @property
@@ -122,9 +122,8 @@ class Mercer(Module):
         """Σ_j λ_j / (λ_j + lam). Under `Empirical`, the degrees of freedom of a squared-loss fit."""
         lam = as_parameter(lam, "lam")
         dimension = jnp.sum(self.eigenvalues / (self.eigenvalues + lam))
-        values, errors, tail, level, found = frozen(
-            (self.eigenvalues, self.errors, self.tail, lam, dimension)
-        )
+        tail = jnp.maximum(self.tail, epsilon(self._trace) * self._trace)  # Less than this rounds to 0.
+        values, errors, tail, level, found = frozen((self.eigenvalues, self.errors, tail, lam, dimension))
         exact = self._exact_rank is not None and self.rank >= self._exact_rank
         unsure = jnp.where(exact, False, tail > 0.01 * level * found) | jnp.any(
             (errors > 0.2) & (values > level)
@@ -162,7 +161,7 @@ class Mercer(Module):
                 f"A norm needs every mode, and only the first {len(pairs.values)} were computed. Leave out "
                 f"rank; or use project({name}).norm(), which is a lower bound."
             )
-        found = judge(pairs, v, grain, self._exact_rank, self._continuous)
+        found = judge(pairs, v, grain, self._exact_rank, self._resolved)
         if not self._complete:
             found = found._replace(settled=found.settled & (pairs.values[-1] == 0))
         return safe_divide(dot(v, pairs.vectors), jnp.sqrt(pairs.values)), found
@@ -176,7 +175,7 @@ class Mercer(Module):
             warn(
                 f"The norm of {name} is beyond this precision: it is at least about "
                 f"{norm(frozen(coordinates)):.4g}, and may be infinite. To see further, "
-                f"{'raise nodes, or ' * self._continuous}{ENABLE_FLOAT64}.",
+                f"{'raise nodes, or ' * (self._resolved is not None)}{ENABLE_FLOAT64}.",
                 PrecisionWarning,
             )
         return coordinates, np.inf if found.infinite else 0.0
