@@ -75,7 +75,7 @@ class Fitter:
         return diagnosis
 
     def __call__(self, model: Model, matrices: tuple[Matrix, ...]) -> tuple[Anchor, Fitted] | None:
-        """None if the fit did not converge."""
+        """None if the fit did not converge, or only just."""
         _, loss, Q = restricted(model, self.share, np.asarray(self.part))
         diagnosis = self._diagnose(loss) if self._loss_moves else self.diagnosis
         solver, lam = (
@@ -84,6 +84,9 @@ class Fitter:
         )
         outcome = solver.solve(Q, lam, *self._start, False)
         if outcome.status not in (Status.CONVERGED, Status.STATIONARY):
+            return None
+        # Without a margin, a search that ends at the limit of precision leaves a final fit that misses tol.
+        if self._settings.tol is None and outcome.best.noise > outcome.required / 2:
             return None
         if solver.ridge.convex:
             self._start = outcome.best[:2], outcome.lam  # type: ignore[assignment]
