@@ -23,6 +23,7 @@ from .kernels.user import Precomputed, kernel
 from .learning import tune
 from .linalg.definite import check_kernel
 from .linalg.gram import distance, gram, gram_diag, gram_matvec
+from .saving.files import load, save
 from .solvers.solution import Solution, Status
 from .space.decompose import mercer
 from .space.function import Function, inner
@@ -64,6 +65,7 @@ __all__ = [
     "inner",
     "interpolate",
     "kernel",
+    "load",
     "losses",
     "mean_embedding",
     "measures",
@@ -73,6 +75,7 @@ __all__ = [
     "parameters",
     "path",
     "penalties",
+    "save",
     "tune",
     "unconstrain",
 ]

@@ -43,6 +43,8 @@ class UserFunction(Module):
 
     @classmethod
     def wrap(cls, fn: Callable[..., PyTree], role: str) -> "UserFunction":
+        if isinstance(fn, cls):
+            return fn
         if not callable(fn):
             raise TypeError(f"{role} is {fn!r}. It must be a function.")
         weights, rest = eqx.partition(fn, eqx.is_inexact_array)

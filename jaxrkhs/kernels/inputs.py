@@ -55,6 +55,8 @@ def prepare_like(kernel: Kernel, X: Any, like: Points, name: str, other: str) ->
             f"{name} has shape {show_shapes(given)}, but {other} has shape {show_shapes(like.values)}. "
             "They must agree after the first axis, which counts points; pass one point x as x[None]."
         )
+    # A loaded model has its own class in place of a user's named tuple.
+    rows = jax.tree.unflatten(jax.tree.structure(like.values), jax.tree.leaves(rows))
     points = _to_points(kernel, X, rows, jax.tree.map(lambda leaf: leaf.dtype, like.values), name)
     _check_values(kernel, rows, points, like, name)
     return points

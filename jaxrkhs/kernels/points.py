@@ -68,6 +68,14 @@ def concatenate(first: Points, second: Points) -> Points:
     return Points(join(first.values, second.values), join(*remainders), source)
 
 
+def widened(kernel: Kernel, points: Points) -> Points:
+    """float32 points that were promoted to float64, as if they had been made there."""
+    values, remainder, source = points
+    if remainder is not None and kernel._stationary():  # No other kernel has seen the remainder.
+        values = jax.tree.map(lambda a, b: to_device(np.asarray(a) + np.asarray(b)), values, remainder)
+    return Points(values, None, Source(source.columns))
+
+
 def resolve(kernel: Kernel, points: Points, reference: Points) -> PyTree:
     """The arrays that the kernel computes on.
 

@@ -1,0 +1,1 @@
+"""Models as files of arrays and JSON."""

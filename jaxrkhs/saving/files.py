@@ -1,0 +1,103 @@
+"""`save` and `load`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from ..core.arrays import is_traced, row_spec, working_dtype
+from ..core.control import eagerly
+from ..core.errors import ENABLE_FLOAT64
+from ..kernels.parameters import check_parameters
+from ..kernels.points import widened
+from ..solvers.solution import Solution
+from ..space.function import Function, Stack
+from . import archive
+from .code import Supply, blaming_kernel, code_in, require_same, witness
+from .encoding import decode, encode
+
+Model = Solution | Function | Stack
+
+
+def save(path: str | os.PathLike[str], model: Model) -> None:
+    """Write a `Solution` or a `Function` to a file of arrays and JSON.
+
+    The file appears whole or not at all, under exactly this name. It holds the centres, which for an exact
+    fit are the training X. It holds no code: not the loss, a function Q, or a kernel function of yours.
+    """
+    target = _as_path(path, "rk.save(path, model)")
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"model is a {type(model).__name__}. Pass one rk.Solution or rk.Function; of a scikit-learn "
+            "estimator, pass its solution_."
+        )
+    if is_traced(model):
+        raise TypeError("save needs concrete values. Call it outside jit, vmap and grad.")
+    functions = _functions(model)
+    witnesses = tuple(witness(f) if code_in(f) else None for f in functions)
+    tree, arrays = encode((model, witnesses))
+    document = {"dtype": functions[0].alpha.dtype.name, "kernel": repr(model.kernel)}
+    document |= {"code": len(code_in(model)), "model": tree[0], "witnesses": tree[1]}
+    try:  # So that nothing is written that could not be read.
+        decode(tree, arrays, Supply(model.kernel))
+    except (archive.Damaged, TypeError, ValueError) as error:
+        raise ValueError(
+            f"model cannot be saved: {error}\nSave one model that is finite; from the result of a vmap, "
+            "take one with jax.tree.map(lambda leaf: leaf[i], model)."
+        ) from None
+    archive.write(target, document, arrays)
+
+
+@eagerly
+def load(path: str | os.PathLike[str], kernel: Any = None) -> Any:
+    """The `Solution` or `Function` that `save` wrote. Nothing that the file names is run or imported.
+
+    Args:
+        kernel: needed if the model's kernel has a function, a network or a subclass of yours. Pass the
+            kernel that you fitted, or just that function. Only the code is taken from it: the parameters
+            come from the file. It is checked against saved values of k.
+    """
+    source, supply = _as_path(path, "rk.load(path)"), Supply(kernel)
+    document, arrays = archive.read(source)
+    with archive.blaming(source):
+        saved = np.dtype({"float32": np.float32, "float64": np.float64}[document["dtype"]])
+        if saved.itemsize > working_dtype().itemsize:
+            raise archive.Refusal(
+                f"{source} holds a float64 model, and rounding it to float32 could ruin its predictions. To "
+                f"load it, {ENABLE_FLOAT64}."
+            )
+        supply.require(document["code"], document["kernel"])
+        model, witnesses = decode([document["model"], document["witnesses"]], arrays, supply)
+        pairs = zip(_functions(model), witnesses, strict=True)
+        return eqx.tree_at(_functions, model, [_revive(f, values, saved) for f, values in pairs])
+
+
+def _revive(f: Function, values: Any, saved: np.dtype) -> Function:
+    """f with its kernel frozen and checked."""
+    check_parameters(f.kernel)
+    point = row_spec(f._points.values)
+    if has_code := bool(code_in(f)):
+        with blaming_kernel():
+            kernel = f.kernel._bound(point)
+            jax.eval_shape(lambda x: kernel.evaluate(x, x), point)
+    else:
+        kernel = f.kernel._bound(point)
+    f = Function(kernel, f._points if saved == working_dtype() else widened(kernel, f._points), f.alpha)
+    if has_code:
+        left, right, expected = values
+        require_same(f, left, right, expected, float(np.finfo(saved).eps))
+    return f
+
+
+def _functions(model: Model) -> list[Function]:
+    function = model.function if isinstance(model, Solution) else model
+    return list(function.parts) if isinstance(function, Stack) else [function]
+
+
+def _as_path(path: Any, usage: str) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path is a {type(path).__name__}. Pass a file name first: {usage}.")
+    return Path(path).expanduser()
