@@ -10,6 +10,7 @@ from jax import Array
 from .core.arrays import as_numeric, is_traced, safe_sqrt
 from .core.compiling import is_staging
 from .core.control import frozen
+from .core.progress import progress_bar
 from .kernels.parameters import check_parameters
 from .linalg.ondisk import OnDisk
 from .objectives.diagnosis import Kind
@@ -72,7 +73,7 @@ def fit(
             at each use.
         mesh: a `jax.sharding.Mesh`, whose devices share the rows of K. If it spans several processes, each
             passes its own rows of X, y and weights.
-        progress: whether to show a bar. By default, long fits show one in a terminal.
+        progress: whether to show a bar. By default, long fits show one in a terminal or a notebook.
 
     Returns:
         A `Solution`. If it missed `tol`, `converged` is false and a `ConvergenceWarning` says why.
@@ -124,7 +125,8 @@ def solve_task(
     _refuse_traced_memmap(task, Qs)
     options = settings._replace(optimiser=settings.optimiser is None), start, make_rng(key).random()
     require_agreement(space, lambda: (loss, diagnosis.survey, [tabulate(Q, radii()) for Q in fixed], options))
-    matrices = space.matrices(key, memory, diagnosis.survey.quadratic)
+    with progress_bar(progress, None, "preparing K"):
+        matrices = space.matrices(key, memory, diagnosis.survey.quadratic)
     if diagnosis.kind == Kind.STEPPED and (traced or is_staging()):
         raise TypeError(
             "loss has no useful slope, so its fit is a heuristic search that cannot run under jit, vmap or "

@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from .core.arrays import as_count, as_parameter, is_traced, to_device, with_leaves
+from .core.arrays import as_count, as_parameter, is_traced, require_optimiser, to_device, with_leaves
 from .core.compiling import is_staging
 from .fitting import solve_task
 from .objectives.losses import Expectile, Loss, Pinball
@@ -115,8 +115,7 @@ def _check_choices(
 ) -> None:
     if criterion not in ("cv", "loo", "evidence", "joint"):
         raise ValueError(f'criterion is {criterion!r}. Pass "cv", "loo", "evidence" or "joint".')
-    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise TypeError(f"optimizer is {optimizer!r}. Pass None, or one from optax, such as optax.adam(0.1).")
+    require_optimiser(optimizer, "optimizer")
     for name, value, users in (("folds", folds, ["cv"]), ("score", score, ["cv", "loo"])):
         if value is not None and criterion not in users:
             raise ValueError(

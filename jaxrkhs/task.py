@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from .core.arrays import as_count, as_numeric, to_device
+from .core.arrays import as_count, as_numeric, require_optimiser, to_device
 from .core.control import fetch
 from .linalg.gram import as_coefficients
 from .linalg.slabs import count_points
@@ -102,8 +102,7 @@ def _with_idle_rows(loss: Rows, count: int) -> Rows:
 def make_settings(intercept: Any, solver: Any, tol: Any, max_steps: Any, memory: Any) -> Settings:
     if not isinstance(intercept, bool | np.bool_):
         raise TypeError(f"intercept is {intercept!r}. Pass True to fit a constant, or False.")
-    if solver is not None and not (hasattr(solver, "init") and hasattr(solver, "update")):
-        raise TypeError(f"solver is {solver!r}. Pass None, or an optax optimiser such as optax.adam(0.05).")
+    require_optimiser(solver, "solver")
     for name, value in (("tol", tol), ("memory", memory)):
         if value is not None and (np.ndim(value) or not 0 <= as_numeric(value, name) < np.inf):
             raise ValueError(f"{name} is {value!r}. Pass None, or a finite number that is at least 0.")

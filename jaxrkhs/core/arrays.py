@@ -37,6 +37,11 @@ def take_rows(tree: PyTree, index: Any) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
+def take_on_host(tree: PyTree, index: np.ndarray) -> PyTree:
+    """`take_rows` for concrete values. It compiles nothing."""
+    return jax.tree.map(lambda leaf: to_device(np.asarray(leaf)[index], leaf.dtype), tree)
+
+
 def with_leaves(tree: PyTree, positions: Sequence[int], values: Sequence[Any]) -> PyTree:
     leaves, structure = jax.tree.flatten(tree)
     given = dict(zip(positions, values, strict=True))
@@ -60,18 +65,48 @@ def as_numeric(value: Any, name: str) -> Any:
         raise TypeError(f"{name} is a sparse matrix. Pass {name}.toarray().")
     if np.ma.is_masked(value):
         value = value.astype(float).filled(np.nan)
+    if hasattr(value, "columns"):
+        return _table_as_numeric(value, name)
     try:
         array = np.asarray(value)
-        if array.dtype == object or jnp.issubdtype(array.dtype, jnp.bfloat16):
+        if array.dtype == object and hasattr(value, "isna"):
+            array = np.where(value.isna(), np.nan, array)
+        # float("007") is a number, but a column of such codes is not.
+        text = next((v for v in array.flat if isinstance(v, str | bytes)), None) if _is_loose(array) else None
+        if text is None and (array.dtype == object or jnp.issubdtype(array.dtype, jnp.bfloat16)):
             array = array.astype(float)
     except (TypeError, ValueError) as error:
         raise TypeError(
             f"{name} is not a rectangular array of numbers ({error}). "
-            "Give every row the same length, encode text as numbers and fill missing values."
+            "Give every row the same length, convert dates to numbers and fill missing values."
         ) from None
+    if text is not None:
+        raise TypeError(
+            f"{name} has text, such as {str(text)[:40]!r}. Encode it as numbers (pandas.get_dummies, or "
+            "astype(float) for digits), or leave it out."
+        )
+    if array.dtype.kind in "mM":
+        raise TypeError(f"{name} has times. Convert them to numbers: (t - start) / np.timedelta64(1, 's').")
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} has dtype {array.dtype}. Convert it to real numbers.")
     return array
+
+
+def _is_loose(array: np.ndarray) -> bool:
+    return array.dtype.kind in "OSUT"
+
+
+def _table_as_numeric(table: Any, name: str) -> np.ndarray:
+    array = np.asarray(table)
+    if array.size == 0 or (array.dtype.kind in "biuf" and np.isfinite(array).all()):
+        return array if array.size else np.zeros(array.shape)
+    # One column at a time, so that an error can name it.
+    columns = []
+    for i, key in enumerate(table.columns):
+        label = f"{name}[{key!r}]"
+        columns.append(as_numeric(table.iloc[:, i] if hasattr(table, "iloc") else table[key], label))
+        require_finite(columns[-1], label)
+    return np.stack(columns, 1)
 
 
 def as_rows(data: Any, name: str) -> PyTree:
@@ -186,6 +221,11 @@ def as_count(value: Any, name: str, least: int = 1) -> int:
     if not whole or isinstance(value, bool) or value < least:
         raise ValueError(f"{name} is {value!r}. It must be an integer, at least {least}.")
     return int(value)
+
+
+def require_optimiser(value: Any, name: str) -> None:
+    if value is not None and not (hasattr(value, "init") and hasattr(value, "update")):
+        raise TypeError(f"{name} is {value!r}. Pass None, or an optax optimiser such as optax.adam(0.05).")
 
 
 def dot(a: Array, b: Array) -> Array:

@@ -32,7 +32,8 @@ def batch_length(batch: Any, name: str) -> int:
         raise TypeError(f"{name} is {batch!r:.80}. Pass an array or a list with one entry per row.") from None
     if len(lengths) > 1:
         raise ValueError(
-            f"The fields of {name} differ in length: {sorted(lengths)}. Give each one entry per row."
+            f"The fields of {name} differ in length: {sorted(lengths)}. Give each one entry per row. A tuple "
+            "is read as fields; pass rows as a list."
         )
     if not any(lengths):
         raise ValueError(f"{name} has no rows. Pass at least one.")

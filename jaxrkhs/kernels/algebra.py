@@ -8,9 +8,10 @@ from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from ..core.arrays import PyTree, as_count, as_parameter
+from ..core.arrays import PyTree, as_count, as_parameter, count_rows
 from .base import NONNEGATIVE, Kernel, encoded_rows
 from .standard import Constant
 from .user import as_kernel
@@ -29,7 +30,10 @@ class Combination(Kernel):
         if not self._encodes():
             return X
         # A dict, because nested tuples would be taken for rows.
-        return {i: encoded_rows(part, _fields_for(part, X), "X") for i, part in enumerate(self._parts())}
+        readers = {i: part for i, part in enumerate(self._parts()) if part._reads() != set()}
+        rows = {i: encoded_rows(part, _fields_for(part, X), "X") for i, part in readers.items()}
+        blank = np.zeros((count_rows(rows), 1), bool)  # For a constant, which cannot take strings.
+        return {i: rows.get(i, blank) for i in range(len(self._parts()))}
 
     def evaluate(self, x: PyTree, z: PyTree) -> Array:
         pairs = zip(self._each(x), self._each(z), strict=True)

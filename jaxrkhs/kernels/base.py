@@ -73,7 +73,7 @@ class Kernel(Module):
         return Power(self, exponent)
 
     def on(self, columns: Any) -> Kernel:
-        """This kernel on some columns only: positions, a slice, a mask, or the keys of a dict."""
+        """This kernel on some columns only: positions, a slice, a mask, or names in a dict or a table."""
         from .transforms import On
 
         return On(self, columns)

@@ -206,6 +206,9 @@ class Constant(Kernel):
     def evaluate(self, x: PyTree, z: PyTree) -> Array:
         return self.value
 
+    def _reads(self) -> set[Any]:
+        return set()
+
     def _stationary(self) -> bool:
         return True
 

@@ -59,9 +59,7 @@ class On(Mapped):
             return
         chosen = np.atleast_1d(np.asarray(columns))
         if chosen.ndim != 1 or chosen.size == 0 or chosen.dtype.kind not in "biuUO":
-            raise ValueError(
-                f"columns is {columns!r}. Pass positions, a slice, a mask or the keys of a dict."
-            )
+            raise ValueError(f"columns is {columns!r}. Pass positions, a slice, a mask or names.")
         self.columns = tuple(chosen.tolist())
 
     def encode(self, X: Any) -> Any:
@@ -108,7 +106,8 @@ class On(Mapped):
         if not positions.size:
             raise ValueError(
                 f"columns is {index}, but each point has shape {shape}. Choose positions from 0 to "
-                f"{count - 1}; to choose by name, pass X as a dict."
+                f"{count - 1}. To choose by name, pass a dict; or a table, if every part of the kernel "
+                "chooses its columns by name."
             )
         return positions
 

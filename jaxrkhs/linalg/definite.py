@@ -9,6 +9,7 @@ from jax import Array
 
 from ..core.arrays import count_rows, first_bad_row, is_traced, take_rows
 from ..core.compiling import jit
+from ..core.control import namespace
 from ..kernels.base import Kernel
 from ..kernels.inputs import prepare
 from ..kernels.parameters import parameters
@@ -19,6 +20,7 @@ from .operators import Operator
 
 # The eigenvalue test costs the cube of this.
 _SAMPLE = 2048
+_ASYMMETRY = 1000  # In roundings.
 _REMEDY = (
     "Such a function defines no norm and no optimum. Use a built-in kernel, a sum or product of them, "
     "or an inner product of features."
@@ -79,8 +81,14 @@ def is_valid_operator(operator: Operator, rng: np.random.Generator) -> Array:
     scale = jnp.sqrt(jnp.abs(jnp.diagonal(K)))
     scale = jnp.where(scale > 0, scale, 1)
     unit, eps = K / scale[:, None] / scale[None], float(np.finfo(np.float32).eps)
-    lifted = unit + eps * (500 * len(K) ** 0.5 + 2 * jnp.linalg.norm(unit)) * jnp.eye(len(K))
-    return jnp.all(jnp.abs(unit - unit.T) <= 1000 * eps) & jnp.all(jnp.isfinite(jnp.linalg.cholesky(lifted)))
+    symmetric = jnp.all(jnp.abs(unit - unit.T) <= _ASYMMETRY * eps)
+    return symmetric & jnp.all(jnp.isfinite(jnp.linalg.cholesky(_lifted(unit, eps))))
+
+
+def _lifted(unit: Any, eps: float) -> Any:
+    """A matrix with unit diagonal, plus as much of I as rounding can take from its eigenvalues."""
+    xp = namespace(unit)
+    return unit + eps * (500 * len(unit) ** 0.5 + 2 * xp.linalg.norm(unit)) * xp.eye(len(unit))
 
 
 @jit
@@ -110,13 +118,13 @@ def _require_valid_matrix(K: np.ndarray, rows: np.ndarray, name: str = "X") -> N
     scale[scale == 0] = scale.max() or np.sqrt(np.abs(K).max()) or 1.0
     unit = K / np.outer(scale, scale)  # So that rows of small values count as much as the others.
     i, j = np.unravel_index(np.argmax(np.abs(unit - unit.T)), K.shape)
-    if abs(unit[i, j] - unit[j, i]) > 1000 * eps:
+    if abs(unit[i, j] - unit[j, i]) > _ASYMMETRY * eps:
         raise ValueError(
             f"kernel is not symmetric: on rows {rows[i]} and {rows[j]} of {name} it gives {K[i, j]:.6g} one "
             f"way round and {K[j, i]:.6g} the other. {_REMEDY}"
         )
     try:
-        np.linalg.cholesky(unit + eps * (500 * np.sqrt(len(K)) + 2 * np.linalg.norm(unit)) * np.eye(len(K)))
+        np.linalg.cholesky(_lifted(unit, eps))
     except np.linalg.LinAlgError:
         lowest, *_, highest = np.linalg.eigvalsh(K)[[0, -1]]
         raise ValueError(

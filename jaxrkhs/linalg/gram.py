@@ -14,6 +14,7 @@ from ..core.arrays import (
     is_traced,
     require_finite,
     safe_sqrt,
+    take_on_host,
     to_device,
     working_dtype,
 )
@@ -110,7 +111,7 @@ def matvec(kernel: Kernel, X: Points, Z: Points | None, v: Array) -> Array:
     step = -(-len(v) // 8)  # Each size compiles anew.
     if (size := step * -(-max(int(np.sum(~idle)), 1) // step)) < len(v):
         chosen = np.argsort(idle, kind="stable")[:size]
-        Z, v = jax.tree.map(lambda leaf: to_device(np.asarray(leaf)[chosen], leaf.dtype), (Z, v))
+        Z, v = take_on_host((Z, v), chosen)
     return _matvec(kernel, X, Z, v)
 
 

@@ -39,6 +39,11 @@ class Operator(Module):
         return dot(self.diagonal, jnp.ones_like(self.diagonal))
 
     @property
+    def parts(self) -> tuple["Operator", ...]:
+        """As of `Operators`."""
+        return (self,)
+
+    @property
     def extra(self) -> int:
         """How many of the last rows are centres, which have no loss."""
         return 0

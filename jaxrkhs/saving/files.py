@@ -39,7 +39,7 @@ def save(path: str | os.PathLike[str], model: Model) -> None:
     functions = _functions(model)
     witnesses = tuple(witness(f) if code_in(f) else None for f in functions)
     tree, arrays = encode((model, witnesses))
-    document = {"dtype": functions[0].alpha.dtype.name, "kernel": repr(model.kernel)}
+    document: dict[str, Any] = {"dtype": functions[0].alpha.dtype.name, "kernel": repr(model.kernel)}
     document |= {"code": len(code_in(model)), "model": tree[0], "witnesses": tree[1]}
     try:  # So that nothing is written that could not be read.
         decode(tree, arrays, Supply(model.kernel))

@@ -86,7 +86,7 @@ def make_coordinates(data: Data, spectra: tuple[Spectrum, ...], start: Iterate) 
     # The unit makes the Hessian about I, and the entries of θ at the optimum about 1 / √8.
     unit = 8 * jnp.mean(survey.span * survey.slope) / n
     gain = lambda k: jnp.sqrt(unit / (2 * data.lam) / k / (1 + sigma[:, None] * k))
-    given, extra = start.alpha.reshape(n, -1).T, getattr(data.operator, "parts", [data.operator])[0].extra
+    given, extra = start.alpha.reshape(n, -1).T, data.operator.parts[0].extra
     alpha = jnp.where(data.share[None] > 0, given, 0)
     alpha -= data.intercept * jnp.sum(alpha, 1, keepdims=True) * data.share[None]
     alpha = jnp.where(jnp.arange(n)[None] < n - extra, alpha, given)

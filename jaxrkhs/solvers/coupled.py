@@ -5,6 +5,7 @@ on n · c rows. The gap is the scalar one too, with each loss's tangent plane as
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +24,7 @@ from .direction import Accuracy, Direction, newton_direction
 from .iterate import Iterate, better, multiply, predictions, unbounded, with_gap
 from .problem import Data, Problem
 from .solution import Status
+from .stages import Stage, in_stages
 from .stopping import Verdict
 from .systems import rotated_system
 
@@ -49,7 +51,7 @@ class CoupledNewton:
     def step(self, state: State, verdict: Callable[[Iterate], Verdict], count: int = 1) -> State:
         (loss, data), now = self.problem, state.current
         at = _derivatives(loss, now)
-        direction = _direction(data, self.factors, now.alpha, at, state.forcing)
+        direction, _ = in_stages(data, partial(_direction, data, self.factors, now.alpha, at, state.forcing))
         alpha, intercept, gained, forcing = _line_search(loss, data, now, at, direction)
         return _adapt(state, certify(self.problem, alpha, intercept), gained, forcing)
 
@@ -66,17 +68,24 @@ def _derivatives(loss: VectorLoss, now: Iterate) -> Derivatives:
 
 @jit
 def _direction(
-    data: Data, factors: tuple[Factor, ...], alpha: Array, at: Derivatives, forcing: Array
-) -> Direction:
+    data: Data,
+    factors: tuple[Factor, ...],
+    alpha: Array,
+    at: Derivatives,
+    forcing: Array,
+    earlier: Any,
+    stage: Stage,
+) -> tuple[tuple[Direction, Any], Any]:
     curvatures, V = jnp.linalg.eigh(jnp.nan_to_num(at.curvature, posinf=0, neginf=0))
     # A loss that is linear far out has no curvature there, and a step without any could have no end.
     least = 1e-3 * forcing * jnp.sqrt(jnp.sum(at.slope**2, 1, keepdims=True)) / jnp.max(data.survey.span)
     D = data.C[:, None] * jnp.maximum(curvatures, least)
-    system = rotated_system(data, factors, V, D)
+    system = rotated_system(data, factors, V, D, earlier and earlier[1])
     own, wanted = system.inward(alpha), system.inward(-data.C[:, None] * at.slope)
     accuracy = Accuracy(forcing, 0.0, jnp.zeros_like(own))
-    delta, K_delta, intercept, dual = newton_direction(system, data.lam, own, wanted, D.ravel(), accuracy)
-    return Direction(system.outward(delta), system.outward(K_delta), intercept, system.outward(dual))
+    found, paused = newton_direction(system, data.lam, own, wanted, D.ravel(), accuracy, stage)
+    delta, K_delta, dual = map(system.outward, (found.delta, found.K_delta, found.dual))
+    return (Direction(delta, K_delta, found.intercept, dual), system.root), paused
 
 
 @jit_briefly

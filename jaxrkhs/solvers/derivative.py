@@ -69,6 +69,13 @@ class Anchor(eqx.Module):
     optimum: Iterate
     separable: bool = eqx.field(static=True)
 
+    @property
+    def multiplier(self) -> Array:
+        """Each row's slope: the gap's, or the one that α implies where there is no gap."""
+        return jnp.where(
+            jnp.isnan(self.optimum.slope), self.data.slopes(self.optimum.alpha), self.optimum.slope
+        )
+
 
 @jax.custom_jvp
 def attach(model: Model, anchor: Anchor, fitted: Fitted) -> Fitted:
@@ -131,8 +138,9 @@ def _turn(Q: Penalty, r: Array, lam: Array) -> Array:
 def examine(loss: Rows, Q: Penalty, anchor: Anchor) -> tuple[Linearised, Array, Array, Array]:
     """The losses round the fit; whether Q has a corner there; a jump; and whether a row is at a wall."""
     data, best = anchor.data, anchor.optimum
-    multiplier = jnp.where(jnp.isnan(best.slope), data.slopes(best.alpha), best.slope)
-    rows = linearise(loss, data.survey, predictions(best.Ka, best.intercept), multiplier, anchor.separable)
+    rows = linearise(
+        loss, data.survey, predictions(best.Ka, best.intercept), anchor.multiplier, anchor.separable
+    )
     r = jnp.sqrt(best.norm2)
     pull, (rise,), slopes = 2 * data.lam * r, jnp.diff(Q(_near(r))), _slope(Q, _near(r))
     corner = _turn(Q, r, data.lam) > 0
@@ -154,7 +162,7 @@ def _push(
     data, best = anchor.data, anchor.optimum
     alpha, r, zero = best.alpha, jnp.sqrt(best.norm2), best.norm2 == 0
     share, kink = by_row(data.share, alpha), rows.jump > 0
-    multiplier = jnp.where(jnp.isnan(best.slope), data.slopes(alpha), best.slope)
+    multiplier = anchor.multiplier
     if not isinstance(model.penalty, Ridge):
         # At f = 0 only the intercept moves. A very large λ gives its derivative, and the kinks balance it.
         stiffest = jnp.max(data.survey.slope / data.survey.span) * jnp.max(mean_diagonals(data))

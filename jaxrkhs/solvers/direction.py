@@ -10,12 +10,12 @@ nonsingular even when K is singular.
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from ..core.arrays import dot, epsilon, safe_divide
 from ..linalg.small import pseudo_inverse
+from .stages import Stage
 from .systems import System
 
 MAX_PRODUCTS = 100
@@ -52,6 +52,7 @@ class _State(NamedTuple):
     blend: _Estimate  # The objective feels the plain residual, which a blend of the iterates makes smaller.
     search: Array
     size: Array
+    floor: Array  # The squared residual that rounding leaves.
     steps: Array
     done: Array
 
@@ -63,7 +64,8 @@ def newton_direction(
     a: Array,
     D: Array,
     accuracy: Accuracy,
-) -> Direction:
+    stage: Stage,
+) -> tuple[Direction, _State]:
     E = system.constants
     S, r, DK = jnp.sqrt(D), alpha - a, D * system.diagonal
     # Rounding can make K slightly indefinite. This much damping keeps the system definite.
@@ -114,12 +116,13 @@ def newton_direction(
             safe_divide(accuracy.price, S) * jnp.abs(residual),
         ]
         promised, forgone, at_kinks = dot(jnp.stack(terms), jnp.ones_like(dz))
-        enough = forgone <= jnp.maximum(accuracy.relative * promised, floor)
+        enough = forgone <= jnp.maximum(accuracy.relative * promised, s.floor)
         enough |= (lam * forgone + at_kinks <= accuracy.allowed(lam * promised)) & (promised > 0)
         done = enough | ~usable | (s.steps >= MAX_PRODUCTS)
-        return _State(latest, blend, search, size, s.steps + 1, done)
+        return _State(latest, blend, search, size, s.floor, s.steps + 1, done)
 
     start = _Estimate(delta, K_delta, intercept, residual)
-    first = _State(start, start, jnp.zeros_like(r), jnp.zeros_like(floor), jnp.int32(1), jnp.bool(False))
-    last = jax.lax.while_loop(lambda s: ~s.done, iterate, first)
-    return Direction(*last.blend[:3], alpha + last.blend.delta)
+    zeros = jnp.zeros_like(r), jnp.zeros_like(floor)
+    last = stage.run(iterate, _State(start, start, *zeros, floor, jnp.int32(1), jnp.bool(False)))
+    delta, K_delta, intercept, _ = last.blend
+    return Direction(delta, K_delta, intercept, alpha + delta), last

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from tqdm import tqdm
 
-from ..core.arrays import is_traced, working_dtype
+from ..core.arrays import working_dtype
 from ..core.control import fetch, while_loop
+from ..core.progress import advance_bar, progress_bar
 from ..objectives.survey import Survey
 from .iterate import Iterate
 from .solution import Status
@@ -60,17 +60,6 @@ class Outcome(NamedTuple):
     required: Any  # The gap that counts as converged.
     lam: Any
     log: Log
-
-
-def progress_bar(progress: bool | None, unit: str, name: str = "fit") -> Any:
-    shown: dict[str, Any] = {"disable": None, "delay": 3} if progress is None else {"disable": not progress}
-    return tqdm(desc=name, unit=f" {unit}", leave=bool(progress), **shown)
-
-
-def advance_bar(bar: Any, count: Any, gap: Any, target: Any) -> None:
-    if not is_traced(count, gap, target):
-        bar.set_postfix_str(f"gap {float(gap):.1e}, aiming at {float(target):.1e}", refresh=False)
-        bar.update(int(count))
 
 
 def run(

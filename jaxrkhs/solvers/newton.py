@@ -11,7 +11,8 @@ slope that the previous step asked for. This keeps steps near full length, as in
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +28,7 @@ from .iterate import Iterate, better
 from .primal import Sketch, blank_preconditioner, primal_direction, sample_hessian
 from .problem import Data, Problem
 from .solution import Status
+from .stages import Stage, in_stages
 from .stopping import Verdict
 from .systems import scalar_system
 
@@ -97,7 +99,8 @@ class Newton:
             return search(loss, start.z, clipped.slope, start.zero_rho, scale, start.still)[1]
 
         aim = find_aim() if is_traced(sharp) or sharp else cut
-        plan = _plan(data, self.factor, state, start.z, shift, cut, aim, verdict(state.best).target)
+        target = verdict(state.best).target
+        plan = in_stages(data, partial(_plan, data, self.factor, state, start.z, shift, cut, aim, target))
         length, reached = search(loss, plan.z, multiplier, rho, scale, plan.line)
         alpha, intercept, dual = _move(data, state, shift, plan.direction, length)
         current = certify(self.problem, alpha, intercept, dual)
@@ -144,7 +147,9 @@ def _plan(
     cut: Cut,
     aim: Cut,
     target: Array,
-) -> _Plan:
+    earlier: _Plan | None,
+    stage: Stage,
+) -> tuple[_Plan, Any]:
     alpha, rho, old = state.current.alpha, state.smoothing.rho, state.preconditioner
     rise = cut.slope - aim.slope
     secant = jnp.clip(safe_divide(rise, cut.point - aim.point + rise / rho), 0, rho)
@@ -158,19 +163,22 @@ def _plan(
         price=jnp.where(jnp.isinf(cut.curvature), data.share * data.survey.slope, 0),
         scale=jnp.where(exact, state.current.objective - data.survey.floor, jnp.inf),
     )
+
+    def refreshed(current: Array, build: Callable[[], Preconditioner]) -> Preconditioner:
+        return earlier.preconditioner if earlier else jax.lax.cond(current, lambda: old, build)
+
+    paused: Any
     if isinstance(factor, Sketch):
         # A sample is no more accurate than this to begin with.
         current |= (
             ~state.smoothing.sharp & (old.S[0] >= 0) & (jnp.sum(jnp.abs(D - old.S**2)) < 0.3 * jnp.sum(D))
         )
-        preconditioner = jax.lax.cond(current, lambda: old, lambda: sample_hessian(data, factor, S))
-        direction = primal_direction(data, preconditioner, alpha, a, D, accuracy)
+        preconditioner = refreshed(current, lambda: sample_hessian(data, factor, S))
+        direction, paused = primal_direction(data, preconditioner, alpha, a, D, accuracy, stage)
     else:
-        preconditioner = jax.lax.cond(
-            current, lambda: old, lambda: precondition(factor, data.operator.diagonal, S)
-        )
+        preconditioner = refreshed(current, lambda: precondition(factor, data.operator.diagonal, S))
         system = scalar_system(data, factor, preconditioner)
-        direction = newton_direction(system, data.lam, alpha, a, D, accuracy)
+        direction, paused = newton_direction(system, data.lam, alpha, a, D, accuracy, stage)
     direction = direction._replace(intercept=direction.intercept[0])
 
     dz = direction.K_delta + direction.intercept
@@ -187,7 +195,7 @@ def _plan(
     line = Line(
         dz, offset, jnp.maximum(quadratic, 0), tolerance, start=one, low=0 * one, high=longest, reach=one
     )
-    return _Plan(preconditioner, direction, z + shift, line, descent)
+    return _Plan(preconditioner, direction, z + shift, line, descent), paused
 
 
 @jit_briefly

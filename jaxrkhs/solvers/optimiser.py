@@ -136,7 +136,7 @@ def _advance(
 ) -> tuple[Path, Proposal]:
     loss, data = problem
     # Rounding makes K slightly indefinite. Without this guard, α would run off along its null space.
-    sizes = jnp.stack([part.row_size for part in getattr(data.operator, "parts", [data.operator])], 1)
+    sizes = jnp.stack([part.row_size for part in data.operator.parts], 1)
     guard = epsilon(sizes) * math.sqrt(len(sizes)) * (sizes if first.multiplier.ndim > 1 else sizes[:, 0])
 
     def measure(theta: Array) -> tuple[Array, _Seen]:

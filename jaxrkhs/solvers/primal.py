@@ -20,6 +20,7 @@ from ..linalg.nystrom import Restricted
 from ..linalg.small import inverse_root, outer_square
 from .direction import MAX_PRODUCTS, Accuracy, Direction
 from .problem import Data
+from .stages import Stage
 
 
 class Sketch(Module):
@@ -63,14 +64,20 @@ class _State(NamedTuple):
     residual: Array
     search: Array
     size: Array
-    preconditioned: Array
+    gradient: Array
     steps: Array
     done: Array
 
 
 def primal_direction(
-    data: Data, preconditioner: Preconditioner, alpha: Array, a: Array, D: Array, accuracy: Accuracy
-) -> Direction:
+    data: Data,
+    preconditioner: Preconditioner,
+    alpha: Array,
+    a: Array,
+    D: Array,
+    accuracy: Accuracy,
+    stage: Stage,
+) -> tuple[Direction, _State]:
     operator, (_, diagonal, core) = data.operator, preconditioner
     T, m = operator.T, operator.extra
     join = lambda first, rest: jnp.concatenate([(data.intercept * first)[None], rest])
@@ -93,26 +100,26 @@ def primal_direction(
         advance = lambda x, dx: jnp.where(usable, x + length * dx, x)
         x, residual = advance(s.x, s.search), advance(s.residual, -image)
         preconditioned = precondition(residual)
-        size, promised = dot(residual, preconditioned), dot(x, gradient)
+        size, promised = dot(residual, preconditioned), dot(x, s.gradient)
 
         # The objective feels the preconditioned residual, but the gap feels the plain one.
         misfit, allowed = dot(residual[1:], residual[1:]), accuracy.allowed(data.lam * promised)
         closing = data.lam * size <= allowed
         enough = jnp.where(closing, data.lam * misfit <= allowed, size <= accuracy.relative * promised)
+        floor = (16 * epsilon(D)) ** 2 * dot(s.gradient, s.gradient)
         done = enough | ~usable | (misfit <= floor) | (s.steps >= MAX_PRODUCTS)
         search = preconditioned + safe_divide(size, s.size) * s.search
-        return _State(x, advance(s.dz, dz), residual, search, size, preconditioned, s.steps + 1, done)
+        return _State(x, advance(s.dz, dz), residual, search, size, s.gradient, s.steps + 1, done)
 
     gradient = join(jnp.sum(a), operator.pull((a - alpha)[:-m]) - dot(operator.F, alpha[-m:]))
-    floor = (16 * epsilon(D)) ** 2 * dot(gradient, gradient)
     search = precondition(gradient)
     zeros = jnp.zeros_like(gradient), jnp.zeros_like(a[:-m])
-    first = _State(*zeros, gradient, search, dot(gradient, search), search, jnp.int32(1), jnp.bool(False))
-    x, dz, *_ = jax.lax.while_loop(lambda s: ~s.done, iterate, first)
+    first = _State(*zeros, gradient, search, dot(gradient, search), gradient, jnp.int32(1), jnp.bool(False))
+    x, dz, *_ = last = stage.run(iterate, first)
 
     c = times_transpose(T, x[1:])
     delta, K_delta = (
         jnp.concatenate([0 * dz, c]),
         jnp.concatenate([dz - x[0], operator.kept * dot(operator.inner, c)]),
     )
-    return Direction(delta, K_delta, x[:1], a - D * jnp.concatenate([dz, 0 * c]))
+    return Direction(delta, K_delta, x[:1], a - D * jnp.concatenate([dz, 0 * c])), last

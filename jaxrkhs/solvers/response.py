@@ -19,7 +19,7 @@ from .systems import rotated_system, scalar_system
 
 
 def mean_diagonals(data: Data) -> Array:
-    return jnp.stack([jnp.mean(K.diagonal) for K in getattr(data.operator, "parts", [data.operator])])
+    return jnp.stack([jnp.mean(K.diagonal) for K in data.operator.parts])
 
 
 def responder(data: Data, factors: tuple[Factor, ...], rows: Linearised) -> Callable[[Array, Array], Any]:

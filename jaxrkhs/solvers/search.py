@@ -10,11 +10,12 @@ import numpy as np
 
 from ..core.arrays import to_device
 from ..core.control import fetch, when, while_loop
+from ..core.progress import advance_bar, progress_bar
 from ..objectives.penalties import Penalty, radii
 from . import trail
 from .frontier import likely_norm, lower_bound
 from .iterate import measure
-from .loop import Log, Outcome, advance_bar, progress_bar
+from .loop import Log, Outcome
 from .ridge import Point, RidgeSolver
 from .solution import Status
 from .stopping import judge

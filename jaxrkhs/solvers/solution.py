@@ -102,4 +102,5 @@ class Solution(Module):
 
     def __repr__(self) -> str:
         names = ("kernel", "lam", "intercept", "norm", "objective", "gap", "converged", "steps")
-        return f"Solution({', '.join(f'{name}={show(getattr(self, name))}' for name in names)})"
+        fields = ", ".join(f"{name}={show(getattr(self, name))}" for name in names)
+        return f"Solution({fields}, status={getattr(self.status, 'name', None) or show(self.status)})"

@@ -8,6 +8,7 @@ import numpy as np
 from ..core.arrays import is_traced, to_device
 from ..core.compiling import jit
 from ..core.control import fetch, when
+from ..core.progress import progress_bar
 from ..linalg.nystrom import weights as centre_weights
 from ..linalg.operators import by_kernel
 from ..objectives.assumed import assume_convex, holds
@@ -19,7 +20,7 @@ from .continuation import predict
 from .derivative import Anchor
 from .heuristic import fit_by_surrogates
 from .iterate import Iterate
-from .loop import Outcome, progress_bar
+from .loop import Outcome
 from .matrices import Matrix
 from .problem import Data
 from .ridge import Point, RidgeSolver, Settings
@@ -122,10 +123,8 @@ def _on_points(data: Data, best: Iterate) -> Iterate:
     """The same function with α = −C ℓ′, as the optimality condition has it. The centres make up the rest."""
     dual = jnp.where(jnp.isnan(best.slope), best.alpha, -by_row(data.C, best.alpha) * best.slope)
     shift = lambda K, v: jnp.zeros_like(v).at[-K.extra :].set(centre_weights(K, v))
-    parts, rest = getattr(data.operator, "parts", None), best.alpha - dual
-    return best._replace(
-        alpha=dual + (by_kernel(shift, parts, rest) if parts else shift(data.operator, rest))
-    )
+    K, rest = data.operator, best.alpha - dual
+    return best._replace(alpha=dual + (by_kernel(shift, K.parts, rest) if rest.ndim > 1 else shift(K, rest)))
 
 
 def _is_on_plateau(diagnosis: Diagnosis, outcome: Outcome, z: np.ndarray) -> bool:

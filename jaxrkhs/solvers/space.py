@@ -50,7 +50,7 @@ class Space(Module):
 
         def product(j: int, v: Array) -> Array:
             if self.centers:
-                return self._following(j, getattr(operator, "parts", [operator])[j]).matvec(v)
+                return self._following(j, operator.parts[j]).matvec(v)
             if self.layout:
                 return times(make_slab(*self.pairs[j], None, False, self.layout), v)
             return matvec(*self.pairs[j], None, v)

@@ -26,6 +26,7 @@ class System(NamedTuple):
     constants: Array  # Row j is the effect of intercept j on the predictions: zero, if there is none.
     inward: Map = lambda v: v  # From the shape of α to this basis.
     outward: Map = lambda v: v
+    root: Array | None = None  # The costly part of the preconditioner, for `rotated_system` to use again.
 
     def precondition_rows(self, rows: Array) -> Array:
         return jax.lax.map(self.precondition, rows) if len(rows) > 1 else self.precondition(rows[0])[None]
@@ -36,7 +37,9 @@ def scalar_system(data: Data, factor: Factor, preconditioner: Preconditioner) ->
     return System(K.matvec, K.sparse_matvec, K.diagonal, K.trace, partial(preconditioner.apply, factor), ones)
 
 
-def rotated_system(data: Data, factors: tuple[Factor, ...], V: Array, D: Array) -> System:
+def rotated_system(
+    data: Data, factors: tuple[Factor, ...], V: Array, D: Array, known: Array | None = None
+) -> System:
     """For several outputs. Row i's curvature has the eigenvectors V[i] and the eigenvalues D[i]."""
     (n, c), K = D.shape, data.operator
     inward = lambda U, V=V: jnp.sum(V * U[:, :, None], 1)
@@ -50,7 +53,7 @@ def rotated_system(data: Data, factors: tuple[Factor, ...], V: Array, D: Array) 
     W = jnp.einsum("ije,ie,ike->jki", V, D / rest, V, precision="highest")
     F, rank = jnp.stack([factor.F for factor in factors]), len(factors[0].F)
     block = lambda j: dot(F[j % len(F)], (W[j][:, None] * F).reshape(c * rank, n).T)
-    root = inverse_root(jax.lax.map(block, jnp.arange(c)).reshape(c * rank, c * rank))
+    root = inverse_root(jax.lax.map(block, jnp.arange(c)).reshape(c * rank, -1)) if known is None else known
 
     def precondition(v: Array) -> Array:
         v = v.reshape(n, c) / rest
@@ -63,4 +66,4 @@ def rotated_system(data: Data, factors: tuple[Factor, ...], V: Array, D: Array) 
     matvec = lambda u: inward(K.matvec(outward(u))).ravel()
     constants = data.intercept * V.transpose(1, 0, 2).reshape(c, n * c)
     trace, flat = jnp.sum(diagonal) / c, lambda U: inward(U).ravel()
-    return System(matvec, matvec, diagonal.ravel(), trace, precondition, constants, flat, outward)
+    return System(matvec, matvec, diagonal.ravel(), trace, precondition, constants, flat, outward, root)

@@ -10,6 +10,7 @@ from ..core.arrays import as_count, dot, is_traced, safe_divide, to_device
 from ..core.compiling import is_staging, jit_briefly
 from ..core.control import frozen
 from ..core.errors import PrecisionWarning, warn
+from ..core.progress import progress_bar
 from ..kernels.points import Points
 from ..kernels.rank import rank_bound
 from ..linalg.eigen import Eigenpairs, Scaled, eigenpairs, with_derivative
@@ -21,7 +22,7 @@ from .mercer import Mercer
 _COARSE = 0.05
 
 
-def mercer(kernel: Any, measure: Any, rank: int | None = None) -> Mercer:
+def mercer(kernel: Any, measure: Any, rank: int | None = None, *, progress: bool | None = None) -> Mercer:
     """Diagonalise (L g)(x) = ∫ k(x, z) g(z) dμ(z).
 
     Args:
@@ -30,6 +31,7 @@ def mercer(kernel: Any, measure: Any, rank: int | None = None) -> Mercer:
         rank: the number of modes. On many points, K is then never stored. Modes beyond the numerical rank
             are 0. By default there are as many as the numerical rank; under jit and vmap, where shapes
             cannot depend on values, as many as there are points.
+        progress: whether to show a clock on long work. By default, only in a terminal or a notebook.
 
     The eigenvalues have first derivatives in the kernel and the measure.
     """
@@ -42,7 +44,8 @@ def mercer(kernel: Any, measure: Any, rank: int | None = None) -> Mercer:
     A, n = Scaled(kernel, points, jnp.sqrt(weights)), len(weights)
     if rank is not None and (rank := as_count(rank, "rank")) > n:
         raise ValueError(f"rank is {rank}, but the measure has {n} points. Ask for at most that many.")
-    pairs = eigenpairs(A, rank, "Pass a smaller rank, which does not store K, or use fewer points.")
+    with progress_bar(progress, None, "mercer"):
+        pairs = eigenpairs(A, rank, "Pass a smaller rank, which does not store K, or use fewer points.")
     complete, count = len(pairs.values) == n, rank or n
     if not is_traced(pairs):
         nonzero = int(np.count_nonzero(pairs.values))

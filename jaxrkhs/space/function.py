@@ -59,9 +59,11 @@ class Function(Module):
         if _discrete(self.kernel) or any(leaf.dtype.kind != "f" for leaf in jax.tree.leaves(points.values)):
             raise TypeError(f"f has no gradient, because the inputs of {self.kernel!r} are discrete.")
         slopes = _gradient(self.kernel, points, self._points, self.alpha)
+        if not isinstance(slopes, jax.Array):
+            return slopes
         if (columns := self._points.source.columns) is not None and hasattr(X, "columns"):
             return slopes[..., np.array([columns.index(name) for name in X.columns])]
-        return slopes[..., 0] if isinstance(slopes, jax.Array) and np.ndim(X) == 1 else slopes
+        return slopes[..., 0] if np.ndim(X) == 1 else slopes
 
     def distance(self, other: Function) -> Array:
         """‖f − other‖."""

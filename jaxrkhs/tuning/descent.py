@@ -11,7 +11,7 @@ import optax
 from jax import Array
 
 from ..core.arrays import is_traced, to_device
-from ..solvers.loop import progress_bar
+from ..core.progress import progress_bar
 from .criterion import Reading
 from .knobs import Knobs
 

@@ -3,10 +3,9 @@
 from typing import Any
 
 import equinox as eqx
-import jax
 import numpy as np
 
-from ..core.arrays import as_count, to_device
+from ..core.arrays import as_count, take_on_host, to_device
 from ..objectives.rowloss import Rows
 from ..solvers.derivative import Model
 from .holdout import as_mask
@@ -28,7 +27,7 @@ def take_subset(
             raise ValueError(f"subset is not a choice among {len(share)} rows ({error}).") from None
     if not (part := float(share[rows].sum())):
         raise ValueError("subset has no row with any weight. Pass a number of rows, or other rows.")
-    take = lambda tree: jax.tree.map(lambda leaf: to_device(np.asarray(leaf)[rows], leaf.dtype), tree)
+    take = lambda tree: take_on_host(tree, rows)
     narrow = lambda loss: loss.replace_rows(to_device(share[rows] / part), take)
     space = eqx.tree_at(lambda space: space.points, model.space, take(model.space.points))
     return Model(space, narrow(model.loss), model.penalty), score and narrow(score), part

@@ -134,7 +134,7 @@ def test_case_6_mismatched_shapes_are_both_named(call, shapes):
         (lambda: rk.gram(rk.RBF(), np.ma.array([1, 2], mask=[0, 1])), "X has nan in row 1"),
         (lambda: rk.gram(rk.RBF(), np.ones((0, 2))), "X has no rows"),
         (lambda: rk.gram(rk.RBF(), [[1, 2], [3]]), "X is not a rectangular array"),
-        (lambda: rk.gram(rk.RBF(), ["a", "b"]), "X has dtype"),
+        (lambda: rk.gram(rk.RBF(), ["a", "b"]), "X has text"),
         (lambda: rk.gram(rk.RBF(), {"a": [1, 2], "b": [1]}), "fields of X differ in length"),
         (lambda: rk.gram(rk.Brownian().on([1]), [[-1, 1], [1, -2]]), "X has -2 in row 1"),
         (lambda: rk.gram(rk.Precomputed(np.eye(3)), [0, 3]), "X has 3 in row 1"),

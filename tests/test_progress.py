@@ -1,0 +1,82 @@
+"""Long work shows progress to a person and to nobody else, and can be interrupted."""
+
+import io
+import sys
+import threading
+import time
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrkhs as rk
+from jaxrkhs.core import progress
+from jaxrkhs.solvers import newton, stages
+from tests.helpers import pinball, sample
+
+X, y, _ = sample()
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+OutStream = type("OutStream", (io.StringIO,), {"__module__": "ipykernel.iostream"})
+
+
+@pytest.mark.parametrize(("stream", "shown"), [(Terminal, True), (OutStream, True), (io.StringIO, False)])
+def test_the_clock_runs_during_a_long_step_if_someone_watches(monkeypatch, stream, shown):
+    monkeypatch.setattr(sys, "stderr", stream())
+    monkeypatch.setattr(progress, "DELAY", 0.03)
+    deadline = time.monotonic() + (20 if shown else 0.3)
+    with progress.progress_bar(None, None, "preparing K"):
+        while not sys.stderr.getvalue() and time.monotonic() < deadline:
+            time.sleep(0.01)
+    assert ("preparing K: 00:" in sys.stderr.getvalue()) == shown
+
+
+@pytest.mark.parametrize("asked", [None, False])
+def test_short_or_unwanted_bars_stay_hidden(monkeypatch, asked):
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    monkeypatch.setattr(progress, "DELAY", 0.0 if asked is False else 1000.0)
+    with progress.progress_bar(asked, "steps") as bar:
+        bar.update()
+    assert sys.stderr.getvalue() == ""
+
+
+def coupled(y, f):
+    return jnp.logaddexp(f[0], f[1]) - jnp.where(y > 0, f[0], f[1])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({"loss": pinball}, marks=pytest.mark.slow),
+        pytest.param({"loss": pinball, "centers": 12}, marks=pytest.mark.full),
+        pytest.param({"loss": coupled, "outputs": 2}, marks=pytest.mark.full),
+    ],
+)
+def test_a_fit_in_stages_is_the_same_fit(monkeypatch, options):
+    # So small a budget leaves a weak preconditioner, and many products to each step.
+    X, y, _ = sample(n=3000 if "centers" in options else 300)
+    fit = lambda: rk.fit(rk.RBF(0.3), X, y, penalty=1e-3, intercept=True, memory=10**5, **options)
+    whole, resumed, run = fit(), [], stages.Stage.run
+    monkeypatch.setattr(stages, "ENTRIES", 1)
+    monkeypatch.setattr(stages.Stage, "run", lambda s, *a: resumed.append(s.state is not None) or run(s, *a))
+    staged = fit()
+    assert any(resumed) and staged.converged and abs(staged.steps - whole.steps) <= 2
+    assert abs(staged.objective - whole.objective) <= max(staged.gap, whole.gap)
+
+
+def test_an_interrupted_fit_leaves_nothing_behind(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    fit = lambda **more: rk.fit(rk.RBF(1.0), X, y, loss=pinball, penalty=1e-2, intercept=True, **more)
+    before = fit()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(newton, "in_stages", interrupt)
+        fit(progress=True)
+    assert not any(thread.name.endswith("(tick)") for thread in threading.enumerate())
+    np.testing.assert_array_equal(fit().alpha, before.alpha)

@@ -1,0 +1,105 @@
+"""Inputs as people have them: each works, or gets a message that names the column or the conversion."""
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+
+import jaxrkhs as rk
+from tests.helpers import rbf, sample, squared
+
+pytestmark = pytest.mark.quick
+k = rk.RBF(1.0)
+plain = np.array([[1, 0.5, 1, 0], [2, 1.5, 0, 1], [0, 1.0, 1, 1]])
+
+
+@pytest.fixture
+def table():
+    types = {"count": "Int64", "dose": "Float32", "smoker": bool, "treated": "boolean"}
+    return pd.DataFrame(plain, columns=list(types), index=[7, 3, 5]).astype(types)
+
+
+def test_nullable_and_boolean_columns(table):
+    np.testing.assert_allclose(rk.gram(k, table), rbf(plain), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("column", "message"),
+    [
+        (["a", "b", "a"], r"X\['extra'\] has text, such as 'a'.*get_dummies"),
+        (["007", "1", "2"], r"X\['extra'\] has text, such as '007'"),
+        (pd.Categorical(["a", "b", "a"]), r"X\['extra'\] has text"),
+        (pd.array([None, "b", "a"], "string"), r"X\['extra'\] has text, such as 'b'"),
+        (pd.array([1, None, 2], "Int64"), r"X\['extra'\] has nan in row 1"),
+        (pd.array([True, False, None], "boolean"), r"X\['extra'\] has nan in row 2"),
+        ([np.inf, 1.0, 2.0], r"X\['extra'\] has inf in row 0"),
+        (pd.date_range("2020-01-01", periods=3), r"X\['extra'\] has times.*timedelta64"),
+        (pd.date_range("2020-01-01", periods=3, tz="UTC"), r"X\['extra'\].*convert dates"),
+    ],
+)
+def test_a_bad_column_is_named(table, column, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        rk.gram(k, table.assign(extra=column))
+
+
+def test_a_row_of_a_table_is_matched_by_name(table):
+    f = rk.Function(rk.RBF([1.0, 2, 3, 4]), table, np.array([1.0, -2, 3]))
+    row = table.iloc[1]
+    np.testing.assert_allclose(f.at(row.iloc[::-1]), f(plain)[1], rtol=1e-6)
+    with pytest.raises(ValueError, match="Select the same ones"):
+        f.at(row.rename({"dose": "weight"}))
+
+
+def test_a_kernel_chooses_a_tables_columns_by_name(table):
+    table = table.assign(note=["unused", None, "text"], gene=["AAC", "CA", "AC"])
+    numbers = 1 + 2 * rk.RBF([1.0, 2.0]).on(["dose", "count"])
+    expected = 1 + 2 * rbf(plain[:, [1, 0]] / [1, 2])
+    np.testing.assert_allclose(rk.gram(numbers, table, table[["count", "dose"]]), expected, rtol=1e-6)
+    both = rk.gram(numbers + rk.KmerSpectrum(2).on("gene"), table)
+    np.testing.assert_allclose(both, expected + np.array([[2, 0, 1], [0, 1, 0], [1, 0, 1]]), rtol=1e-6)
+    with pytest.raises(ValueError, match=r"reads the columns \['dose'\]"):
+        rk.gram(numbers, table, table[["count"]])
+    with pytest.raises(ValueError, match="every part of the kernel"):
+        rk.gram(numbers + rk.Linear(), table[["count", "dose"]])
+
+
+def test_a_constant_can_be_added_to_a_kernel_on_strings():
+    np.testing.assert_array_equal(rk.gram(rk.KmerSpectrum(2) + 1, ["AAC", "AC"]), [[3, 2], [2, 2]])
+
+
+@pytest.mark.full
+def test_named_columns_with_centres_tuning_and_a_file(tmp_path):
+    X, y, _ = sample()
+    table = pd.DataFrame({"note": "text", "b": X[:, 1], "a": X[:, 0]})
+    options = {"loss": squared, "penalty": 1e-2, "centers": 8, "subset": 24, "max_steps": 1}
+    named, by_place = rk.tune(k.on(["a", "b"]), table, y, **options), rk.tune(k, X, y, **options)
+    rk.save(tmp_path / "model", named)
+    np.testing.assert_allclose(rk.load(tmp_path / "model")(table), by_place(X), atol=1e-4)
+    np.testing.assert_allclose(
+        named.function.gradient(table)["b"], by_place.function.gradient(X)[:, 1], atol=1e-4
+    )
+
+
+@pytest.mark.slow
+def test_every_container_gives_the_same_fit():
+    X, y, _ = sample()
+    X, y = np.round(2 * X), np.round(4 * y)
+    fit = lambda X, y: rk.fit(k, X, y, loss=squared, penalty=1e-2)(X)
+    expected = rbf(X) @ np.linalg.solve(rbf(X) + len(X) * 1e-2 * np.eye(len(X)), y)
+    read_only = lambda a: np.broadcast_to(a, a.shape)
+    for convert in (np.ndarray.tolist, jnp.asarray, read_only, lambda a: a.astype(np.int8)):
+        np.testing.assert_allclose(fit(convert(X), convert(y)), expected, atol=1e-4)
+    np.testing.assert_allclose(fit(X, y[:, None]), expected, atol=1e-4)
+    np.testing.assert_allclose(fit(pd.DataFrame(X), pd.Series(y).astype("Int64")), expected, atol=1e-4)
+
+
+def test_sparse_and_text_arguments_name_the_conversion():
+    fit = lambda X=plain, y=(1, 2, 3), **more: rk.fit(k, X, y, loss=squared, penalty=1.0, **more)
+    for more in ({}, {"centers": 2}):
+        with pytest.raises(TypeError, match=r"X\.toarray\(\)"):
+            fit(scipy.sparse.csr_matrix(plain), **more)
+    with pytest.raises(TypeError, match="y has text, such as 'no'"):
+        fit(y=["no", "yes", "no"])
+    with pytest.raises(ValueError, match="weights has nan in row 1"):
+        fit(weights=pd.Series([True, None, True], dtype="boolean"))
