@@ -8,6 +8,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import pytest
 
+import jaxrkhs as rk
 from bench import fits, gram, scale
 from jaxrkhs.__main__ import main
 from tests.helpers import real_data
@@ -15,21 +16,44 @@ from tests.helpers import real_data
 ROOT = Path(__file__).parents[1]
 
 
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+read = lambda page: page.read_text(encoding="utf-8")
+blocks = lambda page: re.findall(r"```python\n(.*?)```", read(page), re.DOTALL)
+MARKS = {"README.md": pytest.mark.quick, "kernels.md": (), "api.md": (), "pitfalls.md": ()}
+
+
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param("README.md", marks=pytest.mark.quick),
-        "docs/kernels.md",
-        *(
-            pytest.param(f"docs/{name}.md", marks=pytest.mark.slow)
-            for name in ("fitting", "tuning", "scale", "space")
-        ),
+        pytest.param(page, marks=MARKS.get(page.name, pytest.mark.slow), id=page.stem)
+        for page in PAGES
+        if blocks(page) and page.name != "examples.md"  # That one needs data, and has its own tests.
     ],
 )
-def test_code_blocks(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {"__name__": "page"})
+def test_code_blocks(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    plt.switch_backend("agg")
+    exec("\n".join(blocks(page)), {"__name__": "page"})
+    plt.close("all")
+
+
+def test_links_lead_somewhere():
+    slug = lambda heading: re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-")
+    for page in PAGES:
+        prose = re.sub(r"```.*?```|`[^`]*`", "", read(page), flags=re.DOTALL)
+        for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / file if file else page
+            assert target.exists(), (page, file)
+            assert not anchor or anchor in map(slug, re.findall(r"^#+ (.*)", read(target), re.M)), (
+                page,
+                anchor,
+            )
+
+
+def test_the_api_page_lists_every_public_name():
+    listed = set(re.findall(r"`(?:rk\.)?(\w+)", read(ROOT / "docs/api.md")))
+    for module in (rk, rk.losses, rk.penalties, rk.measures):
+        assert set(module.__all__) <= listed
 
 
 @pytest.mark.slow
@@ -78,7 +102,7 @@ def test_the_scale_benchmark(tmp_path):
 
 
 def test_each_layer_imports_only_from_those_above():
-    layers = ["core", "kernels", "linalg", "space", "objectives", "solvers", "tuning"]
+    layers = ["core", "kernels", "linalg", "space", "objectives", "solvers", "tuning", "saving"]
     for depth, layer in enumerate(layers):
         allowed = {"core"} if layer == "objectives" else set(layers[:depth])
         for path in (ROOT / "jaxrkhs" / layer).glob("*.py"):

@@ -2,33 +2,39 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 from tests import sharded
 
+ROOT = Path(__file__).parents[1]
 OTHERS = ["streamed", "centres-streamed", "memmap", "gradient-stored", "gradient-centres"]
 
 
-def launch(folder, processes, variants):
-    """Each process's exit status, results and errors."""
+def launch(folder, processes, variants, command=None):
+    """Each process's exit status, results and errors. `command` takes the port and the process's number."""
+    command = command or (lambda port, i: ["-m", "tests.sharded", str(folder), str(port), str(i), *variants])
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1] if processes > 1 else 0
     env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(4 // processes)}
+    env["PYTHONPATH"] = str(ROOT)
     env.pop("JAX_COMPILATION_CACHE_DIR", None)
     children = []
     try:
         for i in range(processes):
-            command = [sys.executable, "-m", "tests.sharded", str(folder), str(port), str(i), *variants]
             with (folder / f"{i}.log").open("w") as log:
                 children.append(
-                    subprocess.Popen(command, stdout=log, stderr=log, env=env, cwd=Path(__file__).parents[1])
+                    subprocess.Popen(
+                        [sys.executable, *command(port, i)], stdout=log, stderr=log, env=env, cwd=folder
+                    )
                 )
         codes = [child.wait(timeout=500) for child in children]
     finally:
@@ -72,3 +78,17 @@ def test_one_process_failing_ends_the_other_with_an_error(tmp_path):
     assert "different arguments" in refusals[0] and "different arguments" in theirs[0]
     assert "Process 1 refused" in refusals[1] and "but weights has 30" in theirs[1]
     assert other == 9 and code != 0 and "Error" in log
+
+
+@pytest.mark.slow
+def test_the_script_in_the_manual(tmp_path):
+    (script,) = re.findall(
+        r"```py\n(.*?)```", (ROOT / "docs/scale.md").read_text(encoding="utf-8"), re.DOTALL
+    )
+    for rank, X in enumerate(np.split(np.random.default_rng(0).normal(size=(90, 2)), [50])):
+        np.save(tmp_path / f"X{rank}.npy", X)
+        np.save(tmp_path / f"y{rank}.npy", np.sin(X[:, 0]))
+    outcomes = launch(tmp_path, 2, (), lambda port, i: ["-c", script, f"127.0.0.1:{port}", str(i)])
+    assert [code for code, _, _ in outcomes] == [0, 0], outcomes
+    (objective,) = {re.search(r"^0\.\d+$", log, re.MULTILINE)[0] for _, _, log in outcomes}
+    assert float(objective) < 0.05  # f = 0 gives about 0.4.

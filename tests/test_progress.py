@@ -12,7 +12,7 @@ import pytest
 import jaxrkhs as rk
 from jaxrkhs.core import progress
 from jaxrkhs.solvers import newton, stages
-from tests.helpers import pinball, sample
+from tests.helpers import pinball, sample, squared
 
 X, y, _ = sample()
 
@@ -49,18 +49,18 @@ def coupled(y, f):
     return jnp.logaddexp(f[0], f[1]) - jnp.where(y > 0, f[0], f[1])
 
 
+# A small budget or a sample of the rows leaves a weak preconditioner, and steps of many products.
 @pytest.mark.parametrize(
-    "options",
+    ("n", "options"),
     [
-        pytest.param({"loss": pinball}, marks=pytest.mark.slow),
-        pytest.param({"loss": pinball, "centers": 12}, marks=pytest.mark.full),
-        pytest.param({"loss": coupled, "outputs": 2}, marks=pytest.mark.full),
+        pytest.param(300, {"loss": pinball, "memory": 10**5}, marks=pytest.mark.slow),
+        pytest.param(3000, {"loss": squared, "centers": 60}, marks=pytest.mark.full),
+        pytest.param(300, {"loss": coupled, "outputs": 2, "memory": 10**5}, marks=pytest.mark.full),
     ],
 )
-def test_a_fit_in_stages_is_the_same_fit(monkeypatch, options):
-    # So small a budget leaves a weak preconditioner, and many products to each step.
-    X, y, _ = sample(n=3000 if "centers" in options else 300)
-    fit = lambda: rk.fit(rk.RBF(0.3), X, y, penalty=1e-3, intercept=True, memory=10**5, **options)
+def test_a_fit_in_stages_is_the_same_fit(monkeypatch, n, options):
+    X, y, _ = sample(n=n)
+    fit = lambda: rk.fit(rk.RBF(0.3), X, y, penalty=1e-3, intercept=True, **options)
     whole, resumed, run = fit(), [], stages.Stage.run
     monkeypatch.setattr(stages, "ENTRIES", 1)
     monkeypatch.setattr(stages.Stage, "run", lambda s, *a: resumed.append(s.state is not None) or run(s, *a))
