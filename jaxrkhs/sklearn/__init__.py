@@ -1,0 +1,14 @@
+"""Estimators for scikit-learn's pipelines and searches."""
+
+try:
+    from sklearn.utils.validation import validate_data as _  # noqa: F401  New in 1.6.
+except ImportError as error:
+    raise ImportError(
+        'jaxrkhs.sklearn needs scikit-learn 1.6.1 or later. Install the extra: pip install "jaxrkhs[sklearn]"'
+    ) from error
+
+from .classifier import KernelClassifier
+from .features import KernelFeatures
+from .regressor import KernelRegressor
+
+__all__ = ["KernelClassifier", "KernelFeatures", "KernelRegressor"]

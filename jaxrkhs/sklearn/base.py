@@ -1,0 +1,109 @@
+"""What all the estimators share: nested parameters, the reading of X, and the default kernel."""
+
+from typing import Any, Self
+
+import jax
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from ..core.arrays import as_rows
+from ..kernels.standard import RBF
+from .inputs import Reader
+from .nested import parts, with_parts
+
+_NESTED = ("kernel", "loss", "penalty")
+
+
+class KernelEstimator(BaseEstimator):
+    """A subclass ends its `fit` by setting `_function`, which is what it predicts with."""
+
+    kernel: Any
+    centers: Any
+    random_state: Any
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The arguments; and if `deep`, the parts of the kernel, the loss and the penalty."""
+        params = super().get_params(deep=False)
+        if deep:
+            for name in _NESTED:
+                params |= parts(params.get(name), name)
+            if self.kernel is None:
+                params["kernel__lengthscale"] = None
+        return params
+
+    def set_params(self, **params: Any) -> Self:
+        """Set arguments, or their parts. A part is checked at once, and replaces its owner by a new one."""
+        current = self.get_params(deep=False) | params
+        for name in filter(current.__contains__, _NESTED):
+            changes = {key: params.pop(key) for key in list(params) if key.startswith(f"{name}__")}
+            owner = current[name]
+            if name == "kernel" and owner is None:
+                owner = RBF()
+                if changes.get("kernel__lengthscale") is None:
+                    changes.pop("kernel__lengthscale", None)
+            if changes:
+                params[name] = with_parts(owner, name, changes)
+        return super().set_params(**params)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_function")
+
+    def _start_fit(self, X: Any) -> tuple[Any, Any]:
+        """X and the centres as the kernel takes them. The last fit is forgotten, in case this one fails."""
+        for name in [name for name in vars(self) if name.endswith("_") or name == "_function"]:
+            delattr(self, name)
+        self._reader = Reader.of(self.kernel)
+        self._columns = tuple(X.columns) if hasattr(X, "columns") else None
+        points, centers = self._reader.read(X, "X"), self.centers
+        self._match(X, points, reset=True)
+        if centers is None or np.isscalar(centers):
+            return points, centers
+        if self._columns and hasattr(centers, "columns"):
+            if set(centers.columns) != set(self._columns):
+                raise ValueError(
+                    f"centers has the columns {list(centers.columns)}, but X has {list(self._columns)}. "
+                    "Select the same ones."
+                )
+            centers = centers[list(self._columns)]
+        return points, self._reader.read(centers, "centers")
+
+    def _query(self, X: Any) -> Any:
+        check_is_fitted(self)
+        if hasattr(X, "columns"):
+            # Before the values are read, since a wrong column explains a wrong value.
+            self._match(X, X, reset=False)
+            # scikit-learn compares only names that are strings.
+            if self._columns and tuple(X.columns) != self._columns and set(X.columns) == set(self._columns):
+                raise ValueError(
+                    f"X has its columns in another order than in fit. Select {list(self._columns)}."
+                )
+            return self._reader.read(X, "X")
+        points = self._reader.read(X, "X")
+        self._match(X, points, reset=False)
+        return points
+
+    def _match(self, X: Any, points: Any, reset: bool) -> None:
+        """Record or compare the names and the number of the columns. Strings and graphs have none."""
+        table = X if hasattr(X, "columns") else points
+        if len(getattr(table, "shape", ())) > 1:
+            validate_data(self, table, reset=reset, skip_check_array=True)
+
+    def _kernel_for(self, X: Any, weights: np.ndarray) -> Any:
+        """By default an RBF kernel, for which the mean of r² over all pairs of rows is 4."""
+        if self.kernel is not None:
+            return self.kernel
+        share, variance = weights / weights.sum(), 0.0
+        for leaf in jax.tree.leaves(as_rows(X, "X")):
+            # From the first row, so that a constant column has no variance even after rounding.
+            values = np.subtract(leaf, leaf[:1], dtype=float).reshape(len(leaf), -1)
+            values -= share @ values
+            variance += float(share @ np.einsum("ij,ij->i", values, values))
+        return RBF(np.sqrt(variance / 2) or 1.0)
+
+    def _key(self) -> Any:
+        if isinstance(self.random_state, np.random.RandomState):
+            return self.random_state.randint(2**31 - 1)
+        if not isinstance(self.random_state, int | np.integer | None):
+            raise TypeError(f"random_state is {self.random_state!r}. Pass None, an integer or a RandomState.")
+        return self.random_state

@@ -1,0 +1,153 @@
+"""`KernelClassifier`."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from sklearn.base import ClassifierMixin
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import validate_data
+
+from ..core.arrays import as_numeric, require_sign
+from ..objectives.losses import Logistic, Loss, Softmax
+from .inputs import as_weights
+from .probing import takes_all_scores
+from .supervised import Supervised, count_targets
+
+
+def _has_probabilities(estimator: "KernelClassifier") -> bool:
+    fitted = estimator.__sklearn_is_fitted__()
+    if (estimator._loss_type if fitted else type(estimator.loss)) not in (type(None), Logistic, Softmax):
+        raise AttributeError(
+            "Only loss=None, rk.losses.Logistic() and rk.losses.Softmax() define probabilities. For another "
+            "loss, use decision_function, or wrap the classifier in CalibratedClassifierCV."
+        )
+    return True
+
+
+class KernelClassifier(ClassifierMixin, Supervised):
+    """Minimise the mean loss of the scores f(x_i) + b, plus a penalty on ‖f‖, and predict the best class.
+
+    Args:
+        kernel: as in `rk.fit`. By default RBF, with lengthscale² half the sum of the columns' variances.
+        loss: a margin loss(y, f) of y = ±1 and one score, such as `rk.losses.Hinge()`; with over two classes,
+            each is scored against the rest and the losses are summed. Or loss(y, f) of a class number and the
+            vector of all scores, such as `rk.losses.Softmax()`. By default logistic, or softmax for over two.
+        penalty: a number λ for λ‖f‖², a function Q(‖f‖), or one of `rk.penalties`. `SVC`'s C is 1/(2nλ).
+        class_weight: a dict from label to a factor on the weight of its rows, or "balanced" to give every
+            class the same total weight.
+        intercept, centers, solver, tol, max_steps: as in `rk.fit`.
+        random_state: a seed or a RandomState, for the centres and the preconditioner. None is a fixed seed.
+
+    Attributes:
+        classes_: the sorted labels of the rows that have weight. Of two, the second is y = +1.
+        solution_: the `rk.Solution`, with its gap and its kernel.
+        n_features_in_, feature_names_in_: the number and the names of the columns of X, if it has them.
+    """
+
+    def __init__(
+        self,
+        kernel: Any = None,
+        *,
+        loss: Any = None,
+        penalty: Any = 1e-3,
+        class_weight: Any = None,
+        intercept: bool = True,
+        centers: Any = None,
+        solver: Any = None,
+        tol: float | None = None,
+        max_steps: int | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.kernel = kernel
+        self.loss = loss
+        self.penalty = penalty
+        self.class_weight = class_weight
+        self.intercept = intercept
+        self.centers = centers
+        self.solver = solver
+        self.tol = tol
+        self.max_steps = max_steps
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit one label for each row. Weight 0 drops a row, and weight 2 repeats it."""
+        y = validate_data(self, y=y)
+        X, centers = self._start_fit(X)
+        check_classification_targets(y)
+        weights = as_weights(sample_weight, count_targets(X, y))
+        labels, codes = np.unique(y, return_inverse=True)
+        weights *= _class_factors(self.class_weight, labels.tolist(), np.bincount(codes, weights))[codes]
+        # A class with no weight would send its intercept to −∞.
+        present = np.bincount(codes, weights) > 0
+        self.classes_, codes = labels[present], np.maximum(np.cumsum(present) - 1, 0)[codes]
+        if (count := len(self.classes_)) < 2:
+            raise ValueError(
+                f"y has {count} class among the rows with weight: {self.classes_.tolist()}. Pass at least two."
+            )
+        loss = self.loss if self.loss is not None else Logistic() if count == 2 else Softmax()
+        self._loss_type = type(loss)
+        if isinstance(loss, Softmax) or (not isinstance(loss, Loss) and takes_all_scores(loss, count)):
+            targets, outputs = codes, count
+        elif count == 2:
+            targets, outputs = 2.0 * codes - 1, None
+        else:
+            targets, outputs = np.where(codes[:, None] == np.arange(count), 1.0, -1.0), count
+            if not isinstance(loss, Loss):
+                loss = lambda y, f: jnp.sum(jax.vmap(self.loss)(y, f))
+        if isinstance(self.kernel, list | tuple) and len(self.kernel) != outputs:
+            raise ValueError(
+                f"kernel lists {len(self.kernel)} kernels, but with {count} classes this loss has "
+                f"{outputs or 'a single'} score{'s' * bool(outputs)}. Pass one kernel, or one for each score."
+            )
+        self._solve(X, targets, weights, loss=loss, outputs=outputs, centers=centers)
+        return self
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """A score for each class. With two classes, one score, which is positive for the second."""
+        scores = self._values(X)
+        return scores[:, 1] - scores[:, 0] if scores.shape[1:] == (2,) else scores
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The label with the highest score."""
+        scores = self.decision_function(X)
+        return self.classes_[scores.argmax(1) if scores.ndim > 1 else (scores > 0).astype(int)]
+
+    @available_if(_has_probabilities)
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The logarithm of `predict_proba`, without underflow."""
+        scores = self.decision_function(X)
+        if scores.ndim == 1:
+            return -np.logaddexp(0, np.stack([scores, -scores], 1))
+        if self._loss_type is Logistic:
+            scores = -np.logaddexp(0, -scores)
+        return scores - np.logaddexp.reduce(scores, 1, keepdims=True)
+
+    @available_if(_has_probabilities)
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The probability of each of `classes_`. Those of one class against the rest are scaled to sum to 1."""
+        return np.exp(self.predict_log_proba(X))
+
+
+def _class_factors(class_weight: Any, labels: list[Any], totals: np.ndarray) -> np.ndarray:
+    if class_weight is None:
+        return np.ones(len(labels))
+    if isinstance(class_weight, str) and class_weight == "balanced":
+        return totals.sum() / np.where(totals > 0, totals, np.inf)
+    if not isinstance(class_weight, Mapping):
+        raise ValueError(
+            f'class_weight is {class_weight!r}. Pass None, "balanced" or a dict from label to weight.'
+        )
+    # A fold may lack a class. An unknown key is a mistake only if it may have been meant for another label.
+    unknown, unweighted = [key for key in class_weight if key not in labels], set(labels) - set(class_weight)
+    if unknown and unweighted:
+        raise ValueError(
+            f"class_weight has the key {unknown[0]!r}, but the labels are {labels}. Correct it; or, if a fold "
+            "may lack that class, give every class a weight."
+        )
+    factors = as_numeric([class_weight.get(label, 1.0) for label in labels], "class_weight").astype(float)
+    require_sign(factors, "class_weight", "nonnegative")
+    return factors

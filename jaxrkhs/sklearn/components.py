@@ -1,0 +1,111 @@
+"""Principal components in a kernel's space. K has the working precision, and the rest is in float64."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse.linalg
+
+from ..core.arrays import count_rows, working_dtype
+from ..core.batches import take_batch
+from ..core.errors import ENABLE_FLOAT64, TooLargeError
+from ..kernels.base import Kernel
+from ..kernels.points import Points
+from ..linalg.definite import require_valid_kernel
+from ..linalg.gram import matrix
+from ..linalg.memory import available_bytes, show_bytes
+from ..space.function import Function
+from .rows import on_padded, padded_size
+
+# Eigenvalues below this many roundings of the largest count as 0.
+_CUTOFF = 16
+_BLOCK = 4096
+
+
+class Components(NamedTuple):
+    """Component j of x is Σ_i alpha[i, j] k(points[i], x) − offset[j]."""
+
+    alpha: np.ndarray
+    offset: np.ndarray
+    variances: np.ndarray  # Descending, and above the cut-off.
+    cutoff: float
+
+
+def exact(kernel: Kernel, points: Points, share: np.ndarray, count: int | None, centred: bool) -> Components:
+    """Of the first len(share) points, whose weights sum to 1."""
+    n, root = len(share), np.sqrt(share)
+    few = count is not None and n > max(500, 20 * count)
+    K = _gram(kernel, points, copies=2 if few else 4)[:n, :n].astype(float)
+    means = K @ share * centred
+    level = share @ means
+    K -= means
+    K -= (means - level)[:, None]
+    K *= root
+    K *= root[:, None]
+    if few and K.any():
+        start = np.random.default_rng(0).standard_normal(n)
+        values, vectors = scipy.sparse.linalg.eigsh(K, count, which="LA", v0=start, tol=1e-12)
+    else:
+        values, vectors = scipy.linalg.eigh(K, overwrite_a=True, driver="evd")
+    values, vectors, cutoff = _resolved(values, vectors, level, count)
+    alpha = root[:, None] * vectors / np.sqrt(values)
+    alpha -= np.outer(share, alpha.sum(0)) * centred
+    return Components(alpha, means @ alpha, values, cutoff)
+
+
+def restricted(
+    kernel: Kernel, centres: Points, X: Any, share: np.ndarray, count: int | None, centred: bool
+) -> Components:
+    """Of the projections of X on the span of the centres. Nothing of size n × m is kept."""
+    m = count_rows(centres.values)
+    basis = exact(kernel, centres, np.full(m, 1 / m), None, False).alpha
+    features, rank = expand(kernel, centres, basis), basis.shape[1]
+    if not rank:
+        return Components(basis, np.zeros(0), np.zeros(0), 0.0)
+    mean, moment = np.zeros(rank), np.zeros((rank, rank))
+    for rows in np.split(np.arange(len(share)), range(_BLOCK, len(share), _BLOCK)):
+        Phi = on_padded(features, take_batch(X, rows))[:, :rank]
+        _require_finite(Phi)
+        mean += share[rows] @ Phi * centred
+        moment += (Phi.T * share[rows]) @ Phi
+    values, vectors, cutoff = _resolved(*np.linalg.eigh(moment - np.outer(mean, mean)), mean @ mean, count)
+    return Components(basis @ vectors, mean @ vectors, values, cutoff)
+
+
+def expand(kernel: Kernel, points: Points, alpha: np.ndarray) -> Function:
+    """The function with these coefficients, and zeros for the padding and up to a padded number of outputs."""
+    rows, columns = count_rows(points.values), padded_size(max(alpha.shape[1], 1), 8)
+    return Function(kernel, points, np.pad(alpha, [(0, rows - len(alpha)), (0, columns - alpha.shape[1])]))
+
+
+def _gram(kernel: Kernel, points: Points, copies: int) -> np.ndarray:
+    n = count_rows(points.values)
+    if (need := 8 * copies * n * n) > 2**26 and need > (free := available_bytes()):
+        raise TooLargeError(
+            f"The components of {n} points need {show_bytes(need)}, and {show_bytes(free)} of memory is "
+            "free. Pass centers, with a number of a few thousand at most."
+        )
+    K = np.asarray(matrix(kernel, points, None))
+    _require_finite(K)
+    if not kernel._proven():
+        require_valid_kernel(kernel, points)
+    return K
+
+
+def _require_finite(values: np.ndarray) -> None:
+    if not np.isfinite(values).all():
+        raise ValueError(
+            f"kernel gives nan or inf on X. Scale X to about unit size, or {ENABLE_FLOAT64}; in a kernel of "
+            "your own, look for a division by 0."
+        )
+
+
+def _resolved(
+    values: np.ndarray, vectors: np.ndarray, level: float, count: int | None
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """The top pairs that stand above the rounding of K. `level` is the squared norm of the mean."""
+    # A negative eigenvalue measures the noise in a kernel whose values have lost digits.
+    cutoff = max(_CUTOFF * float(np.finfo(working_dtype()).eps) * max(values.max(), level), -2 * values.min())
+    order = np.argsort(-values, kind="stable")[:count]
+    order = order[values[order] > cutoff]
+    return values[order], vectors[:, order], cutoff

@@ -1,0 +1,109 @@
+"""`KernelFeatures`."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags
+
+from ..centres import uniform_rows
+from ..core.arrays import as_count, working_dtype
+from ..core.batches import batch_length, take_batch
+from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
+from ..kernels.inputs import prepare, prepare_like
+from ..solvers.space import make_rng
+from .base import KernelEstimator
+from .components import Components, exact, expand, restricted
+from .inputs import as_weights
+from .rows import Distinct, distinct, on_padded
+
+
+class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimator):
+    """The principal components of k(x, ·): kernel PCA, or with `centers` its Nyström approximation.
+
+    Args:
+        kernel: as in `rk.fit`. By default RBF, with lengthscale² half the sum of the columns' variances.
+        n_components: the number of features. Those beyond the numerical rank are 0. By default, that rank.
+        centers: project on the span of these points, or of this many rows of X chosen uniformly.
+        with_mean: whether to subtract the features' mean. Without that, Φ(x)·Φ(z) approximates k(x, z).
+        random_state: a seed or a RandomState, for the centres. None is a fixed seed.
+
+    Attributes:
+        kernel_: the kernel that was used.
+        eigenvalues_: each feature's weighted sum of squares over X, descending.
+        n_features_in_, feature_names_in_: the number and the names of the columns of X, if it has them.
+    """
+
+    def __init__(
+        self,
+        kernel: Any = None,
+        *,
+        n_components: int | None = None,
+        centers: Any = None,
+        with_mean: bool = True,
+        random_state: Any = None,
+    ) -> None:
+        self.kernel = kernel
+        self.n_components = n_components
+        self.centers = centers
+        self.with_mean = with_mean
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Find the components. y is ignored. Weight 0 drops a row, and weight 2 repeats it."""
+        X, centers = self._start_fit(X)
+        count = None if self.n_components is None else as_count(self.n_components, "n_components")
+        if not isinstance(self.with_mean, bool | np.bool_):
+            raise TypeError(f"with_mean is {self.with_mean!r}. Pass True or False.")
+        weights = as_weights(sample_weight, batch_length(X, "X"))
+        rows = distinct(X, None, weights)
+        self.kernel_ = self._kernel_for(take_batch(X, rows.index), rows.weights)
+        try:
+            kernel, points, found = self._decompose(X, rows, centers, count)
+        except (TypeError, ValueError):
+            # The message counts rows in the wrong order. If it is about one, this names the user's own.
+            try:
+                prepare(self.kernel_, X)
+            except (TypeError, ValueError) as error:
+                raise error from None
+            raise
+        if rows.size > 1 and found.cutoff > 1e-3 * found.variances.max(initial=0):
+            warn(
+                f"The points differ so little to this kernel that {working_dtype()} loses components of up to "
+                f"{min(found.cutoff / found.variances.max(initial=found.cutoff), 1):.1%} of the first one's "
+                f"variance. Centre X, shorten the lengthscale, or {ENABLE_FLOAT64}.",
+                PrecisionWarning,
+            )
+        alpha, rank = found.alpha, len(found.variances)
+        signs = np.sign(alpha[np.abs(alpha).argmax(0), np.arange(rank)])
+        self._n_features_out = count or max(rank, 1)
+        zeros = (0, self._n_features_out - rank)
+        self.eigenvalues_ = np.pad(rows.weights.sum() * found.variances, zeros)
+        self._offset = np.pad(found.offset * signs, zeros)
+        self._function = expand(kernel, points, np.pad(alpha * signs, [(0, 0), zeros]))
+        return self
+
+    def _decompose(
+        self, X: Any, rows: Distinct, centers: Any, count: int | None
+    ) -> tuple[Any, Any, Components]:
+        share, padded = rows.weights[: rows.size] / rows.weights.sum(), take_batch(X, rows.index)
+        if centers is None:
+            kernel, points = prepare(self.kernel_, padded)
+            return kernel, points, exact(kernel, points, share, count, self.with_mean)
+        if np.isscalar(centers):
+            chosen = uniform_rows(rows.size, as_count(centers, "centers"), None, make_rng(self._key()))
+            centers = take_batch(padded, chosen)
+        kernel, points = prepare(self.kernel_, centers, "centers")
+        prepare_like(kernel, take_batch(X, rows.index[:1]), points, "X", "centers")
+        return kernel, points, restricted(kernel, points, padded, share, count, self.with_mean)
+
+    def transform(self, X: Any) -> np.ndarray:
+        """A row of features for each point: in float32 if X is, and otherwise in float64."""
+        points = self._query(X)
+        features = on_padded(self._function, points)[:, : self._n_features_out] - self._offset
+        return features.astype(np.float32) if getattr(points, "dtype", None) == np.float32 else features
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags

@@ -1,0 +1,82 @@
+"""`KernelRegressor`."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from sklearn.base import RegressorMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import validate_data
+
+from ..core.arrays import as_numeric
+from ..objectives.losses import Loss, Squared
+from .inputs import as_weights
+from .probing import result_size
+from .supervised import Supervised, count_targets
+
+
+class KernelRegressor(RegressorMixin, Supervised):
+    """Minimise the mean of loss(y_i, f(x_i) + b), plus a penalty on ‖f‖, and predict f(x) + b.
+
+    Args:
+        kernel: as in `rk.fit`. By default RBF, with lengthscale² half the sum of the columns' variances.
+        loss: as in `rk.fit`; by default the squared loss. Each column of y gets an output. A function then
+            sees the vectors y_i and f_i, and if it returns a number for each output, those are summed.
+        penalty: a number λ for λ‖f‖², a function Q(‖f‖), or one of `rk.penalties`. `KernelRidge`'s alpha is nλ.
+        intercept, centers, solver, tol, max_steps: as in `rk.fit`.
+        random_state: a seed or a RandomState, for the centres and the preconditioner. None is a fixed seed.
+
+    Attributes:
+        solution_: the `rk.Solution`, with its gap and its kernel.
+        n_features_in_, feature_names_in_: the number and the names of the columns of X, if it has them.
+    """
+
+    def __init__(
+        self,
+        kernel: Any = None,
+        *,
+        loss: Any = None,
+        penalty: Any = 1e-3,
+        intercept: bool = True,
+        centers: Any = None,
+        solver: Any = None,
+        tol: float | None = None,
+        max_steps: int | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.kernel = kernel
+        self.loss = loss
+        self.penalty = penalty
+        self.intercept = intercept
+        self.centers = centers
+        self.solver = solver
+        self.tol = tol
+        self.max_steps = max_steps
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit y of shape (n,) or (n, c). Weight 0 drops a row, and weight 2 repeats it."""
+        y = as_numeric(validate_data(self, y=y, multi_output=True, y_numeric=True), "y")
+        X, centers = self._start_fit(X)
+        weights = as_weights(sample_weight, count_targets(X, y))
+        self._column = y.shape[1:] == (1,)
+        y = y[:, 0] if self._column else y
+        loss, outputs = Squared() if self.loss is None else self.loss, y.shape[1] if y.ndim > 1 else None
+        if isinstance(loss, Loss):
+            # Several quantiles of one target have an output each.
+            outputs = outputs or next((len(leaf) for leaf in jax.tree.leaves(loss) if np.ndim(leaf)), None)
+        elif outputs and result_size(loss, y, outputs) == outputs:
+            loss = lambda y, f: jnp.sum(self.loss(y, f))
+        self._solve(X, y, weights, loss=loss, outputs=outputs, centers=centers)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """f(X) + b, with a column for each output if there are several or y had columns."""
+        values = self._values(X)
+        return values.reshape(len(values), -1) if self._column else values
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags

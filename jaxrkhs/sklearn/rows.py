@@ -1,0 +1,61 @@
+"""Rows in a standard order and in few numbers.
+
+Each number of rows costs seconds of compilation, and the folds of a search differ by a row or two.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..core.batches import batch_length, take_batch
+
+
+def padded_size(n: int, least: int) -> int:
+    """The size that stands for n. Where the work outweighs the compilation, the sizes lie closer."""
+    octave = 2 ** (n - 1).bit_length()
+    step = octave if n <= 512 else octave // 8 if n <= 4096 else octave // 64
+    return max(n + -n % step, least)
+
+
+def on_padded(fn: Callable[[Any], Any], X: Any) -> np.ndarray:
+    """fn(X) in float64, for a function that treats each row by itself."""
+    n = batch_length(X, "X")
+    return np.asarray(fn(take_batch(X, np.arange(padded_size(n, 32)) % n)))[:n].astype(float)
+
+
+class Distinct(NamedTuple):
+    """The rows that have weight, with equal ones merged; then repeats of weight 0, up to a padded size."""
+
+    index: np.ndarray  # Into the user's rows.
+    weights: np.ndarray
+    group: np.ndarray  # For each of the user's rows, its place in `index`.
+    share: np.ndarray  # And its share of the weight there.
+
+    @property
+    def size(self) -> int:
+        """Without the padding."""
+        return int(np.count_nonzero(self.weights))
+
+    def spread(self, alpha: np.ndarray) -> np.ndarray:
+        """The coefficients of the same function on the user's rows."""
+        merged = np.zeros((self.size, *alpha.shape[1:]))
+        np.add.at(merged, np.arange(len(alpha)) % self.size, alpha)
+        return (merged[self.group].T * self.share).T
+
+
+def distinct(X: Any, y: np.ndarray | None, weights: np.ndarray) -> Distinct:
+    """Arrays of numbers are sorted and merged, so that neither their order nor repeats affect a fit.
+
+    Otherwise a row of weight 2 and a repeated row would round differently, and draw different centres.
+    """
+    live = np.flatnonzero(weights)
+    first = inverse = np.arange(len(live))
+    if isinstance(X, np.ndarray) and X.dtype.kind in "biuf":
+        fields = (np.ascontiguousarray(a[live].reshape(len(live), -1)) for a in (X, y) if a is not None)
+        table = np.hstack([field.view(np.uint8) for field in fields])
+        _, first, inverse = np.unique(table.view(f"V{table.shape[1]}")[:, 0], True, True)
+    size, group = padded_size(len(first), 256), np.zeros(len(weights), int)
+    group[live] = inverse
+    merged = np.bincount(inverse, weights[live], size)
+    return Distinct(np.resize(live[first], size), merged, group, weights / merged[group])

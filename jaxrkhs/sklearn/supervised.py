@@ -1,0 +1,70 @@
+"""`rk.fit` behind an estimator."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..core.batches import batch_length, take_batch
+from ..fitting import fit
+from ..kernels.base import encoded_rows
+from ..kernels.points import make_points
+from ..solvers.solution import Solution
+from ..space.function import Function, Stack
+from .base import KernelEstimator
+from .rows import Distinct, distinct, on_padded
+
+
+class Supervised(KernelEstimator):
+    loss: Any
+    penalty: Any
+    intercept: bool
+    solver: Any
+    tol: float | None
+    max_steps: int | None
+
+    def _solve(self, X: Any, y: np.ndarray, weights: np.ndarray, **options: Any) -> None:
+        """Fit the distinct rows, and give `solution_` on the user's own."""
+        rows = distinct(X, y, weights)
+        points = take_batch(X, rows.index)
+        kernel = self._kernel_for(points, rows.weights)
+        options |= {"penalty": self.penalty, "intercept": self.intercept, "solver": self.solver}
+        options |= {"tol": self.tol, "max_steps": self.max_steps, "key": self._key()}
+        try:
+            solution = fit(kernel, points, y[rows.index], weights=rows.weights, **options)
+        except (TypeError, ValueError):
+            # The message counts rows in the wrong order. The same check now fails on the user's own.
+            try:
+                fit(kernel, X, y, weights=weights, **options)
+            except (TypeError, ValueError) as error:
+                raise error from None
+            raise
+        self.solution_ = self._restore(solution, X, rows if options["centers"] is None else None)
+        self._function = solution.function
+
+    def _restore(self, solution: Solution, X: Any, rows: Distinct | None) -> Solution:
+        """The solution with the names of the columns; and given `rows`, with one α for each row of X."""
+
+        def restore(f: Function) -> Function:
+            points, alpha = f._points, np.asarray(f.alpha)
+            if rows is not None:
+                dtypes = jax.tree.map(lambda leaf: leaf.dtype, points.values)
+                points, alpha = make_points(encoded_rows(f.kernel, X, "X"), dtypes, None), rows.spread(alpha)
+            source = dataclasses.replace(points.source, columns=self._columns)
+            return Function(f.kernel, points._replace(source=source), alpha)
+
+        f = solution.function
+        whole = Stack(tuple(map(restore, f.parts))) if isinstance(f, Stack) else restore(f)
+        return dataclasses.replace(solution, function=whole)
+
+    def _values(self, X: Any) -> np.ndarray:
+        """f(X) + b."""
+        points = self._query(X)
+        return on_padded(self._function, points) + np.asarray(self.solution_.intercept)
+
+
+def count_targets(X: Any, y: np.ndarray) -> int:
+    if (n := batch_length(X, "X")) != len(y):
+        raise ValueError(f"X has {n} rows, but y has {len(y)}. Give one target for each point.")
+    return n
