@@ -8,8 +8,9 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ..core.arrays import as_rows
+from ..core.batches import batch_length
 from ..kernels.standard import RBF
-from .inputs import Reader
+from .inputs import Reader, as_weights
 from .nested import parts, with_parts
 
 _NESTED = ("kernel", "loss", "penalty")
@@ -49,39 +50,46 @@ class KernelEstimator(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_function")
 
-    def _start_fit(self, X: Any) -> tuple[Any, Any]:
-        """X and the centres as the kernel takes them. The last fit is forgotten, in case this one fails."""
+    def _forget(self) -> None:
+        """Drop the last fit, so that it cannot answer for a new one that fails."""
         for name in [name for name in vars(self) if name.endswith("_") or name == "_function"]:
             delattr(self, name)
+
+    def _read(self, X: Any, sample_weight: Any) -> tuple[Any, np.ndarray, Any]:
+        """X, the weights and the centres, as a fit takes them."""
         self._reader = Reader.of(self.kernel)
         self._columns = tuple(X.columns) if hasattr(X, "columns") else None
         points, centers = self._reader.read(X, "X"), self.centers
         self._match(X, points, reset=True)
+        weights = as_weights(sample_weight, batch_length(points, "X"))
         if centers is None or np.isscalar(centers):
-            return points, centers
-        if self._columns and hasattr(centers, "columns"):
-            if set(centers.columns) != set(self._columns):
-                raise ValueError(
-                    f"centers has the columns {list(centers.columns)}, but X has {list(self._columns)}. "
-                    "Select the same ones."
-                )
-            centers = centers[list(self._columns)]
-        return points, self._reader.read(centers, "centers")
+            return points, weights, centers
+        self._require_same_columns(centers, "centers")
+        centers = self._reader.read(centers, "centers")
+        if isinstance(points, np.ndarray) and np.shape(centers)[1:] != points.shape[1:]:
+            raise ValueError(
+                f"centers has shape {np.shape(centers)}, but X has {points.shape}. Give both the same columns."
+            )
+        return points, weights, centers
 
     def _query(self, X: Any) -> Any:
         check_is_fitted(self)
+        # Names are compared before the values are read, since a wrong column explains a wrong value.
         if hasattr(X, "columns"):
-            # Before the values are read, since a wrong column explains a wrong value.
             self._match(X, X, reset=False)
-            # scikit-learn compares only names that are strings.
-            if self._columns and tuple(X.columns) != self._columns and set(X.columns) == set(self._columns):
-                raise ValueError(
-                    f"X has its columns in another order than in fit. Select {list(self._columns)}."
-                )
+            self._require_same_columns(X, "X")
             return self._reader.read(X, "X")
         points = self._reader.read(X, "X")
         self._match(X, points, reset=False)
         return points
+
+    def _require_same_columns(self, table: Any, name: str) -> None:
+        """scikit-learn compares only names that are strings."""
+        if self._columns and hasattr(table, "columns") and tuple(table.columns) != self._columns:
+            raise ValueError(
+                f"{name} has the columns {list(table.columns)}, but the training X has {list(self._columns)}. "
+                "Select the same ones, in the same order."
+            )
 
     def _match(self, X: Any, points: Any, reset: bool) -> None:
         """Record or compare the names and the number of the columns. Strings and graphs have none."""

@@ -13,9 +13,8 @@ from sklearn.utils.validation import validate_data
 
 from ..core.arrays import as_numeric, require_sign
 from ..objectives.losses import Logistic, Loss, Softmax
-from .inputs import as_weights
-from .probing import takes_all_scores
-from .supervised import Supervised, count_targets
+from .probing import require_signed_labels, takes_all_scores
+from .supervised import Supervised, require_targets
 
 
 def _has_probabilities(estimator: "KernelClassifier") -> bool:
@@ -75,10 +74,11 @@ class KernelClassifier(ClassifierMixin, Supervised):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit one label for each row. Weight 0 drops a row, and weight 2 repeats it."""
+        self._forget()
         y = validate_data(self, y=y)
-        X, centers = self._start_fit(X)
+        X, weights, centers = self._read(X, sample_weight)
         check_classification_targets(y)
-        weights = as_weights(sample_weight, count_targets(X, y))
+        require_targets(y, len(weights))
         labels, codes = np.unique(y, return_inverse=True)
         weights *= _class_factors(self.class_weight, labels.tolist(), np.bincount(codes, weights))[codes]
         # A class with no weight would send its intercept to −∞.
@@ -90,14 +90,7 @@ class KernelClassifier(ClassifierMixin, Supervised):
             )
         loss = self.loss if self.loss is not None else Logistic() if count == 2 else Softmax()
         self._loss_type = type(loss)
-        if isinstance(loss, Softmax) or (not isinstance(loss, Loss) and takes_all_scores(loss, count)):
-            targets, outputs = codes, count
-        elif count == 2:
-            targets, outputs = 2.0 * codes - 1, None
-        else:
-            targets, outputs = np.where(codes[:, None] == np.arange(count), 1.0, -1.0), count
-            if not isinstance(loss, Loss):
-                loss = lambda y, f: jnp.sum(jax.vmap(self.loss)(y, f))
+        targets, outputs, loss = _encode(codes, count, loss)
         if isinstance(self.kernel, list | tuple) and len(self.kernel) != outputs:
             raise ValueError(
                 f"kernel lists {len(self.kernel)} kernels, but with {count} classes this loss has "
@@ -130,6 +123,19 @@ class KernelClassifier(ClassifierMixin, Supervised):
     def predict_proba(self, X: Any) -> np.ndarray:
         """The probability of each of `classes_`. Those of one class against the rest are scaled to sum to 1."""
         return np.exp(self.predict_log_proba(X))
+
+
+def _encode(codes: np.ndarray, count: int, loss: Any) -> tuple[np.ndarray, int | None, Any]:
+    """The targets, the number of outputs and the loss for `fit`."""
+    built_in = isinstance(loss, Loss)
+    if isinstance(loss, Softmax) or (not built_in and takes_all_scores(loss, count)):
+        return codes, count, loss
+    if not built_in:
+        require_signed_labels(loss)
+    if count == 2:
+        return 2.0 * codes - 1, None, loss
+    signs = np.where(codes[:, None] == np.arange(count), 1.0, -1.0)
+    return signs, count, loss if built_in else lambda y, f: jnp.sum(jax.vmap(loss)(y, f))
 
 
 def _class_factors(class_weight: Any, labels: list[Any], totals: np.ndarray) -> np.ndarray:

@@ -8,14 +8,13 @@ from sklearn.utils import Tags
 
 from ..centres import uniform_rows
 from ..core.arrays import as_count, working_dtype
-from ..core.batches import batch_length, take_batch
+from ..core.batches import take_batch
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
-from ..kernels.inputs import prepare, prepare_like
+from ..kernels.inputs import prepare
 from ..solvers.space import make_rng
 from .base import KernelEstimator
 from .components import Components, exact, expand, restricted
-from .inputs import as_weights
-from .rows import Distinct, distinct, on_padded
+from .rows import Distinct, distinct, in_users_order, on_padded
 
 
 class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimator):
@@ -51,22 +50,16 @@ class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEs
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Find the components. y is ignored. Weight 0 drops a row, and weight 2 repeats it."""
-        X, centers = self._start_fit(X)
+        self._forget()
+        X, weights, centers = self._read(X, sample_weight)
         count = None if self.n_components is None else as_count(self.n_components, "n_components")
         if not isinstance(self.with_mean, bool | np.bool_):
             raise TypeError(f"with_mean is {self.with_mean!r}. Pass True or False.")
-        weights = as_weights(sample_weight, batch_length(X, "X"))
         rows = distinct(X, None, weights)
-        self.kernel_ = self._kernel_for(take_batch(X, rows.index), rows.weights)
-        try:
-            kernel, points, found = self._decompose(X, rows, centers, count)
-        except (TypeError, ValueError):
-            # The message counts rows in the wrong order. If it is about one, this names the user's own.
-            try:
-                prepare(self.kernel_, X)
-            except (TypeError, ValueError) as error:
-                raise error from None
-            raise
+        padded = take_batch(X, rows.index)
+        self.kernel_ = self._kernel_for(padded, rows.weights)
+        with in_users_order(lambda: prepare(self.kernel_, X)):
+            kernel, points, found = self._decompose(padded, rows, centers, count)
         if rows.size > 1 and found.cutoff > 1e-3 * found.variances.max(initial=0):
             warn(
                 f"The points differ so little to this kernel that {working_dtype()} loses components of up to "
@@ -84,9 +77,9 @@ class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEs
         return self
 
     def _decompose(
-        self, X: Any, rows: Distinct, centers: Any, count: int | None
+        self, padded: Any, rows: Distinct, centers: Any, count: int | None
     ) -> tuple[Any, Any, Components]:
-        share, padded = rows.weights[: rows.size] / rows.weights.sum(), take_batch(X, rows.index)
+        share = rows.weights[: rows.size] / rows.weights.sum()
         if centers is None:
             kernel, points = prepare(self.kernel_, padded)
             return kernel, points, exact(kernel, points, share, count, self.with_mean)
@@ -94,7 +87,6 @@ class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEs
             chosen = uniform_rows(rows.size, as_count(centers, "centers"), None, make_rng(self._key()))
             centers = take_batch(padded, chosen)
         kernel, points = prepare(self.kernel_, centers, "centers")
-        prepare_like(kernel, take_batch(X, rows.index[:1]), points, "X", "centers")
         return kernel, points, restricted(kernel, points, padded, share, count, self.with_mean)
 
     def transform(self, X: Any) -> np.ndarray:

@@ -31,6 +31,8 @@ class Reader(NamedTuple):
         """Numbers become an array of their own dtype, since a cast could lose digits."""
         if isinstance(X, Mapping):
             return X
+        if isinstance(X, str):
+            raise TypeError(f"{name} is one string. Pass a list with an entry for each row: [{X!r:.60}].")
         columns = list(X.columns) if hasattr(X, "columns") else None
         if columns is not None:
             if self.names and (absent := self.names - set(columns)):

@@ -1,4 +1,4 @@
-"""Whether a user's loss takes one output at a time, or all together. Only shapes are traced."""
+"""What a user's loss expects: one output or all of them, and which labels."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from ..core.userfunction import explain_tracing, with_fewest_integers
 from ..objectives.arguments import check_signature
 
 
-def result_size(loss: Any, y: np.ndarray, outputs: int | None) -> int | Exception:
+def result_size(loss: Any, y: Any, outputs: int | None) -> int | Exception:
     """How many numbers the loss returns for a row of y; or what it raises."""
     check_signature(loss)
     f = jax.ShapeDtypeStruct(() if outputs is None else (outputs,), jnp.result_type(float))
@@ -40,3 +40,18 @@ def takes_all_scores(loss: Any, classes: int) -> bool:
         f"loss must return one number. For y = ±1 and a single score f, it {tell(margin)}. For a class number "
         f"y and a vector f of {classes} scores, it {tell(vector)}."
     ) from (margin if isinstance(margin, Exception) else None)
+
+
+def require_signed_labels(loss: Any) -> None:
+    """Refuse a loss for y = 0 or 1. Given y = −1, it would converge to a model of something else."""
+    scores = np.array([-8, -2, -0.5, 0.5, 2, 8])
+    table = jax.vmap(jax.vmap(lambda y, f: jnp.ravel(loss(y, f))[0], (None, 0)), (0, None))
+    _, dtype = with_fewest_integers(lambda y: jax.eval_shape(loss, y, 0.0), labels := np.arange(-1, 2))
+    minus, zero, plus = np.asarray(jax.jit(table)(labels.astype(dtype), scores))
+    mirrors = lambda values: np.allclose(values, plus[::-1], rtol=1e-2, atol=1e-4)
+    # A weighted cross-entropy has no symmetry, but it is negative at y = −1 and nowhere else.
+    if not mirrors(minus) and (mirrors(zero) or minus.min() < -1e-3 < min(zero.min(), plus.min())):
+        raise ValueError(
+            "loss seems to be written for the labels 0 and 1, but the classifier passes y = −1 and +1. "
+            "Wrap it: lambda y, f: loss((y + 1) / 2, f)."
+        )

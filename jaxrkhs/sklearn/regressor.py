@@ -1,5 +1,6 @@
 """`KernelRegressor`."""
 
+from collections.abc import Mapping
 from typing import Any, Self
 
 import jax
@@ -9,11 +10,10 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import validate_data
 
-from ..core.arrays import as_numeric
-from ..objectives.losses import Loss, Squared
-from .inputs import as_weights
+from ..core.arrays import as_numeric, as_rows
+from ..objectives.losses import Loss, Poisson, Squared
 from .probing import result_size
-from .supervised import Supervised, count_targets
+from .supervised import Supervised, require_targets
 
 
 class KernelRegressor(RegressorMixin, Supervised):
@@ -56,27 +56,56 @@ class KernelRegressor(RegressorMixin, Supervised):
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit y of shape (n,) or (n, c). Weight 0 drops a row, and weight 2 repeats it."""
-        y = as_numeric(validate_data(self, y=y, multi_output=True, y_numeric=True), "y")
-        X, centers = self._start_fit(X)
-        weights = as_weights(sample_weight, count_targets(X, y))
-        self._column = y.shape[1:] == (1,)
-        y = y[:, 0] if self._column else y
-        loss, outputs = Squared() if self.loss is None else self.loss, y.shape[1] if y.ndim > 1 else None
-        if isinstance(loss, Loss):
-            # Several quantiles of one target have an output each.
-            outputs = outputs or next((len(leaf) for leaf in jax.tree.leaves(loss) if np.ndim(leaf)), None)
-        elif outputs and result_size(loss, y, outputs) == outputs:
-            loss = lambda y, f: jnp.sum(self.loss(y, f))
+        """Fit y of shape (n,) or (n, c), or a dict or DataFrame of the fields that the loss reads by name.
+
+        Weight 0 drops a row, and weight 2 repeats it.
+        """
+        self._forget()
+        loss = Squared() if self.loss is None else self.loss
+        fields, self._column = _as_fields(y, loss), False
+        if fields is None:
+            y = as_numeric(validate_data(self, y=y, multi_output=True, y_numeric=True), "y")
+            self._column = y.shape[1:] == (1,)
+            y = y[:, 0] if self._column else y
+            outputs, loss = _outputs(y, loss)
+        else:
+            y, outputs = fields, None
+        X, weights, centers = self._read(X, sample_weight)
+        require_targets(y, len(weights))
+        self._log_link = isinstance(loss, Poisson)
         self._solve(X, y, weights, loss=loss, outputs=outputs, centers=centers)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """f(X) + b, with a column for each output if there are several or y had columns."""
+        """f(X) + b, with a column for each output; for `rk.losses.Poisson()`, the mean count exp(f(X) + b)."""
         values = self._values(X)
+        values = np.exp(values) if self._log_link else values
         return values.reshape(len(values), -1) if self._column else values
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
+
+
+def _as_fields(y: Any, loss: Any) -> Any:
+    """y as a dict of arrays, if it is a dict, or a table whose columns the loss reads by name."""
+    if isinstance(y, Mapping):
+        return as_rows(y, "y")
+    if isinstance(loss, Loss) or not hasattr(y, "columns"):
+        return None
+    fields = as_rows({name: y[name] for name in y.columns}, "y")
+    return fields if result_size(loss, fields, None) == 1 else None
+
+
+def _outputs(y: np.ndarray, loss: Any) -> tuple[int | None, Any]:
+    """The number of outputs, and the loss of them all."""
+    columns = y.shape[1] if y.ndim > 1 else None
+    if isinstance(loss, Loss):
+        # Several quantiles of one target have an output each.
+        return columns or next((len(leaf) for leaf in jax.tree.leaves(loss) if np.ndim(leaf)), None), loss
+    if columns is None or result_size(loss, y, columns) != columns:
+        return columns, loss
+    if result_size(loss, y, None) == 1:
+        return None, loss  # It picks from the columns of y, as from a count and its exposure.
+    return columns, lambda y, f: jnp.sum(loss(y, f))

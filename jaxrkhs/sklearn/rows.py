@@ -3,12 +3,15 @@
 Each number of rows costs seconds of compilation, and the folds of a search differ by a row or two.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from ..core.batches import batch_length, take_batch
+from ..core.errors import TooLargeError
 
 
 def padded_size(n: int, least: int) -> int:
@@ -44,7 +47,7 @@ class Distinct(NamedTuple):
         return (merged[self.group].T * self.share).T
 
 
-def distinct(X: Any, y: np.ndarray | None, weights: np.ndarray) -> Distinct:
+def distinct(X: Any, y: Any, weights: np.ndarray) -> Distinct:
     """Arrays of numbers are sorted and merged, so that neither their order nor repeats affect a fit.
 
     Otherwise a row of weight 2 and a repeated row would round differently, and draw different centres.
@@ -52,10 +55,25 @@ def distinct(X: Any, y: np.ndarray | None, weights: np.ndarray) -> Distinct:
     live = np.flatnonzero(weights)
     first = inverse = np.arange(len(live))
     if isinstance(X, np.ndarray) and X.dtype.kind in "biuf":
-        fields = (np.ascontiguousarray(a[live].reshape(len(live), -1)) for a in (X, y) if a is not None)
+        fields = (np.ascontiguousarray(a[live].reshape(len(live), -1)) for a in jax.tree.leaves((X, y)))
         table = np.hstack([field.view(np.uint8) for field in fields])
         _, first, inverse = np.unique(table.view(f"V{table.shape[1]}")[:, 0], True, True)
     size, group = padded_size(len(first), 256), np.zeros(len(weights), int)
     group[live] = inverse
     merged = np.bincount(inverse, weights[live], size)
     return Distinct(np.resize(live[first], size), merged, group, weights / merged[group])
+
+
+@contextmanager
+def in_users_order(again: Callable[[], Any]) -> Iterator[None]:
+    """An error on the distinct rows would misnumber them. `again` meets the same one on the user's own."""
+    try:
+        yield
+    except TooLargeError:
+        raise
+    except (TypeError, ValueError):
+        try:
+            again()
+        except (TypeError, ValueError) as error:
+            raise error from None
+        raise

@@ -13,7 +13,7 @@ from ..kernels.points import make_points
 from ..solvers.solution import Solution
 from ..space.function import Function, Stack
 from .base import KernelEstimator
-from .rows import Distinct, distinct, on_padded
+from .rows import Distinct, distinct, in_users_order, on_padded
 
 
 class Supervised(KernelEstimator):
@@ -24,22 +24,15 @@ class Supervised(KernelEstimator):
     tol: float | None
     max_steps: int | None
 
-    def _solve(self, X: Any, y: np.ndarray, weights: np.ndarray, **options: Any) -> None:
+    def _solve(self, X: Any, y: Any, weights: np.ndarray, **options: Any) -> None:
         """Fit the distinct rows, and give `solution_` on the user's own."""
         rows = distinct(X, y, weights)
         points = take_batch(X, rows.index)
         kernel = self._kernel_for(points, rows.weights)
         options |= {"penalty": self.penalty, "intercept": self.intercept, "solver": self.solver}
         options |= {"tol": self.tol, "max_steps": self.max_steps, "key": self._key()}
-        try:
-            solution = fit(kernel, points, y[rows.index], weights=rows.weights, **options)
-        except (TypeError, ValueError):
-            # The message counts rows in the wrong order. The same check now fails on the user's own.
-            try:
-                fit(kernel, X, y, weights=weights, **options)
-            except (TypeError, ValueError) as error:
-                raise error from None
-            raise
+        with in_users_order(lambda: fit(kernel, X, y, weights=weights, **options)):
+            solution = fit(kernel, points, take_batch(y, rows.index), weights=rows.weights, **options)
         self.solution_ = self._restore(solution, X, rows if options["centers"] is None else None)
         self._function = solution.function
 
@@ -64,7 +57,6 @@ class Supervised(KernelEstimator):
         return on_padded(self._function, points) + np.asarray(self.solution_.intercept)
 
 
-def count_targets(X: Any, y: np.ndarray) -> int:
-    if (n := batch_length(X, "X")) != len(y):
-        raise ValueError(f"X has {n} rows, but y has {len(y)}. Give one target for each point.")
-    return n
+def require_targets(y: Any, n: int) -> None:
+    if (count := batch_length(y, "y")) != n:
+        raise ValueError(f"X has {n} rows, but y has {count}. Give one target for each point.")
