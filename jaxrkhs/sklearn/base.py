@@ -68,7 +68,7 @@ class KernelEstimator(BaseEstimator):
         centers = self._reader.read(centers, "centers")
         if isinstance(points, np.ndarray) and np.shape(centers)[1:] != points.shape[1:]:
             raise ValueError(
-                f"centers has shape {np.shape(centers)}, but X has {points.shape}. Give both the same columns."
+                f"centers has shape {np.shape(centers)}, but X has {points.shape}. Give them equal widths."
             )
         return points, weights, centers
 
@@ -87,7 +87,7 @@ class KernelEstimator(BaseEstimator):
         """scikit-learn compares only names that are strings."""
         if self._columns and hasattr(table, "columns") and tuple(table.columns) != self._columns:
             raise ValueError(
-                f"{name} has the columns {list(table.columns)}, but the training X has {list(self._columns)}. "
+                f"{name} has the columns {list(table.columns)}, but X had {list(self._columns)} in fit. "
                 "Select the same ones, in the same order."
             )
 

@@ -86,7 +86,7 @@ class KernelClassifier(ClassifierMixin, Supervised):
         self.classes_, codes = labels[present], np.maximum(np.cumsum(present) - 1, 0)[codes]
         if (count := len(self.classes_)) < 2:
             raise ValueError(
-                f"y has {count} class among the rows with weight: {self.classes_.tolist()}. Pass at least two."
+                f"y has {count} class among the rows with weight: {self.classes_.tolist()}. It needs two."
             )
         loss = self.loss if self.loss is not None else Logistic() if count == 2 else Softmax()
         self._loss_type = type(loss)
@@ -121,7 +121,7 @@ class KernelClassifier(ClassifierMixin, Supervised):
 
     @available_if(_has_probabilities)
     def predict_proba(self, X: Any) -> np.ndarray:
-        """The probability of each of `classes_`. Those of one class against the rest are scaled to sum to 1."""
+        """The probability of each of `classes_`. One-against-the-rest ones are scaled to sum to 1."""
         return np.exp(self.predict_log_proba(X))
 
 
@@ -151,8 +151,8 @@ def _class_factors(class_weight: Any, labels: list[Any], totals: np.ndarray) -> 
     unknown, unweighted = [key for key in class_weight if key not in labels], set(labels) - set(class_weight)
     if unknown and unweighted:
         raise ValueError(
-            f"class_weight has the key {unknown[0]!r}, but the labels are {labels}. Correct it; or, if a fold "
-            "may lack that class, give every class a weight."
+            f"class_weight has the key {unknown[0]!r}, but the labels are {labels}. Correct it; or, if a "
+            "fold may lack that class, give every class a weight."
         )
     factors = as_numeric([class_weight.get(label, 1.0) for label in labels], "class_weight").astype(float)
     require_sign(factors, "class_weight", "nonnegative")

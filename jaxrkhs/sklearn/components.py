@@ -68,12 +68,13 @@ def restricted(
         _require_finite(Phi)
         mean += share[rows] @ Phi * centred
         moment += (Phi.T * share[rows]) @ Phi
-    values, vectors, cutoff = _resolved(*np.linalg.eigh(moment - np.outer(mean, mean)), mean @ mean, count)
+    values, vectors = np.linalg.eigh(moment - np.outer(mean, mean))
+    values, vectors, cutoff = _resolved(values, vectors, float(mean @ mean), count)
     return Components(basis @ vectors, mean @ vectors, values, cutoff)
 
 
 def expand(kernel: Kernel, points: Points, alpha: np.ndarray) -> Function:
-    """The function with these coefficients, and zeros for the padding and up to a padded number of outputs."""
+    """The function with these coefficients, and zeros for padded rows and outputs."""
     rows, columns = count_rows(points.values), padded_size(max(alpha.shape[1], 1), 8)
     return Function(kernel, points, np.pad(alpha, [(0, rows - len(alpha)), (0, columns - alpha.shape[1])]))
 

@@ -56,15 +56,16 @@ class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEs
         if not isinstance(self.with_mean, bool | np.bool_):
             raise TypeError(f"with_mean is {self.with_mean!r}. Pass True or False.")
         rows = distinct(X, None, weights)
-        padded = take_batch(X, rows.index)
+        padded = take_batch(X, rows.chosen)
         self.kernel_ = self._kernel_for(padded, rows.weights)
         with in_users_order(lambda: prepare(self.kernel_, X)):
             kernel, points, found = self._decompose(padded, rows, centers, count)
         if rows.size > 1 and found.cutoff > 1e-3 * found.variances.max(initial=0):
+            lost = found.cutoff / found.variances.max(initial=found.cutoff)
             warn(
-                f"The points differ so little to this kernel that {working_dtype()} loses components of up to "
-                f"{min(found.cutoff / found.variances.max(initial=found.cutoff), 1):.1%} of the first one's "
-                f"variance. Centre X, shorten the lengthscale, or {ENABLE_FLOAT64}.",
+                f"The points differ so little to this kernel that {working_dtype()} loses components with up "
+                f"to {lost:.1%} of the first one's variance. Centre X, shorten the lengthscale, or "
+                f"{ENABLE_FLOAT64}.",
                 PrecisionWarning,
             )
         alpha, rank = found.alpha, len(found.variances)

@@ -30,15 +30,15 @@ def takes_all_scores(loss: Any, classes: int) -> bool:
     if margin == 1:
         raise TypeError(
             "loss returns one number both for a single score f and for a vector of scores, so its meaning is "
-            "unclear. If y is ±1, take out the sum, mean or maximum over f. If y is a class number, use f as a "
-            "vector, as in f[y] or jax.nn.one_hot(y, len(f))."
+            "unclear. If y is ±1, take out the sum, mean or maximum over f. If y is a class number, use f "
+            "as a vector, as in f[y] or jax.nn.one_hot(y, len(f))."
         )
     tell = lambda result: (
         f"raises {result!r}" if isinstance(result, Exception) else f"returns {result} numbers"
     )
     raise TypeError(
-        f"loss must return one number. For y = ±1 and a single score f, it {tell(margin)}. For a class number "
-        f"y and a vector f of {classes} scores, it {tell(vector)}."
+        f"loss must return one number. For y = ±1 and a single score f, it {tell(margin)}. For a class "
+        f"number y and a vector f of {classes} scores, it {tell(vector)}."
     ) from (margin if isinstance(margin, Exception) else None)
 
 

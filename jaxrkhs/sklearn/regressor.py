@@ -23,7 +23,8 @@ class KernelRegressor(RegressorMixin, Supervised):
         kernel: as in `rk.fit`. By default RBF, with lengthscale² half the sum of the columns' variances.
         loss: as in `rk.fit`; by default the squared loss. Each column of y gets an output. A function then
             sees the vectors y_i and f_i, and if it returns a number for each output, those are summed.
-        penalty: a number λ for λ‖f‖², a function Q(‖f‖), or one of `rk.penalties`. `KernelRidge`'s alpha is nλ.
+            A function that picks from the columns of y, by name or position, has a single output.
+        penalty: a number λ for λ‖f‖², a function Q(‖f‖), or one of `rk.penalties`. Ridge's alpha is nλ.
         intercept, centers, solver, tol, max_steps: as in `rk.fit`.
         random_state: a seed or a RandomState, for the centres and the preconditioner. None is a fixed seed.
 
@@ -77,7 +78,7 @@ class KernelRegressor(RegressorMixin, Supervised):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """f(X) + b, with a column for each output; for `rk.losses.Poisson()`, the mean count exp(f(X) + b)."""
+        """f(X) + b, with a column for each output. For `rk.losses.Poisson()`, the mean exp(f(X) + b)."""
         values = self._values(X)
         values = np.exp(values) if self._log_link else values
         return values.reshape(len(values), -1) if self._column else values

@@ -30,9 +30,9 @@ def on_padded(fn: Callable[[Any], Any], X: Any) -> np.ndarray:
 class Distinct(NamedTuple):
     """The rows that have weight, with equal ones merged; then repeats of weight 0, up to a padded size."""
 
-    index: np.ndarray  # Into the user's rows.
+    chosen: np.ndarray  # Into the user's rows.
     weights: np.ndarray
-    group: np.ndarray  # For each of the user's rows, its place in `index`.
+    group: np.ndarray  # For each of the user's rows, its place in `chosen`.
     share: np.ndarray  # And its share of the weight there.
 
     @property

@@ -27,12 +27,12 @@ class Supervised(KernelEstimator):
     def _solve(self, X: Any, y: Any, weights: np.ndarray, **options: Any) -> None:
         """Fit the distinct rows, and give `solution_` on the user's own."""
         rows = distinct(X, y, weights)
-        points = take_batch(X, rows.index)
+        points = take_batch(X, rows.chosen)
         kernel = self._kernel_for(points, rows.weights)
         options |= {"penalty": self.penalty, "intercept": self.intercept, "solver": self.solver}
         options |= {"tol": self.tol, "max_steps": self.max_steps, "key": self._key()}
         with in_users_order(lambda: fit(kernel, X, y, weights=weights, **options)):
-            solution = fit(kernel, points, take_batch(y, rows.index), weights=rows.weights, **options)
+            solution = fit(kernel, points, take_batch(y, rows.chosen), weights=rows.weights, **options)
         self.solution_ = self._restore(solution, X, rows if options["centers"] is None else None)
         self._function = solution.function
 
