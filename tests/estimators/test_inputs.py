@@ -1,0 +1,84 @@
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+from sklearn.exceptions import NotFittedError
+from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.kernel_ridge import KernelRidge
+from sklearn.model_selection import cross_val_predict
+
+import jaxrkhs as rk
+from jaxrkhs.sklearn import KernelClassifier, KernelFeatures, KernelRegressor
+from tests.estimators.data import N, X, assert_close, frame, strings, two, y
+from tests.helpers import rbf
+
+holed = np.where(np.arange(2 * N).reshape(N, 2) == 15, np.nan, X)
+
+
+@pytest.mark.parametrize("estimator", [KernelRegressor, KernelClassifier, KernelFeatures])
+@pytest.mark.parametrize(
+    ("inputs", "error", "message"),
+    [
+        (scipy.sparse.csr_matrix(X), TypeError, "toarray"),
+        (frame.assign(gene=strings), ValueError, "Column 'gene' .* OneHotEncoder"),
+        (frame.assign(day=pd.Timestamp("2020")), ValueError, "Column 'day' .* takes numbers"),
+        (frame.assign(age=pd.array([1, None] * 30)), ValueError, "Column 'age' .* row 1.* SimpleImputer"),
+        (holed, ValueError, "Column 1 .* row 7.* SimpleImputer"),
+        (X[:, 0], ValueError, "reshape"),
+        ("ACGT", TypeError, "one string"),
+    ],
+)
+def test_bad_inputs(estimator, inputs, error, message):
+    with pytest.raises(error, match=message):
+        estimator().fit(inputs, two == "yes")
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [(np.ones(5), r"shape \(5,\)"), (y, "at least 0"), (0 * y, "zero in every row"), (holed[:, 1], "row 7")],
+)
+def test_bad_weights(weights, message):
+    with pytest.raises(ValueError, match=f"sample_weight .*{message}"):
+        KernelRegressor().fit(X, y, weights)
+
+
+@pytest.mark.parametrize("table", [frame, pd.DataFrame(X)], ids=["named", "numbered"])
+def test_reordered_columns_are_refused_or_matched(table):
+    model, swapped = KernelRegressor().fit(table, y), table.iloc[:, ::-1]
+    with pytest.raises(ValueError, match="same order"):
+        model.predict(swapped)
+    with pytest.raises(ValueError, match=r"centers .* same order"):
+        KernelRegressor(centers=swapped).fit(table, y)
+    assert_close(model.solution_(swapped), model.predict(table))
+
+
+@pytest.mark.parametrize(("inputs", "targets"), [(holed, y), (X, holed[:, 1])])
+def test_a_failed_fit_leaves_no_model(inputs, targets):
+    model = KernelRegressor().fit(X, y)
+    with pytest.raises(ValueError, match="NaN"):
+        model.fit(inputs, targets)
+    with pytest.raises(NotFittedError):
+        model.predict(X)
+
+
+def test_timestamps_keep_their_digits():
+    model = KernelRegressor().fit(30 * X + 1.7e9, y)
+    assert_close(model.predict(30 * X + 1.7e9), KernelRegressor().fit(X, y).predict(X))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("form", ["strings", "mixed table", "row numbers"])
+def test_other_inputs_pass_through_cross_validation(form):
+    counts = CountVectorizer(analyzer="char", ngram_range=(2, 2)).fit_transform(strings).toarray()
+    K = counts @ counts.T
+    kernel, inputs, K = {
+        "strings": (rk.KmerSpectrum(2), strings, K),
+        "mixed table": (
+            rk.KmerSpectrum(2).on("gene") + rk.RBF(1.0).on(["a", "b"]),
+            frame.assign(gene=strings, unread=None),
+            K + rbf(X),
+        ),
+        "row numbers": (rk.Precomputed(K), np.arange(N), K),
+    }[form]
+    predictions = cross_val_predict(KernelRegressor(kernel, penalty=0.1, intercept=False), inputs, y, cv=2)
+    assert_close(predictions, cross_val_predict(KernelRidge(N / 2 * 0.1, kernel="precomputed"), K, y, cv=2))
