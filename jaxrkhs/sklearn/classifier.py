@@ -36,6 +36,7 @@ class KernelClassifier(ClassifierMixin, Supervised):
             each is scored against the rest and the losses are summed. Or loss(y, f) of a class number and the
             vector of all scores, such as `rk.losses.Softmax()`. By default logistic, or softmax for over two.
         penalty: a number λ for λ‖f‖², a function Q(‖f‖), or one of `rk.penalties`. `SVC`'s C is 1/(2nλ).
+            "auto" is λ = min(1/(2n), 1e-3) for n distinct rows.
         class_weight: a dict from label to a factor on the weight of its rows, or "balanced" to give every
             class the same total weight.
         intercept, centers, solver, tol, max_steps: as in `rk.fit`.
@@ -52,7 +53,7 @@ class KernelClassifier(ClassifierMixin, Supervised):
         kernel: Any = None,
         *,
         loss: Any = None,
-        penalty: Any = 1e-3,
+        penalty: Any = "auto",
         class_weight: Any = None,
         intercept: bool = True,
         centers: Any = None,

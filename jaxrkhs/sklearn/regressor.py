@@ -25,6 +25,7 @@ class KernelRegressor(RegressorMixin, Supervised):
             sees the vectors y_i and f_i, and if it returns a number for each output, those are summed.
             A function that picks from the columns of y, by name or position, has a single output.
         penalty: a number λ for λ‖f‖², a function Q(‖f‖), or one of `rk.penalties`. Ridge's alpha is nλ.
+            "auto" is λ = min(1/(2n), 1e-3) for n distinct rows.
         intercept, centers, solver, tol, max_steps: as in `rk.fit`.
         random_state: a seed or a RandomState, for the centres and the preconditioner. None is a fixed seed.
 
@@ -38,7 +39,7 @@ class KernelRegressor(RegressorMixin, Supervised):
         kernel: Any = None,
         *,
         loss: Any = None,
-        penalty: Any = 1e-3,
+        penalty: Any = "auto",
         intercept: bool = True,
         centers: Any = None,
         solver: Any = None,

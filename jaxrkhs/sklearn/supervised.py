@@ -29,12 +29,20 @@ class Supervised(KernelEstimator):
         rows = distinct(X, y, weights)
         points = take_batch(X, rows.chosen)
         kernel = self._kernel_for(points, rows.weights)
-        options |= {"penalty": self.penalty, "intercept": self.intercept, "solver": self.solver}
+        options |= {"penalty": self._penalty_for(rows), "intercept": self.intercept, "solver": self.solver}
         options |= {"tol": self.tol, "max_steps": self.max_steps, "key": self._key()}
         with in_users_order(lambda: fit(kernel, X, y, weights=weights, **options)):
             solution = fit(kernel, points, take_batch(y, rows.chosen), weights=rows.weights, **options)
         self.solution_ = self._restore(solution, X, rows if options["centers"] is None else None)
         self._function = solution.function
+
+    def _penalty_for(self, rows: Distinct) -> Any:
+        """A fixed λ would underfit large data. The cap is for many repeats of a few rows."""
+        if not isinstance(self.penalty, str):
+            return self.penalty
+        if self.penalty != "auto":
+            raise ValueError(f'penalty is {self.penalty!r}. Pass "auto", a number λ or a function of ‖f‖.')
+        return min(0.5 / rows.size, 1e-3)
 
     def _restore(self, solution: Solution, X: Any, rows: Distinct | None) -> Solution:
         """The solution with the names of the columns; and given `rows`, with one α for each row of X."""

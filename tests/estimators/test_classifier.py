@@ -46,12 +46,18 @@ def test_balance_counts_the_sample_weights():
     assert_close(model.predict_proba(X), reference.predict_proba(Phi))
 
 
-@pytest.mark.parametrize("pair", [(False, True), (0, 1), (-7, 3), (1.0, 2.0), ("a", "b")])
-def test_any_labels(pair):
-    relabel = lambda labels: np.array(pair)[(labels == "yes").astype(int)]
-    expected = relabel(classifier().fit(X, two).predict(X_new))
-    for labels in (relabel(two), pd.Series(relabel(two), dtype="category")):
-        np.testing.assert_array_equal(classifier().fit(X, labels).predict(X_new), expected)
+@pytest.mark.parametrize(
+    "labels",
+    [
+        two == "yes",
+        np.where(two == "yes", -7, 3),
+        pd.Series(two, dtype=pd.CategoricalDtype(["yes", "?", "no"])),
+    ],
+    ids=["booleans", "integers", "categories"],
+)
+def test_any_labels(labels):
+    expected = logistic().fit(Phi, labels).predict(Phi)
+    np.testing.assert_array_equal(classifier().fit(X, labels).predict(X), expected)
 
 
 def test_a_class_without_weight_is_dropped():

@@ -17,15 +17,8 @@ from jaxrkhs.sklearn import KernelClassifier, KernelFeatures, KernelRegressor
 from tests.estimators.data import N, X, X_new, assert_close, frame, two, y
 
 
-@pytest.mark.parametrize(
-    "estimator",
-    [
-        pytest.param(KernelRegressor(), marks=pytest.mark.slow),
-        pytest.param(KernelClassifier(), marks=pytest.mark.slow),
-        pytest.param(KernelFeatures(), marks=pytest.mark.slow),
-    ],
-    ids=repr,
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("estimator", [KernelRegressor(), KernelClassifier(), KernelFeatures()], ids=repr)
 def test_scikit_learns_own_checks(estimator, monkeypatch):
     monkeypatch.setenv("SCIPY_ARRAY_API", "1")  # Without it, one check is skipped.
     assert {result["status"] for result in estimator_checks.check_estimator(estimator)} == {"passed"}
@@ -33,7 +26,7 @@ def test_scikit_learns_own_checks(estimator, monkeypatch):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("kernel", [None, rk.RBF(5.0)])
+@pytest.mark.parametrize("kernel", [None, pytest.param(rk.RBF(5.0), marks=pytest.mark.slow)])
 def test_a_search_over_the_lengthscale_in_a_pipeline(kernel):
     def scores(model, grid):
         search = GridSearchCV(make_pipeline(StandardScaler(), model), grid, cv=2, error_score="raise")

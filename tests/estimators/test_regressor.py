@@ -42,6 +42,19 @@ def test_the_defaults_follow_the_units_of_the_data():
     assert_close((moved.predict(1000 * X_new + 50) - 100) / 10, model.predict(X_new))
 
 
+@pytest.mark.full
+def test_the_default_penalty_is_svrs_on_many_rows():
+    many = np.random.default_rng(1).normal(size=(1000, 2))
+    target, gamma = np.sin(3 * many[:, 0]), 1 / many.var(0).sum()
+    model = KernelRegressor(loss=rk.losses.EpsilonInsensitive(0.1)).fit(many, target)
+    assert_close(model.predict(X_new), SVR(gamma=gamma, tol=1e-10).fit(many, target).predict(X_new))
+
+
+def test_an_unknown_penalty():
+    with pytest.raises(ValueError, match="penalty is 'l2'"):
+        KernelRegressor(penalty="l2").fit(X, y)
+
+
 def test_constant_inputs_predict_the_mean():
     assert_close(KernelRegressor().fit(np.full((N, 2), 0.1), y).predict(X_new), np.full(20, y.mean()))
 
