@@ -44,13 +44,17 @@ def takes_all_scores(loss: Any, classes: int) -> bool:
 
 def require_signed_labels(loss: Any) -> None:
     """Refuse a loss for y = 0 or 1. Given y = −1, it would converge to a model of something else."""
-    scores = np.array([-8, -2, -0.5, 0.5, 2, 8])
     table = jax.vmap(jax.vmap(lambda y, f: jnp.ravel(loss(y, f))[0], (None, 0)), (0, None))
-    _, dtype = with_fewest_integers(lambda y: jax.eval_shape(loss, y, 0.0), labels := np.arange(-1, 2))
-    minus, zero, plus = np.asarray(jax.jit(table)(labels.astype(dtype), scores))
+    minus, zero, plus = np.asarray(jax.jit(table)(np.arange(-1.0, 2), np.array([-8, -2, -0.5, 0.5, 2, 8])))
     mirrors = lambda values: np.allclose(values, plus[::-1], rtol=1e-2, atol=1e-4)
-    # A weighted cross-entropy has no symmetry, but it is negative at y = −1 and nowhere else.
-    if not mirrors(minus) and (mirrors(zero) or minus.min() < -1e-3 < min(zero.min(), plus.min())):
+    leans_left = lambda values: np.any(values[:3] < values[:2:-1])
+    # With weights on the classes there is no symmetry. But a test such as y == 0 takes −1 for the positive
+    # class, and a cross-entropy is negative at −1 and nowhere else.
+    if (
+        (mirrors(zero) and not mirrors(minus))
+        or (leans_left(zero) and not leans_left(minus))
+        or minus.min() < -1e-3 < min(zero.min(), plus.min())
+    ):
         raise ValueError(
             "loss seems to be written for the labels 0 and 1, but the classifier passes y = −1 and +1. "
             "Wrap it: lambda y, f: loss((y + 1) / 2, f)."

@@ -89,19 +89,26 @@ def test_only_likelihoods_have_probabilities():
         ({"loss": optax.hinge_loss}, two, TypeError, "target first"),
         ({"loss": lambda y, f: max(1 - y * f, 0)}, two, TypeError, "jnp.maximum"),
         ({"loss": lambda y, f: jnp.sum(jnp.exp(-y * f))}, three, TypeError, "unclear"),
-        ({"loss": lambda y, f: jnp.logaddexp(0, f) - y * f}, two, ValueError, "labels 0 and 1"),
-        ({"loss": lambda y, f: (y - jax.nn.sigmoid(f)) ** 2}, three, ValueError, "labels 0 and 1"),
-        (
-            {"loss": lambda y, f: 5 * y * jnp.logaddexp(0, -f) + (1 - y) * jnp.logaddexp(0, f)},
-            two,
-            ValueError,
-            "labels 0 and 1",
-        ),
     ],
 )
 def test_bad_arguments(options, labels, error, message):
     with pytest.raises(error, match=message):
         KernelClassifier(**options).fit(X, labels)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda y, f: jnp.logaddexp(0, f) - y * f,
+        lambda y, f: (y - jax.nn.sigmoid(f)) ** 2,
+        lambda y, f: 5 * y * jnp.logaddexp(0, -f) + (1 - y) * jnp.logaddexp(0, f),
+        lambda y, f: jnp.where(y == 0, 2 * jnp.exp(f), jnp.exp(-f)),
+    ],
+    ids=["cross-entropy", "Brier", "weighted", "branching"],
+)
+def test_a_loss_for_zero_and_one_is_refused(loss):
+    with pytest.raises(ValueError, match="labels 0 and 1"):
+        KernelClassifier(loss=loss).fit(X, two)
 
 
 @pytest.mark.slow
