@@ -61,6 +61,7 @@ def test_a_failed_fit_leaves_no_model(inputs, targets):
         model.predict(X)
 
 
+@pytest.mark.slow
 def test_timestamps_keep_their_digits():
     model = KernelRegressor().fit(30 * X + 1.7e9, y)
     assert_close(model.predict(30 * X + 1.7e9), KernelRegressor().fit(X, y).predict(X))
