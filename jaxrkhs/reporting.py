@@ -68,7 +68,7 @@ def _remedy(outcome: Outcome, Q: Penalty, optimiser: Any) -> str:
     if np.any((np.abs(np.asarray(best.intercept)) > 1e3 * spread) & (spread > 0)):
         precision += " The intercept takes up most of the digits, so first subtract an offset from y."
     remedies = {
-        Status.MAX_STEPS: "Raise max_steps; init=sol continues from here.",
+        Status.MAX_STEPS: "Raise max_steps; rk.fit with init=sol continues from here.",
         Status.PRECISION: precision,
         Status.STUCK: f"Write the loss so that it cannot overflow or jump, raise the penalty{otherwise}",
         Status.DIVERGED: "The objective may have no lower bound; raise the penalty.",

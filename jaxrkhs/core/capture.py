@@ -5,6 +5,7 @@ that the function reads. So every call traces the function afresh and keys on th
 """
 
 import hashlib
+import pickle
 from collections.abc import Callable
 from typing import Any
 
@@ -49,6 +50,12 @@ class Program:
 
     def __deepcopy__(self, memo: Any) -> "Program":
         return self
+
+    def __reduce__(self) -> Any:
+        raise pickle.PicklingError(
+            "This model holds a traced copy of your own kernel, penalty or loss function, which cannot be "
+            "pickled. Use rk.save(path, solution) and rk.load, or built-in kernels and penalties."
+        )
 
     def __hash__(self) -> int:
         return hash(self._key)

@@ -27,7 +27,7 @@ def show(value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key!r}: {show(item)}" for key, item in value.items()) + "}"
     if isinstance(value, tuple):
-        return "(" + ", ".join(map(show, value)) + ")"
+        return "(" + ", ".join(map(show, value)) + "," * (len(value) == 1) + ")"
     if not isinstance(value, jax.Array | np.ndarray | np.generic):
         return repr(value)
     if is_traced(value) or value.size > 12:

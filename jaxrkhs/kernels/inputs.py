@@ -31,7 +31,7 @@ def prepare(kernel: Any, X: Any, name: str = "X") -> tuple[Kernel, Points]:
     """Check a kernel and its inputs, and freeze the variables that the kernel's functions read."""
     kernel = jax.tree.map(_in_working_precision, as_kernel(kernel))
     check_parameters(kernel)
-    X = _named_columns(kernel, X, name)
+    X = named_columns(kernel._reads(), X, name)
     rows = encoded_rows(kernel, X, name)
     bound, dtypes = with_fewest_integers(kernel._bound, rows)
     points = _to_points(kernel, X, rows, dtypes, name)
@@ -41,7 +41,7 @@ def prepare(kernel: Any, X: Any, name: str = "X") -> tuple[Kernel, Points]:
 
 def prepare_like(kernel: Kernel, X: Any, like: Points, name: str, other: str) -> Points:
     """A second set of points for a kernel that was prepared with `like`, which the user knows as `other`."""
-    X, columns = _named_columns(kernel, X, name), like.source.columns
+    X, columns = named_columns(kernel._reads(), X, name), like.source.columns
     if columns is not None and hasattr(X, "columns") and tuple(X.columns) != columns:
         if set(X.columns) != set(columns):
             raise ValueError(
@@ -63,14 +63,13 @@ def prepare_like(kernel: Kernel, X: Any, like: Points, name: str, other: str) ->
     return points
 
 
-def _named_columns(kernel: Kernel, X: Any, name: str) -> Any:
-    """A table as a dict of the columns that the kernel reads, if it chooses them all by name."""
-    keys = kernel._reads() if hasattr(X, "columns") else None
-    if not keys or not all(isinstance(key, str) for key in keys):
+def named_columns(keys: set[Any] | None, X: Any, name: str) -> Any:
+    """A table as a dict of the columns that a kernel reads, if its `keys` are all names."""
+    if not keys or not hasattr(X, "columns") or not all(isinstance(key, str) for key in keys):
         return X
     if missing := sorted(keys - set(X.columns)):
         raise ValueError(f"kernel reads the columns {missing}, but {name} has only {list(X.columns)}.")
-    return {key: X[key] for key in keys}
+    return {key: X[key] for key in sorted(keys)}
 
 
 def as_batch(kernel: Kernel, x: Any) -> Any:

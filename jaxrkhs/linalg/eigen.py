@@ -7,9 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import PyTree, dot, epsilon, first_bad_row, is_traced, safe_divide, to_device
+from ..core.arrays import (
+    PyTree,
+    dot,
+    epsilon,
+    first_bad_row,
+    is_traced,
+    safe_divide,
+    to_device,
+    working_dtype,
+)
 from ..core.compiling import jit_briefly
-from ..core.control import frozen, while_loop
+from ..core.control import frozen, namespace, while_loop
 from ..core.errors import ENABLE_FLOAT64, ConvergenceWarning, TooLargeError, warn
 from ..kernels.base import Kernel
 from ..kernels.points import Points
@@ -83,11 +92,17 @@ def _all_pairs(A: Scaled) -> Eigenpairs:
     return _tidy(values[::-1], vectors[:, ::-1], symmetric)
 
 
+def rounding_cutoff(largest: Any, smallest: Any) -> Any:
+    """The size up to which eigenvalues are noise, given the two extreme ones."""
+    # A negative eigenvalue measures the noise in a kernel whose values have lost digits.
+    eps = float(np.finfo(working_dtype()).eps)
+    return namespace(largest).maximum(_CUTOFF * eps * largest, -2 * smallest)
+
+
 @jit_briefly
 def _tidy(values: Array, vectors: Array, valid: Array) -> Eigenpairs:
     """From descending values, and vectors for the first of them."""
-    # A negative eigenvalue measures the noise in a kernel whose values have lost digits.
-    cutoff = jnp.maximum(_CUTOFF * epsilon(values) * values[0], -2 * values[-1])
+    cutoff = rounding_cutoff(values[0], values[-1])
     valid &= values[-1] >= -1e-3 * values[0]
     values, size = values[: vectors.shape[1]], jnp.abs(vectors)
     first = jnp.argmax(size >= 0.1 * size.max(0, keepdims=True), 0)

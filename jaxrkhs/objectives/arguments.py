@@ -77,17 +77,20 @@ def as_targets(loss: Any, y: Any, n: int, outputs: int | None) -> PyTree:
     return rows
 
 
-def as_shares(weights: Any, n: int) -> Array:
-    if weights is None:
-        return to_device(np.full(n, 1 / n))
-    w = as_numeric(weights, "weights")
+def as_weights(weights: Any, n: int, name: str) -> Any:
+    w = as_numeric(weights, name)
     if w.shape not in ((n,), (n, 1)):
-        raise ValueError(f"weights has shape {w.shape}, but X has {n} rows. Give one weight for each row.")
+        raise ValueError(f"{name} has shape {w.shape}, but X has {n} rows. Give one weight for each row.")
     w = w.reshape(n).astype(float)
-    require_finite(w, "weights")
+    require_finite(w, name)
     if not is_traced(w):
         if (row := first_bad_row(w < 0)) is not None:
-            raise ValueError(f"weights has {w[row]} in row {row}. Weights must be at least 0; 0 drops a row.")
+            raise ValueError(f"{name} has {w[row]} in row {row}. Weights must be at least 0; 0 drops a row.")
         if not w.any():
-            raise ValueError("weights are all 0. Give at least one row a positive weight.")
+            raise ValueError(f"{name} is zero in every row. Give at least one row a positive weight.")
+    return w
+
+
+def as_shares(weights: Any, n: int) -> Array:
+    w = np.ones(n) if weights is None else as_weights(weights, n, "weights")
     return to_device(w / w.sum())

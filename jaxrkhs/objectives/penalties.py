@@ -99,6 +99,8 @@ def as_penalty(penalty: Any) -> Penalty:
         raise TypeError(
             f"penalty is the class {penalty.__name__}. Pass an instance: {penalty.__name__}(1.0)."
         )
+    if penalty is None:
+        raise TypeError("penalty is None. Pass a number λ such as 1e-3, a function of ‖f‖, or 0 for none.")
     if not callable(penalty):
         return Ridge(penalty)
 

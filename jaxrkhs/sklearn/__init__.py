@@ -4,7 +4,8 @@ try:
     from sklearn.utils.validation import validate_data as _  # noqa: F401  New in 1.6.
 except ImportError as error:
     raise ImportError(
-        'jaxrkhs.sklearn needs scikit-learn 1.6.1 or later. Install the extra: pip install "jaxrkhs[sklearn]"'
+        "jaxrkhs.sklearn needs scikit-learn 1.6.1 or later. Run pip install -U scikit-learn, or in a clone "
+        'pip install ".[sklearn]".'
     ) from error
 
 from .classifier import KernelClassifier

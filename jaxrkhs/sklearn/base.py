@@ -10,7 +10,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from ..core.arrays import as_rows
 from ..core.batches import batch_length
 from ..kernels.standard import RBF
-from .inputs import Reader, as_weights
+from ..objectives.arguments import as_weights
+from .inputs import Reader
 from .nested import parts, with_parts
 
 _NESTED = ("kernel", "loss", "penalty")
@@ -61,7 +62,8 @@ class KernelEstimator(BaseEstimator):
         self._columns = tuple(X.columns) if hasattr(X, "columns") else None
         points, centers = self._reader.read(X, "X"), self.centers
         self._match(X, points, reset=True)
-        weights = as_weights(sample_weight, batch_length(points, "X"))
+        n, given = batch_length(points, "X"), 1.0 if sample_weight is None else sample_weight
+        weights = as_weights(np.full(n, given) if np.isscalar(given) else given, n, "sample_weight")
         if centers is None or np.isscalar(centers):
             return points, weights, centers
         self._require_same_columns(centers, "centers")

@@ -6,19 +6,18 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse.linalg
 
-from ..core.arrays import count_rows, working_dtype
+from ..core.arrays import count_rows
 from ..core.batches import take_batch
 from ..core.errors import ENABLE_FLOAT64, TooLargeError
 from ..kernels.base import Kernel
 from ..kernels.points import Points
 from ..linalg.definite import require_valid_kernel
+from ..linalg.eigen import rounding_cutoff
 from ..linalg.gram import matrix
 from ..linalg.memory import available_bytes, show_bytes
 from ..space.function import Function
 from .rows import on_padded, padded_size
 
-# Eigenvalues below this many roundings of the largest count as 0.
-_CUTOFF = 16
 _BLOCK = 4096
 
 
@@ -105,8 +104,7 @@ def _resolved(
     values: np.ndarray, vectors: np.ndarray, level: float, count: int | None
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """The top pairs that stand above the rounding of K. `level` is the squared norm of the mean."""
-    # A negative eigenvalue measures the noise in a kernel whose values have lost digits.
-    cutoff = max(_CUTOFF * float(np.finfo(working_dtype()).eps) * max(values.max(), level), -2 * values.min())
+    cutoff = float(rounding_cutoff(max(values.max(), level), values.min()))
     order = np.argsort(-values, kind="stable")[:count]
     order = order[values[order] > cutoff]
     return values[order], vectors[:, order], cutoff

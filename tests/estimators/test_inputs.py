@@ -20,9 +20,9 @@ holed = np.where(np.arange(2 * N).reshape(N, 2) == 15, np.nan, X)
     ("inputs", "error", "message"),
     [
         (scipy.sparse.csr_matrix(X), TypeError, "toarray"),
-        (frame.assign(gene=strings), ValueError, "Column 'gene' .* OneHotEncoder"),
-        (frame.assign(day=pd.Timestamp("2020")), ValueError, "Column 'day' .* takes numbers"),
-        (frame.assign(age=pd.array([1, None] * 30)), ValueError, "Column 'age' .* row 1.* SimpleImputer"),
+        (frame.assign(gene=strings), TypeError, r"X\['gene'\] has text"),
+        (frame.assign(day=pd.Timestamp("2020")), TypeError, r"X\['day'\] has times"),
+        (frame.assign(age=pd.array([1, None] * 30)), ValueError, r"X\['age'\] has nan in row 1"),
         (holed, ValueError, "Column 1 .* row 7.* SimpleImputer"),
         (X[:, 0], ValueError, "reshape"),
         ("ACGT", TypeError, "one string"),

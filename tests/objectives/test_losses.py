@@ -150,7 +150,7 @@ def spoiled(values, value):
         (lambda: fit(y[1:], squared), "X has 48 rows, but y has 47"),
         (lambda: fit(y, squared, weights=spoiled(1, np.inf)), "weights has inf in row 17"),
         (lambda: fit(y, squared, weights=spoiled(1, -1)), "weights has -1.0 in row 17"),
-        (lambda: fit(y, squared, weights=np.zeros(N)), "weights are all 0"),
+        (lambda: fit(y, squared, weights=np.zeros(N)), "weights is zero in every row"),
         (lambda: fit(y, squared, weights=[1, 2]), r"weights has shape \(2,\), but X has 48"),
         (
             lambda: fit(spoiled(1, -3), lambda y, f: (jnp.log(y) - f) ** 2),

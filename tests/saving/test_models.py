@@ -1,5 +1,6 @@
 """What is saved comes back whole, and predicts the same."""
 
+import pickle
 from pathlib import Path
 
 import equinox as eqx
@@ -128,6 +129,13 @@ def test_a_variable_that_the_kernel_reads_must_be_as_it_was(path):
     width = 1.01
     with pytest.raises(ValueError, match="must be as they were"):
         rk.load(path, kernel=kernel)
+
+
+def test_pickle_takes_built_in_kernels_and_points_others_to_save():
+    f = rk.Function(rk.RBF(1.0), X, alpha)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(f))(X), f(X))
+    with pytest.raises(pickle.PicklingError, match=r"Use rk\.save"):
+        pickle.dumps(rk.Function(rk.kernel(models.cauchy, width=1.0, shift=0.0), X, alpha))
 
 
 def test_a_network_gets_its_saved_weights(path):
