@@ -1,6 +1,6 @@
 """Kernel methods in JAX: write any loss as a lambda, and get the optimum with a bound on its error."""
 
-from . import losses, measures, penalties
+from . import losses, measures, penalties, plot
 from .centres import choose_centers
 from .core.errors import ConvergenceWarning, PrecisionWarning, TooLargeError
 from .fitting import fit, objective, path
@@ -73,6 +73,7 @@ __all__ = [
     "parameters",
     "path",
     "penalties",
+    "plot",
     "tune",
     "unconstrain",
 ]

@@ -1,0 +1,75 @@
+"""A kernel's inputs as coordinates on the page, and back."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ..kernels.base import Kernel
+from ..kernels.inputs import prepare_like
+from ..kernels.points import Points
+from ..space.function import _discrete
+
+_EVEN, _KNOTS = 512, 4096
+
+
+class Domain(NamedTuple):
+    """Coordinates have shape (n, d). They are in float64, so that timestamps keep their digits."""
+
+    kernel: Kernel
+    points: Points
+
+    @property
+    def dimension(self) -> int | None:
+        """None for strings, graphs and indices, which have nothing between them to draw."""
+        leaves = jax.tree.leaves(self.points.values)
+        if _discrete(self.kernel) or any(leaf.dtype.kind != "f" for leaf in leaves):
+            return None
+        return sum(leaf.size // len(leaf) for leaf in leaves)
+
+    def coordinates(self, X: Any = None) -> np.ndarray:
+        """Those of X, or of the domain's own points."""
+        points = self.points
+        if X is not None:
+            points = prepare_like(self.kernel, X, points, "X", "the model's set of points")
+        return _columns(points.values) + (0 if points.remainder is None else _columns(points.remainder))
+
+    def inputs(self, coordinates: np.ndarray) -> Any:
+        leaves, structure = jax.tree.flatten(self.points.values)
+        parts = np.split(coordinates, np.cumsum([leaf.size // len(leaf) for leaf in leaves])[:-1], axis=1)
+        return structure.unflatten(
+            part.reshape(-1, *leaf.shape[1:]) for part, leaf in zip(parts, leaves, strict=True)
+        )
+
+    def names(self, X: Any) -> list[str]:
+        """One for each coordinate: those of a table's columns or a dict's keys, if there are any."""
+        keys = sorted(self.points.values) if isinstance(self.points.values, dict) else ()
+        for given in (self.points.source.columns or (), keys, column_names(X)):
+            if len(given) == self.dimension:
+                return list(map(str, given))
+        return ["x"] if self.dimension == 1 else ["x[0]", "x[1]"]
+
+    def line(self, span: np.ndarray) -> np.ndarray:
+        """A grid over one coordinate. It has the centres too, since kinks and narrow peaks lie there."""
+        low, high = limits(span)
+        knots = np.unique(self.coordinates())
+        knots = knots[(low < knots) & (knots < high)]
+        return np.union1d(np.linspace(low, high, _EVEN), knots[:: len(knots) // _KNOTS + 1])
+
+
+def column_names(data: Any) -> list[str]:
+    """Those of a table, or the name of a series."""
+    if hasattr(data, "columns"):
+        return list(map(str, data.columns))
+    return [] if getattr(data, "name", None) is None else [str(data.name)]
+
+
+def limits(x: np.ndarray, margin: float = 0.0) -> tuple[float, float]:
+    """The range of x, widened by a fraction of itself but not past 0, where some kernels end."""
+    low, high = float(x.min()), float(x.max())
+    room = margin * (high - low) if high > low else 1.0
+    return max(low - room, 0 if low >= 0 else -np.inf), high + room
+
+
+def _columns(tree: Any) -> np.ndarray:
+    return np.hstack([np.asarray(leaf, float).reshape(len(leaf), -1) for leaf in jax.tree.leaves(tree)])

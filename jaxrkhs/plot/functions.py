@@ -1,0 +1,215 @@
+"""A function on the line or in the plane, over its data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..solvers.solution import Solution
+from ..space.function import Function, Stack
+from .canvas import (
+    draw_line,
+    get_axes,
+    name_axes,
+    palette,
+    require_solution,
+    shortfall,
+    with_legend,
+    with_notes,
+)
+from .domain import Domain, column_names, limits
+from .targets import Classes, as_classes, read_targets
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_SIDE = 200
+
+
+def fit(
+    model: Any,
+    X: Any = None,
+    y: Any = None,
+    *,
+    apply: Callable[[Any], Any] | None = None,
+    ax: Axes | None = None,
+    **style: Any,
+) -> Axes:
+    """A function of one variable, with a line for each output. That of an unconverged fit is dashed.
+
+    Args:
+        model: a `Solution` or a `Function`.
+        X: points that set the range. By default the centres do.
+        y: values at X, drawn as dots; or labels, drawn as ticks along the lower edge.
+        apply: a function of the array of predictions, such as `np.exp`, to draw in their place.
+        style: for the lines, as in `Axes.plot`. `label` may have one entry for each output.
+    """
+    domain = _domain(model, 1, X, y)
+    x = domain.coordinates(X)[:, 0]
+    grid = domain.line(x)
+    values = _predict(model, domain.inputs(grid[:, None]), len(grid), apply)
+    outputs, columns = values.shape[1], column_names(y)
+    targets = None if y is None else read_targets(y, len(x), outputs)
+    labels = _labels(style.pop("label", None), columns, outputs)
+
+    ax, note = get_axes(ax), shortfall(model)
+    dashes = {"linestyle": "--"} if note else {}
+    colors = [
+        draw_line(ax, grid, column, style, label=with_notes(label, note), **dashes).get_color()
+        for column, label in zip(values.T, labels, strict=True)
+    ]
+    dots: dict[str, Any] = {"s": _dot_area(len(x)), "linewidths": 0, "zorder": 1}
+    if isinstance(targets, Classes):
+        _rug(ax, x, targets, colors if len(targets.names) == outputs else palette(len(targets.names)))
+    elif targets is not None and targets.ndim == 1:
+        ax.scatter(x, targets, color="0.65", **dots)
+    elif targets is not None:
+        for column, color in zip(targets.T, colors, strict=True):
+            ax.scatter(x, column, color=color, alpha=0.4, **dots)
+    named = len(columns) == 1 and not isinstance(targets, Classes)
+    name_axes(ax, domain.names(X)[0], columns[0] if named else None)
+    return with_legend(ax)
+
+
+def surface(
+    model: Any,
+    X: Any = None,
+    y: Any = None,
+    *,
+    apply: Callable[[Any], Any] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """A function of two variables: its values and the curve f = 0, or the regions where each output wins.
+
+    Args:
+        model: a `Solution` or a `Function`.
+        X: points that set the range. By default the centres do.
+        y: values or labels that colour the points X. Labels are matched to the outputs, or to f < 0 and
+            f > 0, in sorted order or in that of a pandas Categorical.
+        apply: a function of the array of predictions, such as `lambda f: f[:, 0]`, to draw in their place.
+    """
+    domain = _domain(model, 2, X, y)
+    points = domain.coordinates(X)
+    margin = 0.0 if X is not None and y is None else 0.04
+    u, v = (np.linspace(*limits(column, margin), _SIDE) for column in points.T)
+    grid = np.stack(np.meshgrid(u, v), -1).reshape(-1, 2)
+    values = _predict(model, domain.inputs(grid), len(grid), apply).reshape(_SIDE, _SIDE, -1)
+    outputs = values.shape[2]
+    targets = None if y is None else read_targets(y, len(points), outputs)
+    if outputs > 1:
+        classes = as_classes(np.zeros(0) if targets is None else targets, outputs)
+        _regions(ax := get_axes(ax), u, v, values, points, classes)
+    else:
+        _heat(ax := get_axes(ax), u, v, values[..., 0], points, targets)
+    if note := shortfall(model):
+        ax.plot([], [], " ", label=note)
+    name_axes(ax, *domain.names(X))
+    return with_legend(ax)
+
+
+def _domain(model: Any, dimension: int, X: Any, y: Any) -> Domain:
+    if isinstance(model, Solution):
+        require_solution(model, "model")
+        model = model.function
+    if not isinstance(model, Function | Stack):
+        raise TypeError(f"model is of type {type(model).__name__}. Pass a Solution or an rk.Function.")
+    if X is None and y is not None:
+        raise TypeError("y was given without X. Pass the points that it belongs to.")
+    f = model.parts[0] if isinstance(model, Stack) else model
+    domain = Domain(f.kernel, f._points)
+    if (found := domain.dimension) is None:
+        raise TypeError(f"model cannot be drawn, because the inputs of {f.kernel!r} are discrete.")
+    if found != dimension:
+        remedy = {1: "Use rk.plot.fit.", 2: "Use rk.plot.surface."}
+        raise ValueError(
+            f"model takes points of dimension {found}, but this picture needs dimension {dimension}. "
+            + remedy.get(found, "Call it on a line or a plane of points, and draw those values yourself.")
+        )
+    return domain
+
+
+def _predict(model: Any, X: Any, n: int, apply: Callable[[Any], Any] | None) -> np.ndarray:
+    """In shape (n, c)."""
+    values = np.asarray(model(X) if apply is None else apply(model(X)), float)
+    if values.ndim not in (1, 2) or len(values) != n:
+        raise ValueError(
+            f"apply returned shape {values.shape} for {n} predictions. It gets them all at once, and must "
+            "return one row for each."
+        )
+    return values.reshape(n, -1)
+
+
+def _labels(label: Any, columns: list[str], outputs: int) -> list[Any]:
+    if np.ndim(label):
+        if len(label) != outputs:
+            raise ValueError(
+                f"label has {len(label)} entries. Pass one string, or one for each of {outputs}."
+            )
+        return list(label)
+    if outputs == 1:
+        return [label]
+    names = columns if len(columns) == outputs else [f"output {j}" for j in range(outputs)]
+    return [name if label is None else f"{label}, {name}" for name in names]
+
+
+def _dot_area(n: int) -> float:
+    return float(np.clip(300 / np.sqrt(n), 2, 25))
+
+
+def _rug(ax: Axes, x: np.ndarray, classes: Classes, colors: Any) -> None:
+    for j, name in enumerate(classes.names):
+        own, height = x[classes.codes == j], 0.02 + j * min(0.03, 0.2 / len(classes.names))
+        edge = ax.get_xaxis_transform()
+        ax.plot(own, np.full(len(own), height), "|", color=colors[j], transform=edge, label=name)
+
+
+def _dots(ax: Axes, points: np.ndarray, n: int, **style: Any) -> None:
+    area = _dot_area(n)
+    ax.scatter(*points.T, s=1.5 * area, edgecolors="black", linewidths=area / 40, zorder=3, **style)
+
+
+def _class_dots(ax: Axes, points: np.ndarray, classes: Classes, colors: Any) -> None:
+    for j, name in enumerate(classes.names):
+        _dots(ax, points[np.flatnonzero(classes.codes == j)], len(points), color=colors[j], label=name)
+
+
+def _regions(
+    ax: Axes, u: np.ndarray, v: np.ndarray, values: np.ndarray, points: np.ndarray, classes: Classes
+) -> None:
+    colors, ranked = palette(values.shape[2]), np.sort(values, 2)
+    for j, color in enumerate(colors):
+        # The lead over the next best is continuous, so the edges do not show the grid.
+        lead = values[..., j] - np.where(values[..., j] == ranked[..., -1], ranked[..., -2], ranked[..., -1])
+        if np.any(lead > 0):
+            ax.contourf(u, v, lead, [0, np.inf], colors=[color], alpha=0.3)
+    _class_dots(ax, points, classes, colors)
+
+
+def _heat(
+    ax: Axes, u: np.ndarray, v: np.ndarray, f: np.ndarray, points: np.ndarray, y: np.ndarray | Classes | None
+) -> None:
+    from matplotlib import colormaps
+
+    if isinstance(y, np.ndarray) and len(levels := np.unique(y)) == 2 and np.isfinite(levels).all():
+        y = Classes((y == levels[1]).astype(int), [f"{level:g}" for level in levels])
+    finite = f[np.isfinite(f)]
+    low, high = (finite.min(), finite.max()) if finite.size else (0.0, 0.0)
+    crosses, size = low < 0 < high, max(-low, high) or 1.0
+    # With two classes, the colour must tell the sign of f even if one class wins everywhere.
+    binary = isinstance(y, Classes) and len(y.names) == 2
+    signed = crosses or binary or low == high
+    scale: dict[str, Any] = (
+        {"cmap": "RdBu_r", "vmin": -size, "vmax": size}
+        if signed
+        else {"cmap": "viridis", "vmin": low, "vmax": high}
+    )
+    mesh = ax.pcolormesh(u, v, f, shading="nearest", rasterized=True, **scale)
+    ax.figure.colorbar(mesh, ax=ax)
+    if crosses:
+        ax.contour(u, v, f, [0], colors="black", linewidths=1.2)
+    if isinstance(y, Classes):
+        _class_dots(ax, points, y, colormaps["RdBu_r"]([0.2, 0.8]) if binary else palette(len(y.names)))
+    elif y is not None:
+        _dots(ax, points, len(points), c=y, cmap=mesh.cmap, norm=mesh.norm)
