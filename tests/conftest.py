@@ -28,6 +28,16 @@ def precision(request):
 
 
 @pytest.fixture
+def figures():
+    """Draws without a display, and closes the figures afterwards."""
+    import matplotlib.pyplot as plt
+
+    plt.switch_backend("agg")
+    yield
+    plt.close("all")
+
+
+@pytest.fixture
 def compilations():
     """The names of the functions that XLA compiles while the test runs."""
     names = []

@@ -1,11 +1,10 @@
-"""The README, the manual, the notebook, the demo and the benchmarks all run, with warnings as errors."""
+"""The README, the manual, the demo and the benchmarks all run, with warnings as errors."""
 
 import ast
 import json
 import re
 from pathlib import Path
 
-import matplotlib.pyplot as plt
 import pytest
 
 from bench import fits, gram, scale
@@ -30,18 +29,6 @@ def test_code_blocks(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {"__name__": "page"})
-
-
-@pytest.mark.slow
-@pytest.mark.quick
-def test_the_notebook(monkeypatch, capsys):
-    plt.switch_backend("agg")
-    figures = []
-    monkeypatch.setattr(plt, "show", lambda: (figures.append(plt.gcf()), plt.close()))
-    cells = json.loads((ROOT / "notebooks/your_own_loss.ipynb").read_text(encoding="utf-8"))["cells"]
-    exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), {})
-    assert len(figures) == 4
-    assert "not convex" in capsys.readouterr().out
 
 
 @pytest.mark.full

@@ -71,9 +71,9 @@ def name_axes(ax: Axes, x: str | None = None, y: str | None = None) -> None:
     ax.set(xlabel=ax.get_xlabel() or x or "", ylabel=ax.get_ylabel() or y or "")
 
 
-def with_legend(ax: Axes) -> Axes:
+def with_legend(ax: Axes, **style: Any) -> Axes:
     if labels := ax.get_legend_handles_labels()[1]:
-        ax.legend(loc="best", fontsize="small", ncols=-(-len(labels) // 10))
+        ax.legend(loc="best", fontsize="small", ncols=-(-len(labels) // 10), **style)
     return ax
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..core.arrays import as_parameter
 from ..solvers.solution import Solution
 from ..space.function import Function, Stack
 from .canvas import (
@@ -79,18 +80,20 @@ def surface(
     y: Any = None,
     *,
     apply: Callable[[Any], Any] | None = None,
+    level: float = 0.0,
     ax: Axes | None = None,
 ) -> Axes:
-    """A function of two variables: its values and the curve f = 0, or the regions where each output wins.
+    """A function of two variables: its values and the curve f = level, or the regions where each output wins.
 
     Args:
         model: a `Solution` or a `Function`.
         X: points that set the range. By default the centres do.
-        y: values or labels that colour the points X. Labels are matched to the outputs, or to f < 0 and
-            f > 0, in sorted order or in that of a pandas Categorical.
+        y: values or labels that colour the points X. Labels are matched to the outputs, or to below and above
+            `level`, in sorted order or in that of a pandas Categorical.
         apply: a function of the array of predictions, such as `lambda f: f[:, 0]`, to draw in their place.
+        level: where one output divides two classes, such as 0.5 for a probability.
     """
-    domain = _domain(model, 2, X, y)
+    domain, level = _domain(model, 2, X, y), float(as_parameter(level, "level", sign="finite"))
     points = domain.coordinates(X)
     margin = 0.0 if X is not None and y is None else 0.04
     u, v = (np.linspace(*limits(column, margin), _SIDE) for column in points.T)
@@ -102,11 +105,11 @@ def surface(
         classes = as_classes(np.zeros(0) if targets is None else targets, outputs)
         _regions(ax := get_axes(ax), u, v, values, points, classes)
     else:
-        _heat(ax := get_axes(ax), u, v, values[..., 0], points, targets)
+        _heat(ax := get_axes(ax), u, v, values[..., 0], level, points, targets)
     if note := shortfall(model):
         ax.plot([], [], " ", label=note)
     name_axes(ax, *domain.names(X))
-    return with_legend(ax)
+    return with_legend(ax, framealpha=1)  # Opaque, or its markers would pass for data.
 
 
 def _domain(model: Any, dimension: int, X: Any, y: Any) -> Domain:
@@ -132,6 +135,8 @@ def _domain(model: Any, dimension: int, X: Any, y: Any) -> Domain:
 
 def _predict(model: Any, X: Any, n: int, apply: Callable[[Any], Any] | None) -> np.ndarray:
     """In shape (n, c)."""
+    if apply is not None and not callable(apply):
+        raise TypeError(f"apply is of type {type(apply).__name__}. Pass a function, such as np.exp.")
     values = np.asarray(model(X) if apply is None else apply(model(X)), float)
     if values.ndim not in (1, 2) or len(values) != n:
         raise ValueError(
@@ -145,7 +150,7 @@ def _labels(label: Any, columns: list[str], outputs: int) -> list[Any]:
     if np.ndim(label):
         if len(label) != outputs:
             raise ValueError(
-                f"label has {len(label)} entries. Pass one string, or one for each of {outputs}."
+                f"label has {len(label)} entries, but there are {outputs} lines. Pass one string, or one each."
             )
         return list(label)
     if outputs == 1:
@@ -188,27 +193,33 @@ def _regions(
 
 
 def _heat(
-    ax: Axes, u: np.ndarray, v: np.ndarray, f: np.ndarray, points: np.ndarray, y: np.ndarray | Classes | None
+    ax: Axes,
+    u: np.ndarray,
+    v: np.ndarray,
+    f: np.ndarray,
+    level: float,
+    points: np.ndarray,
+    y: np.ndarray | Classes | None,
 ) -> None:
     from matplotlib import colormaps
 
-    if isinstance(y, np.ndarray) and len(levels := np.unique(y)) == 2 and np.isfinite(levels).all():
-        y = Classes((y == levels[1]).astype(int), [f"{level:g}" for level in levels])
+    if isinstance(y, np.ndarray) and len(labels := np.unique(y)) == 2 and np.isfinite(labels).all():
+        y = Classes((y == labels[1]).astype(int), [f"{label:g}" for label in labels])
     finite = f[np.isfinite(f)]
-    low, high = (finite.min(), finite.max()) if finite.size else (0.0, 0.0)
-    crosses, size = low < 0 < high, max(-low, high) or 1.0
-    # With two classes, the colour must tell the sign of f even if one class wins everywhere.
+    low, high = (finite.min(), finite.max()) if finite.size else (level, level)
+    crosses, size = low < level < high, max(level - low, high - level) or 1.0
+    # With two classes, the colour must tell the side of the level even if one class wins everywhere.
     binary = isinstance(y, Classes) and len(y.names) == 2
     signed = crosses or binary or low == high
     scale: dict[str, Any] = (
-        {"cmap": "RdBu_r", "vmin": -size, "vmax": size}
+        {"cmap": "RdBu_r", "vmin": level - size, "vmax": level + size}
         if signed
         else {"cmap": "viridis", "vmin": low, "vmax": high}
     )
     mesh = ax.pcolormesh(u, v, f, shading="nearest", rasterized=True, **scale)
     ax.figure.colorbar(mesh, ax=ax)
     if crosses:
-        ax.contour(u, v, f, [0], colors="black", linewidths=1.2)
+        ax.contour(u, v, f, [level], colors="black", linewidths=1.2, linestyles="solid")
     if isinstance(y, Classes):
         _class_dots(ax, points, y, colormaps["RdBu_r"]([0.2, 0.8]) if binary else palette(len(y.names)))
     elif y is not None:
