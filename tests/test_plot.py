@@ -150,7 +150,8 @@ def test_each_output_has_the_region_where_it_wins(labels):
     assert dots(ax) == [corners[rows].tolist() for rows in ([1], [2, 3], [0])]
     probes = np.random.default_rng(0).uniform(-1, 1, (50, 2))
     for j, (region, points) in enumerate(zip(drawn(ax, ContourSet), drawn(ax, PathCollection), strict=True)):
-        np.testing.assert_array_equal(region.get_paths()[0].contains_points(probes), (probes @ W).argmax(1) == j)
+        inside = region.get_paths()[0].contains_points(probes)
+        np.testing.assert_array_equal(inside, (probes @ W).argmax(1) == j)
         np.testing.assert_array_equal(region.get_facecolor()[0, :3], points.get_facecolor()[0, :3])
 
 

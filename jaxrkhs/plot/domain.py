@@ -37,8 +37,8 @@ class Domain(NamedTuple):
     def inputs(self, coordinates: np.ndarray) -> Any:
         leaves, structure = jax.tree.flatten(self.points.values)
         parts = np.split(coordinates, np.cumsum([leaf.size // len(leaf) for leaf in leaves])[:-1], axis=1)
-        return structure.unflatten(
-            part.reshape(-1, *leaf.shape[1:]) for part, leaf in zip(parts, leaves, strict=True)
+        return jax.tree.unflatten(
+            structure, [part.reshape(-1, *leaf.shape[1:]) for part, leaf in zip(parts, leaves, strict=True)]
         )
 
     def names(self, X: Any) -> list[str]:

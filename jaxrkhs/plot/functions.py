@@ -150,7 +150,7 @@ def _labels(label: Any, columns: list[str], outputs: int) -> list[Any]:
     if np.ndim(label):
         if len(label) != outputs:
             raise ValueError(
-                f"label has {len(label)} entries, but there are {outputs} lines. Pass one string, or one each."
+                f"label has {len(label)} entries, for {outputs} lines. Pass one string, or one for each."
             )
         return list(label)
     if outputs == 1:
@@ -172,7 +172,8 @@ def _rug(ax: Axes, x: np.ndarray, classes: Classes, colors: Any) -> None:
 
 def _dots(ax: Axes, points: np.ndarray, n: int, **style: Any) -> None:
     area = _dot_area(n)
-    ax.scatter(*points.T, s=1.5 * area, edgecolors="black", linewidths=area / 40, zorder=3, **style)
+    u, v = points.T
+    ax.scatter(u, v, s=1.5 * area, edgecolors="black", linewidths=area / 40, zorder=3, **style)
 
 
 def _class_dots(ax: Axes, points: np.ndarray, classes: Classes, colors: Any) -> None:

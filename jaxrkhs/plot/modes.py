@@ -58,8 +58,8 @@ def eigenfunctions(mercer: Mercer, X: Any = None, *, count: int = 4, ax: Axes | 
         values = np.asarray(first.eigenfunctions(domain.inputs(x[:, None])))
     elif continuous:
         raise ValueError(
-            f"mercer has a measure of dimension {domain.dimension}, but this picture needs dimension 1. In the "
-            "plane, draw ψ_j by rk.plot.surface(mercer.project(mercer.eigenfunctions(measure.points)[:, j]))."
+            f"mercer has a measure of dimension {domain.dimension}, but this picture needs dimension 1. In "
+            "the plane, pass mercer.project(mercer.eigenfunctions(measure.points)[:, j]) to rk.plot.surface."
         )
     else:
         own = lambda: np.asarray(first._vectors()) / np.asarray(root)[:, None]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from ..objectives.penalties import Ball, Norm, Ridge, ridge_weight
+from ..objectives.penalties import Ball, Norm, Ridge
 from ..solvers.solution import Solution, Status
 from .canvas import (
     count_along_x,
@@ -107,8 +107,6 @@ def _weights(fits: list[Solution]) -> tuple[str, np.ndarray]:
     for kind, name in _WEIGHTS.items():
         if all(isinstance(Q, kind) for Q in Qs):
             return name, np.array(jax.tree.leaves(Qs), float)
-    if all(lams := [ridge_weight(Q) for Q in Qs]):
-        return "λ", np.array(lams)
     return _BY_PLACE, np.arange(len(Qs), dtype=float)
 
 

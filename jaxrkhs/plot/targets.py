@@ -46,7 +46,7 @@ def as_classes(y: np.ndarray | Classes, outputs: int) -> Classes:
         y = y.argmax(1)
     if y.ndim == 2 or not np.isin(y, np.arange(outputs)).all():
         raise ValueError(
-            f"The model has {outputs} outputs, so y must hold labels, one-hot rows or class numbers from 0 to "
-            f"{outputs - 1}. To draw one output, pass apply=lambda f: f[:, 0]."
+            f"The model has {outputs} outputs, so y must hold labels, one-hot rows or class numbers from 0 "
+            f"to {outputs - 1}. To draw one output, pass apply=lambda f: f[:, 0]."
         )
     return Classes(y.astype(int), list(map(str, range(outputs))))
