@@ -1,4 +1,4 @@
-"""The notebooks run with warnings as errors, their prose agrees with their numbers, and their set-up works."""
+"""The notebooks run with warnings as errors, their prose agrees with the numbers, and their set-up works."""
 
 import importlib.metadata
 import importlib.util
