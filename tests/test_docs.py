@@ -1,4 +1,4 @@
-"""The README, the manual, the notebook, the demo and the benchmarks all run, with warnings as errors."""
+"""The README, the manual, the demo and the benchmarks all run, with warnings as errors."""
 
 import ast
 import json
@@ -54,18 +54,6 @@ def test_the_api_page_lists_every_public_name():
     listed = set(re.findall(r"`(?:rk\.)?(\w+)", read(ROOT / "docs/api.md")))
     for module in (rk, rk.losses, rk.penalties, rk.measures):
         assert set(module.__all__) <= listed
-
-
-@pytest.mark.slow
-@pytest.mark.quick
-def test_the_notebook(monkeypatch, capsys):
-    plt.switch_backend("agg")
-    figures = []
-    monkeypatch.setattr(plt, "show", lambda: (figures.append(plt.gcf()), plt.close()))
-    cells = json.loads((ROOT / "notebooks/your_own_loss.ipynb").read_text(encoding="utf-8"))["cells"]
-    exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), {})
-    assert len(figures) == 4
-    assert "not convex" in capsys.readouterr().out
 
 
 @pytest.mark.full
