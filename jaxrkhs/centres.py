@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from .core.arrays import as_count, as_numeric, is_traced, to_device, working_dtype
+from .core.arrays import is_traced, to_device, working_dtype
 from .core.batches import batch_length, take_batch
+from .core.checks import as_count, as_numeric
 from .core.errors import TooLargeError
 from .kernels.inputs import prepare
 from .linalg.lowrank import factorise

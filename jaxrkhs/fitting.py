@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .core.arrays import as_numeric, is_traced, safe_sqrt
+from .core.arithmetic import safe_sqrt
+from .core.arrays import is_traced
+from .core.checks import as_numeric
 from .core.compiling import is_staging
 from .core.control import frozen
 from .core.progress import progress_bar

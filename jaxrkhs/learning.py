@@ -8,7 +8,8 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from .core.arrays import as_count, as_parameter, is_traced, require_optimiser, to_device, with_leaves
+from .core.arrays import is_traced, to_device, with_leaves
+from .core.checks import as_count, as_parameter, require_optimiser
 from .core.compiling import is_staging
 from .fitting import solve_task
 from .objectives.losses import Expectile, Loss, Pinball

@@ -8,8 +8,9 @@ import jax
 import numpy as np
 
 from .centres import uniform_rows
-from .core.arrays import PyTree, as_count, count_rows, is_traced
+from .core.arrays import PyTree, count_rows, is_traced
 from .core.batches import batch_length, join_batches, take_batch
+from .core.checks import as_count
 from .core.compiling import is_staging
 from .kernels.inputs import prepare, prepare_like
 from .kernels.points import Source

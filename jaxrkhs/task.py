@@ -6,7 +6,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from .core.arrays import as_count, as_numeric, require_optimiser, to_device
+from .core.arrays import to_device
+from .core.checks import as_count, as_numeric, require_optimiser
 from .core.control import fetch
 from .linalg.gram import as_coefficients
 from .linalg.slabs import count_points

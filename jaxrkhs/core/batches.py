@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import as_numeric, has_fields
+from .checks import as_numeric, has_fields
 
 
 def _map_fields(fn: Any, *batches: Any) -> Any:

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import PyTree, as_count, as_parameter, count_rows
+from ..core.arrays import PyTree, count_rows
+from ..core.checks import as_count, as_parameter
 from .base import NONNEGATIVE, Kernel, encoded_rows
 from .standard import Constant
 from .user import as_kernel

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import PyTree, as_rows
+from ..core.arrays import PyTree
+from ..core.checks import as_rows
 from ..core.module import Module
 
 # Metadata for the fields that `unconstrain` maps to logarithms.

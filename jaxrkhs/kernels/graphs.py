@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ..core.arrays import as_count
+from ..core.checks import as_count
 from .bags import Bag, digest
 from .padded import as_items
 

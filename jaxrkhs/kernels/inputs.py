@@ -8,15 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import (
-    PyTree,
-    first_bad_row,
-    is_traced,
-    show_shapes,
-    take_rows,
-    to_device,
-    working_dtype,
-)
+from ..core.arrays import PyTree, is_traced, show_shapes, take_rows, to_device, working_dtype
+from ..core.checks import first_bad_row
 from ..core.compiling import jit
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from ..core.userfunction import with_fewest_integers

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import PyTree, first_bad_row, is_traced
+from ..core.arrays import PyTree, is_traced
+from ..core.checks import first_bad_row
 from ..core.compiling import jit
 from ..core.errors import TooLargeError
 from .base import flatten

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.arrays import require_sign
+from ..core.checks import require_sign
 from .user import as_kernel
 
 T = TypeVar("T")

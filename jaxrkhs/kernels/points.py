@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import PyTree, is_coarse, is_traced, to_device
+from ..core.arrays import PyTree, is_traced, to_device
+from ..core.checks import is_coarse
 from ..core.compiling import jit_briefly
 from .base import Kernel
 from .padded import join

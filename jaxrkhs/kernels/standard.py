@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import PyTree, as_count, as_parameter, count_rows, dot, first_bad_row, safe_sqrt
+from ..core.arithmetic import dot, safe_sqrt
+from ..core.arrays import PyTree, count_rows
+from ..core.checks import as_count, as_parameter, first_bad_row
 from .base import NONNEGATIVE, POSITIVE, Kernel, flatten
 from .differences import sum_differences
 from .monomials import monomials

@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.arrays import PyTree, as_parameter, dot, epsilon
+from ..core.arithmetic import dot
+from ..core.arrays import PyTree, epsilon
+from ..core.checks import as_parameter
 from .base import POSITIVE, Kernel, flatten
 from .differences import sum_differences
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import as_count
+from ..core.checks import as_count
 from .bags import Bag, digest
 from .base import Kernel
 from .padded import Padded, as_items, pad

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import PyTree, safe_divide, safe_sqrt, show_shapes
+from ..core.arithmetic import safe_divide, safe_sqrt
+from ..core.arrays import PyTree, show_shapes
 from ..core.userfunction import UserFunction
 from .algebra import OfOne
 from .base import Kernel, encoded_rows

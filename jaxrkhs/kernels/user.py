@@ -9,16 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import (
-    PyTree,
-    as_numeric,
-    as_parameter,
-    first_bad_row,
-    require_finite,
-    show_shapes,
-    to_device,
-)
+from ..core.arrays import PyTree, show_shapes, to_device
 from ..core.capture import Captured, capture
+from ..core.checks import as_numeric, as_parameter, first_bad_row, require_finite
 from ..core.module import show
 from ..core.userfunction import UserFunction, explain_tracing
 from .base import Kernel, flatten

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.arrays import PyTree, count_rows, dot, take_rows
+from ..core.arithmetic import dot
+from ..core.arrays import PyTree, count_rows, take_rows
 from ..kernels.base import Kernel
 from ..kernels.points import Points, resolve, resolve_pair
 from .memory import block_entries

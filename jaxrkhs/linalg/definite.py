@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import count_rows, first_bad_row, is_traced, take_rows
+from ..core.arrays import count_rows, is_traced, take_rows
+from ..core.checks import first_bad_row
 from ..core.compiling import jit
 from ..core.control import namespace
 from ..kernels.base import Kernel

@@ -7,16 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import (
-    PyTree,
-    dot,
-    epsilon,
-    first_bad_row,
-    is_traced,
-    safe_divide,
-    to_device,
-    working_dtype,
-)
+from ..core.arithmetic import dot, safe_divide
+from ..core.arrays import PyTree, epsilon, is_traced, to_device, working_dtype
+from ..core.checks import first_bad_row
 from ..core.compiling import jit_briefly
 from ..core.control import frozen, namespace, while_loop
 from ..core.errors import ENABLE_FLOAT64, ConvergenceWarning, TooLargeError, warn

@@ -7,17 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import (
-    as_numeric,
-    count_rows,
-    epsilon,
-    is_traced,
-    require_finite,
-    safe_sqrt,
-    take_on_host,
-    to_device,
-    working_dtype,
-)
+from ..core.arithmetic import safe_sqrt
+from ..core.arrays import count_rows, epsilon, is_traced, take_on_host, to_device, working_dtype
+from ..core.checks import as_numeric, require_finite
 from ..core.compiling import jit
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, TooLargeError, warn
 from ..kernels.base import Kernel

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.arrays import dot, epsilon
+from ..core.arithmetic import dot
+from ..core.arrays import epsilon
 from ..core.compiling import jit
 from .blocks import times_transpose
 from .operators import Operator

@@ -18,7 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import dot, epsilon, norm, safe_divide, safe_sqrt, working_dtype
+from ..core.arithmetic import dot, norm, safe_divide, safe_sqrt
+from ..core.arrays import epsilon, working_dtype
 from ..core.compiling import jit
 from ..kernels.base import Kernel
 from ..kernels.points import Points

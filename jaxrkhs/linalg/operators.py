@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import dot, epsilon, first_bad_row, is_traced, norm
+from ..core.arithmetic import dot, norm
+from ..core.arrays import epsilon, is_traced
+from ..core.checks import first_bad_row
 from ..core.compiling import jit
 from ..core.errors import ENABLE_FLOAT64
 from ..core.module import Module

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.arrays import count_rows, dot, take_rows
+from ..core.arithmetic import dot
+from ..core.arrays import count_rows, take_rows
 from ..core.module import Module
 from ..kernels.base import Kernel
 from ..kernels.points import Points

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.arrays import dot, epsilon, safe_divide, safe_sqrt
+from ..core.arithmetic import dot, safe_divide, safe_sqrt
+from ..core.arrays import epsilon
 
 
 def outer_square(A: Array) -> Array:

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import count_rows, dot, take_rows
+from ..core.arithmetic import dot
+from ..core.arrays import count_rows, take_rows
 from .blocks import GROUP, Grid, block, keep_rows, map_blocks, times_transpose
 from .memory import block_entries
 

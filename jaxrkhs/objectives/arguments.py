@@ -7,18 +7,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from ..core.arrays import (
-    PyTree,
-    as_numeric,
-    as_rows,
-    count_rows,
-    first_bad_row,
-    is_coarse,
-    is_traced,
-    require_finite,
-    to_device,
-    working_dtype,
-)
+from ..core.arrays import PyTree, count_rows, is_traced, to_device, working_dtype
+from ..core.checks import as_numeric, as_rows, first_bad_row, is_coarse, require_finite
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from .losses import Loss
 

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import dot, is_traced, to_device
+from ..core.arithmetic import dot
+from ..core.arrays import is_traced, to_device
 from ..core.control import eagerly
 from .convexity import centres, faults
 from .coupling import probe_outputs

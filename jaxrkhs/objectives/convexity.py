@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import dot, epsilon, first_bad_row
+from ..core.arithmetic import dot
+from ..core.arrays import epsilon
+from ..core.checks import first_bad_row
 from ..core.compiling import jit_briefly
 from ..core.control import eagerly, fetch
 from .rowloss import RowLoss, Rows, evaluate, nudge, row_values

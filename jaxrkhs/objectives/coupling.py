@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import dot, epsilon, is_traced
+from ..core.arithmetic import dot
+from ..core.arrays import epsilon, is_traced
 from ..core.compiling import jit_briefly
 from ..core.control import fetch
 from .rowloss import VectorLoss

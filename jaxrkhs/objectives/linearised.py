@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.arrays import safe_divide, take_rows
+from ..core.arithmetic import safe_divide
+from ..core.arrays import take_rows
 from .prox import resolve
 from .rowloss import RowLoss, Rows, VectorLoss, by_row, nudge
 from .survey import Survey

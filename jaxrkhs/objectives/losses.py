@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import PyTree, as_parameter, first_bad_row, is_traced, show_shapes
+from ..core.arrays import PyTree, is_traced, show_shapes
+from ..core.checks import as_parameter, first_bad_row
 from ..core.control import frozen
 from ..core.module import Module
 

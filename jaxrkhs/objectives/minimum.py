@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import dot, epsilon, safe_divide
+from ..core.arithmetic import dot, safe_divide
+from ..core.arrays import epsilon
 from ..core.compiling import jit_briefly
 from .rowloss import Derivatives, VectorLoss
 

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import as_parameter, is_traced, to_device, working_dtype
+from ..core.arrays import is_traced, to_device, working_dtype
 from ..core.capture import Captured, capture
+from ..core.checks import as_parameter
 from ..core.compiling import jit_briefly
 from ..core.control import eagerly, fetch
 from ..core.module import Module

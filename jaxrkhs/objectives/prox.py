@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import epsilon, safe_divide, sums
+from ..core.arithmetic import safe_divide, sums
+from ..core.arrays import epsilon
 from ..core.compiling import jit_briefly
 from .rowloss import RowLoss, nudge
 

@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array
 from jax.experimental import checkify
 
-from ..core.arrays import PyTree, first_bad_row, is_traced, row_spec, show_shapes, to_device, working_dtype
+from ..core.arrays import PyTree, is_traced, row_spec, show_shapes, to_device, working_dtype
 from ..core.capture import Captured, capture
+from ..core.checks import first_bad_row
 from ..core.control import eagerly
 from ..core.userfunction import explain_tracing, with_fewest_integers
 from .arguments import as_shares, as_targets, check_signature

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..core.arrays import as_parameter
+from ..core.checks import as_parameter
 from ..solvers.solution import Solution
 from ..space.function import Function, Stack
 from .canvas import (

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..core.arrays import as_count
+from ..core.checks import as_count
 from ..space.mercer import Mercer
 from .canvas import count_along_x, draw_line, get_axes, mark_zeros, name_axes, once, with_legend, with_notes
 from .domain import Domain

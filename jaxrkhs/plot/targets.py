@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.arrays import as_numeric, has_fields
+from ..core.checks import as_numeric, has_fields
 
 
 class Classes(NamedTuple):

@@ -12,7 +12,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..core.arrays import count_rows, require_finite, to_device
+from ..core.arrays import count_rows, to_device
+from ..core.checks import require_finite
 from ..core.userfunction import UserFunction
 from ..kernels.algebra import Power, Product, Scaled, Sum
 from ..kernels.graphs import WeisfeilerLehman

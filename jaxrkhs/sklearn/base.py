@@ -7,8 +7,8 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from ..core.arrays import as_rows
 from ..core.batches import batch_length
+from ..core.checks import as_rows
 from ..kernels.standard import RBF
 from ..objectives.arguments import as_weights
 from .inputs import Reader

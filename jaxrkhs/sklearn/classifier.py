@@ -11,7 +11,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import validate_data
 
-from ..core.arrays import as_numeric, require_sign
+from ..core.checks import as_numeric, require_sign
 from ..objectives.losses import Logistic, Loss, Softmax
 from .probing import require_signed_labels, takes_all_scores
 from .supervised import Supervised, require_targets

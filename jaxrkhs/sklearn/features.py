@@ -7,8 +7,9 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags
 
 from ..centres import uniform_rows
-from ..core.arrays import as_count, working_dtype
+from ..core.arrays import working_dtype
 from ..core.batches import take_batch
+from ..core.checks import as_count
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from ..kernels.inputs import prepare
 from ..solvers.space import make_rng

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.utils import check_array
 
-from ..core.arrays import as_numeric
+from ..core.checks import as_numeric
 from ..kernels.base import Kernel
 from ..kernels.inputs import named_columns
 from ..kernels.user import Precomputed, as_kernel

@@ -6,7 +6,8 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from ..core.arrays import as_parameter, with_leaves
+from ..core.arrays import with_leaves
+from ..core.checks import as_parameter
 from ..core.userfunction import UserFunction
 from ..kernels.base import Kernel
 from ..kernels.parameters import describe

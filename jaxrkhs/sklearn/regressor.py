@@ -10,7 +10,7 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import validate_data
 
-from ..core.arrays import as_numeric, as_rows
+from ..core.checks import as_numeric, as_rows
 from ..objectives.losses import Loss, Poisson, Squared
 from .probing import result_size
 from .supervised import Supervised, require_targets

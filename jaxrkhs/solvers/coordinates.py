@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.arrays import dot, epsilon
+from ..core.arithmetic import dot
+from ..core.arrays import epsilon
 from ..core.compiling import jit, jit_briefly
 from ..linalg.lowrank import Factor
 from ..linalg.operators import Operator

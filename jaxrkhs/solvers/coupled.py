@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import dot, epsilon, norm, to_device
+from ..core.arithmetic import dot, norm
+from ..core.arrays import epsilon, to_device
 from ..core.compiling import jit, jit_briefly
 from ..linalg.lowrank import Factor
 from ..linalg.operators import Product

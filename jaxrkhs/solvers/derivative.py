@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from ..core.arrays import epsilon, is_traced, safe_divide, to_device, with_leaves
+from ..core.arithmetic import safe_divide
+from ..core.arrays import epsilon, is_traced, to_device, with_leaves
 from ..core.compiling import jit, jit_briefly
 from ..core.control import fetch
 from ..linalg.lowrank import Factor

@@ -13,7 +13,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.arrays import dot, epsilon, safe_divide
+from ..core.arithmetic import dot, safe_divide
+from ..core.arrays import epsilon
 from ..linalg.small import pseudo_inverse
 from .stages import Stage
 from .systems import System

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.arrays import safe_divide
+from ..core.arithmetic import safe_divide
 from ..core.compiling import jit
 from ..objectives.penalties import Penalty, radii
 

@@ -11,7 +11,8 @@ With an intercept the minimum is finite only if Σ a_i = 0.
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.arrays import dot, epsilon, norm, safe_divide, sums
+from ..core.arithmetic import dot, norm, safe_divide, sums
+from ..core.arrays import epsilon
 from ..core.compiling import jit
 from ..linalg.operators import Product
 from ..objectives.prox import Cut, Line, intercept_line, search

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.arrays import dot, epsilon, norm, sums
+from ..core.arithmetic import dot, norm, sums
+from ..core.arrays import epsilon
 from ..core.compiling import jit, jit_briefly
 from ..linalg.operators import Product
 from ..objectives.rowloss import Rows

@@ -18,7 +18,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.arrays import dot, epsilon, is_traced, safe_divide, sums
+from ..core.arithmetic import dot, safe_divide, sums
+from ..core.arrays import epsilon, is_traced
 from ..core.compiling import jit, jit_briefly
 from ..linalg.lowrank import Factor, Preconditioner, precondition
 from ..objectives.prox import Cut, Line, intercept_line, search, stiffness

@@ -13,7 +13,8 @@ import numpy as np
 import optax
 from jax import Array
 
-from ..core.arrays import dot, epsilon, sums, to_device
+from ..core.arithmetic import dot, sums
+from ..core.arrays import epsilon, to_device
 from ..core.capture import Captured, capture
 from ..core.compiling import jit, jit_briefly
 from ..objectives.prox import resolve, stiffness

@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.arrays import dot, epsilon, safe_divide
+from ..core.arithmetic import dot, safe_divide
+from ..core.arrays import epsilon
 from ..core.module import Module
 from ..linalg.blocks import times_transpose
 from ..linalg.lowrank import Preconditioner

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from ..core.arrays import safe_divide
+from ..core.arithmetic import safe_divide
 from ..objectives.rowloss import by_row
 from ..objectives.survey import Survey
 

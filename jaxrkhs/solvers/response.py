@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.arrays import dot, epsilon, safe_divide
+from ..core.arithmetic import dot, safe_divide
+from ..core.arrays import epsilon
 from ..linalg.lowrank import Factor, precondition
 from ..linalg.minres import minres
 from ..linalg.small import pseudo_inverse

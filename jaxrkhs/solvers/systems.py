@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.arrays import dot, epsilon
+from ..core.arithmetic import dot
+from ..core.arrays import epsilon
 from ..linalg.lowrank import Factor, Preconditioner
 from ..linalg.operators import by_kernel
 from ..linalg.small import inverse_root

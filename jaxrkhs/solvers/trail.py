@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.arrays import epsilon, safe_divide
+from ..core.arithmetic import safe_divide
+from ..core.arrays import epsilon
 from ..core.compiling import jit_briefly
 from ..objectives.penalties import Penalty
 from .frontier import Fits, next_lam

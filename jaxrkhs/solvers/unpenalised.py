@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import dot, epsilon, is_traced, to_device
+from ..core.arithmetic import dot
+from ..core.arrays import epsilon, is_traced, to_device
 from ..core.compiling import jit_briefly
 from ..core.control import fetch
 from ..objectives.prox import Line, search

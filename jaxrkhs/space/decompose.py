@@ -6,7 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import as_count, dot, is_traced, safe_divide, to_device
+from ..core.arithmetic import dot, safe_divide
+from ..core.arrays import is_traced, to_device
+from ..core.checks import as_count
 from ..core.compiling import is_staging, jit_briefly
 from ..core.control import frozen
 from ..core.errors import PrecisionWarning, warn

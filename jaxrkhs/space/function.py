@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import PyTree, as_parameter, epsilon, is_traced, safe_sqrt
+from ..core.arithmetic import safe_sqrt
+from ..core.arrays import PyTree, epsilon, is_traced
+from ..core.checks import as_parameter
 from ..core.compiling import jit
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from ..core.module import Module, show

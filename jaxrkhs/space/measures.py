@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from ..core.arrays import as_count, as_numeric, count_rows, is_traced, require_sign, to_device
+from ..core.arrays import count_rows, is_traced, to_device
+from ..core.checks import as_count, as_numeric, require_sign
 from ..core.control import namespace
 from ..core.errors import TooLargeError
 from ..core.module import show

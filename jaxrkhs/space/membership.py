@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from ..core.arrays import dot, norm, safe_divide
+from ..core.arithmetic import dot, norm, safe_divide
 from ..core.compiling import jit_briefly
 from ..core.control import fetch, frozen
 from ..linalg.eigen import Eigenpairs

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import as_count, as_parameter, dot, epsilon, is_traced, norm, safe_divide, safe_sqrt
+from ..core.arithmetic import dot, norm, safe_divide, safe_sqrt
+from ..core.arrays import epsilon, is_traced
+from ..core.checks import as_count, as_parameter
 from ..core.control import frozen
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from ..core.module import Module, show

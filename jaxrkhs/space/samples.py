@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import as_numeric, dot, epsilon, is_traced, norm, safe_divide, take_rows
+from ..core.arithmetic import dot, norm, safe_divide
+from ..core.arrays import epsilon, is_traced, take_rows
+from ..core.checks import as_numeric
 from ..core.compiling import jit
 from ..core.control import frozen
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn

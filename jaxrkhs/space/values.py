@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import as_numeric, count_rows, require_finite, to_device, working_dtype
+from ..core.arrays import count_rows, to_device, working_dtype
+from ..core.checks import as_numeric, require_finite
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from ..core.userfunction import explain_tracing
 from ..kernels.base import Kernel

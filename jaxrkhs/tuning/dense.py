@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import dot, epsilon, safe_divide, safe_sqrt, to_device
+from ..core.arithmetic import dot, safe_divide, safe_sqrt
+from ..core.arrays import epsilon, to_device
 from ..core.errors import TooLargeError
 from ..linalg.gram import matrix
 from ..linalg.memory import available_bytes, show_bytes

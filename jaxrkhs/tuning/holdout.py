@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from ..core.arrays import as_count, to_device
+from ..core.arrays import to_device
+from ..core.checks import as_count
 from ..objectives.rowloss import Rows, mean_loss
 from ..solvers.derivative import Anchor, Fitted, Model, attach
 from ..solvers.iterate import predictions

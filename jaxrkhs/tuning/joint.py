@@ -13,7 +13,8 @@ import numpy as np
 import optax
 from jax import Array
 
-from ..core.arrays import dot, epsilon, to_device, with_leaves
+from ..core.arithmetic import dot
+from ..core.arrays import epsilon, to_device, with_leaves
 from ..core.compiling import jit
 from ..kernels.algebra import Scaled
 from ..linalg.gram import diagonal, matrix

@@ -7,7 +7,8 @@ import numpy as np
 import optax
 from jax import Array
 
-from ..core.arrays import dot, to_device
+from ..core.arithmetic import dot
+from ..core.arrays import to_device
 from .knobs import Knobs
 
 

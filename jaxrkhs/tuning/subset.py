@@ -5,7 +5,8 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from ..core.arrays import as_count, take_on_host, to_device
+from ..core.arrays import take_on_host, to_device
+from ..core.checks import as_count
 from ..objectives.rowloss import Rows
 from ..solvers.derivative import Model
 from .holdout import as_mask

@@ -1,0 +1,177 @@
+"""Users' data as checked arrays.
+
+Concrete data are handled with NumPy, because each eager JAX operation costs a compilation.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .arrays import PyTree, is_traced, to_device, working_dtype
+from .errors import ENABLE_FLOAT64
+
+
+def as_numeric(value: Any, name: str) -> Any:
+    """`value` as a real NumPy array in its own precision. Traced values pass through."""
+    if is_traced(value):
+        return jnp.asarray(value)
+    if hasattr(value, "toarray"):
+        raise TypeError(f"{name} is a sparse matrix. Pass {name}.toarray().")
+    if np.ma.is_masked(value):
+        value = value.astype(float).filled(np.nan)
+    if hasattr(value, "columns"):
+        return _table_as_numeric(value, name)
+    try:
+        array = np.asarray(value)
+        if array.dtype == object and hasattr(value, "isna"):
+            array = np.where(value.isna(), np.nan, array)
+        # float("007") is a number, but a column of such codes is not.
+        text = next((v for v in array.flat if isinstance(v, str | bytes)), None) if _is_loose(array) else None
+        if text is None and (array.dtype == object or jnp.issubdtype(array.dtype, jnp.bfloat16)):
+            array = array.astype(float)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} is not a rectangular array of numbers ({error}). "
+            "Give every row the same length, convert dates to numbers and fill missing values."
+        ) from None
+    if text is not None:
+        raise TypeError(
+            f"{name} has text, such as {str(text)[:40]!r}. Encode it as numbers (pandas.get_dummies, or "
+            "astype(float) for digits), or leave it out."
+        )
+    if array.dtype.kind in "mM":
+        raise TypeError(f"{name} has times. Convert them to numbers: (t - start) / np.timedelta64(1, 's').")
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} has dtype {array.dtype}. Convert it to real numbers.")
+    return array
+
+
+def _is_loose(array: np.ndarray) -> bool:
+    return array.dtype.kind in "OSUT"
+
+
+def _table_as_numeric(table: Any, name: str) -> np.ndarray:
+    array = np.asarray(table)
+    if array.size == 0 or (array.dtype.kind in "biuf" and np.isfinite(array).all()):
+        return array if array.size else np.zeros(array.shape)
+    # One column at a time, so that an error can name it.
+    columns = []
+    for i, key in enumerate(table.columns):
+        label = f"{name}[{key!r}]"
+        columns.append(as_numeric(table.iloc[:, i] if hasattr(table, "iloc") else table[key], label))
+        require_finite(columns[-1], label)
+    return np.stack(columns, 1)
+
+
+def as_rows(data: Any, name: str) -> PyTree:
+    """An array, or a dict or tuple of arrays, as finite arrays with one common, nonzero length."""
+    tree = _as_fields(data, name)
+    fields = {
+        name + jax.tree_util.keystr(path): leaf for path, leaf in jax.tree_util.tree_leaves_with_path(tree)
+    }
+    if not fields:
+        raise ValueError(f"{name} is empty. Pass at least one row.")
+    for label, leaf in fields.items():
+        if leaf.ndim == 0:
+            raise ValueError(
+                f"{label} is a single number, but its first axis must count rows. Wrap it in a list."
+            )
+        if leaf.size == 0:
+            missing = "columns" if len(leaf) else "rows"
+            raise ValueError(f"{label} has no {missing} (shape {leaf.shape}). Pass at least one.")
+        require_finite(leaf, label)
+    lengths = {label: len(leaf) for label, leaf in fields.items()}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"The fields of {name} differ in length: {lengths}. Give each one entry per row.")
+    return tree
+
+
+def has_fields(data: Any) -> bool:
+    """Whether this is a tuple of columns, and not of rows."""
+    return isinstance(data, tuple) and not all(np.isscalar(field) or type(field) is tuple for field in data)
+
+
+def _as_fields(data: Any, name: str) -> PyTree:
+    if isinstance(data, Mapping):
+        return {key: _as_fields(field, f"{name}[{key!r}]") for key, field in data.items()}
+    if has_fields(data):
+        fields = [_as_fields(field, f"{name}[{i}]") for i, field in enumerate(data)]
+        return type(data)(*fields) if hasattr(data, "_fields") else tuple(fields)
+    if data is None:
+        raise TypeError(f"{name} is None. Pass an array with one entry per row.")
+    return as_numeric(data, name)
+
+
+def first_bad_row(bad: np.ndarray) -> int | None:
+    """The first row in which any entry of `bad` is true."""
+    return int(np.argwhere(np.atleast_1d(bad))[0, 0]) if bad.any() else None
+
+
+def require_finite(array: Any, name: str) -> None:
+    """Raise unless every entry is finite in the working precision."""
+    if is_traced(array) or array.dtype.kind != "f" or array.size == 0:
+        return
+    limit = float(np.finfo(working_dtype()).max)
+    if -limit <= float(array.min()) and float(array.max()) <= limit:
+        return
+    bad = ~(np.abs(array.astype(float)) <= limit)
+    value, row = array[bad][0], first_bad_row(bad)
+    if np.isfinite(value):
+        raise ValueError(
+            f"{name} has {value} in row {row}, which overflows {working_dtype()}. "
+            f"Rescale it, or {ENABLE_FLOAT64}."
+        )
+    raise ValueError(f"{name} has {value} in row {row}. Drop that row or fill in a finite value.")
+
+
+def is_coarse(array: Any) -> bool:
+    """Whether the working precision moves some column of `array` by over 0.1% of its range."""
+    if is_traced(array) or array.dtype.kind == "b":
+        return False
+    low, high = array.min(0), array.max(0)
+    size = np.maximum(np.abs(low.astype(float)), np.abs(high.astype(float)))
+    spread = np.maximum((high - low).astype(float), high.astype(float) - low)
+    suspect = (spread > 0) & (np.finfo(working_dtype()).eps * size > 2e-3 * spread)
+    with np.errstate(invalid="ignore"):
+        return bool(
+            suspect.any() and (suspect & (array.astype(working_dtype()).astype(array.dtype) != array)).any()
+        )
+
+
+def as_parameter(value: Any, name: str, *, sign: str = "positive", vector: bool = False) -> Array:
+    """A checked parameter. `sign` is "positive", "nonnegative" or "finite"."""
+    array = as_numeric(value, name)
+    if array.ndim and not vector:
+        raise ValueError(f"{name} has shape {array.shape}. Pass a single number.")
+    require_sign(array, name, sign)
+    return to_device(array)
+
+
+def require_sign(array: Any, name: str, sign: str) -> None:
+    if is_traced(array):
+        return
+    given = np.asarray(array)
+    limits = np.finfo(working_dtype())
+    lowest = {"positive": float(limits.tiny), "nonnegative": 0.0, "finite": -float(limits.max)}[sign]
+    bad = ~((given.astype(float) >= lowest) & (given.astype(float) <= float(limits.max)))
+    if bad.any():
+        where = f" at index {first_bad_row(bad)}" if given.ndim else ""
+        raise ValueError(
+            f"{name} is {given[bad][0]!s}{where}. It must be a {sign} number in the range of {limits.dtype}."
+        )
+
+
+def as_count(value: Any, name: str, least: int = 1) -> int:
+    whole = isinstance(value, int | np.integer) or (isinstance(value, float) and value.is_integer())
+    if not whole or isinstance(value, bool) or value < least:
+        raise ValueError(f"{name} is {value!r}. It must be an integer, at least {least}.")
+    return int(value)
+
+
+def require_optimiser(value: Any, name: str) -> None:
+    if value is not None and not (hasattr(value, "init") and hasattr(value, "update")):
+        raise TypeError(f"{name} is {value!r}. Pass None, or an optax optimiser such as optax.adam(0.05).")
