@@ -184,6 +184,6 @@ def objective(
     Q, norm2 = as_penalty(penalty), jnp.sum(alpha * Ka)
     # Ridge needs no root, which would lose its second derivative at α = 0.
     cost = Q.lam * norm2 if isinstance(Q, Ridge) else Q(safe_sqrt(norm2))
-    value = mean_loss(task.loss, Ka + jnp.asarray(intercept, Ka.dtype)[None]) + cost
+    value = mean_loss(task.loss, Ka + jnp.broadcast_to(jnp.asarray(intercept, Ka.dtype), Ka.shape)) + cost
     # A memmap can be read only while this call holds it.
     return value.block_until_ready() if isinstance(task.space.points[0], OnDisk) else value

@@ -14,6 +14,7 @@ from .core.checks import as_count
 from .core.compiling import is_staging
 from .kernels.inputs import prepare, prepare_like
 from .kernels.points import Source
+from .kernels.tables import in_order_of
 from .kernels.user import as_kernel
 from .linalg.layout import Layout, flatten_mesh
 from .linalg.ondisk import is_on_disk, open_points
@@ -68,10 +69,8 @@ def _sample(X: Any, m: int, counts: list[int] | None, weights: Any, key: Any) ->
 
 def _restrict(kernel: Any, X: Any, centers: Any, layout: Layout | None) -> tuple[Any, Any, Any]:
     """The kernel, the points and the centres. With a `layout`, X holds this process's rows only."""
-    if hasattr(X, "columns") and set(getattr(centers, "columns", ())) == set(X.columns):
-        centers = centers[list(X.columns)]
-    kernel, span = prepare(kernel, centers, "centers")
-    if hasattr(X, "columns") and span.source.columns is None:
+    kernel, span = prepare(kernel, in_order_of(centers, X), "centers")
+    if hasattr(X, "columns") and span.source.columns is None and not isinstance(span.values, dict):
         span = span._replace(source=Source(tuple(X.columns), span.source.delicate))
     if is_on_disk(kernel, X):
         return kernel, open_points(kernel, X, span), span

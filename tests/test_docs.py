@@ -19,7 +19,12 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 read = lambda page: page.read_text(encoding="utf-8")
 blocks = lambda page: re.findall(r"```python\n(.*?)```", read(page), re.DOTALL)
-MARKS = {"README.md": pytest.mark.quick, "kernels.md": (), "api.md": (), "pitfalls.md": ()}
+MARKS = {
+    "README.md": (pytest.mark.slow, pytest.mark.quick),
+    "kernels.md": (),
+    "api.md": (),
+    "pitfalls.md": (),
+}
 
 
 @pytest.mark.parametrize(

@@ -141,7 +141,7 @@ def test_values_share_the_colours_of_the_surface():
         [2, 0, 1, 1],
         np.eye(3)[[2, 0, 1, 1]],
         ["c", "a", "b", "b"],
-        pd.Categorical(["a", "z", "m", "m"], ["z", "m", "a"]),
+        pd.Categorical(["z", "a", "m", "m"]),
     ],
 )
 def test_each_output_has_the_region_where_it_wins(labels):
@@ -303,3 +303,9 @@ def test_loaded_fits_with_function_penalties_are_drawn(tmp_path):
         assert rk.plot.convergence(model).lines[0].get_xydata()[-1].tolist() == [sol.steps, sol.gap]
         at, values = rk.plot.fit(model).lines[0].get_data()
         np.testing.assert_allclose(values, bumps(at, np.asarray(sol.alpha)), atol=1e-5)
+
+
+def test_categories_that_a_classifier_would_number_otherwise_are_refused():
+    labels = pd.Categorical(["low", "mid", "high", "high"], ["low", "mid", "high"])
+    with pytest.raises(ValueError, match="unsorted categories"):
+        rk.plot.surface(plane(np.ones((2, 3))), corners, labels)

@@ -51,6 +51,42 @@ def test_a_row_of_a_table_is_matched_by_name(table):
         f.at(row.rename({"dose": "weight"}))
 
 
+def test_lists_of_rows_and_sums_of_functions_keep_the_names(table):
+    ard, alpha = rk.RBF([1.0, 2, 3, 4]), np.array([1.0, -2, 3])
+    f, turned = rk.Function(ard, table, alpha), table.iloc[:, ::-1]
+    for rows in ([row for _, row in turned.iterrows()], list(turned.itertuples(index=False))):
+        np.testing.assert_allclose(f(rows), f(plain), rtol=1e-6)
+    np.testing.assert_allclose((rk.Function(ard, plain, alpha) + f)(turned), 2 * f(plain), rtol=1e-5)
+
+
+def test_the_first_table_of_a_matrix_sets_the_order(table):
+    K = rk.gram(rk.RBF([1.0, 2, 3, 4]), table, table.iloc[:, ::-1])
+    np.testing.assert_allclose(K, rbf(plain / [1, 2, 3, 4]), rtol=1e-6)
+
+
+def test_names_that_could_mean_two_things_are_refused(table):
+    twice, on = table.set_axis(list("aabc"), axis=1), lambda X: rk.Function(k, X, np.ones(3))
+    for call, message in (
+        (lambda: on(twice)(table.iloc[:, 1:].set_axis(list("abc"), axis=1)), "repeated names"),
+        (lambda: rk.gram(k.on("a"), twice), "one of each"),
+        (lambda: rk.gram(k.on(1), table.set_axis([1, 2, 3, 4], axis=1)), "position"),
+        (lambda: on(table[["dose"]])(table["count"]), "Series named 'count'"),
+        (lambda: on(table)(table.iloc[0]), r"iloc\[\[i\]\]"),
+        (lambda: rk.fit(k, plain, twice, loss=squared, penalty=1.0), "distinct names"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+def test_a_loss_can_take_a_tables_row_as_a_vector(table):
+    loss, alpha = lambda y, f: jnp.sum((y - f) ** 2), np.eye(3, 4)
+    J = rk.objective(k, plain, table, alpha, loss=loss, penalty=0.0)
+    np.testing.assert_allclose(J, np.sum((plain - rbf(plain) @ alpha) ** 2) / 3, rtol=1e-5)
+    for faulty in (lambda y, f: max(y["dose"], f), lambda y, f: max(y @ y, f)):
+        with pytest.raises(TypeError, match=r"jnp\.maximum"):
+            rk.fit(k, plain, table, loss=faulty, penalty=1.0)
+
+
 def test_a_kernel_chooses_a_tables_columns_by_name(table):
     table = table.assign(note=["unused", None, "text"], gene=["AAC", "CA", "AC"])
     numbers = 1 + 2 * rk.RBF([1.0, 2.0]).on(["dose", "count"])
@@ -74,6 +110,8 @@ def test_named_columns_with_centres_tuning_and_a_file(tmp_path):
     table = pd.DataFrame({"note": "text", "b": X[:, 1], "a": X[:, 0]})
     options = {"loss": squared, "penalty": 1e-2, "centers": 8, "subset": 24, "max_steps": 1}
     named, by_place = rk.tune(k.on(["a", "b"]), table, y, **options), rk.tune(k, X, y, **options)
+    assert named.function._points.source.columns is None  # Or plots would mislabel the sorted fields.
+    np.testing.assert_allclose(named.at(table.iloc[0]), by_place(X)[0], atol=1e-4)
     rk.save(tmp_path / "model", named)
     np.testing.assert_allclose(rk.load(tmp_path / "model")(table), by_place(X), atol=1e-4)
     np.testing.assert_allclose(

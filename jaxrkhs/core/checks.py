@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from .arrays import PyTree, is_traced, to_device, working_dtype
-from .errors import ENABLE_FLOAT64
+from .errors import ENABLE_FLOAT64, Refusal
 
 
 def as_numeric(value: Any, name: str) -> Any:
@@ -170,6 +170,15 @@ def as_count(value: Any, name: str, least: int = 1) -> int:
     if not whole or isinstance(value, bool) or value < least:
         raise ValueError(f"{name} is {value!r}. It must be an integer, at least {least}.")
     return int(value)
+
+
+def require_precision(dtype: Any, name: str) -> None:
+    """Raise if a model of this dtype would be rounded."""
+    if np.dtype(dtype).itemsize > working_dtype().itemsize:
+        raise Refusal(
+            f"{name} is a float64 model, and rounding it to float32 could ruin its predictions. To use it, "
+            f"{ENABLE_FLOAT64}."
+        )
 
 
 def require_optimiser(value: Any, name: str) -> None:

@@ -21,6 +21,10 @@ class TooLargeError(MemoryError, ValueError):
     """The result would not fit in the device's memory."""
 
 
+class Refusal(ValueError):
+    """A model is sound, but cannot be loaded or used as asked."""
+
+
 def warn(message: str, category: type[Warning]) -> None:
     """Issue a warning at the user's own line, so that each call site reports separately."""
     frame, level = sys._getframe(), 1

@@ -17,6 +17,7 @@ from .base import Kernel, encoded_rows
 from .padded import point_shapes
 from .parameters import check_parameters
 from .points import Points, is_blurred, make_points, resolve_pair
+from .tables import matched, named_columns, require_plain_positions
 from .user import as_kernel
 
 
@@ -24,6 +25,7 @@ def prepare(kernel: Any, X: Any, name: str = "X") -> tuple[Kernel, Points]:
     """Check a kernel and its inputs, and freeze the variables that the kernel's functions read."""
     kernel = jax.tree.map(_in_working_precision, as_kernel(kernel))
     check_parameters(kernel)
+    require_plain_positions(kernel._reads(), X, name)
     X = named_columns(kernel._reads(), X, name)
     rows = encoded_rows(kernel, X, name)
     bound, dtypes = with_fewest_integers(kernel._bound, rows)
@@ -34,35 +36,20 @@ def prepare(kernel: Any, X: Any, name: str = "X") -> tuple[Kernel, Points]:
 
 def prepare_like(kernel: Kernel, X: Any, like: Points, name: str, other: str) -> Points:
     """A second set of points for a kernel that was prepared with `like`, which the user knows as `other`."""
-    X, columns = named_columns(kernel._reads(), X, name), like.source.columns
-    if columns is not None and hasattr(X, "columns") and tuple(X.columns) != columns:
-        if set(X.columns) != set(columns):
-            raise ValueError(
-                f"{name} has the columns {list(X.columns)}, but {other} has {list(columns)}. "
-                "Select the same ones."
-            )
-        X = X[list(columns)]
+    X = matched(named_columns(kernel._reads(), X, name), like.source.columns, name, other)
     rows = encoded_rows(kernel, X, name)
     if point_shapes(rows) != point_shapes(like.values):
         given = X if hasattr(X, "shape") and not kernel._encodes() else rows
         raise ValueError(
             f"{name} has shape {show_shapes(given)}, but {other} has shape {show_shapes(like.values)}. "
-            "They must agree after the first axis, which counts points; pass one point x as x[None]."
+            "They must have the same fields, and agree after the first axis, which counts points; pass one "
+            "point x as x[None]."
         )
     # A loaded model has its own class in place of a user's named tuple.
     rows = jax.tree.unflatten(jax.tree.structure(like.values), jax.tree.leaves(rows))
     points = _to_points(kernel, X, rows, jax.tree.map(lambda leaf: leaf.dtype, like.values), name)
     _check_values(kernel, rows, points, like, name)
     return points
-
-
-def named_columns(keys: set[Any] | None, X: Any, name: str) -> Any:
-    """A table as a dict of the columns that a kernel reads, if its `keys` are all names."""
-    if not keys or not hasattr(X, "columns") or not all(isinstance(key, str) for key in keys):
-        return X
-    if missing := sorted(keys - set(X.columns)):
-        raise ValueError(f"kernel reads the columns {missing}, but {name} has only {list(X.columns)}.")
-    return {key: X[key] for key in sorted(keys)}
 
 
 def as_batch(kernel: Kernel, x: Any) -> Any:

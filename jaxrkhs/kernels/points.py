@@ -61,7 +61,8 @@ def _dropped(leaf: Any, dtype: np.dtype) -> Any:
 
 
 def concatenate(first: Points, second: Points) -> Points:
-    source = Source(first.source.columns, first.source.delicate or second.source.delicate)
+    columns = first.source.columns or second.source.columns
+    source = Source(columns, first.source.delicate or second.source.delicate)
     if first.remainder is None and second.remainder is None:
         return Points(join(first.values, second.values), None, source)
     zeros = lambda points: jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), points.values)

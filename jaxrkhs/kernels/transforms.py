@@ -61,7 +61,7 @@ class On(Mapped):
         chosen = np.atleast_1d(np.asarray(columns))
         if chosen.ndim != 1 or chosen.size == 0 or chosen.dtype.kind not in "biuUO":
             raise ValueError(f"columns is {columns!r}. Pass positions, a slice, a mask or names.")
-        self.columns = tuple(chosen.tolist())
+        self.columns = (_Mask if chosen.dtype == bool else tuple)(chosen.tolist())
 
     def encode(self, X: Any) -> Any:
         return encoded_rows(self.kernel, self._select(X, axis=1), "X") if self._encodes() else X
@@ -70,7 +70,7 @@ class On(Mapped):
         return self.kernel._encodes()
 
     def _reads(self) -> set[Any] | None:
-        return set(self.columns)
+        return None if isinstance(self.columns, _Distinct) else set(self.columns)
 
     def _stationary(self) -> bool:
         return self.kernel._stationary()
@@ -113,13 +113,24 @@ class On(Mapped):
         return positions
 
 
-class _Slice(tuple):
-    """A slice's three numbers. Slices themselves are not hashable before Python 3.12."""
+class _Distinct(tuple):
+    """Unequal to other tuples, so that jit's cache does not take the mask (False, True) for (0, 1)."""
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Slice) and tuple(self) == tuple(other)
+        return type(other) is type(self) and tuple.__eq__(self, other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
     __hash__ = tuple.__hash__
+
+
+class _Mask(_Distinct):
+    """Whether to take each column."""
+
+
+class _Slice(_Distinct):
+    """A slice's three numbers. Slices themselves are not hashable before Python 3.12."""
 
 
 class After(Mapped):

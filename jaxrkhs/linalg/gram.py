@@ -15,6 +15,7 @@ from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, TooLargeError, warn
 from ..kernels.base import Kernel
 from ..kernels.inputs import prepare, prepare_like
 from ..kernels.points import Points, resolve, resolve_pair
+from ..kernels.tables import in_order_of
 from .blocks import make_grid
 from .memory import available_bytes, show_bytes
 from .symmetry import product, whole
@@ -75,7 +76,7 @@ def as_coefficients(v: Any, name: str, points: Points) -> Array:
 def _prepare(kernel: Any, X: Any, Z: Any) -> tuple[Kernel, Points, Points | None]:
     if Z is None or Z is X:
         return *prepare(kernel, X), None
-    kernel, columns = prepare(kernel, Z, "Z")
+    kernel, columns = prepare(kernel, in_order_of(Z, X), "Z")
     return kernel, prepare_like(kernel, X, columns, "X", "Z"), columns
 
 

@@ -47,6 +47,8 @@ def check_signature(loss: Any) -> None:
 
 def as_targets(loss: Any, y: Any, n: int, outputs: int | None) -> PyTree:
     table = hasattr(y, "columns")
+    if table and (len(set(y.columns)) < len(y.columns) or len(set(map(type, y.columns))) > 1):
+        raise ValueError(f"y has the columns {list(y.columns)}. Give them distinct names of one type.")
     rows = as_rows({name: y[name] for name in y.columns} if table else y, "y")
     if count_rows(rows) != n:
         hint = (

@@ -48,11 +48,16 @@ def _record_function(loss: Any, y: Any, share: Array, f: jax.ShapeDtypeStruct) -
     rows = as_targets(loss, y, len(share), *f.shape or (None,))
     try:
         _, dtypes = with_fewest_integers(trace, rows)
-    except TypeError:
-        if len(getattr(y, "columns", ())) != 1 or not isinstance(rows, dict):
+    except TypeError as as_fields:
+        if not hasattr(y, "columns") or not isinstance(rows, dict):
             raise
-        (rows,) = rows.values()  # The loss may take a table of one column as that column.
-        _, dtypes = with_fewest_integers(trace, rows)
+        # The loss may take a table's row as a vector, or its only column as a number.
+        columns = [rows[name] for name in y.columns]
+        rows = np.stack(columns, 1) if len(columns) > 1 else columns[0]
+        try:
+            _, dtypes = with_fewest_integers(trace, rows)
+        except (TypeError, IndexError) as error:
+            raise (error if isinstance(error, jax.errors.JAXTypeError) else as_fields) from None
     result = make_rows(value, leaves, jax.tree.map(to_device, rows, dtypes), share, None, f)
     if any(dtype.kind in "iu" for dtype in jax.tree.leaves(dtypes)) and not is_traced(result):
         _require_indices_in_range(value, result, f)

@@ -14,7 +14,7 @@ class Classes(NamedTuple):
 
 
 def read_targets(y: Any, n: int, outputs: int) -> np.ndarray | Classes:
-    """Numbers of shape (n,) or (n, outputs); or labels, sorted or in the order of their categories."""
+    """Numbers of shape (n,) or (n, outputs); or labels, in sorted order."""
     if isinstance(y, Mapping) or has_fields(y):
         raise TypeError("y has several fields. Pass the one to draw, such as y['count'].")
     array = np.asarray(y)
@@ -23,6 +23,11 @@ def read_targets(y: Any, n: int, outputs: int) -> np.ndarray | Classes:
         shapes = f"({n},)" + f" or ({n}, {outputs})" * (outputs > 1)
         raise ValueError(f"y has shape {array.shape}, but X has {n} rows. Pass an array of shape {shapes}.")
     if hasattr(categorical := getattr(y, "cat", y), "categories"):
+        if not categorical.categories.is_monotonic_increasing:
+            raise ValueError(
+                f"y has the unsorted categories {list(categorical.categories)}, whose outputs are unclear. "
+                "Pass y.cat.codes if you fitted those, or np.asarray(y) for a KernelClassifier, which sorts."
+            )
         return Classes(np.asarray(categorical.codes), list(map(str, categorical.categories)))
     if array.ndim == 1 and array.dtype.kind in "OSTU":
         named = np.array([isinstance(label, str | bytes) for label in array])

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.errors import TooLargeError
+from ..core.errors import Refusal, TooLargeError
 from ..linalg.memory import available_bytes, show_bytes
 
 VERSION = 1
@@ -24,10 +24,6 @@ _LONGEST_MANIFEST = 2**24
 
 class Damaged(Exception):
     """The file breaks the format."""
-
-
-class Refusal(ValueError):
-    """The file is sound, but cannot be loaded as asked."""
 
 
 def write(path: Path, document: dict[str, Any], arrays: list[np.ndarray]) -> None:

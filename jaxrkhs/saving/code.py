@@ -11,14 +11,13 @@ from jax import Array
 
 from ..core.arrays import count_rows, take_rows, to_device, with_leaves
 from ..core.compiling import jit_briefly
-from ..core.errors import PrecisionWarning, warn
+from ..core.errors import PrecisionWarning, Refusal, warn
 from ..core.userfunction import UserFunction
 from ..kernels.base import Kernel
 from ..kernels.points import Points, resolve
 from ..kernels.user import Subclassed, as_kernel
 from ..linalg.gram import matrix
 from ..space.function import Function
-from .archive import Refusal
 
 _ROWS, _EACH = 16, 16
 _REMEDY = "Pass the kernel that the model was fitted with; the variables that it reads must be as they were."

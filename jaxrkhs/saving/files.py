@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from ..core.arrays import is_traced, row_spec, working_dtype
+from ..core.checks import require_precision
 from ..core.control import eagerly
-from ..core.errors import ENABLE_FLOAT64
 from ..kernels.parameters import check_parameters
 from ..kernels.points import widened
 from ..solvers.solution import Solution
@@ -64,11 +64,7 @@ def load(path: str | os.PathLike[str], kernel: Any = None) -> Any:
     document, arrays = archive.read(source)
     with archive.blaming(source):
         saved = np.dtype({"float32": np.float32, "float64": np.float64}[document["dtype"]])
-        if saved.itemsize > working_dtype().itemsize:
-            raise archive.Refusal(
-                f"{source} holds a float64 model, and rounding it to float32 could ruin its predictions. To "
-                f"load it, {ENABLE_FLOAT64}."
-            )
+        require_precision(saved, str(source))
         supply.require(document["code"], document["kernel"])
         model, witnesses = decode([document["model"], document["witnesses"]], arrays, supply)
         pairs = zip(_functions(model), witnesses, strict=True)

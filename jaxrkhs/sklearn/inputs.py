@@ -8,7 +8,7 @@ from sklearn.utils import check_array
 
 from ..core.checks import as_numeric
 from ..kernels.base import Kernel
-from ..kernels.inputs import named_columns
+from ..kernels.tables import named_columns
 from ..kernels.user import Precomputed, as_kernel
 
 

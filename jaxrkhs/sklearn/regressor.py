@@ -66,6 +66,8 @@ class KernelRegressor(RegressorMixin, Supervised):
         loss = Squared() if self.loss is None else self.loss
         fields, self._column = _as_fields(y, loss), False
         if fields is None:
+            if hasattr(y, "iloc"):
+                y = as_numeric(y, "y")  # scikit-learn would read the text "007" as 7.
             y = as_numeric(validate_data(self, y=y, multi_output=True, y_numeric=True), "y")
             self._column = y.shape[1:] == (1,)
             y = y[:, 0] if self._column else y

@@ -1,6 +1,7 @@
 """`rk.fit` behind an estimator."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -52,7 +53,8 @@ class Supervised(KernelEstimator):
             if rows is not None:
                 dtypes = jax.tree.map(lambda leaf: leaf.dtype, points.values)
                 points, alpha = make_points(encoded_rows(f.kernel, X, "X"), dtypes, None), rows.spread(alpha)
-            source = dataclasses.replace(points.source, columns=self._columns)
+            columns = None if isinstance(X, Mapping) else self._columns
+            source = dataclasses.replace(points.source, columns=columns)
             return Function(f.kernel, points._replace(source=source), alpha)
 
         f = solution.function

@@ -87,6 +87,10 @@ class Solution(Module):
             return jnp.concatenate([self(X[part]) for part in parts])
         return self.function(X) + self.intercept[None]
 
+    def at(self, x: Any) -> Array:
+        """The prediction at one point."""
+        return self.function.at(x) + self.intercept
+
     @property
     def alpha(self) -> Array:
         return self.function.alpha

@@ -12,7 +12,7 @@ from jax import Array
 
 from ..core.arithmetic import safe_sqrt
 from ..core.arrays import PyTree, epsilon, is_traced
-from ..core.checks import as_parameter
+from ..core.checks import as_parameter, require_precision
 from ..core.compiling import jit
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from ..core.module import Module, show
@@ -49,7 +49,16 @@ class Function(Module):
         return matvec(self.kernel, self._query(X), self._points, self.alpha)
 
     def _query(self, X: Any) -> Points:
+        require_precision(self.alpha.dtype, "This")
         return prepare_like(self.kernel, X, self._points, "X", "the set of centres (the training X)")
+
+    def __getstate__(self) -> tuple[np.dtype, dict[str, Any]]:
+        # JAX unpickles float64 arrays as float32 without a word, unless float64 is enabled.
+        return np.dtype(self.alpha.dtype), vars(self)
+
+    def __setstate__(self, state: tuple[np.dtype, dict[str, Any]]) -> None:
+        require_precision(state[0], "This pickle")
+        vars(self).update(state[1])
 
     def at(self, x: Any) -> Array:
         """f on one point."""

@@ -168,6 +168,12 @@ def test_tables_are_matched_by_column_name():
         f(table.rename(columns={"b": "c"}))
 
 
+def test_a_mask_is_not_taken_for_the_equal_positions():
+    X = sample()[0]
+    assert_allclose(rk.gram(rk.RBF().on([0, 1]), X), rbf(X), atol=1e-6)
+    assert_allclose(rk.gram(rk.RBF().on([False, True]), X), rbf(X[:, 1]), atol=1e-6)
+
+
 def test_a_tuple_of_tuples_is_rows():
     assert_allclose(rk.gram_diag(rk.Linear(), ((0, 0), (1, 0), (0, 2))), [0, 1, 4])
 

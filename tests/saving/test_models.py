@@ -107,6 +107,11 @@ def test_float64_is_not_rounded_to_float32(path):
         np.testing.assert_array_equal(again(path, f).alpha, alpha, strict=True)
     with pytest.raises(ValueError, match=r"float64 model.*jax_enable_x64"):
         rk.load(path)
+    with wide_floats(True):
+        pickled = pickle.dumps(f)
+    for use in (lambda: pickle.loads(pickled), lambda: f(X)):
+        with pytest.raises(ValueError, match="float64 model"):
+            use()
 
 
 def test_a_users_function_is_passed_again_and_its_parameters_come_from_the_file(path):

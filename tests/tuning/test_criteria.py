@@ -53,6 +53,7 @@ def test_evidence_is_the_marginal_likelihood(dtype):
     )
 
 
+@pytest.mark.slow
 def test_evidence_with_an_intercept_and_laplaces_approximation(float64):
     classifier = GaussianProcessClassifier(1 / (2 * 3e-3 * N) * RBF(1.0), optimizer=None).fit(X, signs)
     assert_allclose(score("evidence", signs, loss=logistic), -classifier.log_marginal_likelihood(), 1e-5)
