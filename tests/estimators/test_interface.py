@@ -119,4 +119,6 @@ def test_scikit_learn_is_an_extra():
         "sys.modules['sklearn'] = None; import jaxrkhs.sklearn"
     )
     errors = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
-    assert errors.strip().endswith('pip install "jaxrkhs[sklearn]"')
+    message = errors.splitlines()[-1]
+    assert message.startswith("ImportError: jaxrkhs.sklearn needs scikit-learn")
+    assert 'pip install ".[sklearn]"' in message
