@@ -93,12 +93,19 @@ def nystroem(problem: Problem, data: datasets.Split) -> Nystroem:
     return Nystroem(gamma=0.5 / problem.lengthscale**2, n_components=m, random_state=0).fit(data.X)
 
 
+def logistic_regression(alpha: float, **options: Any) -> LogisticRegression:
+    """scikit-learn takes `alpha` from version 1.10 on, and `C` = 1 / alpha before."""
+    if "alpha" in LogisticRegression().get_params():
+        return LogisticRegression(alpha=alpha, **options)
+    return LogisticRegression(C=1 / alpha if alpha else np.inf, **options)
+
+
 def nystroem_peer(
     problem: Problem, data: datasets.Split, solver: str, tol: float, known: Any = None
 ) -> Model:
     features = known or nystroem(problem, data)
-    C = 0.5 / (len(data.X) * problem.lam)
-    model = LogisticRegression(C=C, fit_intercept=False, solver=solver, tol=tol, max_iter=10_000)
+    strength = 2 * len(data.X) * problem.lam
+    model = logistic_regression(strength, fit_intercept=False, solver=solver, tol=tol, max_iter=10_000)
     model.fit(features.transform(data.X), data.y)
     alpha = features.normalization_.T.astype(float) @ model.coef_[0]
     return Model(alpha, 0, features.components_, lambda X: model.predict(features.transform(X)))

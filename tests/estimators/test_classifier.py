@@ -4,11 +4,11 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
-from sklearn.linear_model import LogisticRegression
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.svm import SVC
 
 import jaxrkhs as rk
+from bench.fits import logistic_regression
 from jaxrkhs.sklearn import KernelClassifier
 from tests.estimators.data import N, X, X_new, assert_close, three, two, weights
 from tests.helpers import features, rbf
@@ -22,7 +22,7 @@ def classifier(**options):
 
 def logistic(total=N, **options):
     """The same model as `classifier`, on exact features of X."""
-    return LogisticRegression(C=1 / (2 * total * 1e-2), solver="newton-cg", tol=1e-10, **options)
+    return logistic_regression(2 * total * 1e-2, solver="newton-cg", tol=1e-10, **options)
 
 
 @pytest.mark.quick

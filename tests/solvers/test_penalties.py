@@ -7,9 +7,9 @@ import optax
 import pytest
 from numpy.testing import assert_allclose
 from scipy.optimize import minimize_scalar
-from sklearn.linear_model import LogisticRegression
 
 import jaxrkhs as rk
+from bench.fits import logistic_regression
 from tests.helpers import CASES, N, features, hinge, pinball, rbf, real_data, sample, solve, squared
 
 X, y, weights = sample()
@@ -139,7 +139,7 @@ def test_no_penalty_on_a_finite_space_is_ordinary_regression(dtype):
     sol = rk.fit(rk.Linear(), Z, y, loss=pinball, penalty=0, intercept=True)
     assert_optimal(sol, best("pinball", lambda beta: (0, []), Z.astype(float) @ Z.T, True), 1e-3)
     sol = rk.fit(rk.Linear(), Z, np.sign(y), loss=logistic, penalty=0, intercept=True)
-    expected = LogisticRegression(C=np.inf, tol=1e-9).fit(X.astype(float), y > 0).decision_function(X)
+    expected = logistic_regression(0.0, tol=1e-9).fit(X.astype(float), y > 0).decision_function(X)
     assert_optimal(sol, np.logaddexp(0, -np.sign(y) * expected).mean(), 1e-3)
     assert_allclose(sol.norm, np.linalg.norm(Z.T @ np.asarray(sol.alpha, float)), rtol=1e-3)
 
