@@ -1,3 +1,9 @@
+import os
+
+# After each factorisation OpenBLAS's idle threads spin, on the core that the other test process needs.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+import gc
 from pathlib import Path
 
 import jax
@@ -57,6 +63,13 @@ def _record(event, duration, fun_name=None, **_):
 jax.monitoring.register_event_duration_secs_listener(_record)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _spare_the_collector():
+    """JAX's caches hold millions of objects, which every full collection would walk."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def _free_compiled_code():
     """Each compiled function holds memory maps, and Linux allows a process about 65,000."""
@@ -64,3 +77,6 @@ def _free_compiled_code():
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
         jax.clear_caches()
+        gc.unfreeze()
+        gc.collect()
+        gc.freeze()

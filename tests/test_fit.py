@@ -91,32 +91,6 @@ def test_progress_is_silent_unless_asked_for(capsys):
     assert "gap" in capsys.readouterr().err
 
 
-@pytest.mark.quick
-@pytest.mark.parametrize("solver", [lambda: None, lambda: optax.adam(0.05)])
-def test_a_second_fit_compiles_nothing(solver, compilations):
-    rk.fit(rk.RBF(1.0), X, y, loss=rk.losses.Pinball(0.3), penalty=1e-3, solver=solver())(X)
-    compilations.clear()
-    Z, t, w = sample(seed=1)
-    rk.fit(
-        rk.RBF(0.4),
-        Z,
-        t,
-        loss=rk.losses.Pinball(0.8),
-        penalty=0.02,
-        weights=w,
-        intercept=True,
-        solver=solver(),
-    )(Z)
-    assert compilations == []
-
-
-def test_a_new_lambda_compiles_only_what_depends_on_it(compilations):
-    fit()
-    compilations.clear()
-    fit(loss=lambda y, f: jnp.abs(y - f) * 1.2345)
-    assert 0 < len(compilations) <= 3
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -4,7 +4,6 @@ A jit cache keyed on a function's identity returns a stale program after the use
 that the function reads. So every call traces the function afresh and keys on the traced program.
 """
 
-import hashlib
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +16,7 @@ from jax import Array
 from jax.extend.core import Literal
 
 from .arrays import PyTree, is_traced, show_shapes, to_device
+from .jaxprs import content, form, lift, literals, replace_literals
 from .module import Module
 
 
@@ -29,12 +29,9 @@ class Program:
         self._jaxpr = jaxpr
         # Integer constants stay here, since as leaves they would make jax.grad refuse the whole kernel.
         self._fixed = [None if _is_leaf(c) else c for c in constants]
-        # The lowered text holds the constants of nested calls, which the jaxpr's text leaves out;
-        # the jaxpr's text names callbacks and custom derivative rules.
-        run = jax.jit(lambda constants, inputs: self(constants, *inputs), keep_unused=True)
-        text = run.lower([_spec(c) for c in constants if _is_leaf(c)], inputs).as_text() + str(jaxpr)
-        fixed = tuple(np.asarray(_raw(c)).tobytes() for c in self._fixed if c is not None)
-        self._key = hashlib.sha256(text.encode()).digest(), fixed, jax.tree.structure(inputs), self._outputs
+        fixed = tuple(None if c is None else content(c) for c in self._fixed)
+        self._key = form(jaxpr), fixed, jax.tree.structure(inputs), self._outputs
+        self._hash = hash(self._key)
 
     def __call__(self, constants: list[Array], *args: PyTree) -> PyTree:
         if show_shapes(args) != show_shapes(self.inputs):
@@ -58,7 +55,7 @@ class Program:
         )
 
     def __hash__(self) -> int:
-        return hash(self._key)
+        return self._hash
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Program) and self._key == other._key
@@ -76,37 +73,56 @@ class Captured(Module):
 
 def capture(fn: Callable[..., PyTree], *examples: PyTree) -> Captured:
     """Trace `fn` on arguments shaped like `examples`, with every matrix product in full precision."""
+    jaxpr, constants, inputs, outputs = _trace(fn, examples)
+    return Captured(Program(jaxpr, constants, inputs, outputs), list(filter(_is_leaf, constants)))
+
+
+def with_numbers_as_data(fn: Callable[..., Array], *examples: PyTree) -> Callable[..., Array]:
+    """`fn`, reading its Python numbers from an array. Captured, it is then one program whatever they are."""
+    jaxpr, constants, *_ = _trace(fn, examples)
+    # A known exponent lets the compiler turn a power into a product or a root, which is ten times as fast.
+    exponents = {id(equation.invars[1]) for equation in jaxpr.eqns if equation.primitive.name == "pow"}
+    chosen = lambda atom: id(atom) not in exponents and _is_number(atom)
+    atoms, lifted = list(filter(chosen, literals(jaxpr))), lift(jaxpr, chosen)
+    numbers = to_device([np.asarray(atom.val, atom.aval.dtype) for atom in atoms])
+
+    def call(*args: PyTree) -> Array:
+        given = [v.astype(atom.aval.dtype) for v, atom in zip(jnp.unstack(numbers), atoms, strict=True)]
+        return jax.core.eval_jaxpr(lifted, [*given, *constants], *jax.tree.leaves(args))[0]
+
+    return call if atoms else fn
+
+
+def _is_number(atom: Any) -> bool:
+    """Whether the literal is a real number, or a Python integer that float32 holds."""
+    if atom.aval.shape:
+        return False
+    whole = atom.aval.dtype.kind == "i" and atom.aval.weak_type
+    return abs(int(atom.val)) <= 2**24 if whole else atom.aval.dtype.kind == "f"
+
+
+def _trace(fn: Callable[..., PyTree], examples: PyTree) -> tuple[Any, list[Array], PyTree, PyTree]:
+    """The jaxpr, its constants, and the shapes of its inputs and outputs."""
     inputs = jax.tree.map(_spec, examples)
     with jax.default_matmul_precision("highest"):
         # The new lambda defeats JAX's own cache of traces.
         closed, outputs = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*inputs)
     constants = [c if isinstance(c, jax.Array) else to_device(c, jnp.result_type(c)) for c in closed.consts]
-    return Captured(
-        Program(_detach(closed.jaxpr), constants, inputs, outputs), list(filter(_is_leaf, constants))
-    )
+    return replace_literals(closed.jaxpr, _detach), constants, inputs, outputs
 
 
 def _is_leaf(constant: Array) -> bool:
     return eqx.is_inexact_array(constant) or is_traced(constant)
 
 
-def _raw(constant: Array) -> Array:
-    return jax.random.key_data(constant) if jnp.issubdtype(constant.dtype, jax.dtypes.prng_key) else constant
+def _detach(atom: Any) -> Any:
+    """A copy of a literal that is a 0-d NumPy array.
 
-
-def _detach(jaxpr: Any) -> Any:
-    """Copy the 0-d NumPy arrays in a jaxpr.
-
-    They may share memory with the user's. And while one of them lives, JAX reuses it in place of
-    the user's array, even after that has been changed in place.
+    It may share memory with the user's. And while it lives, JAX reuses it in place of the user's array,
+    even after that has been changed in place.
     """
-
-    def copy(atom: Any) -> Any:
-        shared = isinstance(atom, Literal) and not getattr(atom.aval, "weak_type", False)
-        return Literal(np.array(atom.val, atom.aval.dtype)[()], atom.aval) if shared else atom
-
-    equations = [equation.replace(invars=list(map(copy, equation.invars))) for equation in jaxpr.eqns]
-    return jaxpr.replace(eqns=equations, outvars=list(map(copy, jaxpr.outvars)))
+    shared = not getattr(atom.aval, "weak_type", False)
+    return Literal(np.array(atom.val, atom.aval.dtype)[()], atom.aval) if shared else atom
 
 
 def _spec(leaf: Any) -> jax.ShapeDtypeStruct:

@@ -1,4 +1,7 @@
-"""`jax.jit` with options that suit this package on a CPU. No global setting changes."""
+"""`jax.jit` that spends on a CPU only as much on compiling as the work repays. No global setting changes.
+
+The effort depends on the shapes of the arguments alone, so equal calls give equal digits.
+"""
 
 import functools
 import inspect
@@ -10,36 +13,57 @@ import jax
 from .arrays import is_traced
 
 Function = Callable[..., Any]
+Options = tuple[tuple[str, Any], ...]
 
 # XLA stops at 256 bits unless asked. With AVX-512, K·v is 1.5 times as fast.
-_WIDE = ("xla_cpu_prefer_vector_width", 512)
+_FULL: Options = (("xla_cpu_prefer_vector_width", 512),)
 # Where the older code generator still exists, it compiles in half the time, but builds K more slowly.
-_BRIEF = ("xla_cpu_use_fusion_emitters", False)
+_BRIEF: Options = (*_FULL, ("xla_cpu_use_fusion_emitters", False))
+# Without LLVM's optimiser that takes a quarter again, and each entry of an array costs ten times as much.
+_UNOPTIMISED: Options = (
+    *_BRIEF,
+    ("xla_backend_optimization_level", 0),
+    ("xla_cpu_parallel_codegen_split_count", 1),
+)
+
+# Lengths up to which the cost of a call from Python hides the slower code: in a loop, and in a single pass.
+_SHORT_LOOP, _SHORT_PASS = 64, 1024
+# A matrix this small is built in about a millisecond by either code generator.
+_SMALL_MATRIX = 512
 
 
 def jit(fn: Function) -> Function:
-    """Compile `fn`. Its keyword-only arguments are static."""
-    return _jit(fn, _WIDE)
+    """Compile work on matrices. The keyword-only arguments of `fn` are static."""
+    return _jit(fn, lambda n: _UNOPTIMISED if n <= _SHORT_LOOP else _BRIEF if n <= _SMALL_MATRIX else _FULL)
 
 
 def jit_briefly(fn: Function) -> Function:
-    """Like `jit`, for work on vectors, where compiling takes longer than running."""
-    return _jit(fn, _WIDE, _BRIEF)
+    """Like `jit`, for loops over vectors, where compiling takes longer than running."""
+    return _jit(fn, lambda n: _UNOPTIMISED if n <= _SHORT_LOOP else _BRIEF)
 
 
-def _jit(fn: Function, *options: tuple[str, Any]) -> Function:
+def jit_pass(fn: Function) -> Function:
+    """Like `jit`, for a single pass over vectors."""
+    return _jit(fn, lambda n: _UNOPTIMISED if n <= _SHORT_PASS else _BRIEF)
+
+
+def _jit(fn: Function, effort: Callable[[int], Options]) -> Function:
+    """`effort` gives the options for the longest axis among the arguments."""
     static = tuple(p.name for p in inspect.signature(fn).parameters.values() if p.kind == p.KEYWORD_ONLY)
     plain = jax.jit(fn, static_argnames=static)
 
     @functools.cache
-    def tuned() -> Function:
+    def tuned(options: Options) -> Function:
         return jax.jit(fn, static_argnames=static, compiler_options=dict(filter(_is_supported, options)))
 
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:
+        leaves = jax.tree.leaves(args)
         # Only the outermost jit may have options.
-        use_plain = jax.default_backend() != "cpu" or is_traced(args) or is_staging()
-        return (plain if use_plain else tuned())(*args, **kwargs)
+        if jax.default_backend() != "cpu" or is_traced(leaves) or is_staging():
+            return plain(*args, **kwargs)
+        longest = max((length for leaf in leaves for length in getattr(leaf, "shape", ())), default=1)
+        return tuned(effort(longest))(*args, **kwargs)
 
     return call
 

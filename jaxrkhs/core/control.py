@@ -38,7 +38,13 @@ def frozen(tree: T) -> T:
 
 def fetch(tree: T) -> tuple[Any, T]:
     """NumPy and the tree as NumPy arrays; or, if any of it is traced, jax.numpy and the tree."""
-    return (jnp, tree) if is_traced(tree) else (np, jax.device_get(tree))
+    leaves, structure = jax.tree.flatten(tree)
+    if is_traced(leaves):
+        return jnp, tree
+    if jax.default_backend() != "cpu":
+        return np, jax.device_get(tree)
+    # With no transfers to overlap, this is several times as fast, and a fit calls it at every step.
+    return np, jax.tree.unflatten(structure, [np.asarray(x) if hasattr(x, "shape") else x for x in leaves])
 
 
 def while_loop(going: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:

@@ -110,7 +110,7 @@ def is_blurred(kernel: Kernel, points: Points, reference: Points) -> bool:
         return reference.source.delicate  # These were rounded before they came here.
     if points.source.delicate and not kernel._stationary():
         return True
-    if is_traced(points):
+    if is_traced(points) or not any(np.asarray(leaf).any() for leaf in jax.tree.leaves(points.remainder)):
         return False
     # A kernel of the user's may jump at x = z, as white noise does, so it is spared ordinary rounding.
     quartiles = lambda leaf: np.percentile(np.asarray(leaf, float), [75, 25], axis=0, keepdims=True)

@@ -23,9 +23,13 @@ _NUMBERS = itertools.count()
 
 class OnDisk(Module):
     number: Array
-    count: int = eqx.field(static=True)
+    extent: Array  # Of shape (n, 0). It takes no memory, and shows the size of the work to `jit`.
     row: Any = eqx.field(static=True)  # The shape and dtype of one point.
     rounded: bool = eqx.field(static=True)  # Whether the cast can drop digits.
+
+    @property
+    def count(self) -> int:
+        return len(self.extent)
 
     @property
     def block_rows(self) -> int:
@@ -62,4 +66,5 @@ def open_points(kernel: Kernel, X: np.memmap, like: Points) -> OnDisk:
         points = prepare_like(kernel, X[part], like, f"X[{part.start}:]" if part.start else "X", "centers")
     _OPEN[number := next(_NUMBERS)] = X
     row = jax.ShapeDtypeStruct(like.values.shape[1:], like.values.dtype)
-    return OnDisk(to_device(number, np.int32), len(X), row, points.remainder is not None)
+    extent = to_device(np.empty((len(X), 0)), bool)
+    return OnDisk(to_device(number, np.int32), extent, row, points.remainder is not None)

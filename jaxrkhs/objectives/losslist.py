@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import Literal, Var
 
 from ..core.arrays import PyTree, is_traced, to_device
 from ..core.errors import warn
+from ..core.jaxprs import form, lift, literals
 
 
 def merge_losses(
@@ -30,8 +30,8 @@ def merge_losses(
     groups: dict[Hashable, tuple[Any, dict[int, list[Any]]]] = {}
     for row, fn in enumerate(losses):
         closed = _trace(fn, row, f)
-        _, members = groups.setdefault(_form(closed, values=False), (closed, {}))
-        members[row] = [*closed.consts, *(atom.val for atom in _literals(closed.jaxpr))]
+        _, members = groups.setdefault(form(closed, values=False), (closed, {}))
+        members[row] = [*(atom.val for atom in literals(closed.jaxpr)), *closed.consts]
 
     kinds, branches, tables = np.zeros(n, np.int32), [], []
     for kind, (closed, members) in enumerate(groups.values()):
@@ -40,7 +40,7 @@ def merge_losses(
         # The other kinds' rows get the first member's constants, so that every branch is well defined.
         columns = zip(*(members.get(row, first) for row in range(n)), strict=True)
         table = {i: _stack(column) for i, column in enumerate(columns) if _varies(column)}
-        branches.append(_branch(_lift(closed.jaxpr), first, kind))
+        branches.append(_branch(lift(closed.jaxpr), first, kind))
         tables.append(table)
     if n > 1 and tables == [{}] and len(set(map(id, losses))) > 1:
         warn(
@@ -62,53 +62,6 @@ def _trace(fn: Any, row: int, f: jax.ShapeDtypeStruct) -> Any:
     if closed.out_avals[0].size != 1:
         raise ValueError(f"loss[{row}] returned shape {closed.out_avals[0].shape}. Return one number.")
     return closed
-
-
-def _literals(jaxpr: Any) -> list[Any]:
-    atoms = [*(atom for equation in jaxpr.eqns for atom in equation.invars), *jaxpr.outvars]
-    return [atom for atom in atoms if isinstance(atom, Literal)]
-
-
-def _form(program: Any, values: bool) -> Hashable:
-    """What a jaxpr computes, with or without the values of its constants. Nested ones always keep theirs."""
-    jaxpr, numbers = getattr(program, "jaxpr", program), dict[Any, int]()
-    content = lambda value: values and (id(value) if is_traced(value) else np.asarray(value).tobytes())
-
-    def name(atom: Any) -> Hashable:
-        own = (content(atom.val),) if isinstance(atom, Literal) else numbers.setdefault(atom, len(numbers))
-        return own, atom.aval.shape, atom.aval.dtype
-
-    def parameter(value: Any) -> Hashable:
-        if hasattr(value, "eqns"):
-            return _form(value, values=True)
-        if isinstance(value, tuple | list):
-            return tuple(map(parameter, value))
-        return value if isinstance(value, Hashable) else id(value)
-
-    def step(equation: Any) -> Hashable:
-        # A custom derivative rule is a new object at each trace. Equal functions have equal derivatives.
-        custom = equation.primitive.name.startswith(("custom_jvp", "custom_vjp"))
-        kept = {key: p for key, p in equation.params.items() if not custom or hasattr(p, "eqns")}
-        atoms = map(name, [*equation.invars, *equation.outvars])
-        return equation.primitive, *atoms, *((key, parameter(p)) for key, p in kept.items())
-
-    inputs = tuple(map(name, [*jaxpr.constvars, *jaxpr.invars]))
-    constants = tuple(map(content, getattr(program, "consts", ())))
-    return inputs, constants, tuple(map(step, jaxpr.eqns)), tuple(map(name, jaxpr.outvars))
-
-
-def _lift(jaxpr: Any) -> Any:
-    """The jaxpr with its literals as further constants."""
-    lifted = []
-
-    def replace(atom: Any) -> Any:
-        if isinstance(atom, Literal):
-            lifted.append(atom := Var(atom.aval))
-        return atom
-
-    equations = [equation.replace(invars=list(map(replace, equation.invars))) for equation in jaxpr.eqns]
-    results = list(map(replace, jaxpr.outvars))
-    return jaxpr.replace(eqns=equations, outvars=results, constvars=[*jaxpr.constvars, *lifted])
 
 
 def _branch(jaxpr: Any, first: list[Any], kind: int) -> Callable[[PyTree, Array], Array]:

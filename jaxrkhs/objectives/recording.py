@@ -11,7 +11,7 @@ from jax import Array
 from jax.experimental import checkify
 
 from ..core.arrays import PyTree, is_traced, row_spec, show_shapes, to_device, working_dtype
-from ..core.capture import Captured, capture
+from ..core.capture import Captured, capture, with_numbers_as_data
 from ..core.checks import first_bad_row
 from ..core.control import eagerly
 from ..core.userfunction import explain_tracing, with_fewest_integers
@@ -79,6 +79,7 @@ def make_rows(
     value: Value, parameters: PyTree, y: PyTree, share: Array, context: PyTree, f: jax.ShapeDtypeStruct
 ) -> Rows:
     row = row_spec((y, context))
+    value = with_numbers_as_data(value, parameters, row, f)
     derivatives = _capture(value, parameters, row, f)
     if not f.shape:
         return RowLoss(derivatives, parameters, y, share, context)

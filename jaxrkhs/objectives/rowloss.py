@@ -10,7 +10,7 @@ from jax import Array
 
 from ..core.arrays import PyTree, take_rows
 from ..core.capture import Captured
-from ..core.compiling import jit_briefly
+from ..core.compiling import jit_pass
 from ..core.module import Module, show
 
 
@@ -81,7 +81,7 @@ class Sides(NamedTuple):
     above: Array
 
 
-@jit_briefly
+@jit_pass
 def evaluate(loss: RowLoss, f: Array, radius: Array) -> Sides:
     """The slopes are taken at least `radius` away from f."""
     radius = radius + nudge(f)
@@ -89,7 +89,7 @@ def evaluate(loss: RowLoss, f: Array, radius: Array) -> Sides:
     return Sides(at.value[0], at.slope[1], at.slope[2])
 
 
-@jit_briefly
+@jit_pass
 def mean_loss(loss: Rows, f: Array) -> Array:
     """The weighted mean of ℓ_i(f_i). Its derivatives are taken just beside f, and so hold at kinks too."""
     fixed, frozen = jax.lax.stop_gradient((f, loss))
@@ -99,11 +99,11 @@ def mean_loss(loss: Rows, f: Array) -> Array:
     return jnp.sum(loss.share * (frozen(fixed).value + change))
 
 
-@jit_briefly
+@jit_pass
 def row_values(loss: Rows, f: Array) -> Array:
     return loss(f).value
 
 
-@jit_briefly
+@jit_pass
 def row_derivatives(loss: Rows, f: Array) -> Derivatives:
     return loss(f)

@@ -15,7 +15,7 @@ from jax import Array
 
 from ..core.arithmetic import dot, norm
 from ..core.arrays import epsilon, to_device
-from ..core.compiling import jit, jit_briefly
+from ..core.compiling import jit, jit_briefly, jit_pass
 from ..linalg.lowrank import Factor
 from ..linalg.operators import Product
 from ..linalg.small import pseudo_inverse
@@ -62,7 +62,7 @@ def _beside(loss: VectorLoss, z: Array) -> Derivatives:
     return loss(z + nudge(z))
 
 
-@jit_briefly
+@jit_pass
 def _derivatives(loss: VectorLoss, now: Iterate) -> Derivatives:
     return _beside(loss, predictions(now.Ka, now.intercept))
 
@@ -131,7 +131,7 @@ def _line_search(
     )
 
 
-@jit_briefly
+@jit_pass
 def _adapt(state: State, current: Iterate, gained: Array, forcing: Array) -> State:
     best = better(state.best, current)
     moving = (best.gap < 0.8 * state.best.gap) | (gained > current.noise + current.rounding)
@@ -146,7 +146,7 @@ def certify(problem: Problem, alpha: Array, intercept: Array) -> Iterate:
     return _bound(data, alpha, intercept, product, *_planes(loss, data, product.Kv, intercept))
 
 
-@jit_briefly
+@jit_pass
 def _planes(loss: VectorLoss, data: Data, Ka: Array, intercept: Array) -> tuple[Array, Array, Array]:
     """The losses; the slopes of planes below them, balanced for an intercept; and how far below they lie."""
     z = predictions(Ka, intercept)

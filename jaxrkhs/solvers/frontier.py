@@ -5,14 +5,17 @@ below it. Of Q, only that it is nondecreasing is used: on [a, b], L + Q ≥ L(b)
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import Partial
 
 from ..core.arithmetic import safe_divide
-from ..core.compiling import jit
+from ..core.arrays import to_device
+from ..core.compiling import jit, jit_briefly
+from ..core.control import fetch, while_loop
 from ..objectives.penalties import Penalty, radii
 
 _CELLS, _ROUNDS = 2**15, 7
@@ -44,18 +47,14 @@ def _line(fit: Fits, r: Array) -> Array:
     return jnp.nan_to_num(fit.lower + fit.lam * rho * (rho - 2 * r), nan=-jnp.inf, neginf=-jnp.inf)
 
 
-def _below(fits: Fits, count: Array, floor: Array) -> Callable[[Array], Array]:
+def _below(fits: Fits, count: Array, floor: Array, r: Array) -> Array:
     # With a loss that is not convex, a line from a worse valley can pass above a better fit.
     sound = jax.vmap(lambda fit: jnp.all(_line(fit, fits.norm) <= fits.loss + 2 * (fits.blur + fit.blur)))(
         fits
     )
     fits = fits._replace(lower=jnp.where(sound, fits.lower, -jnp.inf))
-
-    def bound(r: Array) -> Array:
-        add = lambda j, top: jnp.maximum(top, _line(jax.tree.map(lambda column: column[j], fits), r))
-        return jax.lax.fori_loop(1, count, add, jnp.full_like(r, floor))
-
-    return bound
+    add = lambda j, top: jnp.maximum(top, _line(jax.tree.map(lambda column: column[j], fits), r))
+    return jax.lax.fori_loop(1, count, add, jnp.full_like(r, floor))
 
 
 def _likely(fits: Fits, r: Array) -> Array:
@@ -70,59 +69,77 @@ def _likely(fits: Fits, r: Array) -> Array:
     return fits.loss[j] + t * drop - t * (1 - t) * ((1 - t) * start + t * end)
 
 
-def _least(L: Callable[[Array], Array], Q: Penalty, limit: Array, cells: int) -> tuple[Array, Array]:
-    """A lower bound on L + Q − Q(0) from 0 to `limit`, and the best r found, by branch and bound."""
-    grid, slot = jnp.minimum(radii().astype(limit.dtype), limit), jnp.arange(cells, dtype=jnp.int32)
-    origin = Q(grid[:1])[0]
-    cost = lambda r: jnp.nan_to_num(Q(r) - origin, nan=jnp.inf, posinf=jnp.inf)
+class _Cells(NamedTuple):
+    """Intervals of r, of which the living ones may hold a value below `top`, the least found at `where`."""
 
-    def split(step: int, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        a, b, alive, _, top, where = state
-        # All the cells are shared out equally among those that may still hold something lower.
-        count = jnp.maximum(jnp.sum(alive, dtype=jnp.int32), 1)
-        pieces = jnp.floor_divide(cells, count)
-        (survivors,) = jnp.nonzero(alive, size=cells)
-        parent, piece = survivors[jnp.minimum(slot // pieces, count - 1)], (slot % pieces).astype(a.dtype)
-        a, b = a[parent], b[parent]
-        ends = jnp.stack([piece, piece + 1]) / jnp.asarray(pieces, a.dtype)
-        ends = jnp.where(ends < 1, jnp.minimum(a[None] + ends * (b - a)[None], b[None]), b[None])
-        losses, costs = L(ends.ravel()).reshape(2, -1), cost(ends)
-        values = jnp.nan_to_num(losses + costs, nan=jnp.inf, posinf=jnp.inf, neginf=-jnp.inf).T.ravel()
-        best = jnp.argmin(values)
-        where, top = (
-            jnp.where(values[best] < top, ends.T.ravel()[best], where),
-            jnp.minimum(values[best], top),
-        )
-        lower = jnp.where(jnp.isinf(costs[0]), jnp.inf, losses[1] + costs[0])
-        alive = (lower < top) & (slot < count * pieces) & (ends[1] > ends[0])
-        return ends[0], ends[1], alive, jnp.minimum(jnp.min(jnp.where(alive, lower, top)), top), top, where
+    ends: Array
+    alive: Array
+    top: Array
+    where: Array
+    bound: Array
 
-    pad = lambda v: jnp.pad(v, (0, cells - len(v)))
-    top = jnp.full_like(limit, jnp.inf)
-    first = (
-        pad(grid[:-1]),
-        pad(grid[1:]),
-        pad((grid[1:] > grid[:-1]).at[0].set(True)),
-        top,
-        top,
-        jnp.zeros_like(top),
-    )
-    *_, bound, _, where = jax.lax.fori_loop(0, _ROUNDS, split, first)
-    return bound, where
+
+def _least(L: Callable[[Array], Array], Q: Penalty, limit: Array, size: int) -> tuple[Array, Array]:
+    """A lower bound on L + Q − Q(0) from 0 to `limit`, and the best r found, by branch and bound.
+
+    Q has a compiled program to itself, so that all penalties share the others.
+    """
+    xp, limit = fetch(limit)
+    grid = xp.minimum(radii().astype(limit.dtype), limit)
+    ends = xp.pad(xp.stack([grid[:-1], grid[1:]]), ((0, 0), (0, size + 1 - len(grid))))
+    alive = to_device((ends[1] > ends[0]) | (xp.arange(size) == 0), bool)
+    first = _Cells(to_device(ends), alive, *map(to_device, (jnp.inf, 0, jnp.inf)))
+
+    def refine(carry: tuple[Any, _Cells]) -> tuple[Any, _Cells]:
+        cells = _branch(carry[1])
+        return carry[0] + 1, _prune(cells, L, _costs(Q, cells.ends))
+
+    _, last = while_loop(lambda carry: carry[0] < _ROUNDS, refine, (0, first))
+    return last.bound, last.where
 
 
 @jit
+def _branch(cells: _Cells) -> _Cells:
+    """Share all the cells out equally among the living ones."""
+    size, dtype = len(cells.alive), cells.ends.dtype
+    slot, count = jnp.arange(size, dtype=jnp.int32), jnp.maximum(jnp.sum(cells.alive, dtype=jnp.int32), 1)
+    pieces = jnp.floor_divide(size, count)
+    (survivors,) = jnp.nonzero(cells.alive, size=size)
+    parent, piece = survivors[jnp.minimum(slot // pieces, count - 1)], (slot % pieces).astype(dtype)
+    a, b = cells.ends[:, None, parent]
+    t = jnp.stack([piece, piece + 1]) / jnp.asarray(pieces, dtype)
+    ends = jnp.where(t < 1, jnp.minimum(a + t * (b - a), b), b)
+    return cells._replace(ends=ends, alive=slot < count * pieces)
+
+
+@jit_briefly
+def _costs(Q: Penalty, r: Array) -> Array:
+    return jnp.nan_to_num(Q(r) - Q(jnp.zeros(1, r.dtype))[0], nan=jnp.inf, posinf=jnp.inf)
+
+
+@jit
+def _prune(cells: _Cells, L: Callable[[Array], Array], costs: Array) -> _Cells:
+    ends, alive, top, where, _ = cells
+    losses = L(ends.ravel()).reshape(2, -1)
+    values = jnp.nan_to_num(losses + costs, nan=jnp.inf, posinf=jnp.inf, neginf=-jnp.inf).T.ravel()
+    best = jnp.argmin(values)
+    where, top = jnp.where(values[best] < top, ends.T.ravel()[best], where), jnp.minimum(values[best], top)
+    lower = jnp.where(jnp.isinf(costs[0]), jnp.inf, losses[1] + costs[0])
+    alive &= (lower < top) & (ends[1] > ends[0])
+    return _Cells(ends, alive, top, where, jnp.minimum(jnp.min(jnp.where(alive, lower, top)), top))
+
+
 def lower_bound(fits: Fits, count: Array, floor: Array, Q: Penalty, limit: Array) -> tuple[Array, Array]:
     """A bound on J − Q(0) over the norms up to `limit`, and the norm at which it is weakest."""
-    bound, where = _least(_below(fits, count, floor), Q, limit, _CELLS)
+    bound, where = _least(Partial(_below, fits, count, floor), Q, limit, _CELLS)
+    xp, (bound, floor, r) = fetch((bound, floor, where))
     # A bound that is still falling where the grid ends is no bound.
-    return jnp.where(jnp.isinf(floor) & (where > radii()[-1] / 2), -jnp.inf, bound), where
+    return to_device(xp.where(xp.isinf(floor) & (r > radii()[-1] / 2), -jnp.inf, bound)), where
 
 
-@jit
 def likely_norm(fits: Fits, Q: Penalty) -> Array:
     """Where J seems to be least, among the norms that the fits span."""
-    return _least(lambda r: _likely(fits, r), Q, fits.reach[-1], 2**12)[1]
+    return _least(Partial(_likely, fits), Q, fetch(fits.norm)[1].max(), 2**12)[1]
 
 
 def next_lam(fits: Fits, weakest: Array, likely: Array, trust: Array) -> tuple[Array, Array, Array]:

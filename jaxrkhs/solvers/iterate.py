@@ -8,7 +8,7 @@ from jax import Array
 
 from ..core.arithmetic import dot, norm, sums
 from ..core.arrays import epsilon
-from ..core.compiling import jit, jit_briefly
+from ..core.compiling import jit, jit_pass
 from ..linalg.operators import Product
 from ..objectives.rowloss import Rows
 from .problem import Data, Problem
@@ -76,7 +76,7 @@ def multiply(data: Data, alpha: Array) -> Product:
     return data.operator.multiply(alpha)
 
 
-@jit_briefly
+@jit_pass
 def _measure(loss: Rows, data: Data, alpha: Array, intercept: Array, product: Product) -> Iterate:
     z, blur = predictions(product.Kv, intercept), product.blur
     value, below, above = jax.vmap(lambda f: loss(f).value)(jnp.stack([z, z - blur, z + blur]))
@@ -96,7 +96,7 @@ def with_gap(data: Data, iterate: Iterate, gap: Array, a: Array, Ka: Array, nois
     return iterate._replace(gap=gap, dual2=dual2, dual2_error=error, noise=noise)
 
 
-@jit_briefly
+@jit_pass
 def tighten(iterate: Iterate, other: Iterate) -> Iterate:
     """`iterate`, with the gap that the lower bound of `other` gives it, if that is smaller."""
     slack = jnp.maximum(iterate.rounding, other.rounding) + jnp.maximum(iterate.noise - other.noise, 0)
@@ -107,7 +107,7 @@ def tighten(iterate: Iterate, other: Iterate) -> Iterate:
     )
 
 
-@jit_briefly
+@jit_pass
 def better(old: Iterate, new: Iterate) -> Iterate:
     """The iterate with the smaller gap, once each has had the benefit of the other's lower bound."""
     old, new = tighten(old, new), tighten(new, old)

@@ -20,7 +20,7 @@ from jax import Array
 
 from ..core.arithmetic import dot, safe_divide, sums
 from ..core.arrays import epsilon, is_traced
-from ..core.compiling import jit, jit_briefly
+from ..core.compiling import jit, jit_pass
 from ..linalg.lowrank import Factor, Preconditioner, precondition
 from ..objectives.prox import Cut, Line, intercept_line, search, stiffness
 from .direction import Accuracy, Direction, newton_direction
@@ -108,7 +108,7 @@ class Newton:
         return _adapt(data, state._replace(dual=dual), plan, length, cut, reached, current)
 
 
-@jit_briefly
+@jit_pass
 def _init(data: Data, factor: Factor | Sketch, start: Iterate) -> State:
     survey, zeros, dual = data.survey, jnp.zeros_like(start.alpha), start.alpha
     if data.operator.extra:
@@ -130,7 +130,7 @@ def _init(data: Data, factor: Factor | Sketch, start: Iterate) -> State:
     )
 
 
-@jit_briefly
+@jit_pass
 def _start(data: Data, state: State) -> _Start:
     z = state.current.Ka + state.current.intercept + state.smoothing.margin
     span, zeros = data.survey.span, jnp.zeros_like(z)
@@ -199,7 +199,7 @@ def _plan(
     return _Plan(preconditioner, direction, z + shift, line, descent), paused
 
 
-@jit_briefly
+@jit_pass
 def _move(data: Data, state: State, shift: Array, direction: Direction, length: Array) -> tuple[Array, ...]:
     """α, b and the dual."""
     current = state.current
@@ -211,7 +211,7 @@ def _move(data: Data, state: State, shift: Array, direction: Direction, length: 
     return tuple(jnp.where(finite, new, old) for new, old in pairs)
 
 
-@jit_briefly
+@jit_pass
 def _adapt(
     data: Data, state: State, plan: _Plan, length: Array, before: Cut, after: Cut, current: Iterate
 ) -> State:

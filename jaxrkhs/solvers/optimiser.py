@@ -4,7 +4,9 @@ It sees a scalar loss with its kinks rounded by the prox, and the multipliers th
 follow its iterates, so that it converges to the true optimum.
 """
 
+import dataclasses
 import math
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,8 +17,9 @@ from jax import Array
 
 from ..core.arithmetic import dot, sums
 from ..core.arrays import epsilon, to_device
-from ..core.capture import Captured, capture
-from ..core.compiling import jit, jit_briefly
+from ..core.capture import capture
+from ..core.compiling import jit, jit_pass
+from ..core.jaxprs import content
 from ..objectives.prox import resolve, stiffness
 from ..objectives.rowloss import VectorLoss, nudge
 from .coordinates import Coordinates, Spectrum, make_coordinates
@@ -47,41 +50,54 @@ class Proposal(NamedTuple):
     slope: Array
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Optimiser:
+    """Equal to any other whose update computes the same. So it compiles once, and no schedule goes stale."""
+
+    update: Any = dataclasses.field(compare=False)
+    key: Hashable
+    local: bool
+
+
 class Walker(NamedTuple):
     path: Path
     coordinates: Coordinates
-    program: Captured
+    optimiser: _Optimiser
 
     def advance(self, problem: Problem, count: Any) -> tuple["Walker", Proposal]:
-        path, proposal = _call(self.program, problem, self.coordinates, self.path, count)
+        path, proposal = _advance(self.optimiser, problem, self.coordinates, self.path, count)
         return self._replace(path=path), proposal
 
 
 def make_walker(
     problem: Problem, spectra: tuple[Spectrum, ...], optimiser: Any, start: Iterate, local: bool
 ) -> Walker:
-    """A walker proposes its lowest point so far; if `local`, the one that is nearest to stationary."""
-    data, optimiser = problem.data, optax.with_extra_args_support(optimiser)
+    """A walker proposes its lowest point so far; if `local`, the one that is nearest to stationary.
+
+    Without an optimiser it uses L-BFGS.
+    """
+    data, (init, update) = problem.data, optax.with_extra_args_support(optimiser or optax.lbfgs())
     theta = to_device(np.zeros((start.intercept.size, len(start.alpha) + 1)))
-    state = jax.tree.map(lambda x: to_device(x, jnp.result_type(x)), optimiser.init(theta))
+    state = jax.tree.map(lambda x: to_device(x, jnp.result_type(x)), init(theta))
     zero = to_device(0, np.int32)
     path = Path(
         theta, state, theta, theta, to_device(np.inf), zero, _slopes(data, start), data.survey.sharp, zero
     )
-    coordinates = make_coordinates(data, spectra, start)
-    # Captured, so that an equal optimiser compiles once and a changed schedule is never stale.
-    program = capture(lambda *args: _advance(optimiser, local, *args), problem, coordinates, path, zero)
-    return Walker(path, coordinates, program)
+    own = _Optimiser(update, optimiser and _fingerprint(update, state, theta), local)
+    return Walker(path, make_coordinates(data, spectra, start), own)
 
 
-@jit_briefly
+def _fingerprint(update: Any, state: Any, theta: Array) -> Hashable:
+    """What `update` computes now, traced on an objective that is quick to trace."""
+    step = lambda grad, value, *rest: update(grad, *rest, value=value, grad=grad, value_fn=jnp.sum)
+    traced = capture(step, theta, to_device(0), state, theta)
+    return traced.program, *map(content, traced.constants)
+
+
+@jit_pass
 def _slopes(data: Data, start: Iterate) -> Array:
     return data.slopes(start.alpha)
-
-
-@jit
-def _call(fn: Captured, *args: Any) -> Any:
-    return fn(*args)
 
 
 class _Rounded(NamedTuple):
@@ -132,10 +148,12 @@ def _promise(data: Data, coordinates: Coordinates, grad: Array, curvature: Array
     return jnp.where(size == 0, 0, coordinates.unit * size / 2 / jnp.fmin(along / coordinates.unit, 1))
 
 
+@jit
+@jax.default_matmul_precision("highest")
 def _advance(
-    optimiser: Any, local: bool, problem: Problem, coordinates: Coordinates, first: Path, count: Array
+    optimiser: _Optimiser, problem: Problem, coordinates: Coordinates, first: Path, count: Array
 ) -> tuple[Path, Proposal]:
-    loss, data = problem
+    (loss, data), local = problem, optimiser.local
     # Rounding makes K slightly indefinite. Without this guard, α would run off along its null space.
     sizes = jnp.stack([part.row_size for part in data.operator.parts], 1)
     guard = epsilon(sizes) * math.sqrt(len(sizes)) * (sizes if first.multiplier.ndim > 1 else sizes[:, 0])

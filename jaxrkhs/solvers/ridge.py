@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import optax
 from jax import Array
 
 from ..core.arrays import to_device
@@ -108,7 +107,7 @@ class RidgeSolver:
                 _, (warm, cold) = fetch((start.objective, problem.data.survey.start))
                 start = when(~(warm < cold), lambda _: certify(problem, *self.zero), start)
         else:
-            method = LocalDescent(problem, self._spectra, optimiser or optax.lbfgs(), 25 if optimiser else 4)
+            method = LocalDescent(problem, self._spectra, optimiser, 25 if optimiser else 4)
             start = _lowest([measure(problem, *point) for point in ([init] if init else self._starts(lam))])
         return run(method, start, problem.data.survey, problem.data.lam, goals, progress)
 

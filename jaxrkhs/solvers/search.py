@@ -49,7 +49,7 @@ def search(solver: RidgeSolver, Q: Penalty, init: Point | None, lam: Any, progre
         xp, (before, target) = fetch((path.best.gap, verdict(path.best).target))
         cap = xp.maximum(target, 0.01 * before) / 4
         fit = solver.solve(state.lam, init if first else state.start, ridge_goals._replace(cap=cap))
-        path = trail.insert(path, fit.best, fit.lam, Q)
+        path = trail.consider(trail.insert(path, fit.best, fit.lam), fit.best, fit.lam, Q)
         likely = likely_norm(path.fits, Q)
         alpha, intercept, blend_lam = trail.blend(path, likely)
         path = trail.consider(path, measure(problem, alpha, intercept), blend_lam, Q)

@@ -8,7 +8,7 @@ from jax import Array
 
 from ..core.arithmetic import safe_divide
 from ..core.arrays import epsilon
-from ..core.compiling import jit_briefly
+from ..core.compiling import jit_pass
 from ..objectives.penalties import Penalty
 from .frontier import Fits, next_lam
 from .iterate import Iterate
@@ -26,7 +26,7 @@ class Trail(NamedTuple):
     lam: Array  # Of the best.
 
 
-@jit_briefly
+@jit_pass
 def begin(zero: Iterate, floor: Array) -> Trail:
     fill = lambda value: jnp.broadcast_to(jnp.asarray(value, zero.loss.dtype), (MOST, *jnp.shape(value)))
     fits = Fits(*map(fill, (jnp.inf, 0, zero.loss, zero.rounding, -jnp.inf, 0, 0)))
@@ -34,8 +34,8 @@ def begin(zero: Iterate, floor: Array) -> Trail:
     return Trail(fits, points, fill(0), jnp.int32(1), zero._replace(gap=zero.objective - floor), fits.lam[0])
 
 
-@jit_briefly
-def insert(path: Trail, fit: Iterate, lam: Array, Q: Penalty) -> Trail:
+@jit_pass
+def insert(path: Trail, fit: Iterate, lam: Array) -> Trail:
     r, dual = jnp.sqrt(fit.norm2), jnp.sqrt(fit.dual2)
     relative = safe_divide(fit.norm2_error, 2 * fit.norm2)
     lower = fit.objective - fit.gap
@@ -50,10 +50,10 @@ def insert(path: Trail, fit: Iterate, lam: Array, Q: Penalty) -> Trail:
     )
     columns = jax.tree.map(place, path[:3], (row, (fit.alpha, fit.intercept, fit.Ka), relative))
     best = path.best._replace(kinked=fit.kinked)
-    return consider(Trail._make((*columns, path.filled + 1, best, path.lam)), fit, lam, Q)
+    return Trail._make((*columns, path.filled + 1, best, path.lam))
 
 
-@jit_briefly
+@jit_pass
 def consider(path: Trail, new: Iterate, lam: Array, Q: Penalty) -> Trail:
     """Keep the better function. Each pays for the largest norm that it may have, given the rounding."""
     origin, cost, most = Q(jnp.sqrt(jnp.stack([0, new.norm2, new.norm2 + new.norm2_error])))
@@ -73,7 +73,7 @@ def _between(path: Trail, j: Array, t: Array) -> tuple[Array, Array]:
     return alpha, intercept
 
 
-@jit_briefly
+@jit_pass
 def blend(path: Trail, r: Array) -> tuple[Array, Array, Array]:
     """α, b and λ of the blend whose norm is just under r, and so on the cheaper side of any jump in Q."""
     fits, j = path.fits, path.fits.bracket(r)
@@ -91,7 +91,7 @@ def blend(path: Trail, r: Array) -> tuple[Array, Array, Array]:
     return *_between(path, j, t), lam
 
 
-@jit_briefly
+@jit_pass
 def conclude(path: Trail, bound: Array, Q: Penalty, farthest: Array) -> tuple[Trail, Array]:
     """Give the best function its gap. Also says whether Q never rises beyond its norm."""
     best = path.best
@@ -100,14 +100,14 @@ def conclude(path: Trail, bound: Array, Q: Penalty, farthest: Array) -> tuple[Tr
     return path._replace(best=best._replace(gap=gap)), (own == last) & (best.norm2 > 0)
 
 
-@jit_briefly
+@jit_pass
 def plan(path: Trail, weakest: Array, likely: Array, trust: Array, outward: Array) -> tuple[Array, Point]:
     lam, j, t = next_lam(path.fits, weakest, likely, trust)
     j, t = jnp.where(outward, MOST - 2, j), jnp.where(outward, 1, t)
     return jnp.where(outward, path.fits.lam[-1] / 10, lam), _between(path, j, t)
 
 
-@jit_briefly
+@jit_pass
 def add_origin(best: Iterate, table: Array, Q: Penalty) -> tuple[Iterate, Array]:
     origin, cost = Q(jnp.sqrt(jnp.stack([0, best.norm2])))
     return best._replace(objective=best.loss + cost), table.at[:, 1].add(origin)

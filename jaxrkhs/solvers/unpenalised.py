@@ -9,7 +9,7 @@ from jax import Array
 
 from ..core.arithmetic import dot
 from ..core.arrays import epsilon, is_traced, to_device
-from ..core.compiling import jit_briefly
+from ..core.compiling import jit_pass
 from ..core.control import fetch
 from ..objectives.prox import Line, search
 from ..objectives.rowloss import Rows, mean_loss
@@ -83,7 +83,7 @@ class Tail(NamedTuple):
         )
 
 
-@jit_briefly
+@jit_pass
 def _keeps_falling(loss: Rows, survey: Survey, fit: Iterate, before: Array) -> Array:
     """Judged by slopes, which outlast the values. Once they too are faint, the last answer stands."""
     z = predictions(fit.Ka, fit.intercept)

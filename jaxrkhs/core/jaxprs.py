@@ -1,0 +1,78 @@
+"""Traced programs: what they compute, apart from the numbers that are written in them."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal, Var
+
+from .arrays import is_traced
+
+
+def form(program: Any, values: bool = True) -> Hashable:
+    """What a jaxpr computes, with or without the values of its constants. Nested ones always keep theirs."""
+    jaxpr, numbers = getattr(program, "jaxpr", program), dict[Any, int]()
+
+    def name(atom: Any) -> Hashable:
+        shape, dtype, fixed = atom.aval.shape, atom.aval.dtype, isinstance(atom, Literal)
+        own = (values and content(atom.val),) if fixed else numbers.setdefault(atom, len(numbers))
+        return own, shape, dtype
+
+    def step(equation: Any) -> Hashable:
+        custom = equation.primitive.name.startswith(("custom_jvp", "custom_vjp"))
+        parameters = ((key, (_rule if custom else _parameter)(p)) for key, p in equation.params.items())
+        return equation.primitive, *map(name, [*equation.invars, *equation.outvars]), *parameters
+
+    inputs = tuple(map(name, [*jaxpr.constvars, *jaxpr.invars]))
+    constants = tuple(values and content(constant) for constant in getattr(program, "consts", ()))
+    return inputs, constants, tuple(map(step, jaxpr.eqns)), tuple(map(name, jaxpr.outvars))
+
+
+def _parameter(value: Any) -> Hashable:
+    if hasattr(value, "eqns"):
+        return form(value)
+    if isinstance(value, tuple | list):
+        return tuple(map(_parameter, value))
+    return value if isinstance(value, Hashable) else id(value)
+
+
+def _rule(value: Any) -> Hashable:
+    """A custom derivative's rule is a new object at each trace, so it is known by its place in the source."""
+    info = getattr(getattr(value, "jaxpr", value), "debug_info", None)
+    return getattr(info, "func_src_info", None), hasattr(value, "eqns") and form(value)
+
+
+def content(constant: Any) -> Hashable:
+    """An array's bytes; or its identity, if it is traced."""
+    if is_traced(constant):
+        return id(constant)
+    is_key = isinstance(constant, jax.Array) and jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes()
+
+
+def literals(jaxpr: Any) -> list[Any]:
+    """The numbers that are written in the jaxpr itself, in order."""
+    atoms = [*(atom for equation in jaxpr.eqns for atom in equation.invars), *jaxpr.outvars]
+    return [atom for atom in atoms if isinstance(atom, Literal)]
+
+
+def replace_literals(jaxpr: Any, change: Callable[[Any], Any]) -> Any:
+    """The jaxpr with change(literal) in place of each of its `literals`, and no values for its constants."""
+    each = lambda atoms: [change(atom) if isinstance(atom, Literal) else atom for atom in atoms]
+    equations = [equation.replace(invars=each(equation.invars)) for equation in jaxpr.eqns]
+    # Recent JAX keeps the constants' values in the jaxpr, unless constvars is replaced.
+    return jaxpr.replace(constvars=jaxpr.constvars, eqns=equations, outvars=each(jaxpr.outvars))
+
+
+def lift(jaxpr: Any, chosen: Callable[[Any], bool] = lambda _: True) -> Any:
+    """The jaxpr with the chosen `literals` as constants, ahead of its own."""
+    lifted = []
+
+    def variable(atom: Any) -> Any:
+        if chosen(atom):
+            lifted.append(atom := Var(atom.aval))
+        return atom
+
+    changed = replace_literals(jaxpr, variable)
+    return changed.replace(constvars=[*lifted, *changed.constvars])
