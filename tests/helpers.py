@@ -4,6 +4,7 @@ import warnings
 from typing import NamedTuple
 
 import cvxpy as cp
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 import jaxrkhs as rk
 from bench import datasets
+from jaxrkhs.core import compiling
 
 N = 48
 
@@ -122,6 +124,17 @@ def fit_quietly(*args, **kwargs):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", rk.ConvergenceWarning)
         return rk.fit(*args, **kwargs)
+
+
+def jit(fn):
+    """`jax.jit` without the optimiser, which takes 20 s over a whole fit."""
+    return jax.jit(fn, compiler_options=dict(filter(compiling._is_supported, compiling._UNOPTIMISED)))
+
+
+def steps_of(sol):
+    """The objective and the gap after each step."""
+    taken = np.asarray(sol.history.step) >= 0
+    return np.asarray(sol.history.objective, float)[taken], np.asarray(sol.history.gap, float)[taken]
 
 
 def real_data(name, n=None):

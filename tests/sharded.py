@@ -10,17 +10,17 @@ import numpy as np
 
 import jaxrkhs as rk
 
-N = 101  # No multiple of any number of devices.
+N = 47  # No multiple of any number of devices.
 rng = np.random.default_rng(0)
 X = rng.normal(size=(N, 6)) + 1e9  # float32 cannot hold these.
 y, weights = np.sin(X[:, 0] - 1e9) + 0.3 * rng.normal(size=N), rng.exponential(size=N)
 pinball = lambda y, f: jnp.maximum(0.9 * (y - f), -0.1 * (y - f))
 VARIANTS = {
     "stored": {},
-    "streamed": {"memory": 30_000},
+    "streamed": {"memory": 7_000},
     "centres": {"centers": 10},
-    "centres-streamed": {"centers": 10, "memory": 17_600},
-    "memmap": {"centers": 10, "memory": 17_600},
+    "centres-streamed": {"centers": 10, "memory": 10_600},
+    "memmap": {"centers": 10, "memory": 10_600},
 }
 
 
@@ -47,8 +47,9 @@ def main(folder, port, process, *variants):
     if int(port):
         jax.config.update("jax_cpu_collectives_implementation", "gloo")
         address = f"127.0.0.1:{port}"
-        jax.distributed.initialize(address, 2, int(process), coordinator_bind_address=address)
-        rows = slice(70, None) if int(process) else slice(70)
+        patience = {"heartbeat_timeout_seconds": 10} if "death" in variants else {}
+        jax.distributed.initialize(address, 2, int(process), coordinator_bind_address=address, **patience)
+        rows = slice(33, None) if int(process) else slice(33)
     mesh = jax.make_mesh((2, 2), ("a", "b"))
     for variant in variants:
         if variant == "refusals":

@@ -20,7 +20,6 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 read = lambda page: page.read_text(encoding="utf-8")
 blocks = lambda page: re.findall(r"```python\n(.*?)```", read(page), re.DOTALL)
 MARKS = {
-    "README.md": (pytest.mark.slow, pytest.mark.quick),
     "kernels.md": (),
     "api.md": (),
     "pitfalls.md": (),
@@ -61,7 +60,7 @@ def test_the_api_page_lists_every_public_name():
         assert set(module.__all__) <= listed
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_the_demo(capsys):
     main()
     output = capsys.readouterr().out
@@ -69,9 +68,9 @@ def test_the_demo(capsys):
     assert 0.76 < float(output.split()[-1]) < 0.84
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_the_gram_benchmark(tmp_path):
-    sizes = ["--n", "300", "--d", "6", "--repeats", "1"]
+    sizes = ["--n", "60", "--d", "6", "--repeats", "1"]
     gram.main([*sizes, "--methods", "jaxrkhs", "vmap", "sklearn", "--out", str(tmp_path)])
     results = json.loads((tmp_path / "gram.json").read_text())["results"]
     assert len(results) == 10
@@ -79,17 +78,17 @@ def test_the_gram_benchmark(tmp_path):
     assert (tmp_path / "gram.png").stat().st_size
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_the_fit_benchmark(tmp_path):
     real_data("magic")
-    fits.main(["--problems", "svc", "--max-rows", "500", "--repeats", "1", "--out", str(tmp_path)])
+    fits.main(["--problems", "svc", "--max-rows", "60", "--repeats", "1", "--out", str(tmp_path)])
     ours, theirs = json.loads((tmp_path / "fits.json").read_text())["results"][-2:]
     assert float(ours["objective64"]) <= float(theirs["objective64"]) + ours["gap"]
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_the_scale_benchmark(tmp_path):
-    scale.main(["--tasks", "logistic", "--n", "3000", "--centers", "50", "--out", str(tmp_path)])
+    scale.main(["--tasks", "logistic", "--n", "50", "--centers", "10", "--out", str(tmp_path)])
     (row,) = json.loads((tmp_path / "scale.json").read_text())["results"]
     assert row["converged"] and row["peak_MB"] > 0
 

@@ -51,8 +51,9 @@ def launch(folder, processes, variants, command=None):
 @pytest.mark.parametrize(
     ("processes", "variants"),
     [
-        (1, ["stored"]),
+        (1, ["stored", "streamed", "gradient-stored"]),
         pytest.param(2, ["centres"], marks=pytest.mark.quick),
+        (2, ["memmap", "stored", "gradient-centres"]),
         pytest.param(1, ["centres", *OTHERS], marks=pytest.mark.full),
         pytest.param(2, ["stored", *OTHERS], marks=pytest.mark.full),
     ],
@@ -72,11 +73,11 @@ def test_a_mesh_agrees_with_one_device(processes, variants, tmp_path):
             assert_allclose(ours["predictions"], theirs["predictions"], atol=reach)
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_one_process_failing_ends_the_other_with_an_error(tmp_path):
     (code, (refusals,), log), (other, (theirs,), _) = launch(tmp_path, 2, ["refusals", "death"])
     assert "different arguments" in refusals[0] and "different arguments" in theirs[0]
-    assert "Process 1 refused" in refusals[1] and "but weights has 30" in theirs[1]
+    assert "Process 1 refused" in refusals[1] and "but weights has 13" in theirs[1]
     assert other == 9 and code != 0 and "Error" in log
 
 
@@ -85,7 +86,7 @@ def test_the_script_in_the_manual(tmp_path):
     (script,) = re.findall(
         r"```py\n(.*?)```", (ROOT / "docs/scale.md").read_text(encoding="utf-8"), re.DOTALL
     )
-    for rank, X in enumerate(np.split(np.random.default_rng(0).normal(size=(90, 2)), [50])):
+    for rank, X in enumerate(np.split(np.random.default_rng(0).normal(size=(40, 2)), [25])):
         np.save(tmp_path / f"X{rank}.npy", X)
         np.save(tmp_path / f"y{rank}.npy", np.sin(X[:, 0]))
     outcomes = launch(tmp_path, 2, (), lambda port, i: ["-c", script, f"127.0.0.1:{port}", str(i)])

@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import pytest
 import jaxrkhs as rk
 from jaxrkhs.core import progress
 from jaxrkhs.solvers import newton, stages
-from tests.helpers import pinball, sample, squared
+from tests.helpers import N, pinball, rbf, sample, squared
 
 X, y, _ = sample()
 
@@ -50,23 +51,33 @@ def coupled(y, f):
 
 
 # A small budget or a sample of the rows leaves a weak preconditioner, and steps of many products.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("n", "options"),
     [
-        pytest.param(300, {"loss": pinball, "memory": 10**5}, marks=pytest.mark.slow),
-        pytest.param(3000, {"loss": squared, "centers": 60}, marks=pytest.mark.full),
-        pytest.param(300, {"loss": coupled, "outputs": 2, "memory": 10**5}, marks=pytest.mark.full),
+        (N, {"loss": pinball, "memory": 4 * N * N}),
+        (2200, {"loss": squared, "centers": 60}),
+        (N, {"loss": coupled, "outputs": 2, "memory": 4 * N * N}),
     ],
 )
-def test_a_fit_in_stages_is_the_same_fit(monkeypatch, n, options):
+def test_a_fit_in_stages_is_the_same_fit(monkeypatch, request, n, options):
     X, y, _ = sample(n=n)
     fit = lambda: rk.fit(rk.RBF(0.3), X, y, penalty=1e-3, intercept=True, **options)
+
+    def exact(sol):
+        """The objective in float64, for a gap can be smaller than float32's rounding of it."""
+        Z, alpha = sol.function.centers, np.asarray(sol.alpha, float)
+        f = rbf(X, Z, 0.3) @ alpha + np.asarray(sol.intercept)
+        risk = jax.vmap(options["loss"])(y.astype(float), f).mean()
+        return risk + 1e-3 * np.sum(alpha * (rbf(Z, Z, 0.3) @ alpha))
+
     whole, resumed, run = fit(), [], stages.Stage.run
     monkeypatch.setattr(stages, "ENTRIES", 1)
     monkeypatch.setattr(stages.Stage, "run", lambda s, *a: resumed.append(s.state is not None) or run(s, *a))
     staged = fit()
     assert any(resumed) and staged.converged and abs(staged.steps - whole.steps) <= 2
-    assert abs(staged.objective - whole.objective) <= max(staged.gap, whole.gap)
+    request.getfixturevalue("float64")
+    assert abs(exact(staged) - exact(whole)) <= max(staged.gap, whole.gap)
 
 
 def test_an_interrupted_fit_leaves_nothing_behind(monkeypatch):

@@ -104,7 +104,7 @@ def test_a_constant_can_be_added_to_a_kernel_on_strings():
     np.testing.assert_array_equal(rk.gram(rk.KmerSpectrum(2) + 1, ["AAC", "AC"]), [[3, 2], [2, 2]])
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_named_columns_with_centres_tuning_and_a_file(tmp_path):
     X, y, _ = sample()
     table = pd.DataFrame({"note": "text", "b": X[:, 1], "a": X[:, 0]})

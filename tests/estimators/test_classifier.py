@@ -133,27 +133,27 @@ def test_three_classes_are_multinomial_regression(precision):
     np.testing.assert_array_equal(model.predict(X), reference.predict(Phi))
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_a_lambda_of_all_the_scores():
     model = classifier(loss=lambda y, f: jax.nn.logsumexp(f) - f[y]).fit(X, three)
     assert_close(jax.nn.softmax(model.decision_function(X)), logistic().fit(Phi, three).predict_proba(Phi))
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_softmax_on_two_classes_is_logistic_with_half_the_penalty():
     model = classifier(loss=rk.losses.Softmax()).fit(X, two)
     assert_close(model.predict_proba(X), logistic(N / 2).fit(Phi, two).predict_proba(Phi))
 
 
-@pytest.mark.full
-def test_a_margin_loss_scores_each_class_against_the_rest(dtype):
+@pytest.mark.slow
+def test_a_margin_loss_scores_each_class_against_the_rest(precision):
     model = classifier(loss=lambda y, f: jnp.maximum(1 - y * f, 0)).fit(X, three)
     reference = OneVsRestClassifier(SVC(C=1 / (2 * N * 1e-2), gamma=0.5, tol=1e-10)).fit(X, three)
     assert_close(model.decision_function(X_new), reference.decision_function(X_new))
 
 
-@pytest.mark.full
-def test_probabilities_against_the_rest(dtype):
+@pytest.mark.slow
+def test_probabilities_against_the_rest(precision):
     model = classifier(loss=rk.losses.Logistic()).fit(X, three)
     assert_close(model.predict_proba(X), OneVsRestClassifier(logistic()).fit(Phi, three).predict_proba(Phi))
     np.testing.assert_array_equal(model.classes_[model.predict_proba(X_new).argmax(1)], model.predict(X_new))

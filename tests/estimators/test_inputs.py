@@ -67,7 +67,7 @@ def test_timestamps_keep_their_digits():
     assert_close(model.predict(30 * X + 1.7e9), KernelRegressor().fit(X, y).predict(X))
 
 
-@pytest.mark.full
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["strings", "mixed table", "row numbers"])
 def test_other_inputs_pass_through_cross_validation(form):
     counts = CountVectorizer(analyzer="char", ngram_range=(2, 2)).fit_transform(strings).toarray()

@@ -42,7 +42,7 @@ def test_the_defaults_follow_the_units_of_the_data():
     assert_close((moved.predict(1000 * X_new + 50) - 100) / 10, model.predict(X_new))
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_the_default_penalty_is_svrs_on_many_rows():
     many = np.random.default_rng(1).normal(size=(1000, 2))
     target, gamma = np.sin(3 * many[:, 0]), 1 / many.var(0).sum()
@@ -90,19 +90,19 @@ def test_a_lambda_is_svr(precision):
     assert_close(model.predict(X_new), SVR(C=3.0, gamma=0.5, epsilon=0.2, tol=1e-10).fit(X, y).predict(X_new))
 
 
-@pytest.mark.full
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "loss",
     [None, lambda y, f: (y - f) ** 2, lambda y, f: jnp.sum((y - f) ** 2)],
     ids=["default", "each", "sum"],
 )
-def test_several_targets(loss, dtype):
+def test_several_targets(loss, precision):
     model = KernelRegressor(rk.RBF(1.0), loss=loss, penalty=1e-2, intercept=False).fit(X, pd.DataFrame(Y))
     reference = KernelRidge(alpha=N * 1e-2, kernel="rbf", gamma=0.5).fit(X, Y)
     assert_close(model.predict(X_new), reference.predict(X_new))
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_a_kernel_for_each_target():
     model = KernelRegressor([rk.RBF(1.0), rk.RBF(0.5)], penalty=1e-2, intercept=False).fit(X, Y)
     ridges = [KernelRidge(alpha=N * 1e-2, kernel="rbf", gamma=gamma) for gamma in (0.5, 2)]
@@ -111,7 +111,7 @@ def test_a_kernel_for_each_target():
     assert_close(model.solution_(X_new), expected)
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_several_quantiles():
     low, high = KernelRegressor(loss=rk.losses.Pinball([0.2, 0.8]), penalty=0.05).fit(X, y).predict(X).T
     for tau, band in ((0.2, low), (0.8, high)):
@@ -138,21 +138,21 @@ def test_a_loss_reads_the_fields_of_y(form):
     assert_close(model.predict(X_new), reference.predict(X_new))
 
 
-@pytest.mark.full
-def test_centres_are_nystroem_and_ridge(dtype):
+@pytest.mark.slow
+def test_centres_are_nystroem_and_ridge(precision):
     model = KernelRegressor(rk.RBF(1.0), penalty=1e-2, centers=X[:10]).fit(X, y)
     Phi = Nystroem(gamma=0.5, n_components=10).fit(X[:10]).transform
     assert_close(model.predict(X_new), Ridge(alpha=N * 1e-2).fit(Phi(X), y).predict(Phi(X_new)))
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_the_seed_chooses_the_centres():
     fit = lambda seed: KernelRegressor(centers=10, random_state=seed).fit(X, y).predict(X_new)
     np.testing.assert_array_equal(fit(1), fit(1))
     assert np.abs(fit(1) - fit(np.random.RandomState(0))).max() > 0.01
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_a_function_as_the_penalty():
     model = KernelRegressor(rk.RBF(1.0), penalty=lambda r: jnp.where(r <= 1, 0, jnp.inf)).fit(X, y)
     assert model.solution_.norm == pytest.approx(1, abs=1e-3)

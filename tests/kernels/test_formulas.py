@@ -9,7 +9,7 @@ from sklearn.gaussian_process import kernels as gp
 from sklearn.metrics import pairwise
 
 import jaxrkhs as rk
-from tests.helpers import rbf
+from tests.helpers import jit, rbf
 
 
 def normalised(K, X, Z):
@@ -81,10 +81,10 @@ def test_kernel_is_valid_and_its_gradient_matches_differences(name, float64):
     rk.check_kernel(k, X)
     rng = np.random.default_rng(0)
     W = rng.normal(size=(13, 13))
-    total = jax.jit(lambda args: jnp.sum(W * rk.gram(*args)))
+    total = lambda args: jnp.sum(W * rk.gram(*args))
     direction = jax.tree.map(lambda leaf: rng.normal(size=leaf.shape), (k, X))
     moved = lambda t: total(jax.tree.map(lambda a, b: a + t * b, (k, X), direction))
-    slope = sum(jax.tree.leaves(jax.tree.map(np.vdot, jax.grad(total)((k, X)), direction)))
+    slope = sum(jax.tree.leaves(jax.tree.map(np.vdot, jit(jax.grad(total))((k, X)), direction)))
     assert_allclose(slope, (moved(1e-6) - moved(-1e-6)) / 2e-6, rtol=1e-6, atol=1e-7)
 
 

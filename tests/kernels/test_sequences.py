@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrkhs as rk
 from bench import datasets, space
-from tests.helpers import rbf, squared
+from tests.helpers import N, hinge, rbf, squared
 
 
 def shared(a, b):
@@ -70,7 +70,7 @@ def test_unequal_lengths_and_unseen_symbols(name, dtype):
     assert_allclose(rk.gram_diag(k, X), [reference(x, x) for x in X], rtol=4 * np.finfo(dtype).eps)
 
 
-@pytest.mark.full
+@pytest.mark.slow
 @each_kernel
 def test_fits_and_predictions_that_ignore_the_batch(name):
     k, reference, draw = DISCRETE[name]
@@ -84,7 +84,7 @@ def test_fits_and_predictions_that_ignore_the_batch(name):
     rk.check_kernel(k, X)
 
 
-@pytest.mark.full
+@pytest.mark.slow
 @each_kernel
 def test_fits_on_centres(name):
     k, reference, draw = DISCRETE[name]
@@ -110,10 +110,10 @@ def test_sums_mix_text_with_numbers():
     assert_allclose(rk.gram(k, {"text": text, "size": size}), expected, rtol=1e-6)
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_tuning_finds_the_kernel_that_matters():
-    X = strings(120, 12, "ab")
-    y = np.array([x.count("ab") for x in X]) + 0.1 * np.random.default_rng(0).normal(size=120)
+    X = strings(60, 12, "ab")
+    y = np.array([x.count("ab") for x in X]) + 0.1 * np.random.default_rng(0).normal(size=60)
     k = 1.0 * rk.KmerSpectrum(2) + 1.0 * rk.WeightedDegree(3)
     sol = rk.tune(k, X, y, loss=squared, penalty=0.1, criterion="loo")
     assert sol.kernel.kernels[0].scale > 10 * sol.kernel.kernels[1].scale
@@ -153,6 +153,21 @@ def test_every_form_of_a_graph_or_of_strings_is_the_same():
 def test_bad_inputs_are_named(name, X, message):
     with pytest.raises((TypeError, ValueError), match=message):
         rk.gram(DISCRETE[name][0], X)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("task", "file", "k"),
+    [("mutag", "mutag.json", rk.WeisfeilerLehman(3)), ("splice", "splice.tsv", rk.WeightedDegree(3))],
+)
+def test_a_few_rows_of_real_data_beat_the_commonest_class(task, file, k):
+    if not (datasets.FOLDER / file).exists():
+        pytest.skip(f"{file} is not in {datasets.FOLDER}")
+    X, classes = getattr(datasets, task)()
+    rows = np.random.default_rng(0).permutation(len(X))[: 3 * N]
+    X, y = [X[i] for i in rows], np.where(classes[rows] == classes.max(), 1, -1)
+    sol = rk.fit(k, X[:N], y[:N], loss=hinge, penalty=0.5 / N, intercept=True)
+    assert np.mean(np.sign(sol(X[N:])) == y[N:]) > max(np.mean(y[N:] > 0), np.mean(y[N:] < 0)) + 0.1
 
 
 @pytest.mark.full

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.gaussian_process import kernels as gp
 
 import jaxrkhs as rk
-from tests.helpers import hinge, rbf, sample
+from tests.helpers import hinge, jit, rbf, sample
 
 
 def normal(n, d, seed=0):
@@ -96,7 +96,7 @@ def test_gradients_through_blocks(float64):
 def test_case_11_a_gradient_keeps_a_few_blocks(make):
     def temporaries(n):
         form = lambda scale, X, v: v @ rk.gram_matvec(make(scale), X, X, v)
-        compiled = jax.jit(jax.grad(form)).lower(np.ones(100, "f"), normal(n, 100), np.ones(n, "f")).compile()
+        compiled = jit(jax.grad(form)).lower(np.ones(100, "f"), normal(n, 100), np.ones(n, "f")).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
     from jaxrkhs.linalg.memory import block_entries
@@ -136,7 +136,7 @@ def assert_full_precision(jitted, *args):
     [
         {"loss": hinge, "centers": 9, "mesh": jax.sharding.Mesh(np.array(jax.devices()[:1]), "rows")},
         {"loss": hinge, "solver": optax.lbfgs()},
-        pytest.param({"loss": rk.losses.Softmax(), "outputs": 2, "memory": 9000}, marks=pytest.mark.full),
+        {"loss": rk.losses.Softmax(), "outputs": 2, "memory": 4 * 48 * 48},
     ],
 )
 def test_case_8_fits_and_their_gradients_use_full_precision_on_cuda(options):

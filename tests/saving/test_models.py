@@ -73,7 +73,7 @@ def test_other_penalties(path, penalty):
             loaded.penalty(1.0)
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_centres_and_a_missed_tolerance(path):
     sol = fit_quietly(rk.RBF(1.0), X, y, loss=pinball, penalty=1e-4, centers=8, max_steps=1)
     loaded = again(path, sol)

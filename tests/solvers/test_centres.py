@@ -1,5 +1,7 @@
 """Fits restricted to the span of some centres, against cvxpy on explicit features in float64."""
 
+from functools import partial
+
 import cvxpy as cp
 import jax
 import jax.numpy as jnp
@@ -8,9 +10,10 @@ import optax
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy.optimize import brentq
 
 import jaxrkhs as rk
-from tests.helpers import CASES, N, features, hinge, optimum, pinball, rbf, sample, solve, squared
+from tests.helpers import CASES, N, features, hinge, jit, optimum, pinball, rbf, sample, solve, squared
 
 X, y, weights = sample()
 Z = X[:12] + np.float32(0.25)
@@ -142,13 +145,12 @@ def test_bad_arguments(options, error, message):
         rk.fit(rk.RBF(), X, y, loss=squared, penalty=1e-3, **options)
 
 
-@pytest.mark.full
 def test_a_kernel_that_is_not_definite_on_the_centres():
     with pytest.raises(ValueError, match=r"not positive semidefinite.*centers"):
         rk.fit(lambda x, z: 1 - jnp.sum((x - z) ** 2), X, y, loss=squared, penalty=1e-3, centers=Z)
 
 
-@pytest.mark.full
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["squared", "pinball"])
 @pytest.mark.parametrize(
     ("Q", "convex"),
@@ -160,7 +162,7 @@ def test_a_kernel_that_is_not_definite_on_the_centres():
         (0.0, lambda r: (0, [])),
     ],
 )
-def test_any_penalty(name, Q, convex, dtype):
+def test_any_penalty(name, Q, convex, precision):
     case, Phi = CASES[name], features(restricted())
     beta = cp.Variable(Phi.shape[1])
     cost, constraints = convex(cp.norm(beta))
@@ -170,9 +172,9 @@ def test_any_penalty(name, Q, convex, dtype):
     assert -1e-6 <= sol.objective - best <= sol.gap + 1e-9
 
 
-@pytest.mark.full
+@pytest.mark.slow
 @pytest.mark.parametrize("listed", [False, True])
-def test_several_outputs(listed, dtype):
+def test_several_outputs(listed, precision):
     labels, Phi = np.digitize(y, [0, 0.8]), features(restricted())
     B = cp.Variable((Phi.shape[1], 3))
     F = Phi @ B
@@ -188,7 +190,7 @@ def test_several_outputs(listed, dtype):
     )
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_optax_paths_and_losses_that_are_not_convex():
     options = {"centers": Z, "intercept": True}
     path = rk.path(rk.RBF(), X, y, loss=pinball, penalties=[1e-1, 1e-2, 1e-3], **options)
@@ -212,34 +214,72 @@ def test_optax_paths_and_losses_that_are_not_convex():
     assert np.sum(errors(X) * signs <= 0) <= np.sum(margin(X) * signs <= 0)
 
 
-@pytest.mark.full
-@pytest.mark.parametrize(
-    ("loss", "Q", "size", "tolerance"),
-    [
-        (squared, lambda t: t, 1e-5, 1e-4),
-        (pinball, lambda t: t, 1e-5, 1e-4),
-        # The search fixes λ to four digits or so, and a shorter step would measure that.
-        (squared, lambda t: rk.penalties.Norm(10 * t), 1e-3, 3e-3),
-    ],
-)
-def test_gradients_match_central_differences(loss, Q, size, tolerance, float64):
-    def score(lengthscale, X, Z, y, lam):
-        sol = rk.fit(rk.RBF(lengthscale), X, y, loss=loss, penalty=Q(lam), centers=Z, intercept=True)
-        return jnp.sum(jnp.sin(sol(np.eye(2) / 3))) + sol.objective + sol.norm
+QUERIES = np.eye(2) / 3
 
-    rng, point = np.random.default_rng(1), [np.asarray(v, float) for v in (1.0, X, Z, y, 1e-3)]
-    gradients = jax.grad(score, range(5))(*point)
-    assert_allclose(jax.jit(jax.grad(score))(*point), gradients[0], rtol=tolerance)
+
+def score(loss, Q, lengthscale, X, Z, y, weight):
+    sol = rk.fit(rk.RBF(lengthscale), X, y, loss=loss, penalty=Q(weight), centers=Z, intercept=True)
+    return jnp.sum(jnp.sin(sol(QUERIES))) + sol.objective + sol.norm
+
+
+def assert_gradients(fn, reference, weight, rtol):
+    rng, point = np.random.default_rng(1), [np.asarray(v, float) for v in (1.0, X, Z, y, weight)]
+    gradients = jax.grad(fn, range(5))(*point)
     for i, gradient in enumerate(gradients):
-        step = size * np.abs(point[i]).max() * rng.normal(size=point[i].shape)
-        above, below = (score(*point[:i], point[i] + s, *point[i + 1 :]) for s in (step, -step))
-        assert_allclose(np.sum(gradient * step), (above - below) / 2, rtol=tolerance)
+        step = 1e-5 * np.abs(point[i]).max() * rng.normal(size=point[i].shape)
+        above, below = (reference(*point[:i], point[i] + s, *point[i + 1 :]) for s in (step, -step))
+        assert_allclose(np.sum(gradient * step), (above - below) / 2, rtol=rtol)
+    return point, gradients
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", [squared, pinball])
+def test_gradients_match_central_differences(loss, float64):
+    fn = partial(score, loss, lambda lam: lam)
+    point, gradients = assert_gradients(fn, fn, 1e-3, 1e-4)
+    if loss is pinball:
+        assert_allclose(jit(jax.grad(fn))(*point), gradients[0], rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_gradients_under_a_norm_penalty_match_differences_of_the_closed_form(float64):
+    """The search fixes λ to four digits or so, which differences of the fit itself would measure."""
+
+    def exact(lengthscale, X, Z, y, c):
+        root = np.linalg.cholesky(rbf(Z, Z, lengthscale))
+        Phi, at = (np.linalg.solve(root, rbf(Z, points, lengthscale)).T for points in (X, QUERIES))
+        A = Phi - Phi.mean(0)
+        ridge = lambda lam: np.linalg.solve(A.T @ A / N + lam * np.eye(len(Z)), A.T @ y / N)
+        beta = ridge(brentq(lambda lam: 2 * lam * np.linalg.norm(ridge(lam)) - c, 1e-9, 1, xtol=1e-16))
+        b, norm = np.mean(y - Phi @ beta), np.linalg.norm(beta)
+        return np.sum(np.sin(at @ beta + b)) + np.mean((y - Phi @ beta - b) ** 2) + c * norm + norm
+
+    assert_gradients(partial(score, squared, rk.penalties.Norm), exact, 1e-2, 3e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "memory"), [("logistic", None), ("pinball", 1.3e6)])
+def test_the_gap_holds_with_a_sampled_hessian_and_nearly_dependent_centres(name, memory):
+    case = CASES[name]
+    X, y, _ = sample(case.targets, n=2200)
+    sol = rk.fit(rk.RBF(), X, y, loss=case.loss, penalty=1e-5, centers=60, intercept=True, memory=memory)
+    Z = sol.function.centers
+    across, inner = rbf(X, Z), rbf(Z)
+    values, vectors = (a[..., -np.linalg.matrix_rank(inner) :] for a in np.linalg.eigh(inner))
+    assert values[0] < np.finfo(np.float32).eps * values[-1]
+    beta, loss = cp.Variable(len(values)), lambda f: cp.mean(case.convex(y, f))
+    best = solve(
+        loss(across @ vectors / np.sqrt(values) @ beta + cp.Variable()) + 1e-5 * cp.sum_squares(beta)
+    )
+    value = true_objective(sol, lambda f: case.convex(y, f), y, lambda r: 1e-5 * r**2, 1 / len(X), X)
+    assert sol.converged and value - best <= sol.gap
+    assert abs(value - sol.objective) <= 1e-4 * value
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["logistic", "pinball"])
 @pytest.mark.parametrize("memory", [None, 2e7])
-def test_the_gap_holds_with_a_sampled_hessian_and_nearly_dependent_centres(name, memory):
+def test_the_gap_holds_on_many_rows_and_centres(name, memory):
     case = CASES[name]
     X, y, _ = sample(case.targets, n=20_000)
     fit = lambda Z: rk.fit(

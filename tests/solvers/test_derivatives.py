@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 
 import jaxrkhs as rk
-from tests.helpers import N, pinball, sample, squared
+from tests.helpers import N, jit, pinball, sample, squared
 
 Z = np.random.default_rng(5).normal(size=(4, 2))
 LOSSES = {  # Each has a parameter c of its own.
@@ -43,6 +43,7 @@ def assert_derivatives(fn, p, rtol=1e-4, step=1e-5, **compare):
         assert_allclose(found, expected, rtol, rtol * 1e-2 * np.abs(expected).max() + 1e-9, err_msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOSSES)
 def test_gradients_match_central_differences(name, float64):
     def fn(p, rows=slice(None), intercept=True):
@@ -84,9 +85,8 @@ PENALTIES = {
 @pytest.mark.parametrize(
     ("name", "penalty"),
     [
-        *(("squared", Q) for Q in ("norm", "zero", "ball")),
-        *(pytest.param("squared", Q, marks=pytest.mark.full) for Q in ("log", "corner")),
-        *(pytest.param("pinball", Q, marks=pytest.mark.full) for Q in ("ball", "zero")),
+        *(("squared", Q) for Q in PENALTIES),
+        *(("pinball", Q) for Q in ("ball", "zero")),
     ],
 )
 def test_any_penalty(name, penalty, float64):
@@ -107,7 +107,7 @@ def test_any_penalty(name, penalty, float64):
         lambda y, f, c: jnp.sum(LOSSES["pinball"](y, f, jnp.stack([c, 0.9]))),
     ],
 )
-@pytest.mark.full
+@pytest.mark.slow
 def test_several_outputs(loss, float64):
     def fn(p):
         options = {
@@ -123,7 +123,7 @@ def test_several_outputs(loss, float64):
     assert_derivatives(fn, {key: p[key] for key in ("l", "c", "y", "lam")})
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_a_stationary_point_and_an_optax_fit(float64):
     X, y, _ = sample()
     fit = lambda ls, loss, **options: summary(rk.fit(rk.RBF(ls), X, y, loss=loss, penalty=3e-3, **options))
@@ -152,6 +152,7 @@ def test_float32_gradients_agree_with_float64():
         jax.config.update("jax_enable_x64", False)
 
 
+@pytest.mark.quick
 def test_a_weight_of_zero_has_a_derivative(float64):
     X, y, w = sample()
     fn = lambda w: rk.fit(rk.RBF(), X, y, loss=squared, penalty=1e-2, weights=w)(Z).sum()
@@ -184,7 +185,7 @@ def test_jit_and_vmap_with_everything_traced():
 
     both = jax.value_and_grad(fn, has_aux=True)
     targets = np.stack([y, -y, y, np.where(np.arange(N) == 3, np.nan, y)])
-    (values, (status, gaps)), slopes = jax.jit(jax.vmap(both, (None, 0, 0)))(
+    (values, (status, gaps)), slopes = jit(jax.vmap(both, (None, 0, 0)))(
         rk.RBF(), targets, jnp.array([1, 2, 0.5, 1])
     )
     assert status.tolist() == [rk.Status.CONVERGED] * 2 + [rk.Status.INVALID] * 2
@@ -207,21 +208,21 @@ def test_jit_and_vmap_with_everything_traced():
         },
     ],
 )
-@pytest.mark.full
+@pytest.mark.slow
 def test_jit_gives_the_same_fit(options):
     X, y, _ = sample()
     fit = lambda k, y: rk.fit(k, X, y, **options)
-    sol, expected = jax.jit(fit)(rk.RBF(), y), fit(rk.RBF(), y)
+    sol, expected = jit(fit)(rk.RBF(), y), fit(rk.RBF(), y)
     assert sol.status is rk.Status.CONVERGED
     assert abs(sol.objective - expected.objective) <= sol.gap + expected.gap + 1e-6
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_jit_with_concrete_targets_takes_any_loss_and_checks_the_kernel():
     X, y, _ = sample()
     cauchy = lambda y, f: jnp.log1p((y - f) ** 2)
     fit = lambda c: rk.fit(lambda x, z: jnp.exp(-jnp.sum((x - z) ** 2)) - c, X, y, loss=cauchy, penalty=1e-2)
-    compiled = jax.jit(fit)
+    compiled = jit(fit)
     assert compiled(0.0).status is rk.Status.STATIONARY
     assert_allclose(compiled(0.0).objective, fit(0.0).objective, rtol=1e-4)
     assert compiled(0.5).status is rk.Status.INVALID

@@ -9,7 +9,8 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special
 
 import jaxrkhs as rk
-from tests.helpers import CASES, rbf, sample, squared
+from jaxrkhs.solvers import ridge
+from tests.helpers import CASES, N, rbf, sample, squared
 
 absolute = CASES["absolute"].loss
 
@@ -22,12 +23,13 @@ def test_an_offset_that_swamps_y_warns_and_still_fits():
     assert_allclose(sol.norm, rk.fit(rk.RBF(), X, y, **options).norm, rtol=0.1)
 
 
-@pytest.mark.parametrize(("n", "solver"), [(2100, None), (300, optax.lbfgs())])
-@pytest.mark.full
-def test_sentinel_values_do_not_stop_a_robust_fit_early(n, solver):
+@pytest.mark.parametrize("n", [N, pytest.param(2100, marks=pytest.mark.full)])
+@pytest.mark.parametrize("solver", [None, optax.lbfgs()])
+def test_sentinel_values_do_not_stop_a_robust_fit_early(n, solver, monkeypatch):
+    monkeypatch.setattr(ridge, "SMALL", 0)  # A small fit goes on to near rounding in any case.
     X, y, _ = sample(n=n)
     options = {"loss": absolute, "penalty": 1e-3, "intercept": True}
-    mild, wild = (np.where(np.arange(n) < n // 200, value, y) for value in (10, 999999))
+    mild, wild = (np.where(np.arange(n) <= n // 200, value, y) for value in (10, 999999))
     difference = rk.fit(rk.RBF(), X, wild, solver=solver, **options)(X) - rk.fit(
         rk.RBF(), X, mild, **options
     )(X)

@@ -11,7 +11,7 @@ from scipy.optimize import minimize
 from scipy.spatial.distance import pdist
 
 import jaxrkhs as rk
-from tests.helpers import N, features, hinge, optimum, rbf, sample, squared
+from tests.helpers import N, features, hinge, jit, optimum, rbf, sample, squared
 
 X, clean, _ = sample()
 y = np.where(np.arange(N) % 8 == 0, clean + 15, clean)
@@ -34,7 +34,7 @@ def assert_stationary(sol):
 def polished(sol, loss, targets, Q):
     """The objective that BFGS reaches from the solution."""
     Phi = features(rbf(X))
-    J = jax.jit(
+    J = jit(
         jax.value_and_grad(lambda p: jnp.mean(loss(targets, Phi @ p[1:] + p[0])) + Q(jnp.linalg.norm(p[1:])))
     )
     start = np.append(sol.intercept, Phi.T @ np.asarray(sol.alpha))
@@ -61,7 +61,7 @@ def test_the_ramp_is_the_hinge_fit_of_the_rows_that_it_keeps(precision):
     assert_allclose(sol.objective, optimum(rbf(X), convex, 1e-2, intercept=True), rtol=1e-4)
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_a_loss_that_is_not_convex_takes_optax_and_any_penalty():
     options = {"loss": cauchy, "intercept": True}
     for Q, solver in ((lambda r: 3e-3 * r**2, optax.adam(0.05)), (lambda r: 0.02 * r, None)):
@@ -89,7 +89,6 @@ def test_zero_one_separates_distinct_points(precision):
         assert np.all(labels * sol(X) > 0.5)
 
 
-@pytest.mark.quick
 def test_zero_one_solves_xor():
     corners = np.array([[0, 0], [1, 1], [0, 1], [1, 0]])
     sol = heuristic(rk.Polynomial(2), corners, [1, 1, -1, -1])
@@ -114,6 +113,7 @@ def test_zero_one_beats_the_hinge_on_far_out_mislabelled_points(seed):
 
 
 @pytest.mark.slow
+@pytest.mark.quick
 def test_zero_one_with_a_rising_penalty_keeps_the_surrogates_scale():
     sol = heuristic(rk.RBF(), X, signs, penalty=1e-3, match="no minimiser; f has the surrogate's scale")
     assert np.median(np.abs(sol(X))) > 0.5

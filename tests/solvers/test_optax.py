@@ -5,7 +5,7 @@ import optax
 import pytest
 
 import jaxrkhs as rk
-from tests.helpers import CASES, fit_quietly, optimum, pinball, rbf, real_data, sample, squared
+from tests.helpers import CASES, N, fit_quietly, optimum, pinball, rbf, real_data, sample, squared
 
 OPTIMISERS = {
     "adam": optax.adam(0.05),
@@ -47,10 +47,10 @@ def test_the_learning_rate_needs_no_units(scale):
 @pytest.mark.parametrize("solver", ["adam", "lbfgs"])
 @pytest.mark.parametrize("name", ["squared", "pinball"])
 def test_certifies_beyond_the_rank_of_the_factor(name, solver):
-    X, y, _ = sample(n=200)
+    X, y, _ = sample()
     K, case = rbf(X, lengthscale=0.2), CASES[name]
-    assert np.linalg.matrix_rank(K, 1e-3) > 150
-    memory = 4 * 200 * 4 * 16  # Room for a factor of rank 16.
+    assert np.linalg.matrix_rank(K, 1e-3) > 0.75 * N
+    memory = 4 * N * N  # Room for a factor of rank N / 4.
     sol = rk.fit(rk.RBF(0.2), X, y, loss=case.loss, penalty=1e-3, solver=OPTIMISERS[solver], memory=memory)
     assert sol.objective - optimum(K, lambda f: case.convex(y, f), 1e-3) <= sol.gap <= 1.1e-3 * sol.objective
 

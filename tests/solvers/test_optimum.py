@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxrkhs as rk
-from tests.helpers import CASES, N, fit_quietly, optimum, rbf, sample
+from tests.helpers import CASES, N, fit_quietly, optimum, rbf, sample, steps_of
 
 
 @pytest.mark.parametrize(
@@ -18,7 +18,7 @@ from tests.helpers import CASES, N, fit_quietly, optimum, rbf, sample
 )
 def test_agrees_with_cvxpy(name, dtype):
     case, double = CASES[name], dtype == np.float64
-    for intercept, weighted, singular in itertools.product([False, True], repeat=3):
+    for i, (intercept, weighted, singular) in enumerate(itertools.product([False, True], repeat=3)):
         X, y, weights = sample(case.targets, singular=singular)
         options = {"weights": weights if weighted else None, "intercept": intercept}
         best = optimum(rbf(X), lambda f, y=y: case.convex(y.astype(float), f), 1e-3, **options)
@@ -29,10 +29,12 @@ def test_agrees_with_cvxpy(name, dtype):
         assert sol.converged
         assert_allclose(sol.objective, best, rtol=1e-6 if double else 1e-4)
         assert sol.objective - best <= sol.gap + rounding
-        for steps in (0, 1, 2, 4):
-            early = fit_quietly(rk.RBF(), X, y, max_steps=steps, **options)
-            assert early.steps <= steps
-            assert early.objective - best <= early.gap + rounding < np.inf
+        objectives, gaps = steps_of(sol)
+        assert np.all(objectives - best <= gaps + rounding) and np.isfinite(gaps).all()
+        if i < 4:
+            early = fit_quietly(rk.RBF(), X, y, max_steps=(steps := (0, 1, 2, 4)[i]), **options)
+            assert early.steps == min(steps, sol.steps)
+            assert (early.objective, early.gap) == (objectives[early.steps], gaps[early.steps])
 
 
 def piecewise(y, f):
@@ -79,9 +81,10 @@ def test_the_gap_bounds_the_excess_for_random_piecewise_losses(seed, dtype):
     scaled = y | {key: y[key] * scale for key in ("target", "kink", "joint", "jump", "tilt")}
     options = {"weights": weights if seed % 4 < 2 else None, "intercept": bool(rng.integers(2))}
     best = optimum(rbf(X), convex, lam, **options)
-    for steps in (1, 3, None):
-        sol = fit_quietly(rk.RBF(), X, scaled, loss=piecewise, penalty=lam, max_steps=steps, **options)
-        assert float(sol.objective) / scale**2 - best <= float(sol.gap) / scale**2 + 16 * np.finfo(dtype).eps
+    sol = fit_quietly(rk.RBF(), X, scaled, loss=piecewise, penalty=lam, **options)
+    objectives, gaps = steps_of(sol)
+    assert (sol.objective, sol.gap) == (objectives[-1], gaps[-1])
+    assert np.all(objectives / scale**2 - best <= gaps / scale**2 + 16 * np.finfo(dtype).eps)
     if dtype == np.float64 or lam > 1e-4:
         assert sol.converged
         assert_allclose(float(sol.objective) / scale**2, best, atol=1e-6 if dtype == np.float64 else 1e-3)
@@ -148,7 +151,6 @@ def test_case_16_a_tiny_penalty_in_float32():
     assert np.isfinite(sol(x)).all()
 
 
-@pytest.mark.quick
 def test_case_17_pinball(dtype):
     x = np.linspace(0, 1, 30)
     y = np.sin(6 * x) + 0.3 * np.cos(37 * np.arange(30))
@@ -157,7 +159,6 @@ def test_case_17_pinball(dtype):
     )
 
 
-@pytest.mark.quick
 def test_case_21_the_intercept_is_optimised(dtype):
     sol = rk.fit(
         rk.RBF(), [0, 1, 5], [1000, 1001, 1005], loss=CASES["squared"].loss, penalty=0.1, intercept=True

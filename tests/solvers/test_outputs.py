@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxrkhs as rk
+from bench.fits import logistic_regression
 from jaxrkhs.objectives.diagnosis import diagnose
 from jaxrkhs.objectives.recording import record_loss
 from tests.helpers import N, features, fit_quietly, rbf, sample, solve
@@ -111,13 +112,22 @@ def test_several_targets_in_any_units_are_kernel_ridge():
     )
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_built_in_losses_match_their_lambdas():
     for name, loss in (("softmax", rk.losses.Softmax()), ("quantiles", rk.losses.Pinball(taus))):
         targets, _, convex = PROBLEMS[name]
         assert_optimal(
             rk.fit(rk.RBF(), X, targets, loss=loss, penalty=1e-3, outputs=3), best(convex, ridge), 1e-4
         )
+
+
+@pytest.mark.slow
+def test_many_classes_are_multinomial_regression():
+    """From nine outputs on, the slopes come from reverse mode."""
+    many, Phi = np.argsort(np.argsort(y)) % 9, features(rbf(X))
+    sol = rk.fit(rk.RBF(), X, many, loss=softmax, penalty=1e-3, outputs=9, intercept=True)
+    reference = logistic_regression(2 * N * 1e-3, solver="newton-cg", tol=1e-10).fit(Phi, many)
+    assert_allclose(jax.nn.softmax(sol(X)), reference.predict_proba(Phi), atol=2e-3)
 
 
 @pytest.mark.slow
@@ -142,7 +152,7 @@ def test_mean_and_log_scale_reach_a_stationary_point(precision):
     assert_allclose(rbf(X) @ sol.alpha, -rbf(X) @ slopes / (2 * 0.05 * N), atol=0.02)
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_the_error_rate_of_the_largest_output_is_heuristic():
     with pytest.warns(rk.ConvergenceWarning, match="no useful slope"):
         sol = rk.fit(rk.RBF(0.1), X, labels, loss=lambda y, f: jnp.argmax(f) != y, penalty=0, outputs=3)

@@ -79,7 +79,6 @@ def test_other_penalties_reach_the_global_optimum(name, float64):
     assert found["high bump"].norm < 2.2 < found["low bump"].norm
 
 
-@pytest.mark.quick
 def test_case_14_a_large_norm_penalty_gives_exactly_zero(precision):
     run = lambda Q: rk.fit(rk.RBF(), [0, 1, 2], [1, 2, 1], loss=squared, penalty=Q)
     for sol in map(run, (lambda r: 3 * r, rk.penalties.Norm(2.23), rk.penalties.Ball(0))):

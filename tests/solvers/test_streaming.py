@@ -6,16 +6,21 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxrkhs as rk
-from tests.helpers import hinge, sample, squared
+from jaxrkhs.linalg import support
+from tests.helpers import N, hinge, jit, sample, squared
 
-pytestmark = pytest.mark.full
+pytestmark = pytest.mark.slow
 
 
-def test_settled_rows_are_exactly_zero_stored_or_streamed():
-    X, y, _ = sample("signs", n=5000)
+@pytest.mark.parametrize(
+    ("n", "lam", "small"), [(63, 1e-3, 12e3), pytest.param(5000, 1e-5, 5e7, marks=pytest.mark.full)]
+)
+def test_settled_rows_are_exactly_zero_stored_or_streamed(n, lam, small, monkeypatch):
+    monkeypatch.setattr(support, "_LONG", n)  # No other test has this n, so the products skip zeros.
+    X, y, _ = sample("signs", n=n)
     stored, streamed = (
-        rk.fit(rk.RBF(), X, y, loss=hinge, penalty=1e-5, intercept=True, memory=memory)
-        for memory in (None, 5e7)
+        rk.fit(rk.RBF(), X, y, loss=hinge, penalty=lam, intercept=True, memory=memory)
+        for memory in (None, small)
     )
     assert -streamed.gap <= stored.objective - streamed.objective <= stored.gap
     for sol in (stored, streamed):
@@ -28,14 +33,16 @@ def test_settled_rows_are_exactly_zero_stored_or_streamed():
 def test_a_gradient_stays_within_the_memory(options):
     X, y, _ = sample(n=100_000)
     score = lambda k: rk.fit(k, X, y, loss=squared, penalty=1e-4, memory=2**27, **options)(X[:9]).sum()
-    compiled = jax.jit(jax.grad(score)).lower(rk.RBF()).compile()
+    compiled = jit(jax.grad(score)).lower(rk.RBF()).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 2**27 + 2**27  # K itself takes 40 GB.
 
 
 def test_tuning_streams_and_can_refit_on_centres():
     X, y, _ = sample()
-    tune = lambda **options: rk.tune(rk.RBF(), X, y, loss=squared, penalty=1e-3, folds=3, **options)
-    stored, streamed, restricted = tune(), tune(memory=9000), tune(centers=12)
+    tune = lambda **options: rk.tune(
+        rk.RBF(), X, y, loss=squared, penalty=1e-3, folds=3, max_steps=5, **options
+    )
+    stored, streamed, restricted = tune(), tune(memory=4 * N * N), tune(centers=12)
     assert_allclose(streamed.tuning.score, stored.tuning.score, rtol=1e-3)
     assert_allclose(streamed(X), stored(X), atol=0.02)
     direct = rk.fit(stored.kernel, X, y, loss=squared, penalty=stored.penalty, centers=12)

@@ -35,7 +35,7 @@ def test_the_brownian_norm_is_the_energy_of_the_slope(nodes, dtype):
 
 
 @pytest.mark.parametrize(
-    "k", [rk.Brownian(), pytest.param(rk.Brownian().on(1), marks=pytest.mark.full)], ids=["both", "one"]
+    "k", [rk.Brownian(), pytest.param(rk.Brownian().on(1), marks=pytest.mark.slow)], ids=["both", "one"]
 )
 def test_a_step_along_one_axis_of_a_grid_is_no_member(k):
     measure = Uniform([0, 0], 1, 24)
@@ -44,7 +44,7 @@ def test_a_step_along_one_axis_of_a_grid_is_no_member(k):
     assert m.membership(step).verdict != "converging"
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_a_norm_that_rests_on_flattened_modes_warns():
     k = rk.Matern(0.5, 0.5)
     with pytest.warns(rk.PrecisionWarning, match="raise nodes"):

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 import jaxrkhs as rk
 from bench import space
 from jaxrkhs.measures import Counting, Empirical, Lebesgue, Normal, Uniform
-from tests.helpers import rbf, sample
+from tests.helpers import jit, rbf, sample
 
 FREQUENCIES = (np.arange(1, 11) - 0.5) * np.pi
 
@@ -36,7 +36,7 @@ def test_rbf_under_a_normal_has_geometric_eigenvalues(float64):
     assert_allclose(rk.mercer(rk.RBF(1.0), Normal(0, 1)).eigenvalues[:10], geometric(1.0), rtol=1e-8)
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_measures_that_are_moved_stretched_or_products(float64):
     assert_allclose(rk.mercer(rk.Brownian(), Lebesgue(0, 3), 10).eigenvalues, 9 / FREQUENCIES**2, rtol=1e-3)
     products = np.sort(np.outer(geometric(2.0), geometric(1.0, 0.7)).ravel())[::-1]
@@ -87,7 +87,7 @@ def test_eigenvalues_have_derivatives_where_they_meet_and_eigenfunctions_refuse(
     top = lambda scale: jnp.sum(decompose(scale).eigenvalues[:3] ** 2)
     exact = lambda scale: np.sum(np.linalg.eigvalsh(rbf(corners / scale))[1:] ** 2)
     slopes = [(exact(1 + step) - exact(1 - step)) / 2e-6 for step in 1e-6 * np.eye(2)]
-    assert_allclose(jax.jit(jax.grad(top))(np.ones(2)), slopes, rtol=1e-7)
+    assert_allclose(jit(jax.grad(top))(np.ones(2)), slopes, rtol=1e-7)
     for refused in (jax.grad(lambda scale: decompose(scale).features(corners).sum()), jax.hessian(top)):
         with pytest.raises(TypeError, match="only the eigenvalues"):
             jax.eval_shape(refused, np.ones(2))
@@ -116,6 +116,13 @@ def test_bad_inputs_are_named(call, message):
         call()
 
 
+@pytest.mark.slow
+def test_the_top_pairs_never_store_the_matrix():
+    top = lambda X: rk.mercer(rk.RBF(), Empirical(X), 20).eigenvalues
+    compiled = jit(top).lower(jax.ShapeDtypeStruct((50_000, 3), np.float32)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1.5e9  # K itself takes 10 GB.
+
+
 def test_the_top_pairs_from_products_alone():
     X = sample(n=2100)[0]
     m, K = rk.mercer(rk.RBF(), Counting(X), 5), rbf(X)
@@ -124,27 +131,27 @@ def test_the_top_pairs_from_products_alone():
         m.norm(X[:, 0])
 
 
-@pytest.mark.full
+@pytest.mark.slow
 @pytest.mark.parametrize("k", [rk.RBF(0.2), rk.Matern(1.0, 0.5), rk.Polynomial(2)], ids=repr)
-def test_the_iteration_agrees_with_the_matrix_also_when_traced(k, dtype):
-    X, eps = sample(n=2100)[0], np.finfo(dtype).eps
+def test_the_iteration_agrees_with_the_matrix_also_when_traced(k, precision):
+    X, eps = sample(n=2100)[0], np.finfo(jnp.zeros(()).dtype).eps
     K = np.asarray(rk.gram(k, X), float)
     values, U = (a[..., :-9:-1] for a in np.linalg.eigh(K))
     top = lambda k: rk.mercer(k, Counting(X), 8).eigenvalues
-    for found in (top(k), jax.jit(top)(k)):
+    for found in (top(k), jit(top)(k)):
         assert_allclose(found, values, atol=20 * eps * values[0])
     expected = jax.grad(lambda k: jnp.sum(U[:, :6] * (rk.gram(k, X) @ U[:, :6])))(k)
     slope = jax.grad(lambda k: top(k)[:6].sum())(k)
     assert_allclose(jax.tree.leaves(slope), jax.tree.leaves(expected), rtol=eps**0.5)
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_the_iteration_finds_a_slight_peak_in_a_flat_spectrum():
     X = np.append(10.0 * np.arange(2099), -3.7)
     assert_allclose(rk.mercer(rk.RBF(), Counting(X), 1).eigenvalues, 1 + np.exp(-(3.7**2) / 2), rtol=1e-5)
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_small_eigenvalues_survive_at_ten_thousand_points_in_float32():
     X = np.random.default_rng(0).normal(size=(10_000, 3)) * [1, 0.1, 0.01]
     m = rk.mercer(rk.Linear(), Counting(X), 5)

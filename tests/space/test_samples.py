@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxrkhs as rk
-from tests.helpers import rbf, sample
+from tests.helpers import jit, rbf, sample
 
 
 @pytest.mark.quick
@@ -28,7 +28,7 @@ def test_an_interpolant_beyond_the_precision_warns():
 def test_case_13_the_derivative_of_an_interpolant_where_eigenvalues_meet(float64):
     X, y = np.array([[0.0, 0], [1, 0], [0, 1], [1, 1]]), np.array([1.0, 2, 3, 5])
     k = lambda scale: rk.RBF(scale) + (lambda x, z: 0.1 * (x == z).all())
-    slopes = jax.jit(jax.grad(lambda scale: rk.interpolate(k(scale), X, y).norm() ** 2))(np.ones(2))
+    slopes = jit(jax.grad(lambda scale: rk.interpolate(k(scale), X, y).norm() ** 2))(np.ones(2))
     assert_allclose(slopes, [-1.87462, 7.17807], rtol=1e-5)
 
 
@@ -50,10 +50,10 @@ def test_embeddings_of_measures_check_their_nodes():
         rk.mean_embedding(rk.RBF(0.05), p)
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_the_check_of_the_nodes_when_traced_beside_a_sample_and_at_zero():
     p, X = rk.measures.Normal(0, 1, 16), [0.0]
-    both = jax.jit(lambda k: (rk.mmd(k, X, p), rk.mean_embedding(k, p).at(0.0)))
+    both = jit(lambda k: (rk.mmd(k, X, p), rk.mean_embedding(k, p).at(0.0)))
     assert_allclose(both(rk.RBF()), np.sqrt([1 + 3**-0.5 - 2**0.5, 0.5]), rtol=1e-5)
     assert np.isnan(both(rk.RBF(0.05))).all()
     slope = jax.grad(lambda mean: rk.mmd(rk.Linear(), rk.measures.Normal(mean, 1, 16), p))(2.0)
@@ -62,7 +62,7 @@ def test_the_check_of_the_nodes_when_traced_beside_a_sample_and_at_zero():
     assert_allclose(rk.mean_embedding(rk.Linear(), p).at(1.0), 0, atol=1e-6)
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_mmd_between_measures_and_between_large_samples():
     normal = rk.measures.Normal
     expected = 2 / np.sqrt(3) * (1 - np.exp(-1 / 6))

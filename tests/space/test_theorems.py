@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy.stats import norm
 
 import jaxrkhs as rk
-from tests.helpers import rbf
+from tests.helpers import hinge, rbf
 from tests.kernels.test_formulas import KERNELS
 from tests.kernels.test_sequences import DISCRETE, naive
 
@@ -28,7 +28,7 @@ def case(name, seed):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=() if name in ("rbf", "degree") else pytest.mark.full)
+        pytest.param(name, marks=() if name in ("rbf", "degree") else pytest.mark.slow)
         for name in [*KERNELS, "precomputed", *DISCRETE]
     ],
 )
@@ -52,8 +52,14 @@ def test_reproducing_property_and_representer_theorem(name, precision):
         assert rise > 0 or name == "constant"  # The data span all of that space.
 
 
-@pytest.mark.full
-def test_the_hinge_fit_nears_the_bayes_risk():
+@pytest.mark.parametrize(
+    ("sizes", "reached"),
+    [
+        pytest.param((5, 30, 300), 1e-2, marks=pytest.mark.slow),
+        pytest.param((30, 300, 3000), 2e-3, marks=pytest.mark.full),
+    ],
+)
+def test_the_hinge_fit_nears_the_bayes_risk(sizes, reached):
     """The classes are N(0, 1), and an even mixture of N(±2.5, 1). Risks are integrals, not estimates."""
     x, step = np.linspace(-9, 9, 3601, retstep=True)
     inner, outer = norm.pdf(x) / 2, (norm.pdf(x - 2.5) + norm.pdf(x + 2.5)) / 4
@@ -64,8 +70,10 @@ def test_the_hinge_fit_nears_the_bayes_risk():
         rng = np.random.default_rng(seed)
         y = rng.choice([-1, 1], n)
         X = rng.normal(size=n) + (y > 0) * rng.choice([-2.5, 2.5], n)
-        sol = rk.fit(rk.RBF(1.0), X, y, loss=rk.losses.Hinge(), penalty=0.1 / np.sqrt(n))
+        rows = np.arange(sizes[-1])  # Repeats of weight 0 give all the fits one shape.
+        options = {"loss": hinge, "penalty": 0.1 / np.sqrt(n), "weights": rows < n}
+        sol = rk.fit(rk.RBF(1.0), X[rows % n], y[rows % n], **options)
         return step * np.where(np.asarray(sol(x)) > 0, inner, outer).sum() - bayes
 
-    small, medium, large = (np.mean([excess(n, seed) for seed in range(5)]) for n in (30, 300, 3000))
-    assert small > medium > large > -1e-4 and large < 2e-3, (bayes, small, medium, large)
+    small, medium, large = (np.mean([excess(n, seed) for seed in range(5)]) for n in sizes)
+    assert small > medium > large > -1e-4 and large < reached, (bayes, small, medium, large)

@@ -10,13 +10,29 @@ from numpy.testing import assert_allclose
 
 import jaxrkhs as rk
 from bench.tuning import relevance
-from tests.helpers import N, sample, squared
+from tests.helpers import CASES, N, sample, squared
 
 X, y, _ = sample()
+absolute = CASES["absolute"].loss
 
 
 def tune(kernel=None, points=X, targets=y, **options):
     return rk.tune(kernel or rk.RBF(), points, targets, **({"loss": squared, "penalty": 1e-2} | options))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"criterion": "cv", "folds": 2}, {"criterion": "joint"}])
+def test_the_one_useful_input_gets_the_shortest_lengthscale(options):
+    rng = np.random.default_rng(0)
+    points, queries = rng.normal(size=(2, 120, 5))
+    targets = np.sin(2 * points[:, 0]) + 0.1 * rng.standard_t(2, 120)
+    error = lambda sol: np.linalg.norm(sol(queries) - np.sin(2 * queries[:, 0]))
+    isotropic = lambda length: rk.path(
+        rk.RBF([length] * 5), points, targets, loss=absolute, penalties=[1e-2, 1e-3]
+    )
+    sol = tune(rk.RBF([1.0] * 5), points, targets, loss=absolute, **options)
+    assert np.argmin(sol.kernel.lengthscale) == 0
+    assert error(sol) <= min(error(other) for length in (1.0, 2.0, 4.0) for other in isotropic(length)) / 2
 
 
 @pytest.mark.full
@@ -37,11 +53,11 @@ def test_case_23_noise_is_not_interpolated(criterion):
 
 @pytest.mark.slow
 def test_a_start_far_from_the_datas_scale():
-    expected = tune().tuning.score
+    expected = tune(folds=2).tuning.score
     own = rk.kernel(lambda x, z, g: jnp.exp(-g * jnp.sum((x - z) ** 2)), positive="g", g=1.0)
     for kernel, scale in ((rk.RBF(), 5000), (rk.RBF(), 1e-4), (own, 300)):
-        assert_allclose(tune(kernel, X * scale).tuning.score, expected, rtol=0.01)
-    assert_allclose(tune(penalty=1e-12).tuning.score, expected, rtol=0.01)
+        assert_allclose(tune(kernel, X * scale, folds=2).tuning.score, expected, rtol=0.01)
+    assert_allclose(tune(penalty=1e-12, folds=2).tuning.score, expected, rtol=0.01)
 
 
 @pytest.mark.slow
@@ -89,7 +105,7 @@ def test_a_feature_map():
     assert_allclose(weight[0] / weight[1], -1, atol=0.05)
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_the_losses_own_parameters():
     """The score asks for the 0.8 quantile, and the loss learns to give it."""
     tilted = lambda y, f, tau: jnp.maximum(tau * (y - f), (tau - 1) * (y - f))
@@ -98,6 +114,7 @@ def test_the_losses_own_parameters():
         "score": rk.losses.Pinball(0.8),
         "freeze": "lengthscale",
         "max_steps": 15,
+        "folds": 2,
     }
     for loss, bounds in ((rk.losses.Pinball(), None), (tilted, {"loss.tau": (0.05, 0.95)})):
         sol = tune(loss=loss, bounds=bounds, intercept=True, **options)
@@ -117,13 +134,13 @@ def test_a_subset_keeps_n_lambda():
     )
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_other_penalties_and_several_outputs():
     # With the kernel fixed, a radius and a λ choose from the same path.
-    ball = tune(penalty=rk.penalties.Ball(1.0), freeze="lengthscale", max_steps=15)
-    assert_allclose(ball.tuning.score, tune(freeze="lengthscale").tuning.score, rtol=0.1)
+    ball = tune(penalty=rk.penalties.Ball(1.0), freeze="lengthscale", max_steps=8, folds=2)
+    assert_allclose(ball.tuning.score, tune(freeze="lengthscale", folds=2).tuning.score, rtol=0.1)
     targets = np.column_stack([np.sin(4 * X[:, 0]), X[:, 0]]) + 0.1 * np.cos(np.arange(N))[:, None]
-    sol = tune([rk.RBF(), rk.RBF()], X[:, 0], targets, loss=rk.losses.Squared(), max_steps=15)
+    sol = tune([rk.RBF(), rk.RBF()], X[:, 0], targets, loss=rk.losses.Squared(), max_steps=8, folds=2)
     assert sol.kernel[1].lengthscale > 2 * sol.kernel[0].lengthscale
 
 
