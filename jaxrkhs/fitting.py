@@ -119,7 +119,8 @@ def path(
 def solve_task(
     task: Task, Qs: list[Penalty], settings: Settings, init: Any, key: Any, memory: Any, progress: bool | None
 ) -> list[Solution]:
-    (space, loss), fixed, start = frozen((task, Qs, task.warm_start(init, settings.intercept)))
+    padded = task.padded(memory)
+    (space, loss), fixed, start = frozen((padded, Qs, task.warm_start(init, settings.intercept, padded)))
     for kernel in space.kernels:
         check_parameters(kernel)
     lams, restricted = list(map(ridge_weight, fixed)), bool(space.centers)
@@ -144,8 +145,8 @@ def solve_task(
         if traced:
             anchor = solver.anchor(outcome, fixed[i], lams[i])
             fitted = fitted._replace(alpha=anchor.optimum.alpha) if restricted else fitted
-            fitted = attach(Model(*task, Qs[i]), anchor, fitted)
-        function = task.space.function(fitted.alpha, outcome.best.alpha, matrices)
+            fitted = attach(Model(*padded, Qs[i]), anchor, fitted)
+        function = (padded if restricted else task).space.function(fitted.alpha, outcome.best.alpha, matrices)
         solutions.append(make_solution(outcome, fitted, function, Qs[i], restricted))
     return bring_home(space, solutions)
 

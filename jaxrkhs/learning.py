@@ -85,6 +85,9 @@ def tune(
     whole, n = Model(*task, Ridge(lam) if (lam := ridge_weight(Q)) else Q), task.shape[0]
     scorer = None if score is None else _record_score(score, y, weights, task)
     model, scorer, part = take_subset(whole, scorer, subset, make_rng(key))
+    used = Task(*model[:2]).padded(memory)
+    scorer = scorer and scorer.with_idle_rows(used.space.size - model.space.size, model.space.size)
+    model = Model(*used, model.penalty)
 
     held = [freeze] if isinstance(freeze, str) else list(freeze)
     held += ["penalty"] * (criterion == "joint" and isinstance(whole.penalty, Ridge))

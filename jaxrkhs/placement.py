@@ -19,7 +19,7 @@ from .kernels.user import as_kernel
 from .linalg.layout import Layout, flatten_mesh
 from .linalg.ondisk import is_on_disk, open_points
 from .linalg.processes import exchange, together
-from .linalg.slabs import Placed
+from .linalg.slabs import Placed, count_points
 from .solvers.space import Space, make_rng
 
 
@@ -39,7 +39,7 @@ def make_space(
     if centers is None:
         bound, points = zip(*(prepare(kernel, X) for kernel in kernels), strict=True)
         layout = mesh and Layout.even(mesh, [(count_rows(points[0]), mesh.size)])
-        return Space(bound, points, listed, None, layout), rest
+        return Space(bound, points, np.int32(count_rows(points[0])), listed, None, layout), rest
 
     if drawn := np.isscalar(centers) or getattr(centers, "shape", None) == ():
         if is_traced(centers, key):
@@ -56,7 +56,7 @@ def make_space(
         layout = mesh and Layout.even(mesh, [(batch_length(X, "X"), mesh.size)])
         parts = [_restrict(kernel, X, centers, None) for kernel in kernels]
     bound, points, spans = zip(*parts, strict=True)
-    return Space(bound, points, listed, spans, layout, drawn), rest
+    return Space(bound, points, np.int32(count_points(points[0], layout)), listed, spans, layout, drawn), rest
 
 
 def _sample(X: Any, m: int, counts: list[int] | None, weights: Any, key: Any) -> Any:

@@ -2,15 +2,14 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
 from .core.arrays import to_device
 from .core.checks import as_count, as_numeric, require_optimiser
 from .core.control import fetch
+from .core.padding import rearrange, with_zeros
 from .linalg.gram import as_coefficients
-from .linalg.slabs import count_points
 from .objectives.recording import record_loss
 from .objectives.rowloss import Rows, VectorLoss
 from .placement import make_space
@@ -39,25 +38,28 @@ class Task(NamedTuple):
             raise ValueError(f"{name} has shape {alpha.shape}. Pass coefficients of shape {shape}.")
         if alpha.shape == self.shape:
             return alpha
-        xp, alpha = fetch(alpha)
-        return to_device(
-            xp.concatenate([np.zeros((self.shape[0] - shape[0], *shape[1:])), alpha.reshape(shape)])
-        )
+        ends = [(self.shape[0] - shape[0], 0)] + [(0, 0)] * len(shape[1:])
+        return rearrange(lambda xp, alpha: xp.pad(alpha.reshape(shape), ends), alpha)
 
     def restricted(self, X: Any, weights: Any, centers: Any, key: Any) -> "Task":
         """The same exact task, within the span of some centres."""
         space, _ = make_space(
             list(self.space.kernels), self.space.listed, X, (None, weights), centers, None, key
         )
-        return Task(space, _with_idle_rows(self.loss, space.extra))
+        return Task(space, self.loss.with_idle_rows(space.extra, space.size))
 
-    def warm_start(self, init: Any, intercept: bool) -> tuple[Point | None, Any]:
-        """α and b; and λ, if `init` has one."""
+    def padded(self, memory: float | None) -> "Task":
+        """The same task on a number of rows that others share, and so share its compiled code."""
+        space, n = self.space.padded(memory), self.space.size
+        return Task(space, self.loss.with_idle_rows(space.size - n, n))
+
+    def warm_start(self, init: Any, intercept: bool, padded: "Task") -> tuple[Point | None, Any]:
+        """α and b for the `padded` task; and λ, if `init` has one."""
         if init is None:
             return None, None
-        alpha = self.coefficients(
-            init.alpha if isinstance(init, Solution | Function | Stack) else init, "init"
-        )
+        given = init.alpha if isinstance(init, Solution | Function | Stack) else init
+        alpha = (padded if self.space.centers else self).coefficients(given, "init")
+        alpha = with_zeros(alpha, padded.shape[0])
         solved = isinstance(init, Solution)
         constant = fetch(init.intercept)[1].reshape(self.shape[1:]) if intercept and solved else 0
         return (alpha, to_device(constant + np.zeros(self.shape[1:]))), init.lam if solved else None
@@ -84,20 +86,8 @@ def make_task(
         outputs = len(kernel)
     kernels = list(kernel) if listed else [kernel]
     space, (y, weights) = make_space(kernels, listed, X, (y, weights), centers, mesh, key)
-    rows = record_loss(loss, y, weights, count_points(space.points[0], space.layout), outputs)
-    return Task(space, _with_idle_rows(rows, space.extra) if space.extra else rows)
-
-
-def _with_idle_rows(loss: Rows, count: int) -> Rows:
-    """The loss with further rows, which have no share."""
-
-    def extend(column: Array, like: Any = lambda first: first) -> Array:
-        xp, own = fetch(column)
-        return to_device(xp.concatenate([own, xp.repeat(like(own[:1]), count, 0)]), column.dtype)
-
-    return loss.replace_rows(
-        extend(loss.share, lambda first: 0 * first), lambda tree: jax.tree.map(extend, tree)
-    )
+    rows = record_loss(loss, y, weights, space.size, outputs)
+    return Task(space, rows.with_idle_rows(space.extra, space.size))
 
 
 def make_settings(intercept: Any, solver: Any, tol: Any, max_steps: Any, memory: Any) -> Settings:

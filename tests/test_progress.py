@@ -87,7 +87,7 @@ def test_an_interrupted_fit_leaves_nothing_behind(monkeypatch):
     fit = lambda **more: rk.fit(rk.RBF(1.0), X, y, loss=pinball, penalty=1e-2, intercept=True, **more)
     before = fit()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(newton, "in_stages", interrupt)
+        patch.setattr(newton, "certify", interrupt)
         fit(progress=True)
     assert not any(thread.name.endswith("(tick)") for thread in threading.enumerate())
     np.testing.assert_array_equal(fit().alpha, before.alpha)

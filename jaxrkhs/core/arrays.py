@@ -32,11 +32,6 @@ def take_rows(tree: PyTree, index: Any) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
-def take_on_host(tree: PyTree, index: np.ndarray) -> PyTree:
-    """`take_rows` for concrete values. It compiles nothing."""
-    return jax.tree.map(lambda leaf: to_device(np.asarray(leaf)[index], leaf.dtype), tree)
-
-
 def with_leaves(tree: PyTree, positions: Sequence[int], values: Sequence[Any]) -> PyTree:
     leaves, structure = jax.tree.flatten(tree)
     given = dict(zip(positions, values, strict=True))

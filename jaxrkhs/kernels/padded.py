@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence, Set, Sized
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ..core.arrays import PyTree, row_spec, show_shapes
+from ..core.padding import rearrange
 
 
 class Padded(NamedTuple):
@@ -43,10 +43,10 @@ def join(first: PyTree, second: PyTree) -> PyTree:
 
     def both(*nodes: Any) -> Any:
         if not _is_padded(nodes[0]):
-            return jnp.concatenate(nodes)
+            return rearrange(lambda xp, *each: xp.concatenate(each), *nodes)
         length = max(node.values.shape[1] for node in nodes)
-        widen = lambda a: jnp.pad(a, [(0, 0), (0, length - a.shape[1])] + [(0, 0)] * (a.ndim - 2))
-        return Padded(jnp.concatenate([widen(node.values) for node in nodes]))
+        widen = lambda xp, a: xp.pad(a, [(0, 0), (0, length - a.shape[1])] + [(0, 0)] * (a.ndim - 2))
+        return Padded(both(*(rearrange(widen, node.values) for node in nodes)))
 
     return jax.tree.map(both, first, second, is_leaf=_is_padded)
 

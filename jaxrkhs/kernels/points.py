@@ -10,7 +10,8 @@ from jax import Array
 
 from ..core.arrays import PyTree, is_traced, to_device
 from ..core.checks import is_coarse
-from ..core.compiling import jit_briefly
+from ..core.compiling import jit_pass
+from ..core.padding import repeat_rows, size_for
 from .base import Kernel
 from .padded import join
 
@@ -65,7 +66,7 @@ def concatenate(first: Points, second: Points) -> Points:
     source = Source(columns, first.source.delicate or second.source.delicate)
     if first.remainder is None and second.remainder is None:
         return Points(join(first.values, second.values), None, source)
-    zeros = lambda points: jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), points.values)
+    zeros = lambda points: jax.tree.map(lambda leaf: to_device(np.zeros(leaf.shape)), points.values)
     remainders = (zeros(p) if p.remainder is None else p.remainder for p in (first, second))
     return Points(join(first.values, second.values), join(*remainders), source)
 
@@ -115,11 +116,13 @@ def is_blurred(kernel: Kernel, points: Points, reference: Points) -> bool:
     # A kernel of the user's may jump at x = z, as white noise does, so it is spared ordinary rounding.
     quartiles = lambda leaf: np.percentile(np.asarray(leaf, float), [75, 25], axis=0, keepdims=True)
     least = lambda leaf: 0.0 if kernel._proven() else to_device(2e-6 * np.subtract(*quartiles(leaf)))
-    felt = _feels_rounding(kernel, points, reference, jax.tree.map(least, points.values))
+    # The kernel meets each point only with itself, so generous padding costs little.
+    padded = (repeat_rows(each, size_for(each, 1)) for each in (points, reference))
+    felt = _feels_rounding(kernel, *padded, jax.tree.map(least, points.values))
     return not is_traced(felt) and bool(felt)
 
 
-@jit_briefly
+@jit_pass
 def _feels_rounding(kernel: Kernel, points: Points, reference: Points, least: PyTree) -> Array:
     def move(x: Array, remainder: Array, least: Array) -> Array:
         if x.dtype.kind != "f":

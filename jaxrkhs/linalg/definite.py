@@ -1,5 +1,6 @@
 """Tests that a kernel is symmetric and positive semidefinite."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -63,15 +64,17 @@ def require_valid_kernel(kernel: Kernel, points: Points) -> np.ndarray:
     return rows
 
 
-def require_valid_operator(operator: Operator, factor: Factor | None, rng: np.random.Generator) -> None:
-    """Test a principal submatrix. It includes the rows that the factor has made suspect."""
-    diagonal = np.asarray(operator.diagonal)
-    rows = _sample(len(diagonal), rng)
-    if factor is not None and len(rows) < len(diagonal):
-        overshoot = np.asarray(factor.residual) / np.maximum(np.abs(diagonal), np.finfo(diagonal.dtype).tiny)
-        suspects = np.argsort(overshoot)[: _SAMPLE // 2]
+def require_valid_operator(
+    operator: Operator, count: int, factor: Callable[[], Factor] | None, rng: np.random.Generator
+) -> None:
+    """Test a principal submatrix of the first `count` rows, with those that the factor has made suspect."""
+    diagonal, rows = np.asarray(operator.diagonal), _sample(count, rng)
+    if factor is not None and len(rows) < count:
+        overshoot = np.asarray(factor().residual) / np.maximum(abs(diagonal), np.finfo(diagonal.dtype).tiny)
+        suspects = np.argsort(overshoot[:count])[: _SAMPLE // 2]
         rows = np.union1d(suspects, rng.permutation(np.setdiff1d(rows, suspects))[: _SAMPLE // 2])
-    _require_valid_matrix(np.asarray(_submatrix(operator, rows)), rows, "centers" if factor is None else "X")
+    K = np.asarray(_submatrix(operator, np.resize(rows, min(len(diagonal), _SAMPLE))))
+    _require_valid_matrix(K[: len(rows), : len(rows)], rows, "centers" if factor is None else "X")
 
 
 def is_valid_operator(operator: Operator, rng: np.random.Generator) -> Array:

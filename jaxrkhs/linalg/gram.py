@@ -1,5 +1,7 @@
 """The public functions that evaluate a kernel on many points."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,10 +10,11 @@ import numpy as np
 from jax import Array
 
 from ..core.arithmetic import safe_sqrt
-from ..core.arrays import count_rows, epsilon, is_traced, take_on_host, to_device, working_dtype
+from ..core.arrays import count_rows, epsilon, is_traced, to_device, working_dtype
 from ..core.checks import as_numeric, require_finite
 from ..core.compiling import jit
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, TooLargeError, warn
+from ..core.padding import crop, is_small, padded_size, repeat_rows, size_for, take, with_zeros
 from ..kernels.base import Kernel
 from ..kernels.inputs import prepare, prepare_like
 from ..kernels.points import Points, resolve, resolve_pair
@@ -28,7 +31,7 @@ def gram(kernel: Any, X: Any, Z: Any = None) -> Array:
     """
     kernel, rows, columns = _prepare(kernel, X, Z)
     _require_room(kernel, rows, columns)
-    return matrix(kernel, rows, columns)
+    return crop(_padded(matrix, kernel, rows, columns), *_shape(rows, columns))
 
 
 def gram_diag(kernel: Any, X: Any) -> Array:
@@ -50,7 +53,7 @@ def distance(kernel: Any, X: Any, Z: Any = None) -> Array:
     """
     kernel, rows, columns = _prepare(kernel, X, Z)
     _require_room(kernel, rows, columns, copies=2)
-    result, unresolved, negative = _distance(kernel, rows, columns)
+    result, unresolved, negative = _padded(_distance, kernel, rows, columns)
     if not is_traced(negative) and negative:
         raise ValueError(
             "kernel is not positive semidefinite: a squared distance is negative. rk.check_kernel tells more."
@@ -61,7 +64,7 @@ def distance(kernel: Any, X: Any, Z: Any = None) -> Array:
             f"Centre X, shorten the lengthscale, or {ENABLE_FLOAT64}.",
             PrecisionWarning,
         )
-    return result
+    return crop(result, *_shape(rows, columns))
 
 
 def as_coefficients(v: Any, name: str, points: Points) -> Array:
@@ -80,8 +83,26 @@ def _prepare(kernel: Any, X: Any, Z: Any) -> tuple[Kernel, Points, Points | None
     return kernel, prepare_like(kernel, X, columns, "X", "Z"), columns
 
 
+def _shape(X: Points, Z: Points | None) -> tuple[int, int]:
+    return count_rows(X), count_rows(Z or X)
+
+
+def padded_shape(kernel: Kernel, X: Points, Z: Points | None, *others: Any) -> tuple[int, int]:
+    """The padded shape of k(X, Z). A derivative could turn the repeats' weight of 0 into NaN."""
+    if is_traced(kernel, X, Z, others):
+        return _shape(X, Z)
+    n = size_for(X, Z and max(padded_size(count_rows(Z)), 64))
+    return n, n if Z is None else size_for(Z, n)
+
+
+def _padded(fn: Callable[..., Any], kernel: Kernel, X: Points, Z: Points | None) -> Any:
+    """fn(kernel, X, Z) for a function that returns a matrix, with padding if the matrix is small."""
+    n, m = padded_shape(kernel, X, Z) if is_small(math.prod(_shape(X, Z))) else _shape(X, Z)
+    return fn(kernel, repeat_rows(X, n), Z and repeat_rows(Z, m))
+
+
 def _require_room(kernel: Kernel, rows: Points, columns: Points | None, copies: int = 1) -> None:
-    n, m = count_rows(rows.values), count_rows((columns or rows).values)
+    n, m = _shape(rows, columns)
     size = n * m * np.dtype(working_dtype()).itemsize
     if size > 2**26 and copies * size > (free := available_bytes()):
         raise TooLargeError(
@@ -98,14 +119,13 @@ def matrix(kernel: Kernel, X: Points, Z: Points | None) -> Array:
 
 def matvec(kernel: Kernel, X: Points, Z: Points | None, v: Array) -> Array:
     """k(X, Z) v. A large product skips the zeros in v, unless a derivative may need them."""
-    if Z is None or len(v) * count_rows(X.values) < 2**22 or is_traced(kernel, X, Z, v):
-        return _matvec(kernel, X, Z, v)
-    idle = ~np.asarray(v).reshape(len(v), -1).any(1)
-    step = -(-len(v) // 8)  # Each size compiles anew.
-    if (size := step * -(-max(int(np.sum(~idle)), 1) // step)) < len(v):
-        chosen = np.argsort(idle, kind="stable")[:size]
-        Z, v = take_on_host((Z, v), chosen)
-    return _matvec(kernel, X, Z, v)
+    if Z is not None and not is_small(len(v) * count_rows(X)) and not is_traced(kernel, X, Z, v):
+        idle = ~np.asarray(v).reshape(len(v), -1).any(1)
+        step = -(-padded_size(len(v)) // 8)  # Each size compiles anew.
+        if (size := step * -(-max(int(np.sum(~idle)), 1) // step)) < len(v):
+            Z, v = take((Z, v), np.argsort(idle, kind="stable")[:size])
+    n, m = padded_shape(kernel, X, Z, v)
+    return crop(_matvec(kernel, repeat_rows(X, n), Z and repeat_rows(Z, m), with_zeros(v, m)), count_rows(X))
 
 
 @jit
@@ -113,8 +133,12 @@ def _matvec(kernel: Kernel, X: Points, Z: Points | None, v: Array) -> Array:
     return product(make_grid(kernel, X, Z), v)
 
 
-@jit
 def diagonal(kernel: Kernel, X: Points) -> Array:
+    return crop(_diagonal(kernel, repeat_rows(X, padded_shape(kernel, X, None)[0])), count_rows(X))
+
+
+@jit
+def _diagonal(kernel: Kernel, X: Points) -> Array:
     x = resolve(kernel, X, X)
     return jax.vmap(kernel.evaluate)(x, x)
 

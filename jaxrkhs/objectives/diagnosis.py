@@ -8,8 +8,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from ..core.arrays import take_on_host, to_device
+from ..core.arrays import to_device
 from ..core.control import eagerly, fetch, namespace
+from ..core.padding import take
 from .convexity import centres, is_convex, require_usable
 from .coupling import probe_outputs
 from .minimum import best_constant, lowest_mean, typical_move
@@ -159,8 +160,9 @@ def _sample(loss: VectorLoss, base: Array) -> tuple[VectorLoss, Array]:
     if len(share) <= 512:
         return loss, base
     rows = np.random.default_rng(0).choice(len(share), 512, p=share / share.sum())
-    take: Any = lambda tree: take_on_host(tree, rows)
-    return loss.replace_rows(to_device(np.full(512, 1 / 512)), take), take(base)
+    return loss.replace_rows(to_device(np.full(512, 1 / 512)), lambda tree: take(tree, rows)), take(
+        base, rows
+    )
 
 
 def _one_against_all(loss: VectorLoss) -> tuple[Valleys, Array]:

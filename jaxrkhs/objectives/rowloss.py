@@ -6,12 +6,14 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ..core.arrays import PyTree, take_rows
 from ..core.capture import Captured
 from ..core.compiling import jit_pass
 from ..core.module import Module, show
+from ..core.padding import rearrange, take
 
 
 class Derivatives(NamedTuple):
@@ -35,9 +37,19 @@ class Rows(Module):
         results = jax.vmap(self.derivatives, (None, 0, 0))(self.parameters, (self.y, self.context), f)
         return Derivatives(*(jnp.where(by_row(self.share, result) > 0, result, 0) for result in results))
 
-    def replace_rows(self, share: Array, take: Callable[[PyTree], PyTree]) -> Self:
-        """The same losses on the rows that `take` picks from a tree of columns."""
-        return dataclasses.replace(self, share=share, y=take(self.y), context=take(self.context))
+    def replace_rows(self, share: Array, pick: Callable[[PyTree], PyTree]) -> Self:
+        """The same losses on the rows that `pick` takes from a tree of columns."""
+        return dataclasses.replace(self, share=share, y=pick(self.y), context=pick(self.context))
+
+    def with_idle_rows(self, count: int, at: int) -> Self:
+        """The same losses, with `count` repeats that have no share put in before row `at`."""
+        if not count:
+            return self
+        index = np.insert(np.arange(len(self.share)), at, np.arange(count) % at)
+        share = rearrange(
+            lambda xp, s: xp.concatenate([s[:at], xp.zeros(count, s.dtype), s[at:]]), self.share
+        )
+        return self.replace_rows(share, lambda tree: take(tree, index))
 
     def describe(self, row: int, f: float | list[float]) -> str:
         targets = "" if self.y is None else f"y={show(take_rows(jax.device_get(self.y), row))}, "

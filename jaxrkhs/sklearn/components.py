@@ -9,6 +9,7 @@ import scipy.sparse.linalg
 from ..core.arrays import count_rows
 from ..core.batches import take_batch
 from ..core.errors import ENABLE_FLOAT64, TooLargeError
+from ..core.padding import padded_size
 from ..kernels.base import Kernel
 from ..kernels.points import Points
 from ..linalg.definite import require_valid_kernel
@@ -16,7 +17,6 @@ from ..linalg.eigen import rounding_cutoff
 from ..linalg.gram import matrix
 from ..linalg.memory import available_bytes, show_bytes
 from ..space.function import Function
-from .rows import on_padded, padded_size
 
 _BLOCK = 4096
 
@@ -63,7 +63,7 @@ def restricted(
         return Components(basis, np.zeros(0), np.zeros(0), 0.0)
     mean, moment = np.zeros(rank), np.zeros((rank, rank))
     for rows in np.split(np.arange(len(share)), range(_BLOCK, len(share), _BLOCK)):
-        Phi = on_padded(features, take_batch(X, rows))[:, :rank]
+        Phi = np.asarray(features(take_batch(X, rows)), float)[:, :rank]
         _require_finite(Phi)
         mean += share[rows] @ Phi * centred
         moment += (Phi.T * share[rows]) @ Phi
@@ -74,7 +74,7 @@ def restricted(
 
 def expand(kernel: Kernel, points: Points, alpha: np.ndarray) -> Function:
     """The function with these coefficients, and zeros for padded rows and outputs."""
-    rows, columns = count_rows(points.values), padded_size(max(alpha.shape[1], 1), 8)
+    rows, columns = count_rows(points.values), padded_size(max(alpha.shape[1], 8))
     return Function(kernel, points, np.pad(alpha, [(0, rows - len(alpha)), (0, columns - alpha.shape[1])]))
 
 

@@ -15,7 +15,7 @@ from ..kernels.inputs import prepare
 from ..solvers.space import make_rng
 from .base import KernelEstimator
 from .components import Components, exact, expand, restricted
-from .rows import Distinct, distinct, in_users_order, on_padded
+from .rows import Distinct, distinct, in_users_order
 
 
 class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimator):
@@ -94,7 +94,7 @@ class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEs
     def transform(self, X: Any) -> np.ndarray:
         """A row of features for each point: in float32 if X is, and otherwise in float64."""
         points = self._query(X)
-        features = on_padded(self._function, points)[:, : self._n_features_out] - self._offset
+        features = np.asarray(self._function(points), float)[:, : self._n_features_out] - self._offset
         return features.astype(np.float32) if getattr(points, "dtype", None) == np.float32 else features
 
     def __sklearn_tags__(self) -> Tags:

@@ -1,7 +1,4 @@
-"""Rows in a standard order and in few numbers.
-
-Each number of rows costs seconds of compilation, and the folds of a search differ by a row or two.
-"""
+"""Rows in a standard order, without repeats."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,21 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..core.batches import batch_length, take_batch
 from ..core.errors import TooLargeError
-
-
-def padded_size(n: int, least: int) -> int:
-    """The size that stands for n. Where the work outweighs the compilation, the sizes lie closer."""
-    octave = 2 ** (n - 1).bit_length()
-    step = octave if n <= 512 else octave // 8 if n <= 4096 else octave // 64
-    return max(n + -n % step, least)
-
-
-def on_padded(fn: Callable[[Any], Any], X: Any) -> np.ndarray:
-    """fn(X) in float64, for a function that treats each row by itself."""
-    n = batch_length(X, "X")
-    return np.asarray(fn(take_batch(X, np.arange(padded_size(n, 32)) % n)))[:n].astype(float)
+from ..core.padding import padded_size
 
 
 class Distinct(NamedTuple):
@@ -58,7 +42,7 @@ def distinct(X: Any, y: Any, weights: np.ndarray) -> Distinct:
         fields = (np.ascontiguousarray(a[live].reshape(len(live), -1)) for a in jax.tree.leaves((X, y)))
         table = np.hstack([field.view(np.uint8) for field in fields])
         _, first, inverse = np.unique(table.view(f"V{table.shape[1]}")[:, 0], True, True)
-    size, group = padded_size(len(first), 256), np.zeros(len(weights), int)
+    size, group = padded_size(max(len(first), 256)), np.zeros(len(weights), int)
     group[live] = inverse
     merged = np.bincount(inverse, weights[live], size)
     return Distinct(np.resize(live[first], size), merged, group, weights / merged[group])

@@ -14,7 +14,7 @@ from ..kernels.points import make_points
 from ..solvers.solution import Solution
 from ..space.function import Function, Stack
 from .base import KernelEstimator
-from .rows import Distinct, distinct, in_users_order, on_padded
+from .rows import Distinct, distinct, in_users_order
 
 
 class Supervised(KernelEstimator):
@@ -64,7 +64,7 @@ class Supervised(KernelEstimator):
     def _values(self, X: Any) -> np.ndarray:
         """f(X) + b."""
         points = self._query(X)
-        return on_padded(self._function, points) + np.asarray(self.solution_.intercept)
+        return np.asarray(self._function(points), float) + np.asarray(self.solution_.intercept)
 
 
 def require_targets(y: Any, n: int) -> None:

@@ -32,5 +32,5 @@ def plan_memory(
         )
     stored = 2 * own * m if m else own * n
     store = stored + 4 * (least if m else min(n, 1024)) * (n + m) <= numbers
-    rank = int(min((numbers - store * stored) / (4 * (n + m)), m or n))
-    return store, rank if rank == (m or n) or rank < 128 else rank - rank % 128
+    rank = int(min((numbers - store * stored) / (4 * (n + m)), m or 2**30))
+    return store, rank if rank >= (m or n) or rank < 128 else rank - rank % 128

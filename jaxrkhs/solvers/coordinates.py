@@ -85,9 +85,9 @@ def make_coordinates(data: Data, spectra: tuple[Spectrum, ...], start: Iterate) 
     mu = jnp.maximum(missed, jnp.maximum(16 * eps * eigenvalues[:, -1], 30 * eps**0.5 / sigma))[:, None]
 
     # The unit makes the Hessian about I, and the entries of θ at the optimum about 1 / √8.
-    unit = 8 * jnp.mean(survey.span * survey.slope) / n
-    gain = lambda k: jnp.sqrt(unit / (2 * data.lam) / k / (1 + sigma[:, None] * k))
     given, extra = start.alpha.reshape(n, -1).T, data.operator.parts[0].extra
+    unit = 8 * jnp.mean(survey.span * survey.slope) / (jnp.sum(data.share > 0, dtype=mu.dtype) + extra)
+    gain = lambda k: jnp.sqrt(unit / (2 * data.lam) / k / (1 + sigma[:, None] * k))
     alpha = jnp.where(data.share[None] > 0, given, 0)
     alpha -= data.intercept * jnp.sum(alpha, 1, keepdims=True) * data.share[None]
     alpha = jnp.where(jnp.arange(n)[None] < n - extra, alpha, given)

@@ -21,6 +21,7 @@ from ..linalg.operators import Product
 from ..linalg.small import pseudo_inverse
 from ..objectives.minimum import mean_derivatives
 from ..objectives.rowloss import Derivatives, VectorLoss, nudge
+from .dense import dense_direction
 from .direction import Accuracy, Direction, newton_direction
 from .iterate import Iterate, better, multiply, predictions, unbounded, with_gap
 from .problem import Data, Problem
@@ -41,7 +42,7 @@ class State(NamedTuple):
 class CoupledNewton:
     stride = 1
 
-    def __init__(self, problem: Problem, factors: tuple[Factor, ...]) -> None:
+    def __init__(self, problem: Problem, factors: tuple[Factor, ...] | None) -> None:
         self.problem, self.factors = problem, factors
 
     def init(self, start: Iterate) -> State:
@@ -70,7 +71,7 @@ def _derivatives(loss: VectorLoss, now: Iterate) -> Derivatives:
 @jit
 def _direction(
     data: Data,
-    factors: tuple[Factor, ...],
+    factors: tuple[Factor, ...] | None,
     alpha: Array,
     at: Derivatives,
     forcing: Array,
@@ -84,7 +85,10 @@ def _direction(
     system = rotated_system(data, factors, V, D, earlier and earlier[1])
     own, wanted = system.inward(alpha), system.inward(-data.C[:, None] * at.slope)
     accuracy = Accuracy(forcing, 0.0, jnp.zeros_like(own))
-    found, paused = newton_direction(system, data.lam, own, wanted, D.ravel(), accuracy, stage)
+    if factors is None:
+        found, paused = dense_direction(system, own, wanted, D.ravel()), None
+    else:
+        found, paused = newton_direction(system, data.lam, own, wanted, D.ravel(), accuracy, stage)
     delta, K_delta, dual = map(system.outward, (found.delta, found.K_delta, found.dual))
     return (Direction(delta, K_delta, found.intercept, dual), system.root), paused
 
@@ -143,12 +147,13 @@ def _adapt(state: State, current: Iterate, gained: Array, forcing: Array) -> Sta
 def certify(problem: Problem, alpha: Array, intercept: Array) -> Iterate:
     loss, data = problem
     product = multiply(data, alpha)
-    return _bound(data, alpha, intercept, product, *_planes(loss, data, product.Kv, intercept))
+    values, slope, excess, move = _planes(loss, data, alpha, product.Kv, intercept)
+    return _bound(data, alpha, intercept, product, values, slope, excess, multiply(data, move))
 
 
 @jit_pass
-def _planes(loss: VectorLoss, data: Data, Ka: Array, intercept: Array) -> tuple[Array, Array, Array]:
-    """The losses; the slopes of planes below them, balanced for an intercept; and how far below they lie."""
+def _planes(loss: VectorLoss, data: Data, alpha: Array, Ka: Array, intercept: Array) -> tuple[Array, ...]:
+    """The losses; the slopes of planes below them, balanced for an intercept; their distance; and α − a."""
     z = predictions(Ka, intercept)
 
     def newton(z: Array) -> tuple[Array, Array]:
@@ -165,10 +170,10 @@ def _planes(loss: VectorLoss, data: Data, Ka: Array, intercept: Array) -> tuple[
     balanced = jnp.abs(dot(data.share, slope)) <= 32 * eps * (dot(data.share, jnp.abs(slope)) + survey.slope)
     small = second <= 1e-2 * first + eps * dot(survey.span, survey.slope)
     valid = jnp.isfinite(at.value).all() & (balanced.all() & small | ~data.intercept)
-    return loss(z).value, slope, jnp.where(valid, first + second, jnp.inf)
+    return loss(z).value, slope, jnp.where(valid, first + second, jnp.inf), alpha + data.C[:, None] * slope
 
 
-@jit
+@jit_pass
 def _bound(
     data: Data,
     alpha: Array,
@@ -177,9 +182,9 @@ def _bound(
     values: Array,
     slope: Array,
     excess: Array,
+    difference: Product,
 ) -> Iterate:
-    a = -data.C[:, None] * slope
-    apart, _, error = multiply(data, alpha - a)
+    a, (apart, _, error) = -data.C[:, None] * slope, difference
     gap = excess + data.lam * jnp.abs(jnp.sum((alpha - a) * apart))
     pull = norm((data.share[:, None] * slope * product.blur).ravel())
     noise = jnp.hypot(jnp.maximum(pull, 2 * data.lam * product.error), data.lam * error)

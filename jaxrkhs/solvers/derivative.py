@@ -66,7 +66,7 @@ class Anchor(eqx.Module):
     """The optimum round which to differentiate."""
 
     data: Data
-    factors: tuple[Factor, ...]
+    factors: tuple[Factor, ...] | None
     optimum: Iterate
     separable: bool = eqx.field(static=True)
 

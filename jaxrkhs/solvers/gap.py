@@ -13,8 +13,8 @@ from jax import Array
 
 from ..core.arithmetic import dot, norm, safe_divide, sums
 from ..core.arrays import epsilon
-from ..core.compiling import jit
-from ..linalg.operators import Product
+from ..core.compiling import jit, jit_pass
+from ..linalg.operators import Operator, Product
 from ..objectives.prox import Cut, Line, intercept_line, search
 from ..objectives.rowloss import Sides, evaluate
 from .iterate import Iterate, unbounded, with_gap
@@ -27,33 +27,46 @@ def certify(problem: Problem, alpha: Array, intercept: Array, dual: Array | None
     By default `dual` is α. It differs where α weights centres.
     """
     loss, data = problem
-    product, z, slope, rho, line = _predict(data, alpha, intercept, alpha if dual is None else dual)
+    # Recomputed, because a running product drifts by more than tol in float32.
+    product = _multiply(data.operator, alpha)
+    z, slope, rho, line = _predict(data, product.Kv, intercept, alpha if dual is None else dual)
     _, cut = search(loss, z, slope, rho, data.survey.slope, line)
-    return _bound(data, alpha, intercept, product, evaluate(loss, z, product.blur), cut)
+    slope, balanced, move = _balance(data, alpha, cut)
+    at, cut = evaluate(loss, z, product.blur), cut._replace(slope=slope)
+    return _bound(data, alpha, intercept, product, at, cut, balanced, _multiply(data.operator, move))
 
 
 @jit
-def _predict(
-    data: Data, alpha: Array, intercept: Array, dual: Array
-) -> tuple[Product, Array, Array, Array, Line]:
-    # Recomputed, because a running product drifts by more than tol in float32.
-    product = data.operator.multiply(alpha, sparse=True)
+def _multiply(operator: Operator, v: Array) -> Product:
+    return operator.multiply(v, sparse=True)
+
+
+@jit_pass
+def _predict(data: Data, Ka: Array, intercept: Array, dual: Array) -> tuple[Array, Array, Array, Line]:
     # With this rho the prox is a gradient step on the dual from α, short enough that it cannot do harm.
     natural = data.survey.slope / data.survey.span
     rho = safe_divide(1, data.C * data.operator.trace)
     rho = jnp.where(rho > 0, jnp.minimum(rho, natural), natural)
     if m := data.operator.extra:  # Weights on the centres say nothing of the slopes, so ask the loss itself.
         rho = jnp.where(jnp.any(dual[-m:] != 0) & jnp.all(dual[:-m] == 0), 1e6 * natural, rho)
-    line = intercept_line(alpha, data.survey.slope / dot(data.share, rho), data.intercept)
-    return product, product.Kv + intercept, data.slopes(dual), rho, line
+    line = intercept_line(Ka, data.survey.slope / dot(data.share, rho), data.intercept)
+    return Ka + intercept, data.slopes(dual), rho, line
 
 
-@jit
-def _bound(data: Data, alpha: Array, intercept: Array, product: Product, at: Sides, cut: Cut) -> Iterate:
-    Ka, blur, error = product
+@jit_pass
+def _bound(
+    data: Data,
+    alpha: Array,
+    intercept: Array,
+    product: Product,
+    at: Sides,
+    cut: Cut,
+    balanced: Array,
+    difference: Product,
+) -> Iterate:
+    (Ka, blur, error), (apart, _, apart_error) = product, difference
     share, eps, z = data.share, epsilon(alpha), Ka + intercept
-    slope, balanced = _balance(data, cut)
-    a = -data.C * slope
+    slope, a = cut.slope, -data.C * cut.slope
 
     # How far each loss lies above its line. Slopes bound this without cancellation, even if the loss
     # carries a large constant; the values correct that bound wherever they can tell better.
@@ -66,7 +79,6 @@ def _bound(data: Data, alpha: Array, intercept: Array, product: Product, at: Sid
     # Kα is known only to within `blur`. The errors in the rows cancel to first order, except at kinks.
     turn = jnp.nan_to_num(jnp.abs(at.above - at.below), nan=0, posinf=0)
     pull = share * jnp.maximum(jnp.abs(slope), jnp.abs(data.slopes(alpha))) * blur
-    apart, _, apart_error = data.operator.multiply(alpha - a, sparse=True)
     excess, at_kinks, kinks, misfit = sums(
         share * jnp.maximum(above, 0),
         share * turn * blur / 4,
@@ -83,11 +95,12 @@ def _bound(data: Data, alpha: Array, intercept: Array, product: Product, at: Sid
     return with_gap(data, iterate, gap, a, Ka - apart, at_kinks + spread)
 
 
-def _balance(data: Data, cut: Cut) -> tuple[Array, Array]:
-    """Spread what is left of Σ a_i over the range of slopes that each cut allows."""
+@jit_pass
+def _balance(data: Data, alpha: Array, cut: Cut) -> tuple[Array, Array, Array]:
+    """Spread what is left of Σ a_i over the slopes that each cut allows. Also whether it went; and α − a."""
     surplus, size = sums(data.share * cut.slope * data.intercept, data.share * jnp.abs(cut.slope))
     room = jnp.where(surplus > 0, cut.slope - cut.low, cut.high - cut.slope)
     room = jnp.minimum(room, jnp.abs(cut.slope) + size)
     slope = cut.slope - room * jnp.clip(safe_divide(surplus, dot(data.share, room)), -1, 1)
     balanced = jnp.abs(jnp.sum(data.share * slope)) <= 8 * epsilon(size) * size
-    return slope, balanced | ~data.intercept
+    return slope, balanced | ~data.intercept, alpha + data.C * slope

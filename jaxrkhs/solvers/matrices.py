@@ -13,7 +13,7 @@ from ..core.arrays import is_traced, to_device
 from ..linalg.definite import is_valid_operator, require_valid_operator
 from ..linalg.lowrank import Factor, factorise
 from ..linalg.nystrom import Restricted, leading_features
-from ..linalg.operators import Operator
+from ..linalg.operators import Operator, Stored
 from .coordinates import Spectrum, make_spectrum
 from .primal import Sketch
 
@@ -27,19 +27,29 @@ class Matrix:
     def __init__(
         self,
         operator: Operator,
+        real: np.ndarray,
         rng: np.random.Generator,
         max_rank: int,
         rank_bound: Callable[[], int],
         once: bool,
     ) -> None:
-        """`once` says that the curvatures will not change, so that one preconditioner serves a whole fit."""
-        self.operator, self._rng, self._rank_bound = operator, rng, rank_bound
+        """`real` marks the rows that are not padding.
+
+        `once` says that the curvatures will not change, so that one preconditioner serves a whole fit.
+        """
+        self.operator, self.real, self._rng, self._rank_bound = operator, real, rng, rank_bound
         n = len(operator.diagonal)
-        self._max_rank = min(max_rank, n)
+        self._max_rank, self._room = min(max_rank, n), max_rank
         # At this rank, building the preconditioners costs about as much as the products that they spare.
         self._rank = min(max(128 * round((11 if once else 8) * math.sqrt(n) / 128), 512), 2048)
         self._cache: dict[Any, Any] = {}
         self.valid: Any = True
+
+    def is_small(self, outputs: int) -> bool:
+        """Whether factorising a step's whole system beats conjugate gradients, and fits in memory."""
+        n = len(self.real)
+        fits = isinstance(self.operator, Stored) and n * outputs**2 <= self._room
+        return fits and n <= SMALL // max(outputs, 2)
 
     def factor(self, rank: int | None = None) -> Factor:
         n, size = len(self.operator.diagonal), min(rank or self._rank, self._max_rank)
@@ -71,7 +81,8 @@ class Matrix:
             self.valid = jnp.all(jnp.isfinite(operator.row_size))
             self.valid &= proven or is_valid_operator(tested, self._rng)
         elif not proven:
-            require_valid_operator(tested, None if operator.extra else self.factor(), self._rng)
+            count = operator.extra or int(self.real.sum())
+            require_valid_operator(tested, count, None if operator.extra else self.factor, self._rng)
 
     def unresolved(self) -> int:
         """How many dimensions of the centres' span, at most, were left out because rounding hides them."""
@@ -82,7 +93,8 @@ class Matrix:
 
     def reweighted(self) -> "Matrix":
         """The same, for rows with other shares. Only the spectrum depends on those."""
-        self.factor()
+        if not self.is_small(1):
+            self.factor()
         other = copy.copy(self)
         other._cache = {key: value for key, value in self._cache.items() if key != "spectrum"}
         return other
@@ -91,7 +103,7 @@ class Matrix:
         """An orthonormal basis of K's range and the error in its angle; None if rounding may hide a part."""
 
         def compute() -> tuple[np.ndarray, float] | None:
-            F, rank = np.asarray(self.factor().F, float), self._rank_bound()
+            F, rank = np.asarray(self.factor().F, float) * self.real, self._rank_bound()
             rank -= self.unresolved() if self.operator.extra else 0
             if not 0 < rank <= np.count_nonzero(F.any(1)):
                 return None

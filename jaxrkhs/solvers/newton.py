@@ -23,6 +23,7 @@ from ..core.arrays import epsilon, is_traced
 from ..core.compiling import jit, jit_pass
 from ..linalg.lowrank import Factor, Preconditioner, precondition
 from ..objectives.prox import Cut, Line, intercept_line, search, stiffness
+from .dense import dense_direction
 from .direction import Accuracy, Direction, newton_direction
 from .gap import certify
 from .iterate import Iterate, better
@@ -52,7 +53,7 @@ class State(NamedTuple):
     smoothing: _Smoothing
     wanted: Array  # The slopes that the last direction asked for.
     forcing: Array  # The relative accuracy of the next direction.
-    preconditioner: Preconditioner
+    preconditioner: Preconditioner | None
     quiet: Array  # Steps in a row that neither cut the gap nor gained more than rounding.
 
 
@@ -66,9 +67,16 @@ class _Start(NamedTuple):
     zero_rho: Array
 
 
+class _Model(NamedTuple):
+    """The quadratic that a direction minimises."""
+
+    a: Array
+    D: Array
+    accuracy: Accuracy
+
+
 class _Plan(NamedTuple):
-    preconditioner: Preconditioner
-    direction: Direction
+    dual: Array
     z: Array
     line: Line
     descent: Array
@@ -82,7 +90,8 @@ class Newton:
 
     stride = 1
 
-    def __init__(self, problem: Problem, factor: Factor | Sketch) -> None:
+    def __init__(self, problem: Problem, factor: Factor | Sketch | None) -> None:
+        """Without a factor to precondition it, each step's system is solved directly."""
         self.problem, self.factor = problem, factor
 
     def init(self, start: Iterate) -> State:
@@ -101,15 +110,21 @@ class Newton:
 
         aim = find_aim() if is_traced(sharp) or sharp else cut
         target = verdict(state.best).target
-        plan = in_stages(data, partial(_plan, data, self.factor, state, start.z, shift, cut, aim, target))
+        model, kept = _model(data, state, cut, aim, target), state.preconditioner
+        if self.factor is None:
+            direction = _direct(data, state.current.alpha, model)
+        else:
+            direction, kept = in_stages(data, partial(_iterative, data, self.factor, state, model))
+        plan = _plan(data, state, model, direction, start.z, shift, cut)
         length, reached = search(loss, plan.z, multiplier, rho, scale, plan.line)
-        alpha, intercept, dual = _move(data, state, shift, plan.direction, length)
+        alpha, intercept, dual = _move(data, state, shift, direction, length)
         current = certify(self.problem, alpha, intercept, dual)
-        return _adapt(data, state._replace(dual=dual), plan, length, cut, reached, current)
+        state = state._replace(dual=dual, preconditioner=None)
+        return _adapt(data, state, plan, length, cut, reached, current)._replace(preconditioner=kept)
 
 
 @jit_pass
-def _init(data: Data, factor: Factor | Sketch, start: Iterate) -> State:
+def _init(data: Data, factor: Factor | Sketch | None, start: Iterate) -> State:
     survey, zeros, dual = data.survey, jnp.zeros_like(start.alpha), start.alpha
     if data.operator.extra:
         dual = jnp.where(jnp.any(dual != 0), -data.C * start.slope, 0)
@@ -117,9 +132,10 @@ def _init(data: Data, factor: Factor | Sketch, start: Iterate) -> State:
     # A warm start has its rows nearly sorted among the pieces of the loss, so its zones can be narrow.
     closeness = jnp.nan_to_num((start.objective - survey.floor) / start.gap, nan=1, posinf=1)
     rho = survey.slope / survey.span * jnp.where(survey.sharp, jnp.clip(closeness, 2, 100), 1e6)
+    unbuilt = None
     if isinstance(factor, Sketch):
         unbuilt = blank_preconditioner(data.operator, factor)
-    else:
+    elif factor is not None:
         unbuilt = Preconditioner(zeros - 1, zeros, jnp.zeros((len(factor.F),) * 2, zeros.dtype))
     smoothing, forcing = (
         _Smoothing(slopes, rho + zeros, zeros, survey.sharp),
@@ -138,25 +154,12 @@ def _start(data: Data, state: State) -> _Start:
     return _Start(z, *lines, zeros + 1e-3 * data.survey.slope / span, zeros)
 
 
-@jit
-def _plan(
-    data: Data,
-    factor: Factor | Sketch,
-    state: State,
-    z: Array,
-    shift: Array,
-    cut: Cut,
-    aim: Cut,
-    target: Array,
-    earlier: _Plan | None,
-    stage: Stage,
-) -> tuple[_Plan, Any]:
-    alpha, rho, old = state.current.alpha, state.smoothing.rho, state.preconditioner
+@jit_pass
+def _model(data: Data, state: State, cut: Cut, aim: Cut, target: Array) -> _Model:
+    rho = state.smoothing.rho
     rise = cut.slope - aim.slope
     secant = jnp.clip(safe_divide(rise, cut.point - aim.point + rise / rho), 0, rho)
     D = data.C * jnp.maximum(stiffness(cut, rho), jnp.where(state.smoothing.sharp, secant, 0))
-    S, a = jnp.sqrt(D), -data.C * cut.slope
-    current = jnp.all(jnp.abs(S - old.S) <= 0.1 * S)
     exact = data.survey.quadratic  # Then one accurate step is cheapest.
     accuracy = Accuracy(
         relative=jnp.where(exact, jnp.minimum(1e-6, state.forcing), state.forcing),
@@ -164,9 +167,25 @@ def _plan(
         price=jnp.where(jnp.isinf(cut.curvature), data.share * data.survey.slope, 0),
         scale=jnp.where(exact, state.current.objective - data.survey.floor, jnp.inf),
     )
+    return _Model(-data.C * cut.slope, D, accuracy)
+
+
+@jit
+def _direct(data: Data, alpha: Array, model: _Model) -> Direction:
+    return dense_direction(scalar_system(data, None, None), alpha, model.a, model.D)
+
+
+@jit
+def _iterative(
+    data: Data, factor: Factor | Sketch, state: State, model: _Model, earlier: Any, stage: Stage
+) -> tuple[tuple[Direction, Preconditioner], Any]:
+    (a, D, accuracy), alpha, old = model, state.current.alpha, state.preconditioner
+    assert old is not None
+    S = jnp.sqrt(D)
+    current = jnp.all(jnp.abs(S - old.S) <= 0.1 * S)
 
     def refreshed(current: Array, build: Callable[[], Preconditioner]) -> Preconditioner:
-        return earlier.preconditioner if earlier else jax.lax.cond(current, lambda: old, build)
+        return earlier[1] if earlier else jax.lax.cond(current, lambda: old, build)
 
     paused: Any
     if isinstance(factor, Sketch):
@@ -180,14 +199,19 @@ def _plan(
         preconditioner = refreshed(current, lambda: precondition(factor, data.operator.diagonal, S))
         system = scalar_system(data, factor, preconditioner)
         direction, paused = newton_direction(system, data.lam, alpha, a, D, accuracy, stage)
-    direction = direction._replace(intercept=direction.intercept[0])
+    return (direction, preconditioner), paused
 
-    dz = direction.K_delta + direction.intercept
+
+@jit_pass
+def _plan(
+    data: Data, state: State, model: _Model, direction: Direction, z: Array, shift: Array, cut: Cut
+) -> _Plan:
+    alpha, dz = state.current.alpha, direction.K_delta + direction.intercept[0]
     pulls, weighted = data.share * cut.slope * dz, 2 * data.lam * direction.K_delta
     pull, size, offset, quadratic = sums(pulls, jnp.abs(pulls), alpha * weighted, direction.delta * weighted)
     descent = -(pull + offset)
     # A full step puts the settled rows exactly at their bounds, and later products skip them.
-    slack = jnp.where(state.smoothing.sharp & (4 * jnp.count_nonzero(S) < len(S)), 0.3, 0.03)
+    slack = jnp.where(state.smoothing.sharp & (4 * jnp.count_nonzero(model.D) < len(dz)), 0.3, 0.03)
     # Where the objective is flat to rounding, take the full step: it still aligns α with the slopes.
     tolerance = jnp.where(descent > 4 * epsilon(dz) * size, slack * descent, jnp.inf)
     one = jnp.ones_like(offset)
@@ -196,7 +220,7 @@ def _plan(
     line = Line(
         dz, offset, jnp.maximum(quadratic, 0), tolerance, start=one, low=0 * one, high=longest, reach=one
     )
-    return _Plan(preconditioner, direction, z + shift, line, descent), paused
+    return _Plan(direction.dual, z + shift, line, descent)
 
 
 @jit_pass
@@ -204,7 +228,7 @@ def _move(data: Data, state: State, shift: Array, direction: Direction, length: 
     """α, b and the dual."""
     current = state.current
     alpha = current.alpha + length * direction.delta
-    intercept = current.intercept + (shift + length * direction.intercept)
+    intercept = current.intercept + (shift + length * direction.intercept[0])
     dual = state.dual + length * (direction.dual - state.dual) if data.operator.extra else alpha
     finite = jnp.isfinite(dot(alpha, alpha) + intercept)
     pairs = (alpha, current.alpha), (intercept, current.intercept), (dual, state.dual)
@@ -247,5 +271,5 @@ def _adapt(
 
     quiet = jnp.where((best.gap < 0.8 * state.best.gap) | (gained > noise), 0, state.quiet + 1)
     status = jnp.where(quiet >= 5, Status.PRECISION, Status.MAX_STEPS).astype(jnp.int32)
-    wanted = data.slopes(plan.direction.dual)
-    return State(best, status, current, state.dual, smoothing, wanted, forcing, plan.preconditioner, quiet)
+    wanted = data.slopes(plan.dual)
+    return State(best, status, current, state.dual, smoothing, wanted, forcing, None, quiet)

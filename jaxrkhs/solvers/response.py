@@ -15,6 +15,7 @@ from ..linalg.minres import minres
 from ..linalg.small import pseudo_inverse
 from ..objectives.linearised import Linearised
 from ..objectives.rowloss import by_row
+from .dense import saddle_solver
 from .problem import Data
 from .systems import rotated_system, scalar_system
 
@@ -23,10 +24,16 @@ def mean_diagonals(data: Data) -> Array:
     return jnp.stack([jnp.mean(K.diagonal) for K in data.operator.parts])
 
 
-def responder(data: Data, factors: tuple[Factor, ...], rows: Linearised) -> Callable[[Array, Array], Any]:
-    """The linear map from (g, w) to the δ and δb with  δ + g + D (Kδ + δb + w) = 0  and Σ δ = 0."""
+def responder(
+    data: Data, factors: tuple[Factor, ...] | None, rows: Linearised
+) -> Callable[[Array, Array], Any]:
+    """The linear map from (g, w) to the δ and δb with  δ + g + D (Kδ + δb + w) = 0  and Σ δ = 0.
+
+    Without `factors` the loss is convex, and the system is solved directly.
+    """
     shape, coupled = rows.point.shape, rows.curvature.ndim == 3
     curvature, V = jnp.linalg.eigh(rows.curvature) if coupled else (rows.curvature, None)
+    curvature = curvature if factors else jnp.maximum(curvature, 0)
     # A kink is infinitely stiff. Stopping short of that keeps the system regular when rows repeat.
     stiffest = 1 / (epsilon(curvature) ** (2 / 3) * mean_diagonals(data))
     stiffest = stiffest[None] if len(shape) > 1 else stiffest
@@ -36,9 +43,9 @@ def responder(data: Data, factors: tuple[Factor, ...], rows: Linearised) -> Call
         rows.jump > 0, 1, stiffest / jnp.maximum(by_row(data.C, curvature) * curvature, stiffest)
     )
     if len(shape) == 1:
-        system = scalar_system(
-            data, factors[0], precondition(factors[0], data.operator.diagonal, jnp.abs(D) ** 0.5)
-        )
+        factor = factors[0] if factors else None
+        root = jnp.abs(D) ** 0.5
+        system = scalar_system(data, factor, factor and precondition(factor, data.operator.diagonal, root))
     else:
         V = jnp.broadcast_to(jnp.eye(shape[1], dtype=D.dtype), (*shape, shape[1])) if V is None else V
         system = rotated_system(data, factors, V, jnp.abs(D))
@@ -49,15 +56,18 @@ def responder(data: Data, factors: tuple[Factor, ...], rows: Linearised) -> Call
         jnp.abs(D) * system.trace > 1,
     )
     normal, size = E * S[None], len(D)
-    level = pseudo_inverse(dot(system.precondition_rows(normal), normal.T))
 
     def matrix(x: Array, matvec: Any = system.matvec) -> Array:
         u, b = x[:size], x[size:]
         return jnp.concatenate([sign * u + S * matvec(S * u) + dot(b, normal), dot(normal, u)])
 
-    def solve(_: Any, right: Array) -> Array:
+    if factors:
+        level = pseudo_inverse(dot(system.precondition_rows(normal), normal.T))
         inverse = lambda x: jnp.concatenate([system.precondition(x[:size]), dot(level, x[size:])])
-        return minres(partial(matrix, matvec=system.sparse_matvec), inverse, right)
+        solve = lambda _, right: minres(partial(matrix, matvec=system.sparse_matvec), inverse, right)
+    else:
+        direct = saddle_solver(system, S, 0.0)
+        solve = lambda _, right: jnp.concatenate(direct(right[:size], right[size:]))
 
     def respond(g: Array, w: Array) -> tuple[Array, Array]:
         g, w = ratio.ravel() * system.inward(g), system.inward(w)

@@ -42,9 +42,8 @@ class RidgeSolver:
         if parts:
             return
         if self.convex:
-            self._factors: Any = (
-                self.factors() if self.vector else matrices[0].sketch() or matrices[0].factor()
-            )
+            sketch = None if self.vector else matrices[0].sketch()
+            self._factors: Any = (sketch,) if sketch else self.factors()
         if settings.optimiser is not None or not self.convex:
             self._spectra = tuple(matrix.spectrum(loss.share, self._data.intercept) for matrix in matrices)
         surrogates = [] if valleys is None else [valleys.loss(loss.share, w) for w in self.leverage_weights()]
@@ -70,10 +69,12 @@ class RidgeSolver:
         constant = self._data.survey.constant
         return to_device(np.zeros((len(self._data.share), *constant.shape))), constant
 
-    def factors(self) -> tuple[Factor, ...]:
-        """For the preconditioner, whose size grows with the outputs."""
-        loss = self.diagnosis.loss
-        rank = max(min(SMALL // loss.outputs, 512), 8) if isinstance(loss, VectorLoss) else None
+    def factors(self) -> tuple[Factor, ...] | None:
+        """For the preconditioner, whose size grows with the outputs. A small convex problem needs none."""
+        outputs = self._data.survey.constant.size
+        if self.convex and all(matrix.is_small(outputs) for matrix in self.matrices):
+            return None
+        rank = max(min(SMALL // outputs, 512), 8) if self.vector else None
         return tuple(matrix.factor(rank) for matrix in self.matrices)
 
     def problem(self, lam: Any) -> Problem:
@@ -82,7 +83,7 @@ class RidgeSolver:
     def leverage_weights(self) -> list[Any]:
         """Equal weights; and, if some points lie far out, weights that keep those from ruling a surrogate."""
         xp, diagonal = fetch(self.matrices[0].operator.diagonal)
-        typical = xp.median(diagonal)
+        typical = xp.median(diagonal[self.matrices[0].real])
         if xp is not np or not diagonal.max() > 4 * typical > 0:
             return [1.0]
         weights = typical / xp.maximum(diagonal, typical)
@@ -98,7 +99,7 @@ class RidgeSolver:
             method = (
                 coupled.CoupledNewton(problem, self._factors)
                 if self.vector
-                else Newton(problem, self._factors)
+                else Newton(problem, self._factors and self._factors[0])
             )
             if optimiser is not None:
                 method = Descent(problem, self._spectra, optimiser, method, certify)
@@ -119,8 +120,9 @@ class RidgeSolver:
         # Slightly off f = 0, which symmetry can make a saddle point.
         alpha, constant = self.zero
         xp, (span, sizes) = fetch((self._data.survey.span, [m.operator.row_size for m in self.matrices]))
-        reach = xp.maximum(xp.mean(xp.stack(sizes), 1) * len(alpha) ** 0.5, 1e-30)
-        noise = np.random.default_rng(0).normal(size=alpha.shape)
+        real, noise = self.matrices[0].real, np.zeros(alpha.shape)
+        reach = xp.maximum(xp.mean(xp.stack(sizes)[:, real], 1) * real.sum() ** 0.5, 1e-30)
+        noise[real] = np.random.default_rng(0).normal(size=noise[real].shape)
         return [(to_device(noise * (0.01 * span / reach)[None]), constant)]
 
     def _solve_parts(self, lam: Any, init: Point | None, goals: Goals, progress: bool | None) -> Outcome:

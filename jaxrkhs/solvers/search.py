@@ -125,5 +125,6 @@ def first_lam(solver: RidgeSolver, given: Any) -> Any:
     xp, (slope, span, diagonals, given) = fetch(
         (survey.slope, survey.span, diagonals, 0 if given is None else given)
     )
-    usual = xp.maximum(1e-2 * xp.mean(slope / span) * xp.mean(xp.stack(diagonals)), 1e-30)
+    size = xp.mean(xp.stack(diagonals)[:, solver.matrices[0].real])
+    usual = xp.maximum(1e-2 * xp.mean(slope / span) * size, 1e-30)
     return to_device(xp.where((given > 0) & xp.isfinite(given), given, usual))

@@ -4,12 +4,12 @@ import enum
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from ..core.arrays import is_traced
 from ..core.module import Module, show
+from ..core.padding import rearrange
 from ..linalg.ondisk import slices
 from ..objectives.penalties import Penalty
 from ..space.function import Function, Stack
@@ -84,8 +84,8 @@ class Solution(Module):
 
     def __call__(self, X: Any) -> Array:
         if isinstance(X, np.memmap) and X.size and len(parts := slices(X)) > 1:
-            return jnp.concatenate([self(X[part]) for part in parts])
-        return self.function(X) + self.intercept[None]
+            return rearrange(lambda xp, *each: xp.concatenate(each), *(self(X[part]) for part in parts))
+        return rearrange(lambda xp, f, b: f + b[None], self.function(X), self.intercept)
 
     def at(self, x: Any) -> Array:
         """The prediction at one point."""

@@ -1,6 +1,8 @@
 """The span in which a fit looks for f: that of the training points, or of some centres."""
 
+import dataclasses
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,8 +15,9 @@ from jax import Array
 from ..core.arrays import count_rows, is_traced, take_rows, to_device, working_dtype
 from ..core.compiling import jit_briefly
 from ..core.control import eagerly, fetch
-from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
+from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, TooLargeError, warn
 from ..core.module import Module
+from ..core.padding import fold, repeat_rows, size_for
 from ..kernels.base import Kernel
 from ..kernels.points import Points
 from ..kernels.rank import rank_bound
@@ -31,6 +34,7 @@ from .matrices import Matrix
 class Space(Module):
     kernels: tuple[Kernel, ...]  # One that all outputs share, or one each.
     points: tuple[Any, ...]  # As each kernel takes them. With centres, they may be any kind of `Rows`.
+    count: Any  # Of the user's points. Any beyond them are padding.
     listed: bool = eqx.field(static=True)  # Whether the kernels came as a list.
     centers: tuple[Points, ...] | None = None
     layout: Layout | None = None
@@ -44,6 +48,28 @@ class Space(Module):
     def extra(self) -> int:
         """The number of centres. Each adds a row to α, after those of the points."""
         return count_rows(self.centers[0]) if self.centers else 0
+
+    @property
+    def size(self) -> int:
+        """The number of points, with the padding."""
+        return count_points(self.points[0], self.layout)
+
+    @property
+    def real(self) -> Any:
+        """Which rows of α are not padding."""
+        rows = np.arange(self.size + self.extra)
+        return (rows < self.count) | (rows >= self.size)
+
+    def padded(self, memory: float | None) -> "Space":
+        """The same span, on a number of points that other fits share. Padding never costs K its storage."""
+        if self.layout or not isinstance(self.points[0], Points):
+            return self
+        size = min(map(size_for, self.points))
+        stores = lambda n: plan_memory(n, self.extra, len(self.kernels), memory, None)[0]
+        with suppress(TooLargeError):
+            if size > self.size and stores(size) == stores(self.size):
+                return dataclasses.replace(self, points=repeat_rows(self.points, size))
+        return self
 
     def matvec(self, alpha: Array, operator: Any = None) -> Array:
         """Kα, in a form that can be differentiated without storing K. Centres need the fit's `operator`."""
@@ -76,7 +102,7 @@ class Space(Module):
 
         def part(j: int, v: Array, fixed: Array) -> Function:
             if not self.centers:
-                return Function(*self.pairs[j], v)
+                return Function(*self.pairs[j], fold(v, self.size))
             c = weights(matrices[j].operator, fixed)
             if is_traced(v):
                 moving = self._following(j, matrices[j].operator).coefficients(v)
@@ -94,8 +120,8 @@ class Space(Module):
         return operator.over(*self.pairs[j], self.centers[j], self.layout)
 
     def matrices(self, key: Any, memory: float | None, quadratic: Any = False) -> tuple[Matrix, ...]:
-        rng, n = make_rng(key), count_points(self.points[0], self.layout)
-        store, rank = plan_memory(n, self.extra, len(self.kernels), memory, self.layout)
+        rng, real = make_rng(key), self.real
+        store, rank = plan_memory(self.size, self.extra, len(self.kernels), memory, self.layout)
         matrices = []
         for j, (kernel, points) in enumerate(self.pairs):
             span = self.centers[j] if self.centers else points
@@ -109,6 +135,7 @@ class Space(Module):
             matrices.append(
                 Matrix(
                     operator,
+                    real,
                     rng,
                     rank,
                     partial(rank_bound, kernel, span.values),

@@ -44,6 +44,6 @@ def in_stages(data: Data, call: Callable[[T | None, Stage], tuple[T, Any]]) -> T
         return call(None, Stage())[0]
     stage = Stage(None, np.int32(max(quota, 1)))
     result, state = call(None, stage)
-    while not state.done:
+    while state is not None and not state.done:
         result, state = call(result, stage._replace(state=state))
     return result

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,8 @@ class System(NamedTuple):
     sparse_matvec: Map
     diagonal: Array
     trace: Array
-    precondition: Map
+    matrix: Callable[[], Array]  # Of a stored K.
+    precondition: Any  # A map; or None, where the problem is small enough to do without.
     constants: Array  # Row j is the effect of intercept j on the predictions: zero, if there is none.
     inward: Map = lambda v: v  # From the shape of α to this basis.
     outward: Map = lambda v: v
@@ -33,13 +34,14 @@ class System(NamedTuple):
         return jax.lax.map(self.precondition, rows) if len(rows) > 1 else self.precondition(rows[0])[None]
 
 
-def scalar_system(data: Data, factor: Factor, preconditioner: Preconditioner) -> System:
+def scalar_system(data: Data, factor: Factor | None, preconditioner: Preconditioner | None) -> System:
     K, ones = data.operator, jnp.full((1, len(data.share)), data.intercept, data.share.dtype)
-    return System(K.matvec, K.sparse_matvec, K.diagonal, K.trace, partial(preconditioner.apply, factor), ones)
+    precondition = factor and preconditioner and partial(preconditioner.apply, factor)
+    return System(K.matvec, K.sparse_matvec, K.diagonal, K.trace, lambda: K.K, precondition, ones)
 
 
 def rotated_system(
-    data: Data, factors: tuple[Factor, ...], V: Array, D: Array, known: Array | None = None
+    data: Data, factors: tuple[Factor, ...] | None, V: Array, D: Array, known: Array | None = None
 ) -> System:
     """For several outputs. Row i's curvature has the eigenvectors V[i] and the eigenvalues D[i]."""
     (n, c), K = D.shape, data.operator
@@ -47,6 +49,22 @@ def rotated_system(
     outward = lambda u: jnp.sum(V * u.reshape(n, 1, c), 2)
     each = lambda columns: jnp.broadcast_to(jnp.stack(columns, 1), (n, c))
     diagonal = inward(each([part.diagonal for part in K.parts]), V**2)
+    matvec = lambda u: inward(K.matvec(outward(u))).ravel()
+    constants = data.intercept * V.transpose(1, 0, 2).reshape(c, n * c)
+    trace, flat = jnp.sum(diagonal) / c, lambda U: inward(U).ravel()
+
+    def matrix() -> Array:
+        # Row (i, e) of `own` holds the part of eigenvector e of row i that one kernel sees.
+        owns = jnp.split(V.transpose(0, 2, 1).reshape(n * c, c), len(K.parts), 1)
+        terms = [
+            part.K[:, None, :, None] * dot(own, own.T).reshape(n, c, n, c)
+            for part, own in zip(K.parts, owns, strict=True)
+        ]
+        return sum(terms[1:], terms[0]).reshape(n * c, n * c)
+
+    system = System(matvec, matvec, diagonal.ravel(), trace, matrix, None, constants, flat, outward)
+    if factors is None:
+        return system
 
     # Woodbury's identity, with one core for all the outputs.
     missed = inward(each([jnp.maximum(factor.residual, 0) for factor in factors]), V**2)
@@ -64,7 +82,4 @@ def rotated_system(
             v - S * inward(by_kernel(lambda factor, U: dot(U.T, factor.F).T, factors, low)) / rest
         ).ravel()
 
-    matvec = lambda u: inward(K.matvec(outward(u))).ravel()
-    constants = data.intercept * V.transpose(1, 0, 2).reshape(c, n * c)
-    trace, flat = jnp.sum(diagonal) / c, lambda U: inward(U).ravel()
-    return System(matvec, matvec, diagonal.ravel(), trace, precondition, constants, flat, outward, root)
+    return system._replace(precondition=precondition, root=root)

@@ -99,7 +99,7 @@ def tidy(solver: RidgeSolver, fit: Outcome) -> Iterate:
         return fit.best
     ranges = [matrix.exact_range() for matrix in solver.matrices]
     alpha, share = np.asarray(fit.best.alpha, float), np.asarray(solver.diagnosis.loss.share, float)
-    if any(found is None or found[0].shape[1] == len(alpha) for found in ranges):
+    if any(found is None or found[0].shape[1] == solver.matrices[0].real.sum() for found in ranges):
         return fit.best
     columns = np.split(alpha.reshape(len(alpha), -1), len(ranges), 1)
     projected = np.hstack(
@@ -131,7 +131,8 @@ def _excess(solver: RidgeSolver, lam: float, alpha: np.ndarray, z: np.ndarray) -
     if (found := solver.matrices[0].exact_range()) is None:
         return np.inf
     (U, angle), (loss, data) = found, solver.problem(lam)
-    if solver.settings.intercept and np.linalg.norm(rest := 1 - U @ U.sum(0)) > 10 * angle * len(U) ** 0.5:
+    rest = (ones := solver.matrices[0].real) - U @ (ones @ U)
+    if solver.settings.intercept and np.linalg.norm(rest) > 10 * angle * ones.sum() ** 0.5:
         U = np.column_stack([U, rest / np.linalg.norm(rest)])
     share, dtype, scale = np.asarray(data.share, float), z.dtype, data.survey.slope
     rho = 100 * float(scale) / float(data.survey.span)

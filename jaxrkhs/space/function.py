@@ -11,18 +11,19 @@ import numpy as np
 from jax import Array
 
 from ..core.arithmetic import safe_sqrt
-from ..core.arrays import PyTree, epsilon, is_traced
+from ..core.arrays import PyTree, count_rows, epsilon, is_traced
 from ..core.checks import as_parameter, require_precision
 from ..core.compiling import jit
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from ..core.module import Module, show
+from ..core.padding import crop, rearrange, repeat_rows, take, with_zeros
 from ..kernels.base import Kernel
 from ..kernels.inputs import as_batch, prepare, prepare_like
 from ..kernels.padded import point_shapes
 from ..kernels.points import Points, concatenate
 from ..kernels.user import Precomputed
 from ..linalg.definite import require_valid_kernel
-from ..linalg.gram import as_coefficients, diagonal, matvec
+from ..linalg.gram import as_coefficients, diagonal, matvec, padded_shape
 
 
 class Function(Module):
@@ -69,12 +70,15 @@ class Function(Module):
         points = self._query(X)
         if _discrete(self.kernel) or any(leaf.dtype.kind != "f" for leaf in jax.tree.leaves(points.values)):
             raise TypeError(f"f has no gradient, because the inputs of {self.kernel!r} are discrete.")
-        slopes = _gradient(self.kernel, points, self._points, self.alpha)
+        n, m = padded_shape(self.kernel, points, self._points, self.alpha)
+        padded = repeat_rows(points, n), repeat_rows(self._points, m)
+        slopes = _gradient(self.kernel, *padded, with_zeros(self.alpha, m))
+        slopes = jax.tree.map(lambda leaf: crop(leaf, count_rows(points)), slopes)
         if not isinstance(slopes, jax.Array):
             return slopes
         if (columns := self._points.source.columns) is not None and hasattr(X, "columns"):
-            return slopes[..., np.array([columns.index(name) for name in X.columns])]
-        return slopes[..., 0] if np.ndim(X) == 1 else slopes
+            return take(slopes, (..., np.array([columns.index(name) for name in X.columns])))
+        return take(slopes, (..., 0)) if np.ndim(X) == 1 else slopes
 
     def distance(self, other: Function) -> Array:
         """‖f − other‖."""
@@ -103,10 +107,9 @@ class Function(Module):
         alpha = _in_same_space(self, other)
         if _same_values(self._points, other._points):
             # Subtracting coefficients first keeps the digits of a small difference.
-            return Function(self.kernel, self._points, self.alpha + alpha)
-        return Function(
-            self.kernel, concatenate(self._points, other._points), jnp.concatenate([self.alpha, alpha])
-        )
+            return Function(self.kernel, self._points, rearrange(lambda xp, a, b: a + b, self.alpha, alpha))
+        both = rearrange(lambda xp, *each: xp.concatenate(each), self.alpha, alpha)
+        return Function(self.kernel, concatenate(self._points, other._points), both)
 
     def __radd__(self, other: Any) -> Function:
         return self if isinstance(other, int) and other == 0 else NotImplemented  # For Python's sum().
@@ -115,13 +118,13 @@ class Function(Module):
         return self + -other if isinstance(other, Function) else NotImplemented
 
     def __neg__(self) -> Function:
-        return Function(self.kernel, self._points, -self.alpha)
+        return -1 * self
 
     def __mul__(self, factor: Any) -> Function:
         if callable(factor):
             return NotImplemented
         scale = as_parameter(factor, "The factor c in c * f", sign="finite")
-        return Function(self.kernel, self._points, scale * self.alpha)
+        return Function(self.kernel, self._points, rearrange(lambda xp, a, b: a * b, scale, self.alpha))
 
     __rmul__ = __mul__
 
@@ -145,20 +148,20 @@ class Stack(Module):
 
     @property
     def alpha(self) -> Array:
-        return jnp.stack([part.alpha for part in self.parts], 1)
+        return _columns(*(part.alpha for part in self.parts))
 
     @property
     def centers(self) -> PyTree:
         return self.parts[0].centers
 
     def __call__(self, X: Any) -> Array:
-        return jnp.stack([part(X) for part in self.parts], 1)
+        return _columns(*(part(X) for part in self.parts))
 
     def at(self, x: Any) -> Array:
         return jnp.stack([part.at(x) for part in self.parts])
 
     def gradient(self, X: Any) -> PyTree:
-        return jax.tree.map(lambda *slopes: jnp.stack(slopes, 1), *(part.gradient(X) for part in self.parts))
+        return jax.tree.map(_columns, *(part.gradient(X) for part in self.parts))
 
     def norm(self) -> Array:
         return safe_sqrt(inner(self, self))
@@ -187,6 +190,10 @@ class Stack(Module):
 
     def __truediv__(self, divisor: Any) -> Stack:
         return Stack(tuple(part / divisor for part in self.parts))
+
+
+def _columns(*arrays: Array) -> Array:
+    return rearrange(lambda xp, *each: xp.stack(each, 1), *arrays)
 
 
 def shown_points(points: Points) -> PyTree:
@@ -218,7 +225,8 @@ def inner(f: Any, g: Any) -> Array:
         if not isinstance(given, Function):
             raise TypeError(f"{name} is a {type(given).__name__}. Pass an rk.Function, such as sol.function.")
     columns = None if f._points is g._points else g._points
-    return jnp.sum(f.alpha * matvec(f.kernel, f._points, columns, _in_same_space(f, g)))
+    values = matvec(f.kernel, f._points, columns, _in_same_space(f, g))
+    return rearrange(lambda xp, a, b: xp.sum(a * b), f.alpha, values)
 
 
 def _in_same_space(f: Function, g: Function) -> Array:

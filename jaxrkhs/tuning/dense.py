@@ -27,8 +27,8 @@ def require_dense(setup: Setup, name: str) -> None:
         raise ValueError(
             f'criterion="{name}" needs penalty to be a number λ. Use criterion="cv" for any other.'
         )
-    n = len(model.loss.share)
-    need = 8 * n * n * model.loss.share.dtype.itemsize * len(model.space.kernels)
+    n = model.space.count
+    need = 8 * int(n) ** 2 * model.loss.share.dtype.itemsize * len(model.space.kernels)
     if need > (free := available_bytes() if setup.memory is None else setup.memory):
         raise TooLargeError(
             f'criterion="{name}" on {n} rows needs about {show_bytes(need)}, and memory allows '
@@ -116,8 +116,9 @@ def _curved(model: Model, anchor: Anchor, fitted: Fitted, least: float) -> tuple
     K, loss = matrix(*model.space.pairs[0], None), model.loss
     z = dot(K, fitted.alpha) + fitted.intercept
     curvature = loss(z + nudge(jax.lax.stop_gradient(z))).curvature
-    D = jnp.maximum(loss.share * curvature / (2 * fitted.lam), least / jnp.mean(jnp.diagonal(K)))
-    A = (S := safe_sqrt(D))[:, None] * K * S[None]
+    size = jnp.mean(jnp.diagonal(K), where=model.space.real)
+    D = jnp.maximum(loss.share * curvature / (2 * fitted.lam), least / size)
+    A = (S := safe_sqrt(D) * model.space.real)[:, None] * K * S[None]
     diagonal, logdet, v = _factorise(A, S)
     # Beyond this, rounding in A would swamp the identity.
     sound = jnp.where(epsilon(A) * jnp.max(jnp.sum(jnp.abs(A), 1)) < 0.1, 1, jnp.nan)

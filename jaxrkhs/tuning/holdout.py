@@ -18,8 +18,8 @@ from .optimisers import resilient
 class CrossValidation(Criterion):
     def __init__(self, setup: Setup, folds: Any) -> None:
         super().__init__(setup)
-        share = np.asarray(self.knobs.model.loss.share, float)
-        splits = _splits(folds, share, make_rng(setup.key))
+        share, n = np.asarray(self.knobs.model.loss.share, float), self.knobs.model.space.count
+        splits = np.pad(_splits(folds, share[:n], make_rng(setup.key)), [(0, 0), (0, 0), (0, len(share) - n)])
         total = sum(share @ test for _, test in splits)
         self._parts = [
             (Fitter(setup, train), (setup.score, to_device(share * test / total))) for train, test in splits

@@ -60,7 +60,8 @@ class Joint(Criterion):
 
 
 def _mean_diagonals(model: Model) -> np.ndarray:
-    return np.array([np.asarray(diagonal(*pair), float).mean() for pair in model.space.pairs])
+    real = model.space.real
+    return np.array([np.asarray(diagonal(*pair), float).mean(where=real) for pair in model.space.pairs])
 
 
 @jit
@@ -73,9 +74,9 @@ def _objective(
     def total(values: list[Array], free: Array) -> Array:
         space, loss, Q = restricted(with_leaves(model, moving, values), model.loss.share, part)
         lam = Q(jnp.ones_like(part))
-        mu = jnp.maximum(4 * lam * jnp.mean(survey.span / survey.slope), 100 * epsilon(lam) * sizes.max()) * n
-        Ks = [matrix(*pair, None) for pair in space.pairs]
-        Ks = [K * (size / jnp.mean(jnp.diagonal(K))) for K, size in zip(Ks, sizes, strict=True)]
+        mu = jnp.maximum(4 * lam * jnp.mean(survey.span / survey.slope), 100 * epsilon(lam) * sizes.max())
+        mu, Ks = mu * space.count, [jnp.outer(space.real, space.real) * matrix(*p, None) for p in space.pairs]
+        Ks = [K * (size * space.count / jnp.trace(K)) for K, size in zip(Ks, sizes, strict=True)]
         alpha = by_kernel(lambda K, t: jnp.linalg.solve(K + mu * jnp.eye(n), t), Ks, span * free[1:])
         Ka = by_kernel(dot, Ks, alpha)
         z = Ka + survey.constant.reshape(1, -1) + intercept * span * free[:1]

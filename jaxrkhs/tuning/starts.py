@@ -27,7 +27,9 @@ def choose_start(
     """The best of the user's start and a few whose lengthscales and λ come from the data."""
     model, candidates = knobs.model, [knobs.encode(knobs.model)]
     for factor in (0.15, 0.5):
-        kernels = tuple(_fit_to(kernel, points.values, factor) for kernel, points in model.space.pairs)
+        kernels = tuple(
+            _fit_to(k, points.values, model.space.real, factor) for k, points in model.space.pairs
+        )
         candidates.append(knobs.encode(eqx.tree_at(lambda m: m.space.kernels, model, kernels)))
     if isinstance(model.penalty, Ridge):
         candidates[1:] = [
@@ -61,14 +63,8 @@ def choose_start(
 
 def _with_usual_lam(model: Model, survey: Survey, part: float) -> Model:
     """For the squared loss and a unit kernel, nλ = 0.2."""
-    size = np.mean([np.asarray(diagonal(*pair)) for pair in model.space.pairs])
-    lam = (
-        0.05
-        * np.mean(np.asarray(survey.slope) / np.asarray(survey.span))
-        * size
-        * part
-        / len(model.loss.share)
-    )
+    size = np.mean([np.asarray(diagonal(*pair))[model.space.real] for pair in model.space.pairs])
+    lam = 0.05 * np.mean(np.asarray(survey.slope) / np.asarray(survey.span)) * size * part / model.space.count
     return model._replace(penalty=Ridge(lam)) if 1e-30 < lam < 1e30 else model
 
 
@@ -78,18 +74,19 @@ def _times(knobs: Knobs, theta: np.ndarray, knob: Knob, factor: float) -> np.nda
     return knobs.clip(theta)
 
 
-def _fit_to(kernel: Kernel, X: PyTree, factor: float) -> Kernel:
+def _fit_to(kernel: Kernel, X: PyTree, real: np.ndarray, factor: float) -> Kernel:
     """The kernel with its lengthscales at `factor` times the spread of the points that each one sees."""
     if isinstance(kernel, Mapped):
-        inner = _fit_to(kernel.kernel, jax.vmap(lambda x: kernel._map(x))(X), factor)
+        inner = _fit_to(kernel.kernel, jax.vmap(lambda x: kernel._map(x))(X), real, factor)
         return eqx.tree_at(lambda k: k.kernel, kernel, inner)
     if isinstance(kernel, Combination):
         # Terms of a sum that started alike would stay alike.
         ratio = 3.0 if isinstance(kernel, Sum) else 1.0
-        return kernel._rebuild([_fit_to(*pair, factor / ratio**i) for i, pair in enumerate(kernel._each(X))])
+        parts = enumerate(kernel._each(X))
+        return kernel._rebuild([_fit_to(*pair, real, factor / ratio**i) for i, pair in parts])
     if not isinstance(kernel, Stationary) or isinstance(kernel, Periodic):
         return kernel
-    spread = np.asarray(jax.vmap(flatten)(X), float).std(0)
+    spread = np.asarray(jax.vmap(flatten)(X), float)[real].std(0)
     spread = np.where(spread > 0, spread, spread.max() or 1)
     spread *= factor * len(spread) ** (1 if isinstance(kernel, Laplacian) else 0.5)
     new = spread if kernel.lengthscale.size > 1 else np.sqrt(np.mean(spread**2))

@@ -1,12 +1,13 @@
 """A part of the data to tune on."""
 
+import dataclasses
 from typing import Any
 
-import equinox as eqx
 import numpy as np
 
-from ..core.arrays import take_on_host, to_device
+from ..core.arrays import to_device
 from ..core.checks import as_count
+from ..core.padding import take
 from ..objectives.rowloss import Rows
 from ..solvers.derivative import Model
 from .holdout import as_mask
@@ -28,7 +29,6 @@ def take_subset(
             raise ValueError(f"subset is not a choice among {len(share)} rows ({error}).") from None
     if not (part := float(share[rows].sum())):
         raise ValueError("subset has no row with any weight. Pass a number of rows, or other rows.")
-    take = lambda tree: take_on_host(tree, rows)
-    narrow = lambda loss: loss.replace_rows(to_device(share[rows] / part), take)
-    space = eqx.tree_at(lambda space: space.points, model.space, take(model.space.points))
+    narrow = lambda loss: loss.replace_rows(to_device(share[rows] / part), lambda tree: take(tree, rows))
+    space = dataclasses.replace(model.space, points=take(model.space.points, rows), count=np.int32(len(rows)))
     return Model(space, narrow(model.loss), model.penalty), score and narrow(score), part
