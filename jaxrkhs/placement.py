@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from .centres import uniform_rows
-from .core.arrays import PyTree, count_rows, is_traced
+from .core.arrays import PyTree, count_rows, is_placed, is_traced
 from .core.batches import batch_length, join_batches, take_batch
 from .core.checks import as_count
 from .core.compiling import is_staging
@@ -99,7 +99,7 @@ def _release(tree: PyTree) -> PyTree:
     """The tree with no array tied to particular devices."""
 
     def release(leaf: Any) -> Any:
-        if not isinstance(leaf, jax.Array) or is_traced(leaf) or not leaf.committed:
+        if not is_placed(leaf):
             return leaf
         if not (leaf.is_fully_addressable or leaf.is_fully_replicated):
             raise TypeError("An argument spans several processes. Give each its own rows, as NumPy arrays.")

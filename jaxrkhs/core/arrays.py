@@ -21,7 +21,12 @@ def epsilon(like: Array) -> float:
 
 
 def is_traced(*trees: PyTree) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    return any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, jax.tree.leaves(trees))))
+
+
+def is_placed(array: Any) -> bool:
+    """Whether the user has tied the array to some devices, where results must then lie too."""
+    return isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer) and array.committed
 
 
 def count_rows(tree: PyTree) -> int:

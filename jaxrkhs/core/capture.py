@@ -26,7 +26,8 @@ class Program:
     def __init__(self, jaxpr: Any, constants: list[Array], inputs: PyTree, outputs: PyTree) -> None:
         self.inputs = inputs
         self._outputs = jax.tree.structure(outputs)
-        self._jaxpr = jaxpr
+        # As a call, it is batched and lowered once, however often a program uses it.
+        self._run = jax.jit(lambda constants, *args: jax.core.eval_jaxpr(jaxpr, constants, *args))
         # Integer constants stay here, since as leaves they would make jax.grad refuse the whole kernel.
         self._fixed = [None if _is_leaf(c) else c for c in constants]
         fixed = tuple(None if c is None else content(c) for c in self._fixed)
@@ -42,7 +43,7 @@ class Program:
         leaves = jax.tree.map(lambda arg, spec: arg.astype(spec.dtype), args, self.inputs)
         given = iter(constants)
         merged = [next(given) if fixed is None else fixed for fixed in self._fixed]
-        results = jax.core.eval_jaxpr(self._jaxpr, merged, *jax.tree.leaves(leaves))
+        results = self._run(merged, *jax.tree.leaves(leaves))
         return jax.tree.unflatten(self._outputs, results)
 
     def __deepcopy__(self, memo: Any) -> "Program":

@@ -5,12 +5,16 @@ The effort depends on the shapes of the arguments alone, so equal calls give equ
 
 import functools
 import inspect
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import jax
 
-from .arrays import is_traced
+from .arrays import is_placed, is_traced
 
 Function = Callable[..., Any]
 Options = tuple[tuple[str, Any], ...]
@@ -31,6 +35,9 @@ _SHORT_LOOP, _SHORT_PASS = 64, 1024
 # A matrix this small is built in about a millisecond by either code generator.
 _SMALL_MATRIX = 512
 
+_REHEARSING = ContextVar("rehearsing", default=False)
+_COMPILERS = futures.ThreadPoolExecutor(4, "jaxrkhs-compile")
+
 
 def jit(fn: Function) -> Function:
     """Compile work on matrices. The keyword-only arguments of `fn` are static."""
@@ -49,23 +56,77 @@ def jit_pass(fn: Function) -> Function:
 
 def _jit(fn: Function, effort: Callable[[int], Options]) -> Function:
     """`effort` gives the options for the longest axis among the arguments."""
-    static = tuple(p.name for p in inspect.signature(fn).parameters.values() if p.kind == p.KEYWORD_ONLY)
+    static = _keywords(fn)
     plain = jax.jit(fn, static_argnames=static)
 
     @functools.cache
     def tuned(options: Options) -> Function:
         return jax.jit(fn, static_argnames=static, compiler_options=dict(filter(_is_supported, options)))
 
+    def suited(leaves: list[Any]) -> Function:
+        if jax.default_backend() != "cpu":
+            return plain
+        shapes = {getattr(leaf, "shape", ()) for leaf in leaves}
+        return tuned(effort(max(itertools.chain([1], *shapes))))
+
+    started: list[futures.Future[Any]] = []
+
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:
         leaves = jax.tree.leaves(args)
+        if _REHEARSING.get():
+            with _rehearsing(False):
+                lowered = suited(leaves).lower(*jax.tree.map(_abstract, args), **kwargs)
+                started.append(_COMPILERS.submit(lowered.compile))
+                return plain(*args, **kwargs)
         # Only the outermost jit may have options.
-        if jax.default_backend() != "cpu" or is_traced(leaves) or is_staging():
+        if is_traced(leaves) or is_staging():
             return plain(*args, **kwargs)
-        longest = max((length for leaf in leaves for length in getattr(leaf, "shape", ())), default=1)
-        return tuned(effort(longest))(*args, **kwargs)
+        if started:
+            futures.wait(started[:])
+            started.clear()
+        return suited(leaves)(*args, **kwargs)
 
     return call
+
+
+def rehearsal(fn: Function) -> Function:
+    """A function that starts to compile, side by side, all that fn(*args) would call. It computes nothing.
+
+    `fn` is traced once for each set of shapes. The real calls find their programs in JAX's own cache.
+    """
+
+    @functools.partial(jax.jit, static_argnames=_keywords(fn))
+    def traced(*args: Any, **kwargs: Any) -> None:
+        with _rehearsing(True):
+            fn(*args, **kwargs)
+
+    def start(*args: Any, **kwargs: Any) -> None:
+        leaves = jax.tree.leaves(args)
+        if not (
+            is_traced(leaves) or is_staging() or any(map(is_placed, leaves)) or jax.config.jax_disable_jit
+        ):
+            traced.trace(*args, **kwargs)
+
+    return start
+
+
+def _keywords(fn: Function) -> tuple[str, ...]:
+    return tuple(p.name for p in inspect.signature(fn).parameters.values() if p.kind == p.KEYWORD_ONLY)
+
+
+@contextmanager
+def _rehearsing(flag: bool) -> Iterator[None]:
+    token = _REHEARSING.set(flag)
+    try:
+        yield
+    finally:
+        _REHEARSING.reset(token)
+
+
+def _abstract(leaf: Any) -> jax.ShapeDtypeStruct:
+    kind = jax.typeof(leaf)
+    return jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
 
 
 @jax.jit

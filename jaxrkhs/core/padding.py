@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .arrays import PyTree, count_rows, is_traced, to_device
+from .arrays import PyTree, count_rows, is_placed, is_traced, to_device
 from .compiling import is_staging
 
 # In numbers. Work on this many takes under a millisecond; a copy of this many is no longer negligible.
@@ -33,7 +33,7 @@ def size_for(rows: PyTree, against: int | None = None) -> int:
     """
     n, leaves = count_rows(rows), jax.tree.leaves(rows)
     width = max(leaf.size for leaf in leaves) // n
-    if n * width > _LARGE or is_staging() or any(map(_is_placed, leaves)):
+    if n * width > _LARGE or is_staging() or any(map(is_placed, leaves)):
         return n
     affordable = _CHEAP // ((against or 64) * width)
     size = padded_size(max(n, min(256 if against else 64, (1 << affordable.bit_length()) // 2)))
@@ -74,13 +74,8 @@ def fold(v: Array, n: int) -> Array:
 def rearrange(fn: Callable[..., Any], *arrays: Any) -> Array:
     """fn(xp, *arrays), for light work on any shapes. Where NumPy can do it, nothing is compiled."""
     far = jax.default_backend() != "cpu" and any(np.size(array) > _CHEAP for array in arrays)
-    if far or is_traced(arrays) or any(map(_is_placed, arrays)):
+    if far or is_traced(arrays) or any(map(is_placed, arrays)):
         return fn(jnp, *arrays)
     with np.errstate(all="ignore"):
         result = fn(np, *map(np.asarray, arrays))
     return to_device(result, jax.dtypes.canonicalize_dtype(result.dtype))
-
-
-def _is_placed(array: Any) -> bool:
-    """Whether the user has tied the array to some devices, where results must then lie too."""
-    return isinstance(array, jax.Array) and not is_traced(array) and array.committed

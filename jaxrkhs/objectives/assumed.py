@@ -7,33 +7,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arithmetic import dot
 from ..core.arrays import is_traced, to_device
 from ..core.control import eagerly
 from .convexity import centres, faults
 from .coupling import probe_outputs
-from .diagnosis import Diagnosis, Kind, beside_zero, diagnose_separable
-from .minimum import best_constant, lowest_mean, typical_move
-from .rowloss import RowLoss, Rows, VectorLoss, mean_loss
-from .survey import Survey, survey
+from .diagnosis import Diagnosis, Kind, beside_zero, diagnose_separable, survey_coupled
+from .rowloss import RowLoss, Rows, VectorLoss
+from .survey import survey
 
 
 def assume_convex(loss: Rows, intercept: bool, visited: Any = ()) -> Diagnosis:
     if isinstance(loss, RowLoss):
         return Diagnosis(loss, Kind.CONVEX, survey(loss, intercept))
     assert isinstance(loss, VectorLoss)
-    origin = beside_zero(loss)
     if not _seems_coupled(loss):
         return diagnose_separable(loss, intercept, (), assume_convex)
-    constant = best_constant(loss) if intercept else jnp.zeros_like(origin[0])
-    z, no = origin + constant[None], jnp.bool(False)
-    span, slope = typical_move(loss, z) + 0 * constant, dot(loss.share, jnp.abs(loss(z).slope))
-    span, slope = (jnp.where(v > 0, v, 1) for v in (span, slope))
-    return Diagnosis(
-        loss,
-        Kind.CONVEX,
-        Survey(constant, mean_loss(loss, z), lowest_mean(loss, constant), span, slope, no, no, no),
-    )
+    return Diagnosis(loss, Kind.CONVEX, survey_coupled(loss, intercept))
 
 
 @eagerly

@@ -4,6 +4,7 @@ They compare the loss at random pairs of points on many scales. They can find a 
 none exists.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -28,8 +29,11 @@ class Findings(NamedTuple):
     sloped: Any  # Whether any gradient is other than 0.
 
 
-def probe_outputs(loss: VectorLoss, centre: np.ndarray | Array) -> Findings:
-    """Probe round `centre`, which holds a vector for each row. Each scale samples its own rows."""
+def probe_outputs(loss: VectorLoss, centre: np.ndarray | Array, kinks: bool = False) -> Findings:
+    """Probe round `centre`, which holds a vector for each row. Each scale samples its own rows.
+
+    The search for kinks is most of the work, so `kinked` means nothing unless `kinks` asks for it.
+    """
     rng, dtype = np.random.default_rng(0), loss.share.dtype
     live = np.arange(len(loss.share)) if is_traced(loss.share) else np.flatnonzero(np.asarray(loss.share))
     rows = np.resize(rng.permutation(live), (len(_SCALES), _ROWS)).astype(np.int32)
@@ -38,11 +42,11 @@ def probe_outputs(loss: VectorLoss, centre: np.ndarray | Array) -> Findings:
     stretch = np.exp(3 * rng.normal(size=shape) * (rng.random((*rows.shape, 1)) < 0.5))
     moves = (rng.normal(size=(2, *shape)) * stretch * _SCALES[:, None, None]).astype(dtype)
     mask = rng.permuted(np.broadcast_to(np.arange(loss.outputs) % 2 > 0, shape), axis=-1)
-    return Findings(*fetch(_probe(loss, centre, rows, *moves, mask))[1].any(0))
+    return Findings(*fetch(_probe(loss, centre, np.int32(40 * kinks), rows, *moves, mask))[1].any(0))
 
 
 @jit_briefly
-def _probe(loss: VectorLoss, centre: Array, *draws: Array) -> Array:
+def _probe(loss: VectorLoss, centre: Array, halvings: Array, *draws: Array) -> Array:
     eps = epsilon(centre)
     origin, there = loss(jnp.zeros_like(centre)), loss(centre)
     size = lambda v: dot(loss.share, jnp.nan_to_num(jnp.abs(v), posinf=0))
@@ -76,15 +80,17 @@ def _probe(loss: VectorLoss, centre: Array, *draws: Array) -> Array:
         dented = (below > rounding) & ((turn < -slack) | jumps)
 
         # Close in on the sharpest turn, or on the end of the domain, down to neighbouring floats.
-        def halve(_: int, ends: Array) -> Array:
-            points = jnp.stack([ends[0], ends.mean(0), ends[1]])
-            values, slopes = jax.vmap(at)(points)
-            turns = jnp.where(
-                jnp.diff(jnp.isinf(values)), jnp.inf, jnp.nan_to_num(jnp.abs(jnp.diff(dot(slopes, step))))
+        def halve(_: int, ends: Any) -> Any:
+            value, slope = at(point := (ends[0][0] + ends[1][0]) / 2)
+            middle = point, jnp.isinf(value), dot(slope, step)
+            left, right = (
+                jnp.where(end[1] != middle[1], jnp.inf, jnp.nan_to_num(jnp.abs(end[2] - middle[2])))
+                for end in ends
             )
-            return jnp.where(turns[1] > turns[0], points[1:], points[:2])
+            return jax.tree.map(partial(jnp.where, right > left), (middle, ends[1]), (ends[0], middle))
 
-        low, high = jax.lax.fori_loop(0, 40, halve, points[:2])
+        ends = tuple((points[i], jnp.isinf(value[i]), dot(slope[i], step)) for i in range(2))
+        (low, *_), (high, *_) = jax.lax.fori_loop(0, halvings, halve, ends)
         reach = 8 * eps * jnp.max(jnp.abs(low)) * step / jnp.max(jnp.abs(step)) + (high - low)
         values, slopes = jax.vmap(at)(
             jnp.stack([low - 8 * reach, low - reach, high + reach, high + 8 * reach])

@@ -9,12 +9,14 @@ import numpy as np
 from jax import Array
 
 from ..core.arrays import to_device
+from ..core.compiling import rehearsal
 from ..core.control import eagerly, fetch, namespace
 from ..core.padding import take
-from .convexity import centres, is_convex, require_usable
+from .convexity import centres, faults, is_convex, require_usable
 from .coupling import probe_outputs
-from .minimum import best_constant, lowest_mean, typical_move
-from .rowloss import RowLoss, Rows, VectorLoss, mean_loss, row_values
+from .minimum import best_constant, lowest_mean, scales, typical_move
+from .prox import intercept_line, search
+from .rowloss import RowLoss, Rows, VectorLoss, evaluate, mean_loss, row_values
 from .survey import Survey, lowest_points, survey
 from .valleys import Valleys, explore
 
@@ -42,6 +44,7 @@ def diagnose(loss: Rows, intercept: bool, visited: tuple[np.ndarray, ...] = ()) 
     if isinstance(loss, VectorLoss):
         return _diagnose_vector(loss, intercept, visited)
     assert isinstance(loss, RowLoss)
+    _compile_probes(loss)
     require_usable(loss)
     if all(is_convex(loss, centre) for centre in [*centres(loss), *visited]):
         found = survey(loss, intercept)
@@ -52,6 +55,14 @@ def diagnose(loss: Rows, intercept: bool, visited: tuple[np.ndarray, ...] = ()) 
         terrain = explore(loss, intercept)
     kind = Kind.STEPPED if terrain.stepped else Kind.NONCONVEX
     return Diagnosis(loss, kind, _survey_by(terrain.valleys, loss, terrain.floor, intercept), terrain.valleys)
+
+
+@rehearsal
+def _compile_probes(loss: RowLoss) -> None:
+    column, number = loss.share, loss.share[0]
+    search(loss, column, column, column, number, intercept_line(column, number, True))
+    faults(loss, column)
+    evaluate(loss, column, column)
 
 
 def is_confirmed(diagnosis: Diagnosis, z: np.ndarray) -> bool:
@@ -98,9 +109,12 @@ def _diagnose_vector(loss: VectorLoss, intercept: bool, visited: tuple[np.ndarra
         *(everywhere(np.asarray(leaf).reshape(n, -1)) for leaf in alike[:2]),
         *visited,
     ]
-    coupled, dented, kinked, sloped = np.any([probe_outputs(loss, centre) for centre in around], 0)
+    coupled, dented, kinked, sloped = np.any([probe_outputs(loss, centre, True) for centre in around], 0)
     if not coupled:
         return diagnose_separable(loss, intercept, visited, diagnose)
+
+    if sloped and not (dented or kinked):
+        return Diagnosis(loss, Kind.CONVEX, survey_coupled(loss, intercept))
 
     constant = best_constant(loss) if intercept else to_device(np.zeros(c))
     start, floor, valleys = mean_loss(loss, everywhere(constant)), to_device(-np.inf), None
@@ -108,9 +122,8 @@ def _diagnose_vector(loss: VectorLoss, intercept: bool, visited: tuple[np.ndarra
         kind, (valleys, floor) = Kind.STEPPED, _one_against_all(loss)
         parts = diagnose(valleys.loss(loss.share), intercept).parts
     else:
-        kind = Kind.NONCONVEX if dented else Kind.CREASED if kinked else Kind.CONVEX
-        floor = lowest_mean(loss, constant) if kind == Kind.CONVEX else floor
-        few, base = _sample(loss, everywhere(np.asarray(constant) + np.asarray(origin[0])))
+        kind = Kind.NONCONVEX if dented else Kind.CREASED
+        few, base = _sample(loss, everywhere(np.asarray(constant) + np.asarray(origin)[0]))
         if kinked:  # Outputs tie at a constant, and then no single one can move without meeting a kink.
             jitter = np.random.default_rng(0).normal(size=base.shape) * float(typical_move(few, base))
             allowed = np.isfinite(np.asarray(row_values(few, to_device(np.asarray(base) + jitter))))
@@ -119,6 +132,22 @@ def _diagnose_vector(loss: VectorLoss, intercept: bool, visited: tuple[np.ndarra
     no = to_device(False, bool)
     found = Survey(constant, start, floor, _each(parts, "span"), _each(parts, "slope"), no, no, no)
     return Diagnosis(loss, kind, found, valleys)
+
+
+def survey_coupled(loss: VectorLoss, intercept: bool) -> Survey:
+    """Of a smooth convex loss that ties its outputs together."""
+    _compile_survey(loss, intercept=intercept)
+    return _survey_coupled(loss, intercept=intercept)
+
+
+def _survey_coupled(loss: VectorLoss, *, intercept: bool) -> Survey:
+    constant = best_constant(loss) if intercept else to_device(np.zeros(loss.outputs))
+    floor, no = lowest_mean(loss, constant), to_device(False, bool)
+    start, span, slope = scales(loss, beside_zero(loss), constant)
+    return Survey(constant, start, floor, span, slope, no, no, no)
+
+
+_compile_survey = rehearsal(_survey_coupled)
 
 
 def diagnose_separable(

@@ -1,4 +1,4 @@
-"""Minima of a loss of several outputs: each row's own, and that of the mean over a constant."""
+"""Minima of a loss of several outputs, each row's own and that over a constant; and how far off they lie."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -46,6 +46,27 @@ def lowest_mean(loss: VectorLoss, constant: Array) -> Array:
 
 
 @jit_briefly
+def scales(loss: VectorLoss, origin: Array, constant: Array) -> tuple[Array, Array, Array]:
+    """The mean loss; and for each output, the mean distance at which its slope halves, and the mean slope."""
+    z = origin + constant[None]
+    value, slope, _ = loss(z)
+
+    def span(own: Array, slope: Array) -> Array:
+        def halve(i: Array, power: Array) -> Array:
+            there = loss(z - (jnp.sign(slope) * jnp.exp2(power))[:, None] * own[None])
+            steep = (dot(there.slope, own) / slope > 0.5) & jnp.isfinite(there.value)
+            return power + jnp.where(steep, 20, -20) * jnp.exp2(-i.astype(z.dtype))
+
+        power = jax.lax.fori_loop(0, 12, halve, jnp.zeros_like(slope))
+        weights = loss.share * ((slope != 0) & (power < 39.9))
+        return safe_divide(dot(weights, jnp.exp2(power)), weights.sum())
+
+    spans = jax.lax.map(lambda pair: span(*pair), (jnp.eye(loss.outputs, dtype=z.dtype), slope.T))
+    spans, slopes = (jnp.where(v > 0, v, 1) for v in (spans, dot(loss.share, jnp.abs(slope))))
+    return dot(loss.share, value), spans, slopes
+
+
+@jit_briefly
 def typical_move(loss: VectorLoss, z: Array) -> Array:
     """The mean distance down each row's gradient at which its loss has made half of its greatest fall."""
     value, slope, _ = loss(z)
@@ -68,7 +89,9 @@ def _minimise(fn: Callable[[Array], Any], start: Array) -> tuple[Array, Array]:
         _, g, H = fn(s.x)
         H = jnp.nan_to_num(H, posinf=0, neginf=0)
         scale = jnp.abs(jnp.diagonal(H)) + jnp.abs(g) / (1 + jnp.abs(s.x))
-        move = -jnp.linalg.solve(H + jnp.diag(jnp.where(scale > 0, s.damping * scale, 1)), g)
+        # If the matrix is not definite the move is NaN, and the damping grows.
+        lower = jax.lax.linalg.cholesky(H + jnp.diag(jnp.where(scale > 0, s.damping * scale, 1)))
+        move = -jax.scipy.linalg.cho_solve((lower, True), g)
         trials = s.x[None] + lengths[:, None] * move[None]
         values = jax.vmap(lambda x: fn(x)[0])(trials)
         values = jnp.where(jnp.isfinite(values), values, jnp.inf)

@@ -65,7 +65,12 @@ class Outcome(NamedTuple):
 def run(
     method: Method, start: Iterate, survey: Survey, lam: Any, goals: Goals, progress: bool | None
 ) -> Outcome:
-    verdict = lambda best: judge(goals, survey, best)
+    survey, judged = fetch(survey)[1], dict[str, Any]()
+
+    def verdict(best: Iterate) -> Verdict:
+        if judged.get("best") is not best:
+            judged.update(best=best, verdict=judge(goals, survey, best))
+        return judged["verdict"]
 
     def going(carry: tuple[Any, Any, Log]) -> Any:
         state, steps, log = carry

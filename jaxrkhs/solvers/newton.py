@@ -53,14 +53,15 @@ class State(NamedTuple):
     smoothing: _Smoothing
     wanted: Array  # The slopes that the last direction asked for.
     forcing: Array  # The relative accuracy of the next direction.
-    preconditioner: Preconditioner | None
     quiet: Array  # Steps in a row that neither cut the gap nor gained more than rounding.
+    z: Array  # The current predictions, with the margin.
+    preconditioner: Preconditioner | None = None
+    fixed: Any = None
 
 
-class _Start(NamedTuple):
-    """The arguments of a step's first three searches."""
+class _Fixed(NamedTuple):
+    """The arguments of a step's first three searches that never change."""
 
-    z: Array
     balancing: Line
     still: Line
     slack_rho: Array
@@ -100,27 +101,27 @@ class Newton:
     def step(self, state: State, verdict: Callable[[Iterate], Verdict], count: int = 1) -> State:
         loss, data = self.problem
         (multiplier, rho, _, sharp), scale = state.smoothing, data.survey.slope
-        start = _start(data, state)
-        shift, cut = search(loss, start.z, multiplier, rho, scale, start.balancing)
+        z, fixed, kept = state.z, state.fixed, state.preconditioner
+        shift, cut = search(loss, z, multiplier, rho, scale, fixed.balancing)
 
         def find_aim() -> Cut:
             # The first search clips the wanted slopes to those that the loss has; the second finds them.
-            _, clipped = search(loss, start.z, state.wanted, start.slack_rho, scale, start.still)
-            return search(loss, start.z, clipped.slope, start.zero_rho, scale, start.still)[1]
+            _, clipped = search(loss, z, state.wanted, fixed.slack_rho, scale, fixed.still)
+            return search(loss, z, clipped.slope, fixed.zero_rho, scale, fixed.still)[1]
 
         aim = find_aim() if is_traced(sharp) or sharp else cut
         target = verdict(state.best).target
-        model, kept = _model(data, state, cut, aim, target), state.preconditioner
+        model = _model(data, state, cut, aim, target)
         if self.factor is None:
             direction = _direct(data, state.current.alpha, model)
         else:
             direction, kept = in_stages(data, partial(_iterative, data, self.factor, state, model))
-        plan = _plan(data, state, model, direction, start.z, shift, cut)
+        plan = _plan(data, state, model, direction, shift, cut)
         length, reached = search(loss, plan.z, multiplier, rho, scale, plan.line)
         alpha, intercept, dual = _move(data, state, shift, direction, length)
         current = certify(self.problem, alpha, intercept, dual)
-        state = state._replace(dual=dual, preconditioner=None)
-        return _adapt(data, state, plan, length, cut, reached, current)._replace(preconditioner=kept)
+        state = _adapt(data, state._replace(dual=dual), plan, length, cut, reached, current)
+        return state._replace(preconditioner=kept, fixed=fixed)
 
 
 @jit_pass
@@ -141,17 +142,10 @@ def _init(data: Data, factor: Factor | Sketch | None, start: Iterate) -> State:
         _Smoothing(slopes, rho + zeros, zeros, survey.sharp),
         jnp.where(survey.sharp, _LOOSE, 1e-2).astype(rho.dtype),
     )
-    return State(
-        start, jnp.int32(Status.MAX_STEPS), start, dual, smoothing, slopes, forcing, unbuilt, jnp.int32(0)
-    )
-
-
-@jit_pass
-def _start(data: Data, state: State) -> _Start:
-    z = state.current.Ka + state.current.intercept + state.smoothing.margin
-    span, zeros = data.survey.span, jnp.zeros_like(z)
-    lines = intercept_line(z, span, data.intercept), intercept_line(z, span, False)
-    return _Start(z, *lines, zeros + 1e-3 * data.survey.slope / span, zeros)
+    balancing, still = (intercept_line(zeros, survey.span, enabled) for enabled in (data.intercept, False))
+    fixed = _Fixed(balancing, still, zeros + 1e-3 * survey.slope / survey.span, zeros)
+    status, quiet, z = jnp.int32(Status.MAX_STEPS), jnp.int32(0), start.Ka + start.intercept
+    return State(start, status, start, dual, smoothing, slopes, forcing, quiet, z, unbuilt, fixed)
 
 
 @jit_pass
@@ -203,9 +197,7 @@ def _iterative(
 
 
 @jit_pass
-def _plan(
-    data: Data, state: State, model: _Model, direction: Direction, z: Array, shift: Array, cut: Cut
-) -> _Plan:
+def _plan(data: Data, state: State, model: _Model, direction: Direction, shift: Array, cut: Cut) -> _Plan:
     alpha, dz = state.current.alpha, direction.K_delta + direction.intercept[0]
     pulls, weighted = data.share * cut.slope * dz, 2 * data.lam * direction.K_delta
     pull, size, offset, quadratic = sums(pulls, jnp.abs(pulls), alpha * weighted, direction.delta * weighted)
@@ -220,7 +212,7 @@ def _plan(
     line = Line(
         dz, offset, jnp.maximum(quadratic, 0), tolerance, start=one, low=0 * one, high=longest, reach=one
     )
-    return _Plan(direction.dual, z + shift, line, descent)
+    return _Plan(direction.dual, state.z + shift, line, descent)
 
 
 @jit_pass
@@ -271,5 +263,5 @@ def _adapt(
 
     quiet = jnp.where((best.gap < 0.8 * state.best.gap) | (gained > noise), 0, state.quiet + 1)
     status = jnp.where(quiet >= 5, Status.PRECISION, Status.MAX_STEPS).astype(jnp.int32)
-    wanted = data.slopes(plan.dual)
-    return State(best, status, current, state.dual, smoothing, wanted, forcing, None, quiet)
+    wanted, z = data.slopes(plan.dual), current.Ka + current.intercept + smoothing.margin
+    return State(best, status, current, state.dual, smoothing, wanted, forcing, quiet, z)

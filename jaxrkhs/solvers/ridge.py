@@ -1,5 +1,6 @@
 """The ridge problems of one loss, at any λ. This chooses their method."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -7,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from ..core.arrays import to_device
+from ..core.compiling import rehearsal
 from ..core.control import choose, fetch, when
 from ..linalg.lowrank import Factor
 from ..linalg.operators import Operators
@@ -19,7 +21,8 @@ from .loop import Log, Method, Outcome, run
 from .matrices import SMALL, Matrix
 from .newton import MAX_STEPS, Newton
 from .problem import Data, Problem
-from .stopping import Goals
+from .stages import has_stages
+from .stopping import Goals, Verdict
 
 Point = tuple[Any, Any]  # α and b.
 
@@ -44,6 +47,8 @@ class RidgeSolver:
         if self.convex:
             sketch = None if self.vector else matrices[0].sketch()
             self._factors: Any = (sketch,) if sketch else self.factors()
+            if not has_stages(self._data):
+                _compile_newton(Problem(loss, self._data), self._factors, self.zero)
         if settings.optimiser is not None or not self.convex:
             self._spectra = tuple(matrix.spectrum(loss.share, self._data.intercept) for matrix in matrices)
         surrogates = [] if valleys is None else [valleys.loss(loss.share, w) for w in self.leverage_weights()]
@@ -95,12 +100,7 @@ class RidgeSolver:
         problem, optimiser = self.problem(lam), self.settings.optimiser
         method: Method
         if self.convex:
-            certify = coupled.certify if self.vector else gap.certify
-            method = (
-                coupled.CoupledNewton(problem, self._factors)
-                if self.vector
-                else Newton(problem, self._factors and self._factors[0])
-            )
+            method, certify = _newton(problem, self._factors)
             if optimiser is not None:
                 method = Descent(problem, self._spectra, optimiser, method, certify)
             start = certify(problem, *(init or self.zero))
@@ -146,6 +146,19 @@ class RidgeSolver:
         )
         log = _merge([outcome.log.table for outcome in outcomes], steps, whole.objective)
         return Outcome(whole, xp.max(status), xp.max(steps), xp.sum(required), problem.data.lam, log)
+
+
+def _newton(problem: Problem, factors: Any) -> tuple[Method, Callable[..., Iterate]]:
+    if isinstance(problem.loss, VectorLoss):
+        return coupled.CoupledNewton(problem, factors), coupled.certify
+    return Newton(problem, factors and factors[0]), gap.certify
+
+
+@rehearsal
+def _compile_newton(problem: Problem, factors: Any, zero: Point) -> None:
+    method, certify = _newton(problem, factors)
+    verdict: Any = lambda best: Verdict(*[best.gap] * 4)
+    method.step(method.init(certify(problem, *zero)), verdict, 1)
 
 
 def _lowest(iterates: list[Iterate]) -> Iterate:
