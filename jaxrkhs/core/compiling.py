@@ -136,7 +136,7 @@ def _nothing() -> int:
 
 def is_staging() -> bool:
     """Whether the caller is being traced by jit, scan or the like."""
-    return is_traced(_nothing())
+    return isinstance(_nothing(), jax.core.Tracer)
 
 
 @functools.cache

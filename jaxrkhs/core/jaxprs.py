@@ -43,6 +43,12 @@ def _rule(value: Any) -> Hashable:
     return getattr(info, "func_src_info", None), hasattr(value, "eqns") and form(value)
 
 
+def primitives(jaxpr: Any) -> set[str]:
+    """The names of the operations in a jaxpr, at any depth."""
+    inner = (p for e in jaxpr.eqns for p in jax.tree.leaves(list(e.params.values())) if hasattr(p, "eqns"))
+    return {equation.primitive.name for equation in jaxpr.eqns}.union(*map(primitives, inner))
+
+
 def content(constant: Any) -> Hashable:
     """An array's bytes; or its identity, if it is traced."""
     if is_traced(constant):

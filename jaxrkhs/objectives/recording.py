@@ -1,6 +1,7 @@
 """A user's loss, recorded with its derivatives as it reads its variables now."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -79,32 +80,38 @@ def make_rows(
     value: Value, parameters: PyTree, y: PyTree, share: Array, context: PyTree, f: jax.ShapeDtypeStruct
 ) -> Rows:
     row = row_spec((y, context))
-    value = with_numbers_as_data(value, parameters, row, f)
-    derivatives = _capture(value, parameters, row, f)
+    traced = capture(with_numbers_as_data(value, parameters, row, f), parameters, row, f)
+    # Differentiating takes longer than a small fit. Under jit it is done once for each program.
+    differentiate = _derivatives if traced.program.rules else _derivatives_once
+    derivatives = capture(partial(differentiate, traced, None), parameters, row, f)
     if not f.shape:
         return RowLoss(derivatives, parameters, y, share, context)
 
-    def section(shared: PyTree, row: PyTree, t: Array) -> Array:
+    def section(shared: PyTree, row: PyTree, t: Array) -> tuple[Array, Array, Array]:
         (parameters, direction), (y, (context, base)) = shared, row
-        return value(parameters, (y, context), base + t * direction)
+        return differentiate(traced, (base, direction), parameters, (y, context), t)
 
-    sections = _capture(section, (parameters, f), (row[0], (row[1], f)), jax.ShapeDtypeStruct((), f.dtype))
+    sections = capture(section, (parameters, f), (row[0], (row[1], f)), jax.ShapeDtypeStruct((), f.dtype))
     return VectorLoss(derivatives, parameters, y, share, context, sections)
 
 
-def _capture(value: Value, parameters: PyTree, row: PyTree, f: jax.ShapeDtypeStruct) -> Captured:
+def _derivatives(
+    value: Captured, line: tuple[Array, Array] | None, parameters: PyTree, row: PyTree, f: Array
+) -> tuple[Array, Array, Array]:
+    """The value and two derivatives in f; with a `line`, in the distance f along it."""
+
     def forward(fn: Callable[[Array], Array]) -> Callable[[Array], Array]:
         return jax.jacfwd(fn) if f.shape else lambda f: jax.jvp(fn, (f,), (jnp.ones_like(f),))[1]
 
-    def derivatives(parameters: PyTree, row: PyTree, f: Array) -> tuple[Array, Array, Array]:
-        fn = lambda f: value(parameters, row, f)
-        # Forward mode ignores a NaN in the unused branch of a jnp.where, but cannot pass a custom_vjp,
-        # and its cost grows with the outputs.
-        second: Any = jax.jacrev if "custom_vjp" in str(jax.make_jaxpr(fn)(f)) else forward
-        first: Any = jax.grad if f.size > 8 else second
-        return fn(f), first(fn)(f), second(first(fn))(f)
+    fn = lambda f: value(parameters, row, f if line is None else line[0] + f * line[1])
+    # Forward mode ignores a NaN in the unused branch of a jnp.where, but cannot pass a custom_vjp,
+    # and its cost grows with the outputs.
+    second: Any = jax.jacrev if "custom_vjp" in value.program.rules else forward
+    first: Any = jax.grad if f.size > 8 else second
+    return fn(f), first(fn)(f), second(first(fn))(f)
 
-    return capture(derivatives, parameters, row, f)
+
+_derivatives_once = jax.jit(_derivatives)
 
 
 @eagerly

@@ -9,6 +9,11 @@ from ..linalg.memory import available_bytes, show_bytes
 from ..linalg.processes import exchange
 
 
+def default_memory(layout: Layout | None) -> float:
+    sharing = len(layout.mesh.local_devices) if layout and jax.default_backend() == "cpu" else 1
+    return 0.8 * available_bytes() / sharing
+
+
 def plan_memory(
     n: int, m: int, kernels: int, memory: float | None, layout: Layout | None
 ) -> tuple[bool, int]:
@@ -16,9 +21,7 @@ def plan_memory(
 
     m is the number of centres, or 0. `memory` is for each device.
     """
-    if memory is None:
-        sharing = len(layout.mesh.local_devices) if layout and jax.default_backend() == "cpu" else 1
-        memory = 0.8 * available_bytes() / sharing
+    memory = default_memory(layout) if memory is None else memory
     if layout and layout.mesh.is_multi_process:
         memory = min(exchange(memory))
     unit = working_dtype().itemsize * kernels

@@ -101,7 +101,8 @@ class Newton:
     def step(self, state: State, verdict: Callable[[Iterate], Verdict], count: int = 1) -> State:
         loss, data = self.problem
         (multiplier, rho, _, sharp), scale = state.smoothing, data.survey.slope
-        z, fixed, kept = state.z, state.fixed, state.preconditioner
+        # Each array that a compiled call takes costs time, so these two stay out of most.
+        z, fixed, kept, state = state.z, state.fixed, state.preconditioner, State(*state[:-2])
         shift, cut = search(loss, z, multiplier, rho, scale, fixed.balancing)
 
         def find_aim() -> Cut:
@@ -115,12 +116,14 @@ class Newton:
         if self.factor is None:
             direction = _direct(data, state.current.alpha, model)
         else:
-            direction, kept = in_stages(data, partial(_iterative, data, self.factor, state, model))
+            direction, kept = in_stages(data, partial(_iterative, data, self.factor, kept, state, model))
         plan = _plan(data, state, model, direction, shift, cut)
         length, reached = search(loss, plan.z, multiplier, rho, scale, plan.line)
         alpha, intercept, dual = _move(data, state, shift, direction, length)
         current = certify(self.problem, alpha, intercept, dual)
-        state = _adapt(data, state._replace(dual=dual), plan, length, cut, reached, current)
+        state = _adapt(
+            data, state._replace(dual=dual), plan, length, cut, reached, current, exact=self.factor is None
+        )
         return state._replace(preconditioner=kept, fixed=fixed)
 
 
@@ -171,10 +174,15 @@ def _direct(data: Data, alpha: Array, model: _Model) -> Direction:
 
 @jit
 def _iterative(
-    data: Data, factor: Factor | Sketch, state: State, model: _Model, earlier: Any, stage: Stage
+    data: Data,
+    factor: Factor | Sketch,
+    old: Preconditioner,
+    state: State,
+    model: _Model,
+    earlier: Any,
+    stage: Stage,
 ) -> tuple[tuple[Direction, Preconditioner], Any]:
-    (a, D, accuracy), alpha, old = model, state.current.alpha, state.preconditioner
-    assert old is not None
+    (a, D, accuracy), alpha = model, state.current.alpha
     S = jnp.sqrt(D)
     current = jnp.all(jnp.abs(S - old.S) <= 0.1 * S)
 
@@ -229,7 +237,15 @@ def _move(data: Data, state: State, shift: Array, direction: Direction, length: 
 
 @jit_pass
 def _adapt(
-    data: Data, state: State, plan: _Plan, length: Array, before: Cut, after: Cut, current: Iterate
+    data: Data,
+    state: State,
+    plan: _Plan,
+    length: Array,
+    before: Cut,
+    after: Cut,
+    current: Iterate,
+    *,
+    exact: bool,
 ) -> State:
     survey, share, eps = data.survey, data.share, epsilon(length)
     multiplier, rho, margin, sharp = state.smoothing
@@ -246,9 +262,11 @@ def _adapt(
     )
 
     gained, noise = length * plan.descent / 2, current.noise + eps * size
-    solved = (plan.descent <= outer_progress) | ~(gained > 0.01 * noise)
+    # An exact direction leaves little of the descent that it found. But a wall upsets multipliers that hurry.
+    left = jnp.where(exact & (pressure == 0), plan.descent / 10, plan.descent)
+    solved = (left <= outer_progress) | ~(gained > 0.01 * noise)
     # Beyond this limit the zones would be only a few roundings wide.
-    grown = jnp.maximum(rho, jnp.minimum(5 * rho, survey.slope / survey.span / eps**0.75))
+    grown = jnp.maximum(rho, jnp.minimum((8 if exact else 5) * rho, survey.slope / survey.span / eps**0.75))
     inward = after.wall * jnp.minimum(safe_divide(0.1 * best.gap, pressure), 1e-2 * survey.span)
     moved = _Smoothing(after.slope, grown, jnp.where(after.wall != 0, inward, margin / 2), sharp)
     smoothing = jax.tree.map(lambda new, old: jnp.where(solved, new, old), moved, state.smoothing)

@@ -25,6 +25,7 @@ from .stages import has_stages
 from .stopping import Goals, Verdict
 
 Point = tuple[Any, Any]  # α and b.
+TOL = 1e-3  # By default.
 
 
 class Settings(NamedTuple):
@@ -32,6 +33,7 @@ class Settings(NamedTuple):
     optimiser: Any = None
     tol: float | None = None
     max_steps: int | None = None
+    rough: bool = False  # For a trial fit, whose result is only a guide.
 
 
 class RidgeSolver:
@@ -59,14 +61,16 @@ class RidgeSolver:
 
     @property
     def goals(self) -> Goals:
-        _, optimiser, tol, max_steps = self.settings
+        _, optimiser, tol, max_steps, rough = self.settings
         if max_steps is None:
             max_steps = MAX_STEPS if self.convex and optimiser is None else 10_000
         if tol is not None:
             return Goals(tol, tol, tol, False, max_steps)
+        if rough:
+            return Goals(10 * TOL, 1e-6, 10 * TOL, True, max_steps)
         small = len(self._data.share) <= SMALL
-        goals = (1e-3, 1e-3) if optimiser is not None else (1e-10, 1e-10) if small else (1e-6, 1e-3)
-        return Goals(1e-3, *goals, True, max_steps)
+        goals = (TOL, TOL) if optimiser is not None else (1e-10, 1e-10) if small else (1e-6, TOL)
+        return Goals(TOL, *goals, True, max_steps)
 
     @property
     def zero(self) -> Point:

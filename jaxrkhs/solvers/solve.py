@@ -81,7 +81,7 @@ class Solver:
             return self._checked(outcome if kind == Kind.CONVEX else _without_gap(outcome, kind), Q)
         z = np.asarray(outcome.best.Ka) + np.asarray(outcome.best.intercept)
         require_defined(loss, outcome.best.undefined, z)
-        if not is_confirmed(ridge.diagnosis, z):
+        if not ridge.settings.rough and not is_confirmed(ridge.diagnosis, z):
             self._visited += (z,)
             diagnosis = diagnose(loss, ridge.settings.intercept, self._visited)
             if (diagnosis.kind, len(diagnosis.parts)) != (kind, len(ridge.diagnosis.parts)):

@@ -27,7 +27,7 @@ from ..linalg.nystrom import Restricted, restrict, weights
 from ..linalg.operators import Operator, by_kernel, make_operator, require_finite_rows
 from ..linalg.slabs import count_points, make_slab, times
 from ..space.function import Function, Stack
-from .budget import plan_memory
+from .budget import default_memory, plan_memory
 from .matrices import Matrix
 
 
@@ -65,7 +65,8 @@ class Space(Module):
         if self.layout or not isinstance(self.points[0], Points):
             return self
         size = min(map(size_for, self.points))
-        stores = lambda n: plan_memory(n, self.extra, len(self.kernels), memory, None)[0]
+        budget = default_memory(None) if memory is None else memory
+        stores = lambda n: plan_memory(n, self.extra, len(self.kernels), budget, None)[0]
         with suppress(TooLargeError):
             if size > self.size and stores(size) == stores(self.size):
                 return dataclasses.replace(self, points=repeat_rows(self.points, size))

@@ -16,9 +16,10 @@ from ..objectives.penalties import Ball, multiple, ridge_weight
 from ..objectives.rowloss import Rows
 from ..solvers.derivative import Anchor, Fitted, Model, summarise
 from ..solvers.matrices import Matrix
-from ..solvers.ridge import Settings
+from ..solvers.ridge import TOL, Settings
 from ..solvers.solution import Status
 from ..solvers.solve import Solver, examine_loss
+from ..solvers.stopping import judge
 from .knobs import Knobs
 
 
@@ -27,6 +28,7 @@ class Bias(NamedTuple):
     # can be level where the fit merely memorises, as when K is nearly I.
     caution: float = 1e-3
     silenced: bool = False  # Whether to raise Q until f is about 0.
+    rough: bool = False  # Whether the fits may stop short of their last digits.
 
 
 class Reading(NamedTuple):
@@ -34,6 +36,14 @@ class Reading(NamedTuple):
     score: float  # The criterion itself.
     scale: float  # Against which a change in the value counts as small.
     gradient: np.ndarray
+
+
+class Schedule(NamedTuple):
+    """The loop stops once `patience` steps have gained under `gain` of the criterion's scale."""
+
+    optimizer: Any
+    patience: int
+    gain: float = 1e-4
 
 
 class Setup(NamedTuple):
@@ -74,19 +84,21 @@ class Fitter:
             )
         return diagnosis
 
-    def __call__(self, model: Model, matrices: tuple[Matrix, ...]) -> tuple[Anchor, Fitted] | None:
+    def __call__(
+        self, model: Model, matrices: tuple[Matrix, ...], rough: bool
+    ) -> tuple[Anchor, Fitted] | None:
         """None if the fit did not converge, or only just."""
         _, loss, Q = restricted(model, self.share, np.asarray(self.part))
         diagnosis = self._diagnose(loss) if self._loss_moves else self.diagnosis
-        solver, lam = (
-            Solver(diagnosis, tuple(m.reweighted() for m in matrices), self._settings),
-            ridge_weight(Q),
-        )
+        lam = ridge_weight(Q)
+        settings = self._settings._replace(rough=rough and lam is not None and diagnosis.kind == Kind.CONVEX)
+        solver = Solver(diagnosis, tuple(m.reweighted() for m in matrices), settings)
         outcome = solver.solve(Q, lam, *self._start, False)
         if outcome.status not in (Status.CONVERGED, Status.STATIONARY):
             return None
         # Without a margin, a search that ends at the limit of precision leaves a final fit that misses tol.
-        if self._settings.tol is None and outcome.best.noise > outcome.required / 2:
+        final = judge(solver.ridge.goals._replace(tol=TOL), diagnosis.survey, outcome.best)
+        if self._settings.tol is None and outcome.best.noise > final.required / 2:
             return None
         if solver.ridge.convex:
             self._start = outcome.best[:2], outcome.lam  # type: ignore[assignment]
@@ -103,8 +115,8 @@ class Criterion(abc.ABC):
     def __call__(self, theta: np.ndarray, bias: Bias) -> Reading: ...
 
     @abc.abstractmethod
-    def default(self, theta: np.ndarray, steps: int) -> tuple[Any, int]:
-        """The optimiser that suits this criterion, and the steps without gain after which it stops."""
+    def default(self, theta: np.ndarray, steps: int) -> Schedule:
+        """The optimiser that suits this criterion."""
 
     def fitted(
         self, theta: np.ndarray, bias: Bias, fn: Callable[..., Any], parts: list[tuple[Fitter, Any]]
@@ -116,7 +128,7 @@ class Criterion(abc.ABC):
             model = model._replace(penalty=Ball(0.0) if isinstance(Q, Ball) else multiple(Q, 1e12))
         matrices = model.space.matrices(self.setup.key, self.setup.memory)
         for fitter, data in parts:
-            if (fit := fitter(model, matrices)) is None:
+            if (fit := fitter(model, matrices, bias.rough)) is None:
                 return Reading(np.inf, np.inf, np.inf, gradient)
             self.inspect(fit[0], fitter)
             numbers, gradients = _differentiate(

@@ -17,7 +17,7 @@ from ..objectives.diagnosis import Kind
 from ..objectives.penalties import Ridge
 from ..objectives.rowloss import RowLoss, Rows, mean_loss, nudge, row_derivatives
 from ..solvers.derivative import Anchor, Fitted, Model, attach, examine
-from .criterion import Bias, Criterion, Fitter, Reading, Setup, with_share
+from .criterion import Bias, Criterion, Fitter, Reading, Schedule, Setup, with_share
 from .optimisers import quasi_newton
 
 
@@ -48,8 +48,8 @@ class _Smooth(Criterion):
         if self.fitter.diagnosis.kind != Kind.CONVEX:
             self._refuse("a convex loss")
 
-    def default(self, theta: np.ndarray, steps: int) -> tuple[Any, int]:
-        return quasi_newton(self.knobs, theta), 4
+    def default(self, theta: np.ndarray, steps: int) -> Schedule:
+        return Schedule(quasi_newton(self.knobs, theta), 4)
 
     def inspect(self, anchor: Anchor, fitter: Fitter) -> None:
         rows = examine(fitter.diagnosis.loss, Ridge(anchor.data.lam), anchor)[0]

@@ -12,7 +12,7 @@ from jax import Array
 
 from ..core.arrays import is_traced, to_device
 from ..core.progress import progress_bar
-from .criterion import Reading
+from .criterion import Reading, Schedule
 from .knobs import Knobs
 
 
@@ -32,13 +32,11 @@ def descend(
     read: Callable[[np.ndarray], Reading],
     knobs: Knobs,
     theta: np.ndarray,
-    optimizer: Any,
+    schedule: Schedule,
     max_steps: int,
-    patience: int,
     progress: bool | None,
 ) -> Result:
-    """Stops once `patience` steps have gained under 1e-4 of the criterion's scale."""
-    best, lowest = theta, read(theta)
+    (optimizer, patience, gain), best, lowest = schedule, theta, read(theta)
 
     def guarded(theta: Any) -> tuple[Array, Array]:
         """Where the fit fails, a higher value and a gradient that leads back."""
@@ -60,7 +58,7 @@ def descend(
                 break
             now = read(theta := knobs.clip(theta + np.asarray(change, float)))
             best, lowest = (theta, now) if now.value < lowest.value else (best, lowest)
-            gained = mark - lowest.value >= 1e-4 * lowest.scale
+            gained = mark - lowest.value >= gain * lowest.scale
             mark, quiet = (lowest.value, 0) if gained else (mark, quiet + 1)
             history.append(now.score)
             nearest = np.inf if gained else min(nearest, now.value)

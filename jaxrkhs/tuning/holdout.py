@@ -11,7 +11,7 @@ from ..objectives.rowloss import Rows, mean_loss
 from ..solvers.derivative import Anchor, Fitted, Model, attach
 from ..solvers.iterate import predictions
 from ..solvers.space import make_rng
-from .criterion import Bias, Criterion, Fitter, Reading, Setup, with_share
+from .criterion import Bias, Criterion, Fitter, Reading, Schedule, Setup, with_share
 from .optimisers import resilient
 
 
@@ -28,8 +28,10 @@ class CrossValidation(Criterion):
     def __call__(self, theta: np.ndarray, bias: Bias) -> Reading:
         return self.fitted(theta, bias, _held_out, self._parts)
 
-    def default(self, theta: np.ndarray, steps: int) -> tuple[Any, int]:
-        return resilient(self.knobs, theta), 10
+    def default(self, theta: np.ndarray, steps: int) -> Schedule:
+        # The score's own standard error is about 1 / √n of it, so a small part of that is no gain.
+        rows = np.count_nonzero(np.asarray(self.knobs.model.loss.share))
+        return Schedule(resilient(self.knobs, theta), 6, 0.03 / rows**0.5)
 
 
 def _held_out(

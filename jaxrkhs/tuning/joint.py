@@ -22,7 +22,7 @@ from ..linalg.operators import by_kernel
 from ..objectives.rowloss import mean_loss
 from ..objectives.survey import Survey
 from ..solvers.derivative import Model
-from .criterion import Bias, Criterion, Fitter, Reading, Setup, restricted
+from .criterion import Bias, Criterion, Fitter, Reading, Schedule, Setup, restricted
 from .dense import require_dense
 
 
@@ -47,8 +47,8 @@ class Joint(Criterion):
         # With no scale the loop runs to its last step: a subgradient gains most as its rate decays.
         return Reading(score, score, 0.0, gradient)
 
-    def default(self, theta: np.ndarray, steps: int) -> tuple[Any, int]:
-        return optax.adam(optax.cosine_decay_schedule(0.05, steps or 1)), steps + 1
+    def default(self, theta: np.ndarray, steps: int) -> Schedule:
+        return Schedule(optax.adam(optax.cosine_decay_schedule(0.05, steps or 1)), steps + 1)
 
     def rescale(self, model: Model) -> Model:
         """The model on all the data, with each kernel's mean diagonal back where it began."""

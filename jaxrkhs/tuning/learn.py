@@ -9,7 +9,7 @@ import numpy as np
 from ..core.arrays import working_dtype
 from ..core.errors import ConvergenceWarning, warn
 from ..solvers.solve import examine_loss
-from .criterion import Bias, Criterion, Reading
+from .criterion import Bias, Criterion, Reading, Schedule
 from .descent import Result, descend
 from .holdout import CrossValidation
 from .joint import Joint
@@ -22,15 +22,19 @@ def learn(judge: Criterion, optimizer: Any, max_steps: int | None, progress: boo
     survey = examine_loss(knobs.model.loss, setup.intercept).survey
 
     def minimise(bias: Bias) -> Result:
-        read, theta = _remembering(judge, bias), knobs.encode(knobs.model)
+        # Rprop reads only the signs of the gradient, so its fits need few digits.
+        rough = bias._replace(rough=isinstance(judge, CrossValidation) and optimizer is None and steps > 0)
+        read, theta = _remembering(judge, rough), knobs.encode(knobs.model)
         if steps:  # The training objective is no guide to a start, since it rewards memorising.
             guide = _remembering(CrossValidation(setup, 2), bias) if joint else read
             theta = choose_start(knobs, guide, survey, setup.part)
-        default, patience = judge.default(theta, steps)
+        schedule = Schedule(optimizer, 30) if optimizer else judge.default(theta, steps)
         theta = np.append(theta, np.zeros(judge.extra))
-        return descend(
-            read, knobs, theta, optimizer or default, steps, 30 if optimizer else patience, progress
-        )
+        found = descend(read, knobs, theta, schedule, steps, progress)
+        if rough != bias and np.isfinite((exact := judge(found.theta, bias)).score):
+            history = [exact.score if score == found.reading.score else score for score in found.history]
+            return found._replace(reading=exact, history=history)
+        return found
 
     found = minimise(Bias())
     if not np.isfinite(found.reading.score):

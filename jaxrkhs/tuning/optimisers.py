@@ -27,7 +27,7 @@ def resilient(knobs: Knobs, theta: np.ndarray) -> optax.GradientTransformation:
         signs = jnp.sign(gradient)
         return -signs * steps * to_device(sizes), (steps, jnp.where(agreement < 0, 0, signs))
 
-    return optax.GradientTransformation(lambda _: (to_device(0.2 + 0 * theta), to_device(0 * theta)), update)
+    return optax.GradientTransformation(lambda _: (to_device(0.7 + 0 * theta), to_device(0 * theta)), update)
 
 
 def quasi_newton(knobs: Knobs, theta: np.ndarray) -> optax.GradientTransformationExtraArgs:
