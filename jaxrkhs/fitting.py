@@ -1,5 +1,6 @@
 """`fit`, `path` and `objective`."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +14,7 @@ from .core.checks import as_numeric
 from .core.compiling import is_staging
 from .core.control import frozen
 from .core.progress import progress_bar
+from .core.threads import few_threads
 from .kernels.parameters import check_parameters
 from .linalg.ondisk import OnDisk
 from .objectives.diagnosis import Kind
@@ -136,7 +138,9 @@ def solve_task(
             "grad. Fit a surrogate, such as the hinge for the 0-1 loss."
         )
     solver, solutions = Solver(diagnosis, matrices, settings), []
-    for i, outcome in enumerate(solver.solve_all(fixed, lams, *start, progress)):
+    with few_threads(math.prod(padded.shape)):
+        outcomes = solver.solve_all(fixed, lams, *start, progress)
+    for i, outcome in enumerate(outcomes):
         if not is_traced(outcome):
             warn_if_short(outcome, solver.ridge.diagnosis.kind, fixed[i], settings.optimiser, restricted)
         fitted = summarise(outcome)

@@ -1,6 +1,7 @@
 """`tune`: check the arguments, learn the hyperparameters, and fit with them."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from .core.arrays import is_traced, to_device, with_leaves
 from .core.checks import as_count, as_parameter, require_optimiser
 from .core.compiling import is_staging
+from .core.threads import few_threads
 from .fitting import solve_task
 from .objectives.losses import Expectile, Loss, Pinball
 from .objectives.penalties import Ridge, as_penalty, ridge_weight
@@ -103,7 +105,8 @@ def tune(
         "joint": lambda: Joint(setup, whole),
     }[criterion]()
 
-    found = learn(judge, optimizer, max_steps, progress)
+    with few_threads(math.prod(used.shape)):
+        found = learn(judge, optimizer, max_steps, progress)
     values = knobs.values(found.theta)
     final = with_leaves(whole, knobs.moving, list(values.values()))
     space, rows, Q = judge.rescale(final) if isinstance(judge, Joint) else final
