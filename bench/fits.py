@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from sklearn.kernel_approximation import Nystroem
@@ -17,7 +16,7 @@ from sklearn.svm import SVC, SVR
 import jaxrkhs as rk
 
 from . import datasets
-from .harness import Compilation, PeakMemory, Row, arguments, jax_memory, report, timed
+from .harness import Compilation, PeakMemory, Row, arguments, in_float64, jax_memory, report, timed
 
 TOL = 1e-3
 LOSSES = {
@@ -63,7 +62,7 @@ PROBLEMS = {
 def objective64(problem: Problem, data: datasets.Split, model: Model) -> float:
     options = {"loss": LOSSES[problem.loss], "penalty": problem.lam, "intercept": float(model.intercept)}
     alpha, kernel = np.asarray(model.alpha, float), lambda: rk.RBF(problem.lengthscale)
-    with jax.enable_x64(True) if hasattr(jax, "enable_x64") else jax.experimental.enable_x64():
+    with in_float64():
         return float(rk.objective(kernel(), data.X, data.y, alpha, centers=model.centers, **options))
 
 
@@ -183,34 +182,14 @@ def path(limit: int | None) -> list[Row]:
     ]
 
 
-def latency(clock: Compilation) -> list[Row]:
-    """What a notebook user waits for at n = 500. It must come first, while nothing is compiled."""
-    rng = np.random.default_rng(0)
-    X, y = rng.normal(size=(500, 3)), rng.normal(size=500)
-    jax.devices()
-    calls = {
-        "first fit": lambda: rk.fit(rk.RBF(1.0), X, y, loss=LOSSES["pinball"], penalty=1e-3),
-        "new λ and kernel": lambda: rk.fit(rk.RBF(2.0), X, y, loss=LOSSES["pinball"], penalty=1e-2),
-        "new lambda": lambda: rk.fit(rk.RBF(1.0), X, y, loss=LOSSES["insensitive"], penalty=1e-3),
-    }
-    rows = []
-    for name, call in calls.items():
-        seconds, compile_s = timed(call)[0], clock.take()
-        row = {"problem": name, "data": "normal", "n": 500, "method": "jaxrkhs"}
-        rows.append(row | {"compile_s": compile_s, "run_s": seconds - compile_s})
-    return rows
-
-
 def main(argv: list[str] | None = None) -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--problems", nargs="*", choices=[*PROBLEMS, "path"], default=[*PROBLEMS, "path"])
+    parser.add_argument("--problems", nargs="+", choices=[*PROBLEMS, "path"], default=[*PROBLEMS, "path"])
     parser.add_argument("--max-rows", type=int, help="use at most this many training rows")
     parser.add_argument("--repeats", type=int, default=5, help="at most; a method stops after 25 s in all")
     args = parser.parse_args(argv)
-    if args.problems:
-        datasets.require(parser)
-    clock = Compilation()
-    rows = latency(clock)
+    datasets.require(parser)
+    clock, rows = Compilation(), []
     for name in args.problems:
         print(name, file=sys.stderr)
         rows += path(args.max_rows) if name == "path" else compare(name, args.max_rows, args.repeats, clock)

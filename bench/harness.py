@@ -43,6 +43,10 @@ def environment() -> Row:
     } | versions
 
 
+def in_float64() -> Any:
+    return jax.enable_x64(True) if hasattr(jax, "enable_x64") else jax.experimental.enable_x64()
+
+
 def timed(call: Callable[[], Any]) -> tuple[float, Any]:
     gc.collect()
     start = time.perf_counter()

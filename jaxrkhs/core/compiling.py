@@ -6,6 +6,7 @@ The effort depends on the shapes of the arguments alone, so equal calls give equ
 import functools
 import inspect
 import itertools
+import os
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import contextmanager
@@ -20,7 +21,11 @@ Function = Callable[..., Any]
 Options = tuple[tuple[str, Any], ...]
 
 # XLA stops at 256 bits unless asked. With AVX-512, K·v is 1.5 times as fast.
-_FULL: Options = (("xla_cpu_prefer_vector_width", 512),)
+# It also compiles a program in 32 parts, which is a fifth more work than one part for each core.
+_FULL: Options = (
+    ("xla_cpu_prefer_vector_width", 512),
+    ("xla_cpu_parallel_codegen_split_count", min(os.cpu_count() or 1, 32)),
+)
 # Where the older code generator still exists, it compiles in half the time, but builds K more slowly.
 _BRIEF: Options = (*_FULL, ("xla_cpu_use_fusion_emitters", False))
 # Without LLVM's optimiser that takes a quarter again, and each entry of an array costs ten times as much.

@@ -1,0 +1,59 @@
+"""Time what a notebook user waits for, beside an earlier commit. Each turn is a new process."""
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from .harness import Row, arguments, report
+
+ROOT = Path(__file__).parents[1]
+
+
+def turn(package: Path, n: int, steps: int, cache: str | None = None) -> list[Row]:
+    """The steps of `bench.notebook`, with the jaxrkhs that lies in the folder `package`."""
+    settings = {"PYTHONPATH": str(package), "JAX_ENABLE_COMPILATION_CACHE": str(bool(cache))}
+    if cache:
+        settings |= {"JAX_COMPILATION_CACHE_DIR": cache, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    command = [sys.executable, "-P", str(ROOT / "bench/notebook.py"), str(n), str(steps)]
+    output = subprocess.check_output(command, env=os.environ | settings, text=True)
+    return list(map(json.loads, output.splitlines()))
+
+
+def medians(method: str, turns: list[list[Row]]) -> list[Row]:
+    return [
+        {"step": own[0]["step"], "method": method, "value": own[0].get("value")}
+        | {"run_s": statistics.median(row["seconds"] for row in own)}
+        for own in zip(*turns, strict=True)
+    ]
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = arguments(__doc__)
+    parser.add_argument("--before", default="a50f342", help="the commit to compare with")
+    parser.add_argument("--n", type=int, default=330)
+    parser.add_argument("--steps", type=int, default=8, help="take only this many")
+    parser.add_argument("--repeats", type=int, default=5)
+    args = parser.parse_args(argv)
+    with tempfile.TemporaryDirectory() as folder:
+        archive = f"{folder}/before.tar"
+        subprocess.check_call(["git", "archive", "--output", archive, args.before, "jaxrkhs"], cwd=ROOT)
+        shutil.unpack_archive(archive, folder)
+        # Taking turns spreads the machine's drift over both.
+        pairs = [
+            [turn(each, args.n, args.steps) for each in (ROOT, Path(folder))] for _ in range(args.repeats)
+        ]
+        cached = [turn(ROOT, args.n, 1, f"{folder}/cache") for _ in range(args.repeats + 1)][1:]
+    ours, theirs = map(medians, ("jaxrkhs", args.before), map(list, zip(*pairs, strict=True)))
+    rows = medians("jaxrkhs, cache on disk", cached)
+    for own, other in zip(ours, theirs, strict=True):
+        rows += [own, other | {"vs_ours": other["run_s"] / own["run_s"]}]
+    report("waiting", rows, args.out, lambda row: row["step"])
+
+
+if __name__ == "__main__":
+    main()
