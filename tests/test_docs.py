@@ -9,7 +9,7 @@ import matplotlib.pyplot as plt
 import pytest
 
 import jaxrkhs as rk
-from bench import fits, gram, scale
+from bench import fits, gram, scale, waiting
 from jaxrkhs.__main__ import main
 from tests.helpers import real_data
 
@@ -91,6 +91,15 @@ def test_the_scale_benchmark(tmp_path):
     scale.main(["--tasks", "logistic", "--n", "50", "--centers", "10", "--out", str(tmp_path)])
     (row,) = json.loads((tmp_path / "scale.json").read_text())["results"]
     assert row["converged"] and row["peak_MB"] > 0
+
+
+@pytest.mark.slow
+def test_the_waiting_benchmark(tmp_path):
+    if not (ROOT / ".git").exists():
+        pytest.skip("It takes the other version from git.")
+    waiting.main(["--before", "HEAD", "--n", "40", "--steps", "1", "--repeats", "1", "--out", str(tmp_path)])
+    cached, ours, theirs = json.loads((tmp_path / "waiting.json").read_text())["results"]
+    assert cached["value"] == ours["value"] == pytest.approx(theirs["value"], rel=1e-3)
 
 
 def test_each_layer_imports_only_from_those_above():

@@ -14,7 +14,9 @@ from jax.experimental import checkify
 from ..core.arrays import PyTree, is_traced, row_spec, show_shapes, to_device, working_dtype
 from ..core.capture import Captured, capture, with_numbers_as_data
 from ..core.checks import first_bad_row
+from ..core.compiling import jit_pass
 from ..core.control import eagerly
+from ..core.padding import size_for
 from ..core.userfunction import explain_tracing, with_fewest_integers
 from .arguments import as_shares, as_targets, check_signature
 from .losses import Loss
@@ -61,7 +63,7 @@ def _record_function(loss: Any, y: Any, share: Array, f: jax.ShapeDtypeStruct) -
             raise (error if isinstance(error, jax.errors.JAXTypeError) else as_fields) from None
     result = make_rows(value, leaves, jax.tree.map(to_device, rows, dtypes), share, None, f)
     if any(dtype.kind in "iu" for dtype in jax.tree.leaves(dtypes)) and not is_traced(result):
-        _require_indices_in_range(value, result, f)
+        _require_indices_in_range(result)
     return result
 
 
@@ -114,15 +116,20 @@ def _derivatives(
 _derivatives_once = jax.jit(_derivatives)
 
 
+@jit_pass
+def _strays(loss: Rows) -> Array:
+    f = loss.derivatives.program.inputs[-1]
+    value = lambda y: loss.derivatives(loss.parameters, (y, None), jnp.zeros(f.shape, f.dtype))[0]
+    errors = jax.vmap(lambda y: checkify.checkify(value, checkify.index_checks)(y)[0])(loss.y)
+    flags = [leaf for leaf in jax.tree.leaves(errors) if leaf.dtype == bool]
+    return jnp.any(jnp.stack([loss.share < 0, *flags]), 0) & (loss.share > 0)
+
+
 @eagerly
-def _require_indices_in_range(value: Value, loss: Rows, f: jax.ShapeDtypeStruct) -> None:
+def _require_indices_in_range(loss: Rows) -> None:
     """JAX takes the last entry in place of any beyond it, so labels from 1 to c would silently merge."""
-    checked = checkify.checkify(
-        lambda y: value(loss.parameters, (y, None), jnp.zeros(f.shape, f.dtype)), checkify.index_checks
-    )
-    errors = jax.jit(jax.vmap(lambda y: checked(y)[0]))(loss.y)
-    flags = [np.asarray(leaf) for leaf in jax.tree.leaves(errors) if leaf.dtype == bool]
-    if (row := first_bad_row(np.any(flags, 0) & (np.asarray(loss.share) > 0))) is not None:
+    n = len(loss.share)
+    if (row := first_bad_row(np.asarray(_strays(loss.with_idle_rows(size_for(loss.y) - n, n))))) is not None:
         raise ValueError(
             f"loss indexes an array out of bounds in {loss.describe(row, 0)}. Number the classes from 0, "
             "as np.unique(y, return_inverse=True) does, and give each of them an output."
