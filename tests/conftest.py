@@ -4,6 +4,7 @@ import os
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import gc
+import tempfile
 from pathlib import Path
 
 import jax
@@ -11,6 +12,13 @@ import numpy as np
 import pytest
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+# The test processes share what they compile. Unless a folder is given, each run starts with an empty one.
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    _CACHE = tempfile.TemporaryDirectory()
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = _CACHE.name
+jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture
@@ -31,6 +39,13 @@ def precision(request):
     """For tests that are slow to compile: float32 always, and float64 with -m full."""
     if request.param == "float64":
         request.getfixturevalue("float64")
+
+
+@pytest.fixture(params=["direct", pytest.param("iterative", marks=pytest.mark.slow)])
+def steps_by(request, monkeypatch):
+    """Runs a small test by the method for small problems, and by the one for large problems."""
+    if request.param == "iterative":
+        monkeypatch.setattr("jaxrkhs.solvers.matrices.Matrix.is_small", lambda self, outputs: False)
 
 
 @pytest.fixture

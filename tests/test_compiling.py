@@ -6,10 +6,12 @@ import numpy as np
 import optax
 import pytest
 from numpy.testing import assert_allclose
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import jaxrkhs as rk
 from jaxrkhs.core import compiling
 from jaxrkhs.core.capture import capture, with_numbers_as_data
+from jaxrkhs.core.threads import few_threads
 from jaxrkhs.kernels.inputs import prepare
 from jaxrkhs.linalg.ondisk import open_points
 from tests.helpers import N, fit_quietly, pinball, rbf, sample, squared
@@ -133,3 +135,23 @@ def test_only_short_arrays_forgo_the_optimiser(monkeypatch, tmp_path):
     for tree in (np.zeros((N, 2)), (np.zeros(3), np.zeros((2, 5000))), open_points(kernel, file, like)):
         compiling.jit(identity)(tree)
     assert asked == [True, False, False]
+
+
+@pytest.mark.quick
+def test_what_is_compiled_ahead_is_not_compiled_again(compilations):
+    rk.fit(rk.RBF(), *sample(n=9)[:2], loss=lambda y, f: jnp.abs(jnp.sinh(y) - f), penalty=0.1, memory=10**4)
+    own = [name for name in compilations if name != "jit(<lambda>)"]
+    assert len(own) == len(set(own)) and {"jit(search)", "jit(faults)", "jit(_adapt)"} <= set(own)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only a CPU factorises with BLAS.")
+def test_the_limit_on_threads_is_put_back():
+    counts = lambda: [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
+    fit()
+    with threadpool_limits(2, "blas"):
+        before = counts()
+        with pytest.raises(KeyboardInterrupt), few_threads(N), few_threads(N):
+            assert sum(counts()) < sum(before)
+            raise KeyboardInterrupt
+        fit()
+        assert counts() == before

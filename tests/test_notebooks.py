@@ -32,6 +32,20 @@ def test_the_notebooks_share_their_set_up_and_hold_no_outputs():
     assert not any(cell["outputs"] or cell["execution_count"] for name in NAMES for cell in code_cells(name))
 
 
+@pytest.mark.slow
+def test_with_the_cache_cell_a_second_process_compiles_nothing(tmp_path):
+    (lines,) = {cell["source"] for name in NAMES for cell in code_cells(name)[1:2]}
+    assert lines in (FOLDER.parent / "docs/fitting.md").read_text(encoding="utf-8")
+    script = f"""{lines}
+import numpy as np, jaxrkhs as rk
+jax.monitoring.register_event_listener(lambda event, **_: print(event))
+assert rk.fit(rk.RBF(), np.arange(9), np.arange(9) % 3, loss=rk.losses.Absolute(), penalty=0.1).converged
+"""
+    first, second = (subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path) for _ in range(2))
+    assert second.count(b"cache_hits") >= first.count(b"cache_misses") > 10
+    assert b"cache_misses" not in second
+
+
 @pytest.fixture
 def set_up(monkeypatch, tmp_path):
     """Runs the first cell where some packages are missing, and returns what it asks pip to install."""
@@ -110,7 +124,8 @@ def run(figures, monkeypatch, tmp_path):
     def run(name):
         variables = {"__name__": name}
         for i, cell in enumerate(code_cells(name)):
-            exec(compile(cell["source"], f"{name}, code cell {i}", "exec"), variables)
+            if cell["id"] != "cache":  # It would outlast the test.
+                exec(compile(cell["source"], f"{name}, code cell {i}", "exec"), variables)
         return SimpleNamespace(**variables), shown
 
     monkeypatch.setattr(plt, "show", show)
@@ -164,7 +179,7 @@ def test_timing_sizes_follow_the_memory_of_a_gpu():
     for gigabytes, n in ((1, 4096), (11.8, 24_576), (100, 40_960)):
         gpu = SimpleNamespace(platform="gpu", memory_stats=lambda size=gigabytes: {"bytes_limit": size * 1e9})
         variables = {"np": np, "jax": SimpleNamespace(devices=lambda gpu=gpu: [gpu])}
-        exec(code_cells("timing")[1]["source"], variables)
+        exec(code_cells("timing")[2]["source"], variables)
         assert variables["n"] == n and 4 * n**2 <= gigabytes * 1e9 / 4
 
 

@@ -68,7 +68,7 @@ def _jit(fn: Function, effort: Callable[[int], Options]) -> Function:
     def tuned(options: Options) -> Function:
         return jax.jit(fn, static_argnames=static, compiler_options=dict(filter(_is_supported, options)))
 
-    def suited(leaves: list[Any]) -> Function:
+    def suited(leaves: list[Any]) -> Any:
         if jax.default_backend() != "cpu":
             return plain
         shapes = {getattr(leaf, "shape", ()) for leaf in leaves}
@@ -107,10 +107,8 @@ def rehearsal(fn: Function) -> Function:
             fn(*args, **kwargs)
 
     def start(*args: Any, **kwargs: Any) -> None:
-        leaves = jax.tree.leaves(args)
-        if not (
-            is_traced(leaves) or is_staging() or any(map(is_placed, leaves)) or jax.config.jax_disable_jit
-        ):
+        unjitted = jax.config.jax_disable_jit  # type: ignore[attr-defined]
+        if not (unjitted or is_traced(args) or is_staging() or any(map(is_placed, jax.tree.leaves(args)))):
             traced.trace(*args, **kwargs)
 
     return start

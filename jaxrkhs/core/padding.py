@@ -36,7 +36,7 @@ def size_for(rows: PyTree, against: int | None = None) -> int:
     if n * width > _LARGE or is_staging() or any(map(is_placed, leaves)):
         return n
     affordable = _CHEAP // ((against or 64) * width)
-    size = padded_size(max(n, min(256 if against else 64, (1 << affordable.bit_length()) // 2)))
+    size = padded_size(max(n, min(against or 64, 256, (1 << affordable.bit_length()) // 2)))
     return n if against and size > 1.02 * n and (size - n) * against > _LARGE else size
 
 

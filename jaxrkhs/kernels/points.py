@@ -117,7 +117,7 @@ def is_blurred(kernel: Kernel, points: Points, reference: Points) -> bool:
     quartiles = lambda leaf: np.percentile(np.asarray(leaf, float), [75, 25], axis=0, keepdims=True)
     least = lambda leaf: 0.0 if kernel._proven() else to_device(2e-6 * np.subtract(*quartiles(leaf)))
     # The kernel meets each point only with itself, so generous padding costs little.
-    padded = (repeat_rows(each, size_for(each, 1)) for each in (points, reference))
+    padded = (repeat_rows(each, size_for(each, 256)) for each in (points, reference))
     felt = _feels_rounding(kernel, *padded, jax.tree.map(least, points.values))
     return not is_traced(felt) and bool(felt)
 

@@ -18,7 +18,10 @@ def resilient(knobs: Knobs, theta: np.ndarray) -> optax.GradientTransformation:
     It needs no learning rate, and a gradient that is tiny or jumps does not upset it. `optax.rprop` applies
     each step one update late.
     """
-    sizes = _sizes(knobs, theta)
+    sizes, first = _sizes(knobs, theta), np.full_like(theta, 0.2)
+    for knob in knobs.knobs:
+        if knob.positive and not knob.name.startswith("loss."):  # A scale can be far from its best.
+            first[knob.entries] = 0.7
 
     def update(gradient: Any, state: Any, params: Any = None) -> Any:
         steps, before = state
@@ -27,7 +30,7 @@ def resilient(knobs: Knobs, theta: np.ndarray) -> optax.GradientTransformation:
         signs = jnp.sign(gradient)
         return -signs * steps * to_device(sizes), (steps, jnp.where(agreement < 0, 0, signs))
 
-    return optax.GradientTransformation(lambda _: (to_device(0.7 + 0 * theta), to_device(0 * theta)), update)
+    return optax.GradientTransformation(lambda _: (to_device(first), to_device(0 * theta)), update)
 
 
 def quasi_newton(knobs: Knobs, theta: np.ndarray) -> optax.GradientTransformationExtraArgs:

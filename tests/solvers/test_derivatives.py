@@ -45,7 +45,7 @@ def assert_derivatives(fn, p, rtol=1e-4, step=1e-5, **compare):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LOSSES)
-def test_gradients_match_central_differences(name, float64):
+def test_gradients_match_central_differences(name, float64, steps_by):
     def fn(p, rows=slice(None), intercept=True):
         loss = lambda y, f: LOSSES[name](y, f, p["c"])
         options = {"loss": loss, "penalty": p["lam"], "weights": p["w"], "intercept": intercept, "tol": 1e-13}
@@ -108,7 +108,7 @@ def test_any_penalty(name, penalty, float64):
     ],
 )
 @pytest.mark.slow
-def test_several_outputs(loss, float64):
+def test_several_outputs(loss, float64, steps_by):
     def fn(p):
         options = {
             "loss": lambda y, f: loss(y, f, p["c"]),
@@ -229,7 +229,7 @@ def test_jit_with_concrete_targets_takes_any_loss_and_checks_the_kernel():
 
 
 @pytest.mark.slow
-def test_gradients_hold_near_interpolation():
+def test_gradients_hold_near_interpolation(steps_by):
     X, y, _ = sample()
     for penalty in (1e-9, 0):
         total = lambda s, Q=penalty: rk.fit(rk.RBF(0.1), X, s * y, loss=squared, penalty=Q)(X + 0.05).sum()

@@ -53,7 +53,7 @@ def test_sentinel_values_do_not_stop_a_robust_fit_early(n, solver, monkeypatch):
         ),
     ],
 )
-def test_formulas_that_fail_far_from_the_optimum(loss, reference, scale, lam, dtype):
+def test_formulas_that_fail_far_from_the_optimum(loss, reference, scale, lam, dtype, steps_by):
     X, y, _ = sample()
     y, root = scale * y, np.linalg.cholesky(rbf(X))
     best = optimize.minimize(

@@ -16,7 +16,7 @@ from tests.helpers import CASES, N, fit_quietly, optimum, rbf, sample, steps_of
     "name",
     [pytest.param(name, marks=pytest.mark.quick) if name in ("hinge", "poisson") else name for name in CASES],
 )
-def test_agrees_with_cvxpy(name, dtype):
+def test_agrees_with_cvxpy(name, dtype, steps_by):
     case, double = CASES[name], dtype == np.float64
     for i, (intercept, weighted, singular) in enumerate(itertools.product([False, True], repeat=3)):
         X, y, weights = sample(case.targets, singular=singular)
@@ -46,7 +46,7 @@ def piecewise(y, f):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_the_gap_bounds_the_excess_for_random_piecewise_losses(seed, dtype):
+def test_the_gap_bounds_the_excess_for_random_piecewise_losses(seed, dtype, steps_by):
     """Each row has its own kinks and bends. cvxpy solves the same problem at unit scale."""
     rng = np.random.default_rng(seed)
     X, target, weights = sample(seed=seed, singular=seed % 3 == 0)
@@ -92,7 +92,7 @@ def test_the_gap_bounds_the_excess_for_random_piecewise_losses(seed, dtype):
 
 @pytest.mark.parametrize("scale", [1e-6, 1e-3, 1e3, 1e6])
 @pytest.mark.parametrize("lam", [1e-8, 1e-3, 1e2])
-def test_the_gap_holds_when_only_y_is_scaled(scale, lam, dtype):
+def test_the_gap_holds_when_only_y_is_scaled(scale, lam, dtype, steps_by):
     X, y, _ = sample()
     case = CASES["pinball"]
     best = scale * optimum(rbf(X), lambda f: case.convex(y, f), lam * scale, intercept=True)
@@ -103,7 +103,7 @@ def test_the_gap_holds_when_only_y_is_scaled(scale, lam, dtype):
 
 @pytest.mark.parametrize("intercept", [False, True])
 @pytest.mark.parametrize(("low", "high"), [(0, np.inf), (-0.3, 0.8)])
-def test_a_loss_that_is_infinite_outside_an_interval(low, high, intercept, dtype):
+def test_a_loss_that_is_infinite_outside_an_interval(low, high, intercept, dtype, steps_by):
     X, y, _ = sample()
     loss = lambda y, f: jnp.where((f >= low) & (f <= high), (y - f) ** 2, jnp.inf)
     inside = lambda f: [f >= low, f <= min(high, 100)]

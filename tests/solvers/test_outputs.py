@@ -62,7 +62,7 @@ def assert_optimal(sol, optimum, rtol):
 @pytest.mark.parametrize(
     "name", [pytest.param("softmax", marks=pytest.mark.quick), "quantiles", "correlated"]
 )
-def test_convex_losses_match_cvxpy(name, dtype):
+def test_convex_losses_match_cvxpy(name, dtype, steps_by):
     targets, loss, convex = PROBLEMS[name]
     fit = lambda **options: rk.fit(
         rk.RBF(), X, targets, loss=loss, outputs=3, **({"penalty": 1e-3} | options)
