@@ -39,6 +39,8 @@ _UNOPTIMISED: Options = (
 _SHORT_LOOP, _SHORT_PASS = 64, 1024
 # A matrix this small is built in about a millisecond by either code generator.
 _SMALL_MATRIX = 512
+# Compiling side by side takes about 100 MB more, which a longer problem may need and barely gains from.
+_REHEARSED = 8192
 
 _REHEARSING = ContextVar("rehearsing", default=False)
 _COMPILERS = futures.ThreadPoolExecutor(4, "jaxrkhs-compile")
@@ -69,10 +71,7 @@ def _jit(fn: Function, effort: Callable[[int], Options]) -> Function:
         return jax.jit(fn, static_argnames=static, compiler_options=dict(filter(_is_supported, options)))
 
     def suited(leaves: list[Any]) -> Any:
-        if jax.default_backend() != "cpu":
-            return plain
-        shapes = {getattr(leaf, "shape", ()) for leaf in leaves}
-        return tuned(effort(max(itertools.chain([1], *shapes))))
+        return tuned(effort(_longest(leaves))) if jax.default_backend() == "cpu" else plain
 
     started: list[futures.Future[Any]] = []
 
@@ -107,11 +106,16 @@ def rehearsal(fn: Function) -> Function:
             fn(*args, **kwargs)
 
     def start(*args: Any, **kwargs: Any) -> None:
-        unjitted = jax.config.jax_disable_jit  # type: ignore[attr-defined]
-        if not (unjitted or is_traced(args) or is_staging() or any(map(is_placed, jax.tree.leaves(args)))):
+        leaves, unjitted = jax.tree.leaves(args), jax.config.jax_disable_jit  # type: ignore[attr-defined]
+        usual = not (unjitted or is_traced(leaves) or is_staging() or any(map(is_placed, leaves)))
+        if usual and _longest(leaves) <= _REHEARSED:
             traced.trace(*args, **kwargs)
 
     return start
+
+
+def _longest(leaves: list[Any]) -> int:
+    return max(itertools.chain([1], *{getattr(leaf, "shape", ()) for leaf in leaves}))
 
 
 def _keywords(fn: Function) -> tuple[str, ...]:

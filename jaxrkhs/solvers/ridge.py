@@ -21,7 +21,6 @@ from .loop import Log, Method, Outcome, run
 from .matrices import SMALL, Matrix
 from .newton import MAX_STEPS, Newton
 from .problem import Data, Problem
-from .stages import has_stages
 from .stopping import Goals, Verdict
 
 Point = tuple[Any, Any]  # α and b.
@@ -49,8 +48,7 @@ class RidgeSolver:
         if self.convex:
             sketch = None if self.vector else matrices[0].sketch()
             self._factors: Any = (sketch,) if sketch else self.factors()
-            if not has_stages(self._data):
-                _compile_newton(Problem(loss, self._data), self._factors, self.zero)
+            _compile_newton(Problem(loss, self._data), self._factors, self.zero)
         if settings.optimiser is not None or not self.convex:
             self._spectra = tuple(matrix.spectrum(loss.share, self._data.intercept) for matrix in matrices)
         surrogates = [] if valleys is None else [valleys.loss(loss.share, w) for w in self.leverage_weights()]

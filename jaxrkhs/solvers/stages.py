@@ -34,21 +34,15 @@ class Stage(NamedTuple):
         return jax.lax.while_loop(lambda s: ~s.done & within(s), iterate, start)
 
 
-def _quota(data: Data) -> int:
-    entries = sum(len(K.diagonal) * (K.extra or len(K.diagonal)) for K in data.operator.parts)
-    return ENTRIES * (1 if jax.default_backend() == "cpu" else 64) // entries
-
-
-def has_stages(data: Data) -> bool:
-    # Going on needs a second compilation, which only a large problem repays.
-    return _quota(data) <= 4 and not (is_traced(data) or is_staging())
-
-
 def in_stages(data: Data, call: Callable[[T | None, Stage], tuple[T, Any]]) -> T:
     """`call` gets its last result and a stage, and returns a result and the loop's state."""
-    if not has_stages(data):
+    parts = data.operator.parts
+    entries = sum(len(K.diagonal) * (K.extra or len(K.diagonal)) for K in parts)
+    quota = ENTRIES * (1 if jax.default_backend() == "cpu" else 64) // entries
+    # Going on needs a second compilation, which only a large problem repays.
+    if quota > 4 or is_traced(data) or is_staging():
         return call(None, Stage())[0]
-    stage = Stage(None, np.int32(max(_quota(data), 1)))
+    stage = Stage(None, np.int32(max(quota, 1)))
     result, state = call(None, stage)
     while state is not None and not state.done:
         result, state = call(result, stage._replace(state=state))
