@@ -137,6 +137,8 @@ def solve_task(
             "loss has no useful slope, so its fit is a heuristic search that cannot run under jit, vmap or "
             "grad. Fit a surrogate, such as the hinge for the 0-1 loss."
         )
+    # A traced fit could not change its method, if direct steps were to stall.
+    settings = settings._replace(direct=not (is_traced(space, loss, fixed, start) or is_staging()))
     solver, solutions = Solver(diagnosis, matrices, settings), []
     with few_threads(math.prod(padded.shape)):
         outcomes = solver.solve_all(fixed, lams, *start, progress)

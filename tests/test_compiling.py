@@ -155,3 +155,30 @@ def test_the_limit_on_threads_is_put_back():
             raise KeyboardInterrupt
         fit()
         assert counts() == before
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_a_rule_for_a_derivative_may_read_the_target(mode):
+    def loss(y, f):
+        fn = jax.custom_jvp(lambda f: (y - f) ** 2)
+        fn.defjvp(lambda at, by: (fn(*at), 2 * (at[0] - y) * by[0]))
+        backwards = jax.custom_gradient(lambda f: ((y - f) ** 2, lambda c: 2 * (f - y) * c))
+        return fn(f) if mode == "forward" else backwards(f)
+
+    assert_allclose(fit(loss=loss, penalty=1e-2)(X), ridge(1e-2), atol=1e-3)
+
+
+@pytest.mark.quick
+def test_numbers_beside_jaxs_own_rules_compile_nothing(compilations):
+    smooth = lambda c: fit(loss=lambda y, f: jnp.logaddexp(c * (y - f), f - y) + jax.nn.relu(f - c))
+    smooth(2.0)
+    compilations.clear()
+    assert smooth(3.0).converged and compilations == []
+
+
+@pytest.mark.quick
+def test_a_function_equals_itself_at_each_trace():
+    gather = lambda x: x.at[jnp.arange(2)].get(mode="fill", fill_value=float("nan"))
+    fn = lambda x: jax.lax.reduce(gather(x), 0.0, lambda a, b: a + b, (0,))
+    assert capture(fn, X[0]).program == capture(fn, X[0]).program

@@ -16,7 +16,7 @@ from jax import Array
 from jax.extend.core import Literal
 
 from .arrays import PyTree, is_traced, show_shapes, to_device
-from .jaxprs import content, form, lift, literals, primitives, replace_literals
+from .jaxprs import content, form, lift, literals, replace_literals, rules
 from .module import Module
 
 
@@ -26,7 +26,7 @@ class Program:
     def __init__(self, jaxpr: Any, constants: list[Array], inputs: PyTree, outputs: PyTree) -> None:
         self.inputs = inputs
         # Equal programs may differ in what these rules read, and so in their derivatives.
-        self.rules = {name[:10] for name in primitives(jaxpr)} & {"custom_jvp", "custom_vjp"}
+        self.rules = rules(jaxpr)
         self._outputs = jax.tree.structure(outputs)
         # As a call, it is batched and lowered once, however often a program uses it.
         self._run = jax.jit(lambda constants, *args: jax.core.eval_jaxpr(jaxpr, constants, *args))

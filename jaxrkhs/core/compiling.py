@@ -9,7 +9,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterator
 from concurrent import futures
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -81,7 +81,8 @@ def _jit(fn: Function, effort: Callable[[int], Options]) -> Function:
         if _REHEARSING.get():
             with _rehearsing(False):
                 lowered = suited(leaves).lower(*jax.tree.map(_abstract, args), **kwargs)
-                started.append(_COMPILERS.submit(lowered.compile))
+                with suppress(RuntimeError):  # Once the main thread has ended, no pool takes work.
+                    started.append(_COMPILERS.submit(lowered.compile))
                 return plain(*args, **kwargs)
         # Only the outermost jit may have options.
         if is_traced(leaves) or is_staging():

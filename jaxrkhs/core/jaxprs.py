@@ -1,5 +1,6 @@
 """Traced programs: what they compute, apart from the numbers that are written in them."""
 
+import os
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -21,7 +22,9 @@ def form(program: Any, values: bool = True) -> Hashable:
 
     def step(equation: Any) -> Hashable:
         custom = equation.primitive.name.startswith(("custom_jvp", "custom_vjp"))
-        parameters = ((key, (_rule if custom else _parameter)(p)) for key, p in equation.params.items())
+        # A reduction holds its Python function beside the jaxpr of it.
+        given = ((key, p) for key, p in equation.params.items() if key != "computation")
+        parameters = ((key, (_rule if custom else _parameter)(p)) for key, p in given)
         return equation.primitive, *map(name, [*equation.invars, *equation.outvars]), *parameters
 
     inputs = tuple(map(name, [*jaxpr.constvars, *jaxpr.invars]))
@@ -34,19 +37,32 @@ def _parameter(value: Any) -> Hashable:
         return form(value)
     if isinstance(value, tuple | list):
         return tuple(map(_parameter, value))
+    if isinstance(value, float | np.floating):
+        return repr(value)  # NaN differs from itself.
     return value if isinstance(value, Hashable) else id(value)
 
 
 def _rule(value: Any) -> Hashable:
     """A custom derivative's rule is a new object at each trace, so it is known by its place in the source."""
-    info = getattr(getattr(value, "jaxpr", value), "debug_info", None)
-    return getattr(info, "func_src_info", None), hasattr(value, "eqns") and form(value)
+    return _source(value), hasattr(value, "eqns") and form(value)
 
 
-def primitives(jaxpr: Any) -> set[str]:
-    """The names of the operations in a jaxpr, at any depth."""
-    inner = (p for e in jaxpr.eqns for p in jax.tree.leaves(list(e.params.values())) if hasattr(p, "eqns"))
-    return {equation.primitive.name for equation in jaxpr.eqns}.union(*map(primitives, inner))
+def _source(value: Any) -> str | None:
+    return getattr(getattr(getattr(value, "jaxpr", value), "debug_info", None), "func_src_info", None)
+
+
+def rules(jaxpr: Any) -> set[str]:
+    """The kinds of custom derivative in a jaxpr, at any depth: "vjp", "jvp", and "jax" for JAX's own jvp."""
+    found = set()
+    for equation in jaxpr.eqns:
+        parts = jax.tree.leaves(list(equation.params.values()))
+        if equation.primitive.name.startswith("custom_vjp"):
+            found.add("vjp")
+        elif equation.primitive.name.startswith("custom_jvp"):
+            sources = filter(None, map(_source, parts))
+            found.add("jax" if all(jax.__path__[0] + os.sep in source for source in sources) else "jvp")
+        found.update(*(rules(part) for part in parts if hasattr(part, "eqns")))
+    return found
 
 
 def content(constant: Any) -> Hashable:

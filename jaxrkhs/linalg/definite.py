@@ -79,9 +79,8 @@ def require_valid_operator(
 
 def is_valid_operator(operator: Operator, rng: np.random.Generator) -> Array:
     """The same test on a smaller sample, for a traced operator."""
-    K = _submatrix(
-        operator, _sample(len(operator.diagonal), rng)[:: 1 + min(len(operator.diagonal), _SAMPLE) // 512]
-    )
+    rows = _sample(len(operator.diagonal), rng)
+    K = _submatrix(operator, rows[:: -(-len(rows) // 512)])
     scale = jnp.sqrt(jnp.abs(jnp.diagonal(K)))
     scale = jnp.where(scale > 0, scale, 1)
     unit, eps = K / scale[:, None] / scale[None], float(np.finfo(np.float32).eps)

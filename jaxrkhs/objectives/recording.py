@@ -12,7 +12,7 @@ from jax import Array
 from jax.experimental import checkify
 
 from ..core.arrays import PyTree, is_traced, row_spec, show_shapes, to_device, working_dtype
-from ..core.capture import Captured, capture, with_numbers_as_data
+from ..core.capture import capture, with_numbers_as_data
 from ..core.checks import first_bad_row
 from ..core.compiling import jit_pass
 from ..core.control import eagerly
@@ -83,22 +83,25 @@ def make_rows(
 ) -> Rows:
     row = row_spec((y, context))
     traced = capture(with_numbers_as_data(value, parameters, row, f), parameters, row, f)
-    # Differentiating takes longer than a small fit. Under jit it is done once for each program.
-    differentiate = _derivatives if traced.program.rules else _derivatives_once
-    derivatives = capture(partial(differentiate, traced, None), parameters, row, f)
+    # Differentiating takes longer than a small fit, and under jit it is done once for each program. But a
+    # user's rule for a derivative may read anything round it, so it has to run within the user's function.
+    rules = traced.program.rules
+    own = value if rules - {"jax"} else traced
+    differentiate = partial(_derivatives if rules else _derivatives_once, own, reverse="vjp" in rules)
+    derivatives = capture(partial(differentiate, None), parameters, row, f)
     if not f.shape:
         return RowLoss(derivatives, parameters, y, share, context)
 
     def section(shared: PyTree, row: PyTree, t: Array) -> tuple[Array, Array, Array]:
         (parameters, direction), (y, (context, base)) = shared, row
-        return differentiate(traced, (base, direction), parameters, (y, context), t)
+        return differentiate((base, direction), parameters, (y, context), t)
 
     sections = capture(section, (parameters, f), (row[0], (row[1], f)), jax.ShapeDtypeStruct((), f.dtype))
     return VectorLoss(derivatives, parameters, y, share, context, sections)
 
 
 def _derivatives(
-    value: Captured, line: tuple[Array, Array] | None, parameters: PyTree, row: PyTree, f: Array
+    value: Value, line: tuple[Array, Array] | None, parameters: PyTree, row: PyTree, f: Array, reverse: bool
 ) -> tuple[Array, Array, Array]:
     """The value and two derivatives in f; with a `line`, in the distance f along it."""
 
@@ -108,12 +111,12 @@ def _derivatives(
     fn = lambda f: value(parameters, row, f if line is None else line[0] + f * line[1])
     # Forward mode ignores a NaN in the unused branch of a jnp.where, but cannot pass a custom_vjp,
     # and its cost grows with the outputs.
-    second: Any = jax.jacrev if "custom_vjp" in value.program.rules else forward
+    second: Any = jax.jacrev if reverse else forward
     first: Any = jax.grad if f.size > 8 else second
     return fn(f), first(fn)(f), second(first(fn))(f)
 
 
-_derivatives_once = jax.jit(_derivatives)
+_derivatives_once = jax.jit(_derivatives, static_argnames="reverse")
 
 
 @jit_pass

@@ -24,7 +24,7 @@ def fit_by_surrogates(solver: RidgeSolver, Q: Penalty, minimise: Callable[[Ridge
     """`minimise` fits a convex loss with the penalty Q."""
     loss, _, survey, valleys, _ = solver.diagnosis
     assert valleys is not None
-    intercept, optimiser, tol, max_steps, _ = solver.settings
+    intercept, optimiser, tol, max_steps, *_ = solver.settings
     settings = Settings(intercept, optimiser, 1e-3 if tol is None else tol, max_steps)
     problem, lowest = solver.problem(0), float(survey.floor) + float(tabulate(Q, 0.0))
     best: tuple[float, Iterate, float] | None = None

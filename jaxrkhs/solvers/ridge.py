@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from ..core.arrays import to_device
+from ..core.arrays import is_traced, to_device
 from ..core.compiling import rehearsal
 from ..core.control import choose, fetch, when
 from ..linalg.lowrank import Factor
@@ -21,6 +21,7 @@ from .loop import Log, Method, Outcome, run
 from .matrices import SMALL, Matrix
 from .newton import MAX_STEPS, Newton
 from .problem import Data, Problem
+from .solution import Status
 from .stopping import Goals, Verdict
 
 Point = tuple[Any, Any]  # α and b.
@@ -33,6 +34,7 @@ class Settings(NamedTuple):
     tol: float | None = None
     max_steps: int | None = None
     rough: bool = False  # For a trial fit, whose result is only a guide.
+    direct: bool = True  # Whether a small problem's steps may be solved by a Cholesky factor.
 
 
 class RidgeSolver:
@@ -52,14 +54,14 @@ class RidgeSolver:
         if settings.optimiser is not None or not self.convex:
             self._spectra = tuple(matrix.spectrum(loss.share, self._data.intercept) for matrix in matrices)
         surrogates = [] if valleys is None else [valleys.loss(loss.share, w) for w in self.leverage_weights()]
-        plain = Settings(settings.intercept, tol=1e-3)
+        plain = Settings(settings.intercept, tol=1e-3, direct=settings.direct)
         self._guides = [
             RidgeSolver(diagnose(each, settings.intercept), matrices, plain) for each in surrogates
         ]
 
     @property
     def goals(self) -> Goals:
-        _, optimiser, tol, max_steps, rough = self.settings
+        _, optimiser, tol, max_steps, rough, _ = self.settings
         if max_steps is None:
             max_steps = MAX_STEPS if self.convex and optimiser is None else 10_000
         if tol is not None:
@@ -79,7 +81,7 @@ class RidgeSolver:
     def factors(self) -> tuple[Factor, ...] | None:
         """For the preconditioner, whose size grows with the outputs. A small convex problem needs none."""
         outputs = self._data.survey.constant.size
-        if self.convex and all(matrix.is_small(outputs) for matrix in self.matrices):
+        if self.convex and self.settings.direct and all(matrix.is_small(outputs) for matrix in self.matrices):
             return None
         rank = max(min(SMALL // outputs, 512), 8) if self.vector else None
         return tuple(matrix.factor(rank) for matrix in self.matrices)
@@ -112,7 +114,15 @@ class RidgeSolver:
         else:
             method = LocalDescent(problem, self._spectra, optimiser, 25 if optimiser else 4)
             start = _lowest([measure(problem, *point) for point in ([init] if init else self._starts(lam))])
-        return run(method, start, problem.data.survey, problem.data.lam, goals, progress)
+        outcome = run(method, start, problem.data.survey, problem.data.lam, goals, progress)
+        direct = self.convex and not self._factors and not is_traced(outcome)
+        if not direct or outcome.status not in (Status.PRECISION, Status.STUCK):
+            return outcome
+        # An exact solve follows the rounding in K. Conjugate gradients stop short of it, and can get further.
+        self.settings = self.settings._replace(direct=False)
+        self._factors = self.factors()
+        again = self.solve(lam, init, goals, progress)
+        return again if again.status == Status.CONVERGED or again.best.gap < outcome.best.gap else outcome
 
     def _starts(self, lam: Any) -> list[Point]:
         """Where a loss that is not convex sets out from: its convex surrogates' fits, if it has any."""

@@ -106,7 +106,8 @@ class Solver:
         ridge = self.ridge
         if ridge.convex and ridge.settings.optimiser is not None:
             # Only the default method finds exactly which rows sit at kinks.
-            exact = Solver(ridge.diagnosis, ridge.matrices, Settings(ridge.settings.intercept))
+            plain = Settings(ridge.settings.intercept, direct=ridge.settings.direct)
+            exact = Solver(ridge.diagnosis, ridge.matrices, plain)
             return exact.anchor(exact.solve(Q, weight, outcome.best[:2], outcome.lam, False), Q, weight)
         data, best = ridge.problem(outcome.lam).data, outcome.best
         if ridge.matrices[0].operator.extra:

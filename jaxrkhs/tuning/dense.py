@@ -28,7 +28,7 @@ def require_dense(setup: Setup, name: str) -> None:
             f'criterion="{name}" needs penalty to be a number λ. Use criterion="cv" for any other.'
         )
     n = model.space.count
-    need = 8 * int(n) ** 2 * model.loss.share.dtype.itemsize * len(model.space.kernels)
+    need = 8 * model.space.size**2 * model.loss.share.dtype.itemsize * len(model.space.kernels)
     if need > (free := available_bytes() if setup.memory is None else setup.memory):
         raise TooLargeError(
             f'criterion="{name}" on {n} rows needs about {show_bytes(need)}, and memory allows '

@@ -60,3 +60,12 @@ def test_formulas_that_fail_far_from_the_optimum(loss, reference, scale, lam, dt
         lambda b: np.mean(reference(y, root @ b)) + lam * b @ b, np.zeros(len(y)), tol=1e-9
     )
     assert_allclose(rk.fit(rk.RBF(), X, y, loss=loss, penalty=lam).objective, best.fun, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("lam", "objective"), [(1e-6, 0.001952), (1e-7, 0.000196)])
+def test_a_nearly_hard_margin_converges_in_float32(lam, objective):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(150, 3))
+    y = np.sign(np.sin(2 * X[:, 0]) + X[:, 1] + 0.2 * rng.normal(size=150))
+    sol = rk.fit(rk.RBF(), X, y, loss=rk.losses.Hinge(), penalty=lam)
+    assert sol.converged and abs(sol.objective - objective) <= sol.gap + 1e-6
