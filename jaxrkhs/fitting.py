@@ -1,6 +1,5 @@
 """`fit`, `path` and `objective`."""
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,22 +10,16 @@ from jax import Array
 from .core.arithmetic import safe_sqrt
 from .core.arrays import is_traced
 from .core.checks import as_numeric
-from .core.compiling import is_staging
-from .core.control import frozen
-from .core.progress import progress_bar
-from .core.threads import few_threads
-from .kernels.parameters import check_parameters
+from .featurespace import Pose, in_features
 from .linalg.ondisk import OnDisk
-from .objectives.diagnosis import Kind
-from .objectives.penalties import Penalty, Ridge, as_penalty, radii, ridge_weight, tabulate
+from .linalg.operators import NotFinite
+from .mending import mend
+from .objectives.penalties import Penalty, Ridge, as_penalty
 from .objectives.rowloss import mean_loss
-from .placement import bring_home, require_agreement
-from .reporting import make_solution, warn_if_short
-from .solvers.derivative import Model, attach, summarise, without_lift
-from .solvers.ridge import Settings
+from .placement import bring_home
+from .reporting import as_returned, report
 from .solvers.solution import Solution
-from .solvers.solve import Solver, examine_loss
-from .solvers.space import make_rng
+from .solving import Options, refuse_traced_memmap, solve
 from .task import Task, make_settings, make_task
 
 
@@ -111,55 +104,29 @@ def path(
     settings = make_settings(intercept, solver, tol, max_steps, memory)
     if not np.iterable(penalties) or not (given := list(penalties)):
         raise TypeError(f"penalties is {penalties!r}. Pass a list of them, such as np.logspace(-6, -1, 20).")
-    Qs, task = (
-        list(map(as_penalty, given)),
-        make_task(kernel, X, y, loss, weights, outputs, centers, mesh, key),
-    )
-    return solve_task(task, Qs, settings, init, key, memory, progress)
+
+    def pose(kernel: Any, X: Any, centers: Any) -> tuple[Task, list[Penalty]]:
+        Qs = list(map(as_penalty, given))
+        return make_task(kernel, X, y, loss, weights, outputs, centers, mesh, key, settings.intercept), Qs
+
+    return solve_task(*pose(kernel, X, centers), Options(settings, key, memory, progress), init, pose)
 
 
 def solve_task(
-    task: Task, Qs: list[Penalty], settings: Settings, init: Any, key: Any, memory: Any, progress: bool | None
+    task: Task, Qs: list[Penalty], how: Options, init: Any = None, pose: Pose | None = None
 ) -> list[Solution]:
-    padded = task.padded(memory)
-    (space, loss), fixed, start = frozen((padded, Qs, task.warm_start(init, settings.intercept, padded)))
-    for kernel in space.kernels:
-        check_parameters(kernel)
-    lams, restricted = list(map(ridge_weight, fixed)), bool(space.centers)
-    diagnosis, traced = examine_loss(loss, settings.intercept), is_traced(task, Qs)
-    _refuse_traced_memmap(task, Qs)
-    options = settings._replace(optimiser=settings.optimiser is None), start, make_rng(key).random()
-    require_agreement(space, lambda: (loss, diagnosis.survey, [tabulate(Q, radii()) for Q in fixed], options))
-    with progress_bar(progress, None, "preparing K"):
-        matrices = space.matrices(key, memory, diagnosis.survey.quadratic)
-    if diagnosis.kind == Kind.STEPPED and (traced or is_staging()):
-        raise TypeError(
-            "loss has no useful slope, so its fit is a heuristic search that cannot run under jit, vmap or "
-            "grad. Fit a surrogate, such as the hinge for the 0-1 loss."
-        )
-    # A traced fit could not change its method, if direct steps were to stall.
-    settings = settings._replace(direct=not (is_traced(space, loss, fixed, start) or is_staging()))
-    solver, solutions = Solver(diagnosis, matrices, settings), []
-    with few_threads(math.prod(padded.shape)):
-        outcomes = solver.solve_all(fixed, lams, *start, progress)
-    for i, outcome in enumerate(outcomes):
-        if not is_traced(outcome):
-            warn_if_short(outcome, solver.ridge.diagnosis.kind, fixed[i], settings.optimiser, restricted)
-        fitted = summarise(outcome)
-        if restricted:
-            fitted = without_lift(fitted, outcome.best.loss, fixed[i], tuple(m.operator for m in matrices))
-        if traced:
-            anchor = solver.anchor(outcome, fixed[i], lams[i])
-            fitted = fitted._replace(alpha=anchor.optimum.alpha) if restricted else fitted
-            fitted = attach(Model(*padded, Qs[i]), anchor, fitted)
-        function = (padded if restricted else task).space.function(fitted.alpha, outcome.best.alpha, matrices)
-        solutions.append(make_solution(outcome, fitted, function, Qs[i], restricted))
-    return bring_home(space, solutions)
-
-
-def _refuse_traced_memmap(task: Task, *others: Any) -> None:
-    if isinstance(task.space.points[0], OnDisk) and (is_traced(task, others) or is_staging()):
-        raise TypeError("X is a memmap, which cannot be read under jit, vmap or grad. Pass np.array(X).")
+    """Fits that rounding has spoilt are made again in another form; for explicit features, by `pose`."""
+    padded = task.padded(how.memory)
+    try:
+        fits = solve(task, padded, Qs, how, init)
+    except NotFinite:
+        if is_traced(task, Qs) or not (fits := in_features(task, padded, range(len(Qs)), how, pose)):
+            raise
+    else:
+        fits = [as_returned(fit, padded) for fit in fits]
+        fits = fits if is_traced(fits) else mend(fits, task, padded, Qs, how, pose)
+    solutions = [report(*pair, how.settings.optimiser, task.space) for pair in zip(fits, Qs, strict=True)]
+    return bring_home(task.space, solutions)
 
 
 def objective(
@@ -182,15 +149,17 @@ def objective(
     shape = as_numeric(alpha, "alpha").shape
     if np.isscalar(centers):
         raise TypeError(f"centers is {centers!r}. Pass the points themselves, such as sol.function.centers.")
-    task = make_task(kernel, X, y, loss, weights, shape[1] if len(shape) == 2 else None, centers)
+    outputs, offset = shape[1] if len(shape) == 2 else None, is_traced(intercept) or bool(np.any(intercept))
+    task = make_task(kernel, X, y, loss, weights, outputs, centers, intercept=offset)
     alpha = task.coefficients(alpha, "alpha")
     if isinstance(intercept, bool) or np.shape(intercept) not in ((), shape[1:]):
         raise TypeError(f"intercept is {intercept!r}. Pass the value of the constant, such as sol.intercept.")
-    _refuse_traced_memmap(task, alpha, intercept, penalty)
+    refuse_traced_memmap(task, alpha, intercept, penalty)
     Ka = task.space.evaluate(alpha)
     Q, norm2 = as_penalty(penalty), jnp.sum(alpha * Ka)
     # Ridge needs no root, which would lose its second derivative at α = 0.
     cost = Q.lam * norm2 if isinstance(Q, Ridge) else Q(safe_sqrt(norm2))
-    value = mean_loss(task.loss, Ka + jnp.broadcast_to(jnp.asarray(intercept, Ka.dtype), Ka.shape)) + cost
+    b = jnp.asarray(task.relative(intercept), Ka.dtype)
+    value = mean_loss(task.loss, Ka + jnp.broadcast_to(b, Ka.shape)) + cost
     # A memmap can be read only while this call holds it.
     return value.block_until_ready() if isinstance(task.space.points[0], OnDisk) else value

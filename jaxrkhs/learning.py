@@ -21,6 +21,7 @@ from .objectives.rowloss import Rows, row_derivatives
 from .solvers.derivative import Model
 from .solvers.solution import Solution, Tuning
 from .solvers.space import make_rng
+from .solving import Options
 from .task import Task, make_settings, make_task
 from .tuning.criterion import Criterion, Setup
 from .tuning.dense import Evidence, LeaveOneOut
@@ -81,15 +82,17 @@ def tune(
     max_steps = None if max_steps is None else as_count(max_steps, "max_steps", least=0)
     _check_choices(criterion, optimizer, folds, subset, score, loss_parameters)
     loss, loss_leaves, limits = _expose(loss, loss_parameters or {})
-    task, Q = make_task(kernel, X, y, loss, weights, outputs), as_penalty(penalty)
+    # A score may not share the loss's indifference to an offset.
+    task = make_task(kernel, X, y, loss, weights, outputs, intercept=settings.intercept and score is None)
+    Q = as_penalty(penalty)
     if is_traced(task, Q) or is_staging():
         raise TypeError("tune cannot run under jit, vmap or grad. Call it outside; rk.fit works under them.")
-    whole, n = Model(*task, Ridge(lam) if (lam := ridge_weight(Q)) else Q), task.shape[0]
+    whole, n = Model(task.space, task.loss, Ridge(lam) if (lam := ridge_weight(Q)) else Q), task.shape[0]
     scorer = None if score is None else _record_score(score, y, weights, task)
     model, scorer, part = take_subset(whole, scorer, subset, make_rng(key))
     used = Task(*model[:2]).padded(memory)
     scorer = scorer and scorer.with_idle_rows(used.space.size - model.space.size, model.space.size)
-    model = Model(*used, model.penalty)
+    model = Model(used.space, used.loss, model.penalty)
 
     held = [freeze] if isinstance(freeze, str) else list(freeze)
     held += ["penalty"] * (criterion == "joint" and isinstance(whole.penalty, Ridge))
@@ -110,8 +113,9 @@ def tune(
     values = knobs.values(found.theta)
     final = with_leaves(whole, knobs.moving, list(values.values()))
     space, rows, Q = judge.rescale(final) if isinstance(judge, Joint) else final
-    task = Task(space, rows) if centers is None else Task(space, rows).restricted(X, weights, centers, key)
-    (solution,) = solve_task(task, [Q], settings, None, key, memory, progress)
+    task = Task(space, rows, task.origin)
+    task = task if centers is None else task.restricted(X, weights, centers, key)
+    (solution,) = solve_task(task, [Q], Options(settings, key, memory, progress))
     return dataclasses.replace(
         solution, tuning=Tuning(values, to_device(found.reading.score), to_device(found.history))
     )

@@ -1,33 +1,91 @@
 """A solver's outcome as a `Solution`, with a warning if it fell short."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .core.arrays import to_device, working_dtype
-from .core.control import fetch
-from .core.errors import ENABLE_FLOAT64, ConvergenceWarning, warn
+from .core.arrays import is_traced, to_device, working_dtype
+from .core.control import fetch, frozen
+from .core.errors import ENABLE_FLOAT64, ConvergenceWarning, PrecisionWarning, warn
+from .core.precision import is_wide
 from .objectives.diagnosis import Kind
 from .objectives.penalties import Penalty, ridge_weight, tabulate
+from .objectives.survey import Survey
 from .solvers.derivative import Fitted
+from .solvers.iterate import blurred_loss
 from .solvers.loop import Outcome
 from .solvers.solution import History, Solution, Status
-from .space.function import Function, Stack
+from .solvers.space import Space
+from .task import Task
 
 
-def make_solution(
-    outcome: Outcome, fitted: Fitted, function: Function | Stack, Q: Penalty, restricted: bool
-) -> Solution:
-    best, (xp, (status, table)) = outcome.best, fetch((outcome.status, outcome.log.table))
+class Fit(NamedTuple):
+    """The result for one penalty. Its intercept may be a float64 NumPy array, if it needs the digits."""
+
+    outcome: Outcome
+    fitted: Fitted
+    function: Any  # A `Function` or a `Stack`.
+    kind: Kind
+    survey: Survey
+    unresolved: int = 0  # How many of the centres rounding hid.
+
+    @property
+    def converged(self) -> Any:
+        _, status = fetch(self.outcome.status)
+        return (status == Status.CONVERGED) | (status == Status.STATIONARY)
+
+
+def as_returned(fit: Fit, task: Task, blur: Any = None) -> Fit:
+    """The fit with the task's origin in its intercept, and a gap that allows for the rounding of that.
+
+    `blur` is any other error in the predictions that the gap leaves out.
+    """
+    if task.origin is None and blur is None:
+        return fit
+    outcome, best, eps = fit.outcome, fit.outcome.best, np.finfo(working_dtype()).eps
+    xp, (Ka, b, gap, noise, required) = fetch(
+        (best.Ka, best.intercept, best.gap, best.noise, outcome.required)
+    )
+    origin, spare = np.zeros(b.shape) if task.origin is None else task.origin, required - xp.nan_to_num(gap)
+    z, blur = to_device(Ka + b[None]), xp.zeros(Ka.shape) if blur is None else blur
+    cost = lambda blur: fetch(blurred_loss(task.loss, z, to_device(blur))[1])[1]
+    added, intercept = (
+        cost(blur + 4 * eps * xp.abs(origin + b)[None]),
+        fetch(fit.fitted.intercept)[1] + origin,
+    )
+    if not is_traced(added, intercept) and added > spare / 10 and is_wide(np.asarray(intercept)):
+        added, intercept = cost(blur), np.asarray(intercept)
+    else:
+        intercept = to_device(intercept)
+    status = xp.where(fit.converged & (added > spare), Status.PRECISION, outcome.status)
+    best = best._replace(
+        gap=gap + added, noise=noise + added, intercept=b if is_wide(intercept) else b + origin
+    )
+    outcome = outcome._replace(best=best, status=status)
+    return fit._replace(outcome=outcome, fitted=fit.fitted._replace(intercept=intercept))
+
+
+def report(fit: Fit, Q: Penalty, optimiser: Any, space: Space) -> Solution:
+    outcome, fitted, restricted = fit.outcome, fit.fitted, bool(space.centers)
+    if fit.unresolved and not space.drawn:
+        warn(
+            f"In {working_dtype()}, {fit.unresolved} of the centers cannot be told from combinations of the "
+            "others. They get weight 0, and the gap is for the span of the rest. Spread them out with "
+            f"rk.choose_centers(kernel, centers, m), or {ENABLE_FLOAT64}.",
+            PrecisionWarning,
+        )
+    if not is_traced(outcome) and not fit.converged:
+        _warn_short(outcome, fit.kind, frozen(Q), optimiser, restricted)
+    xp, (status, table) = fetch((outcome.status, outcome.log.table))
     return Solution(
-        function=function,
+        function=fit.function,
         intercept=fitted.intercept,
         penalty=Q,
-        lam=fitted.lam,
-        norm=fitted.norm,
-        objective=fitted.objective,
-        gap=best.gap,
-        converged=to_device((status == Status.CONVERGED) | (status == Status.STATIONARY), bool),
+        lam=to_device(fitted.lam),
+        norm=to_device(fitted.norm),
+        objective=to_device(fitted.objective),
+        gap=to_device(outcome.best.gap),
+        converged=to_device(fit.converged, bool),
         steps=to_device(outcome.steps, np.int32),
         history=History(to_device(table[:, 0], np.int32), to_device(table[:, 1]), to_device(table[:, 2])),
         _status=to_device(
@@ -36,10 +94,8 @@ def make_solution(
     )
 
 
-def warn_if_short(outcome: Outcome, kind: Kind, Q: Penalty, optimiser: Any, restricted: bool) -> None:
+def _warn_short(outcome: Outcome, kind: Kind, Q: Penalty, optimiser: Any, restricted: bool) -> None:
     status, best = Status(int(outcome.status)), outcome.best
-    if status in (Status.CONVERGED, Status.STATIONARY):
-        return
     figures = f"After {outcome.steps} steps the objective is {float(best.objective):.6g}"
     if kind == Kind.CONVEX:
         figures += f" and the gap is {float(best.gap):.3g}, where tol needs {float(outcome.required):.3g}"
@@ -70,7 +126,8 @@ def _remedy(outcome: Outcome, Q: Penalty, optimiser: Any) -> str:
     remedies = {
         Status.MAX_STEPS: "Raise max_steps; rk.fit with init=sol continues from here.",
         Status.PRECISION: precision,
-        Status.STUCK: f"Write the loss so that it cannot overflow or jump, raise the penalty{otherwise}",
+        Status.STUCK: f"Scale X to about unit size, raise the penalty{otherwise} If the loss is your own, "
+        "check that it cannot overflow or jump.",
         Status.DIVERGED: "The objective may have no lower bound; raise the penalty.",
         Status.NOT_ATTAINED: "A logistic loss does this on separable classes. Use a penalty such as λ > 0.",
     }

@@ -10,7 +10,7 @@ from .core.checks import as_count, as_numeric, require_optimiser
 from .core.control import fetch
 from .core.padding import rearrange, with_zeros
 from .linalg.gram import as_coefficients
-from .objectives.recording import record_loss
+from .objectives.recording import record_centred
 from .objectives.rowloss import Rows, VectorLoss
 from .placement import make_space
 from .solvers.ridge import Point, Settings
@@ -24,6 +24,7 @@ class Task(NamedTuple):
 
     space: Space
     loss: Rows
+    origin: np.ndarray | None = None  # An offset that was taken out of y, and belongs to the intercept.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -46,12 +47,16 @@ class Task(NamedTuple):
         space, _ = make_space(
             list(self.space.kernels), self.space.listed, X, (None, weights), centers, None, key
         )
-        return Task(space, self.loss.with_idle_rows(space.extra, space.size))
+        return Task(space, self.loss.with_idle_rows(space.extra, space.size), self.origin)
 
     def padded(self, memory: float | None) -> "Task":
         """The same task on a number of rows that others share, and so share its compiled code."""
         space, n = self.space.padded(memory), self.space.size
-        return Task(space, self.loss.with_idle_rows(space.size - n, n))
+        return Task(space, self.loss.with_idle_rows(space.size - n, n), self.origin)
+
+    def relative(self, intercept: Any) -> Any:
+        """An intercept as the loss sees it."""
+        return intercept if self.origin is None else fetch(intercept)[1] - self.origin
 
     def warm_start(self, init: Any, intercept: bool, padded: "Task") -> tuple[Point | None, Any]:
         """α and b for the `padded` task; and λ, if `init` has one."""
@@ -61,7 +66,9 @@ class Task(NamedTuple):
         alpha = (padded if self.space.centers else self).coefficients(given, "init")
         alpha = with_zeros(alpha, padded.shape[0])
         solved = isinstance(init, Solution)
-        constant = fetch(init.intercept)[1].reshape(self.shape[1:]) if intercept and solved else 0
+        constant = (
+            self.relative(fetch(init.intercept)[1].reshape(self.shape[1:])) if intercept and solved else 0
+        )
         return (alpha, to_device(constant + np.zeros(self.shape[1:]))), init.lam if solved else None
 
 
@@ -75,6 +82,7 @@ def make_task(
     centers: Any = None,
     mesh: Any = None,
     key: Any = None,
+    intercept: bool = False,
 ) -> Task:
     outputs, listed = (
         None if outputs is None else as_count(outputs, "outputs"),
@@ -86,8 +94,8 @@ def make_task(
         outputs = len(kernel)
     kernels = list(kernel) if listed else [kernel]
     space, (y, weights) = make_space(kernels, listed, X, (y, weights), centers, mesh, key)
-    rows = record_loss(loss, y, weights, space.size, outputs)
-    return Task(space, rows.with_idle_rows(space.extra, space.size))
+    rows, origin = record_centred(loss, y, weights, space.size, outputs, intercept)
+    return Task(space, rows.with_idle_rows(space.extra, space.size), origin)
 
 
 def make_settings(intercept: Any, solver: Any, tol: Any, max_steps: Any, memory: Any) -> Settings:

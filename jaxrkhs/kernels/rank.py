@@ -14,11 +14,11 @@ from .transforms import Mapped
 
 def rank_bound(kernel: Kernel, X: PyTree) -> int:
     """An upper bound on the rank of K in exact arithmetic."""
-    table = np.concatenate([np.asarray(leaf, float).reshape(len(leaf), -1) for leaf in jax.tree.leaves(X)], 1)
-    bound = distinct = len(np.unique(table, axis=0))
+    bound = distinct = count_distinct(X)
     if isinstance(kernel, Constant):
         bound = 1
     elif isinstance(kernel, Linear | Polynomial):
+        table = _table(X)
         unit = table / np.maximum(np.linalg.norm(table, axis=0), np.finfo(float).tiny)
         bound = int(np.linalg.matrix_rank(unit, rtol=8 * np.finfo(working_dtype()).eps))
         if isinstance(kernel, Polynomial):
@@ -30,6 +30,14 @@ def rank_bound(kernel: Kernel, X: PyTree) -> int:
         bound = math.prod(parts) if isinstance(kernel, Product) else sum(parts)
         bound = _monomials(bound, kernel.exponent) if isinstance(kernel, Power) else bound
     return min(bound, distinct)
+
+
+def count_distinct(X: PyTree) -> int:
+    return len(np.unique(_table(X), axis=0))
+
+
+def _table(X: PyTree) -> np.ndarray:
+    return np.concatenate([np.asarray(leaf, float).reshape(len(leaf), -1) for leaf in jax.tree.leaves(X)], 1)
 
 
 def _monomials(variables: int, degree: int) -> int:

@@ -77,9 +77,17 @@ class Restricted(Operator):
         # The weights on the centres can be far larger than v, and their terms then cancel.
         c = weights(self, v)
         sizes = 2 * epsilon(v) * jnp.sqrt(jnp.sum(c**2, 0))
-        blur = jnp.maximum(self.rounding(v), jnp.tensordot(self.row_size, sizes, 0, precision="highest"))
-        errors = jnp.concatenate([v * blur, c * blur[-self.extra :]])
-        return Product(self.evaluate(c), blur, norm(errors.ravel()) + self.lifted(c))
+        Kv, blur = self.evaluate(c), jnp.tensordot(self.row_size, sizes, 0, precision="highest")
+        own = 2 * epsilon(v) * _scale_rows(self.diagonal[-self.extra :], jnp.abs(c))
+        errors = jnp.concatenate([v * blur, c * jnp.maximum(blur[-self.extra :], own)])
+        pulled = self.form_error(v.at[-self.extra :].set(0), jnp.sum(c * Kv[-self.extra :]))
+        error = jnp.hypot(norm(errors.ravel()), pulled) + self.lifted(c)
+        return Product(Kv, jnp.maximum(blur, self.rounding(v)), error)
+
+    def form_error(self, v: Array, value: Array) -> Array:
+        # vᵀKv = ‖Φᵀv‖², so rounding that is large beside Φᵀv counts only by its square.
+        slip = 2 * epsilon(v) * norm(self.T.ravel()) * norm(_scale_rows(self.row_size, v).ravel())
+        return jnp.fmin(Operator.form_error(self, v, value), slip * (2 * safe_sqrt(value) + slip))
 
     def lifted(self, c: Array) -> Array:
         """What the lift adds to the squared norm of the function with these weights."""
@@ -101,6 +109,10 @@ class Restricted(Operator):
         """The same operator, recomputed at each use so that it has derivatives in the arguments."""
         inner = whole(make_grid(kernel, Z, None)) + jnp.diag(self.lift)
         return dataclasses.replace(self, slab=make_slab(kernel, X, Z, False, layout), inner=inner)
+
+
+def _scale_rows(factors: Array, v: Array) -> Array:
+    return jnp.expand_dims(factors, range(1, v.ndim)) * v
 
 
 @jit

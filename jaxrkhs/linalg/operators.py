@@ -24,6 +24,10 @@ from .support import sum_over_support
 from .symmetry import product, whole
 
 
+class NotFinite(ValueError):
+    """K has an entry that is NaN, or too large to compute with."""
+
+
 class Product(NamedTuple):
     Kv: Array
     blur: Array  # The likely error in each entry.
@@ -59,8 +63,14 @@ class Operator(Module):
         return self.matvec(v)
 
     def multiply(self, v: Array, sparse: bool = False) -> Product:
-        Kv, blur = self.sparse_matvec(v) if sparse else self.matvec(v), self.rounding(v)
+        Kv = self.sparse_matvec(v) if sparse else self.matvec(v)
+        # Terms of one sign add up to far more than their root sum of squares, and the sum rounds with them.
+        blur = jnp.maximum(self.rounding(v), 2 * epsilon(v) * jnp.abs(Kv))
         return Product(Kv, blur, norm((v * blur).ravel()))
+
+    def form_error(self, v: Array, value: Array) -> Array:
+        """The likely error in vᵀKv, which came out as `value`."""
+        return norm((v * self.rounding(v)).ravel())
 
     @abc.abstractmethod
     def rows(self, index: Array) -> Array:
@@ -136,8 +146,9 @@ class Operators(Module):
         Kv, blur, errors = zip(*each, strict=True)
         return Product(jnp.concatenate(Kv, 1), jnp.concatenate(blur, 1), norm(jnp.stack(errors)))
 
-    def rounding(self, V: Array) -> Array:
-        return by_kernel(lambda K, columns: K.rounding(columns), self.parts, V)
+    def form_error(self, V: Array, value: Array) -> Array:
+        pairs = zip(self.parts, jnp.split(V, len(self.parts), 1), strict=True)
+        return norm(jnp.stack([K.form_error(own, value) for K, own in pairs]))
 
 
 def by_kernel(fn: Callable[[Any, Array], Array], parts: Sequence[Any], V: Array) -> Array:
@@ -155,7 +166,7 @@ def require_finite_rows(operator: Operator) -> Operator:
     if not is_traced(operator) and (row := first_bad_row(~np.isfinite(operator.row_size))) is not None:
         n = len(operator.diagonal) - operator.extra
         place = f"row {row} of X" if row < n else f"row {row - n} of centers"
-        raise ValueError(
+        raise NotFinite(
             f"The kernel's values in {place} are nan, or too large for {operator.diagonal.dtype} "
             f"(k(x, x) = {np.asarray(operator.diagonal)[row]!s}). Scale X to about unit size, or "
             f"{ENABLE_FLOAT64}; in a kernel of your own, look for a division by 0 or a root of a "

@@ -57,16 +57,18 @@ def as_targets(loss: Any, y: Any, n: int, outputs: int | None) -> PyTree:
         raise ValueError(
             f"X has {n} rows, but y has {count_rows(rows)}. Give one target for each point.{hint}"
         )
-    leaves = jax.tree.leaves(rows)
     if isinstance(loss, Loss):
         rows = loss._targets(np.stack([rows[name] for name in y.columns], 1) if table else rows, outputs)
-    if any(map(is_coarse, leaves)):
+    return rows
+
+
+def warn_if_coarse(targets: PyTree) -> None:
+    if any(map(is_coarse, jax.tree.leaves(targets))):
         warn(
             f"y has more digits than {working_dtype()} holds: rounding changes it by over 0.1% of its range. "
             f"Subtract an offset from y first, or {ENABLE_FLOAT64}.",
             PrecisionWarning,
         )
-    return rows
 
 
 def as_weights(weights: Any, n: int, name: str) -> Any:

@@ -56,6 +56,10 @@ def _probe(loss: VectorLoss, centre: Array, halvings: Array, *draws: Array) -> A
         jnp.maximum(size(a), jnp.minimum(size(b), 1)) for a, b in zip(there[:2], origin[:2], strict=True)
     )
 
+    # A loss that grows from 0 in proportion, such as max(0, f₁ − f₀), has no scale of its own.
+    unit = jnp.sum(typical_slope)
+    typical = jnp.where(typical > 1e4 * float(jnp.finfo(centre.dtype).tiny) ** 0.5 * unit, typical, unit)
+
     def row(index: Array, first: Array, second: Array, mask: Array) -> Array:
         data = jax.tree.map(lambda leaf: leaf[index], (loss.y, loss.context))
         at = lambda f: loss.derivatives(loss.parameters, data, f)[:2]

@@ -18,9 +18,10 @@ from ..core.compiling import jit_pass
 from ..core.control import eagerly
 from ..core.padding import size_for
 from ..core.userfunction import explain_tracing, with_fewest_integers
-from .arguments import as_shares, as_targets, check_signature
+from .arguments import as_shares, as_targets, check_signature, warn_if_coarse
 from .losses import Loss
 from .losslist import merge_losses
+from .origin import recentre
 from .rowloss import RowLoss, Rows, VectorLoss
 
 Value = Callable[[PyTree, PyTree, Array], Array]  # Of the parameters, one row's (y, context), and f.
@@ -28,16 +29,31 @@ Value = Callable[[PyTree, PyTree, Array], Array]  # Of the parameters, one row's
 
 def record_loss(loss: Any, y: Any, weights: Any, n: int, outputs: int | None) -> Rows:
     """Check the arguments, and make a `RowLoss` of them; or a `VectorLoss`, if there are `outputs`."""
+    return record_centred(loss, y, weights, n, outputs, False)[0]
+
+
+def record_centred(
+    loss: Any, y: Any, weights: Any, n: int, outputs: int | None, intercept: bool
+) -> tuple[Rows, np.ndarray | None]:
+    """`record_loss`, less any offset in y that an `intercept` can take up; and that offset."""
     f = jax.ShapeDtypeStruct(() if outputs is None else (outputs,), working_dtype())
     share = as_shares(weights, n)
     with explain_tracing("loss"):
         if isinstance(loss, list | tuple):
             merged, context = merge_losses(loss, y, n, f)
-            return make_rows(lambda _, row, f: one_number(merged(row[1], f)), [], None, share, context, f)
-        return _record_function(loss, y, share, f)
+            value = lambda _, row, f: one_number(merged(row[1], f))
+            rows, targets = make_rows(value, [], None, share, context, f), None
+        else:
+            rows, targets = _record_function(loss, y, share, f)
+    origin = None
+    if intercept and not is_traced(rows):
+        rows, targets, origin = recentre(rows, targets)
+    warn_if_coarse(targets)
+    return rows, origin
 
 
-def _record_function(loss: Any, y: Any, share: Array, f: jax.ShapeDtypeStruct) -> Rows:
+def _record_function(loss: Any, y: Any, share: Array, f: jax.ShapeDtypeStruct) -> tuple[Rows, PyTree]:
+    """Also y on the host."""
     check_signature(loss)
     arrays, rest = eqx.partition(loss, eqx.is_inexact_array)
     leaves, structure = jax.tree.flatten(arrays)
@@ -64,7 +80,7 @@ def _record_function(loss: Any, y: Any, share: Array, f: jax.ShapeDtypeStruct) -
     result = make_rows(value, leaves, jax.tree.map(to_device, rows, dtypes), share, None, f)
     if any(dtype.kind in "iu" for dtype in jax.tree.leaves(dtypes)) and not is_traced(result):
         _require_indices_in_range(result)
-    return result
+    return result, rows
 
 
 def one_number(result: Any, y: PyTree = None) -> Array:

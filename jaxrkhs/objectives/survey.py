@@ -79,6 +79,9 @@ def survey(loss: RowLoss, intercept: bool) -> Survey:
     # Such a loss does not follow outliers, so they should not set its scale.
     span = xp.where(sharp, either(xp.maximum(trimmed, least), span), span)
     trivial = xp.all((xp.abs(lowest.point - constant) <= 2 * lowest.width) | (share == 0))
+    # Minima that are a few floats apart still differ, if the values can tell.
+    above = (at.value - lowest.value > 8 * eps * xp.abs(at.value)) & (share > 0)
+    trivial &= xp.all((lowest.point == lowest.point[xp.argmax(share > 0)]) | (share == 0)) | ~xp.any(above)
     numbers = map(to_device, (constant, mean(at.value), floor, span, typical))
     alike = xp.stack([xp.abs(cut.curvature - lowest.curvature) <= 1e-3 * lowest.curvature for cut in cuts])
     flags = (to_device(flag, bool) for flag in (sharp, trivial, ~sharp & xp.all(alike)))

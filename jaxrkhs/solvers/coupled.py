@@ -23,7 +23,7 @@ from ..objectives.minimum import mean_derivatives
 from ..objectives.rowloss import Derivatives, VectorLoss, nudge
 from .dense import dense_direction
 from .direction import Accuracy, Direction, newton_direction
-from .iterate import Iterate, better, multiply, predictions, unbounded, with_gap
+from .iterate import Iterate, better, multiply, prediction_error, predictions, unbounded, with_gap
 from .problem import Data, Problem
 from .solution import Status
 from .stages import Stage, in_stages
@@ -186,7 +186,7 @@ def _bound(
 ) -> Iterate:
     a, (apart, _, error) = -data.C[:, None] * slope, difference
     gap = excess + data.lam * jnp.abs(jnp.sum((alpha - a) * apart))
-    pull = norm((data.share[:, None] * slope * product.blur).ravel())
-    noise = jnp.hypot(jnp.maximum(pull, 2 * data.lam * product.error), data.lam * error)
+    pull = norm((data.share[:, None] * slope * prediction_error(product, intercept)).ravel())
+    noise = jnp.nan_to_num(jnp.maximum(pull, 2 * data.lam * product.error), nan=jnp.inf)
     iterate = unbounded(data, alpha, intercept, product, values)
-    return with_gap(data, iterate, gap, a, product.Kv - apart, jnp.nan_to_num(noise, nan=jnp.inf))
+    return with_gap(data, iterate, gap, a, product.Kv - apart, noise, jnp.hypot(noise, data.lam * error))

@@ -17,7 +17,7 @@ from ..core.compiling import jit, jit_pass
 from ..linalg.operators import Operator, Product
 from ..objectives.prox import Cut, Line, intercept_line, search
 from ..objectives.rowloss import Sides, evaluate
-from .iterate import Iterate, unbounded, with_gap
+from .iterate import Iterate, prediction_error, unbounded, with_gap
 from .problem import Data, Problem
 
 
@@ -64,7 +64,8 @@ def _bound(
     balanced: Array,
     difference: Product,
 ) -> Iterate:
-    (Ka, blur, error), (apart, _, apart_error) = product, difference
+    (Ka, _, error), (apart, _, apart_error) = product, difference
+    blur = prediction_error(product, intercept)
     share, eps, z = data.share, epsilon(alpha), Ka + intercept
     slope, a = cut.slope, -data.C * cut.slope
 
@@ -76,9 +77,10 @@ def _bound(
     doubt = 2 * eps * (jnp.abs(at.value) + jnp.abs(cut.value) + jnp.abs(slope * away))
     above = jnp.clip(by_slope, by_value - doubt, by_value + doubt) + jnp.abs(slope - cut.tangent) * cut.width
 
-    # Kα is known only to within `blur`. The errors in the rows cancel to first order, except at kinks.
+    # z is known only to within `blur`. The errors in the rows cancel to first order, except at kinks.
     turn = jnp.nan_to_num(jnp.abs(at.above - at.below), nan=0, posinf=0)
-    pull = share * jnp.maximum(jnp.abs(slope), jnp.abs(data.slopes(alpha))) * blur
+    slopes = jnp.stack([slope, data.slopes(alpha), at.above, at.below])
+    pull = share * jnp.max(jnp.nan_to_num(jnp.abs(slopes), posinf=0), 0) * blur
     excess, at_kinks, kinks, misfit = sums(
         share * jnp.maximum(above, 0),
         share * turn * blur / 4,
@@ -86,13 +88,14 @@ def _bound(
         (alpha - a) * apart,
     )
     iterate = unbounded(data, alpha, intercept, product, at.value)
-    spread = jnp.hypot(jnp.maximum(norm(pull), 2 * data.lam * error), data.lam * apart_error)
+    spread = jnp.maximum(norm(pull), 2 * data.lam * error)
     gap = jnp.where(balanced, excess + data.lam * jnp.abs(misfit), jnp.inf)
     undefined = (cut.wall != 0) & cut.undefined & (-cut.wall * away < 0.05 * data.survey.span)
     undefined &= jnp.abs(slope - cut.tangent) > 1e-3 * data.survey.slope
     iterate = iterate._replace(kinked=kinks > 0, undefined=undefined)
     iterate = iterate._replace(slope=slope) if data.operator.extra else iterate
-    return with_gap(data, iterate, gap, a, Ka - apart, at_kinks + spread)
+    both = at_kinks + jnp.hypot(spread, data.lam * apart_error)
+    return with_gap(data, iterate, gap, a, Ka - apart, at_kinks + spread, both)
 
 
 @jit_pass

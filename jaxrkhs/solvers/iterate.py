@@ -66,6 +66,12 @@ def predictions(Ka: Array, intercept: Array) -> Array:
     return Ka + intercept[None]
 
 
+def prediction_error(product: Product, intercept: Array) -> Array:
+    """The likely error in each entry of Kα + b. The sum cannot lose more than all of Kα."""
+    own = jnp.minimum(epsilon(intercept) * jnp.abs(intercept)[None], 4 * jnp.abs(product.Kv))
+    return product.blur + own
+
+
 def measure(problem: Problem, alpha: Array, intercept: Array) -> Iterate:
     """The objective at (α, b) and its rounding, for any loss."""
     return _measure(*problem, alpha, intercept, multiply(problem.data, alpha))
@@ -78,21 +84,34 @@ def multiply(data: Data, alpha: Array) -> Product:
 
 @jit_pass
 def _measure(loss: Rows, data: Data, alpha: Array, intercept: Array, product: Product) -> Iterate:
-    z, blur = predictions(product.Kv, intercept), product.blur
-    value, below, above = jax.vmap(lambda f: loss(f).value)(jnp.stack([z, z - blur, z + blur]))
-    # To first order the rows' errors cancel. What is left comes from kinks and jumps.
-    bend, tilt = (jnp.nan_to_num(jnp.abs(d), posinf=0) for d in (above + below - 2 * value, above - below))
-    noise = jnp.sum(data.share * bend) / 4 + norm(data.share * tilt) / 2
+    value, noise = blurred_loss(
+        loss, predictions(product.Kv, intercept), prediction_error(product, intercept)
+    )
     return unbounded(data, alpha, intercept, product, value)._replace(noise=noise)
 
 
-def with_gap(data: Data, iterate: Iterate, gap: Array, a: Array, Ka: Array, noise: Array) -> Iterate:
-    """The iterate with the bound from the multipliers a, or with that from the floor if it is smaller."""
+@jit_pass
+def blurred_loss(loss: Rows, z: Array, blur: Array) -> tuple[Array, Array]:
+    """The losses at z, and the likely error in their mean if z is known only to within `blur`."""
+    value, below, above = jax.vmap(lambda f: loss(f).value)(jnp.stack([z, z - blur, z + blur]))
+    # To first order the rows' errors cancel. What is left comes from kinks and jumps.
+    bend, tilt = (jnp.nan_to_num(jnp.abs(d), posinf=0) for d in (above + below - 2 * value, above - below))
+    return value, jnp.sum(loss.share * bend) / 4 + norm(loss.share * tilt) / 2
+
+
+def with_gap(
+    data: Data, iterate: Iterate, gap: Array, a: Array, Ka: Array, noise: Array, both: Array
+) -> Iterate:
+    """The iterate with the bound from the multipliers a, or with that from the floor if it is smaller.
+
+    `noise` is the likely error in the objective, and `both` adds that in the multipliers' bound.
+    """
     by_floor = jnp.maximum(iterate.objective - data.survey.floor, 0) + iterate.rounding
     dual2 = jnp.maximum(dot(a.ravel(), Ka.ravel()), 0)
-    error = jnp.maximum(iterate.norm2_error, norm((a * data.operator.rounding(a)).ravel()))
-    dual2, error = jnp.where(gap <= by_floor, jnp.stack([dual2, error]), 0)
-    gap = jnp.nan_to_num(noise + jnp.fmin(gap, by_floor), nan=jnp.inf, posinf=jnp.inf)
+    error = jnp.maximum(iterate.norm2_error, data.operator.form_error(a, dual2))
+    dual = gap + both <= by_floor + noise
+    (dual2, error), noise = jnp.where(dual, jnp.stack([dual2, error]), 0), jnp.where(dual, both, noise)
+    gap = jnp.nan_to_num(noise + jnp.where(dual, gap, by_floor), nan=jnp.inf, posinf=jnp.inf)
     return iterate._replace(gap=gap, dual2=dual2, dual2_error=error, noise=noise)
 
 

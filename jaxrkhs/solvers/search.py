@@ -62,7 +62,7 @@ def search(solver: RidgeSolver, Q: Penalty, init: Point | None, lam: Any, progre
         xp, (reach, failed) = fetch((path.fits.norm, fit.status != Status.CONVERGED))
         limit = to_device(xp.where(tail.exhausted, xp.max(reach), fetch(farthest)[1]))
         bound, weakest = lower_bound(path.fits, path.filled, to_device(tail.floor), Q, limit)
-        path, flat = trail.conclude(path, bound, Q, farthest)
+        path, flat, _ = trail.conclude(path, bound, Q, farthest, survey.floor)
         now, (xp, (gap, flat, weakest_r)) = verdict(path.best), fetch((path.best.gap, flat, weakest))
         tail = tail.review(flat, now.converged, goals.smooth)
         outward = (
@@ -98,8 +98,9 @@ def search(solver: RidgeSolver, Q: Penalty, init: Point | None, lam: Any, progre
     with progress_bar(progress, "ridge fits") as bar:
         last = while_loop(going, step, step(first, first=True))
     bound, _ = lower_bound(last.path.fits, last.path.filled, to_device(last.tail.floor), Q, farthest)
-    best = trail.conclude(last.path, bound, Q, farthest)[0].best
-    now = verdict(best)
+    path, _, attained = trail.conclude(last.path, bound, Q, farthest, survey.floor)
+    best, now = path.best, verdict(path.best)
+    last = last._replace(tail=last.tail._replace(falling=last.tail.falling & ~fetch(attained)[1]))
     status = _status(last, now.converged, verdict(last.path.best).converged, now.required)
     best, table = trail.add_origin(best, last.log.table, Q)
     return Outcome(best, status, last.steps, now.required, last.path.lam, last.log._replace(table=table))

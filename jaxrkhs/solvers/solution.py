@@ -8,8 +8,10 @@ import numpy as np
 from jax import Array
 
 from ..core.arrays import is_traced
+from ..core.control import fetch
 from ..core.module import Module, show
 from ..core.padding import rearrange
+from ..core.precision import is_wide
 from ..linalg.ondisk import slices
 from ..objectives.penalties import Penalty
 from ..space.function import Function, Stack
@@ -84,12 +86,17 @@ class Solution(Module):
 
     def __call__(self, X: Any) -> Array:
         if isinstance(X, np.memmap) and X.size and len(parts := slices(X)) > 1:
-            return rearrange(lambda xp, *each: xp.concatenate(each), *(self(X[part]) for part in parts))
-        return rearrange(lambda xp, f, b: f + b[None], self.function(X), self.intercept)
+            values = rearrange(lambda xp, *f: xp.concatenate(f), *(self.function(X[part]) for part in parts))
+        else:
+            values = self.function(X)
+        if is_wide(self.intercept) and not is_traced(values):
+            return np.asarray(values) + self.intercept[None]  # type: ignore[return-value]
+        return rearrange(lambda xp, f, b: f + b[None], values, self.intercept)
 
     def at(self, x: Any) -> Array:
         """The prediction at one point."""
-        return self.function.at(x) + self.intercept
+        value = self.function.at(x)
+        return (fetch(value)[1] if is_wide(self.intercept) else value) + self.intercept
 
     @property
     def alpha(self) -> Array:

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import count_rows, is_traced, take_rows, to_device, working_dtype
+from ..core.arrays import count_rows, is_traced, take_rows, to_device
 from ..core.compiling import jit_briefly
 from ..core.control import eagerly, fetch
-from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, TooLargeError, warn
+from ..core.errors import TooLargeError
 from ..core.module import Module
 from ..core.padding import fold, repeat_rows, size_for
 from ..kernels.base import Kernel
@@ -144,19 +144,7 @@ class Space(Module):
                 )
             )
             matrices[-1].check(kernel._proven())
-            if self.centers and not self.drawn and not is_traced(operator):
-                _warn_if_unresolved(matrices[-1].unresolved())
         return tuple(matrices)
-
-
-def _warn_if_unresolved(count: int) -> None:
-    if count:
-        warn(
-            f"In {working_dtype()}, {count} of the centers cannot be told from combinations of the others. "
-            "They get weight 0, and the gap is for the span of the rest. Spread them out with "
-            f"rk.choose_centers(kernel, centers, m), or {ENABLE_FLOAT64}.",
-            PrecisionWarning,
-        )
 
 
 @jit_briefly

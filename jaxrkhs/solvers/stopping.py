@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.arrays import working_dtype
-from ..core.control import fetch
+from ..core.control import fetch, namespace
 from ..objectives.survey import Survey
 from .iterate import Iterate
 
@@ -29,15 +29,22 @@ class Verdict(NamedTuple):
     finished: Any
 
 
+def allowance(survey: Survey, rounding: Any) -> Any:
+    """The gap that counts as rounding in the working precision, whatever `tol` is."""
+    xp = namespace(survey, rounding)
+    size = xp.where(
+        xp.isfinite(survey.floor), survey.start - survey.floor, xp.sum(survey.span * survey.slope)
+    )
+    # In a trivial problem, all that separates the start from the floor is the rounding of the constant.
+    return xp.where(survey.trivial, 2 * (size + rounding), 32 * np.finfo(working_dtype()).eps * size)
+
+
 def judge(goals: Goals, survey: Survey, best: Iterate) -> Verdict:
     numbers = best.objective, best.gap, best.noise, best.rounding, best.kinked
     xp, (survey, cap, (objective, gap, noise, rounding, kinked)) = fetch((survey, goals.cap, numbers))
     bounded, gain = xp.isfinite(survey.floor), xp.maximum(survey.start - objective, 0)
-    size = xp.where(bounded, survey.start - survey.floor, xp.sum(survey.span * survey.slope))
     scale = xp.where(bounded, xp.maximum(objective - survey.floor, 0), gain)
-    # In a trivial problem, all that separates the start from the floor is the rounding of the constant.
-    allowance = xp.where(survey.trivial, 2 * (size + rounding), 32 * np.finfo(working_dtype()).eps * size)
-    required = goals.tol * scale + allowance
+    required = goals.tol * scale + allowance(survey, rounding)
     goal = xp.where(kinked, goals.kinked, goals.smooth)
     target = xp.minimum(goal * (xp.minimum(scale, 10 * gain) if goals.wary else scale), cap)
     converged = (gap <= required) & xp.isfinite(required)

@@ -92,12 +92,18 @@ def blend(path: Trail, r: Array) -> tuple[Array, Array, Array]:
 
 
 @jit_pass
-def conclude(path: Trail, bound: Array, Q: Penalty, farthest: Array) -> tuple[Trail, Array]:
-    """Give the best function its gap. Also says whether Q never rises beyond its norm."""
+def conclude(
+    path: Trail, bound: Array, Q: Penalty, farthest: Array, floor: Array
+) -> tuple[Trail, Array, Array]:
+    """Give the best function its gap.
+
+    Also says whether Q never rises beyond its norm, and whether Q rises so far that a minimum must exist.
+    """
     best = path.best
     gap = jnp.maximum(best.objective - bound, 0) + best.noise + best.rounding
     own, last = Q(jnp.stack([jnp.sqrt(best.norm2), farthest]))
-    return path._replace(best=best._replace(gap=gap)), (own == last) & (best.norm2 > 0)
+    flat, attained = (own == last) & (best.norm2 > 0), last - own > best.loss - floor
+    return path._replace(best=best._replace(gap=gap)), flat, attained
 
 
 @jit_pass

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 
 from ..core.arithmetic import safe_sqrt
 from ..core.arrays import PyTree, count_rows, epsilon, is_traced
@@ -17,6 +18,7 @@ from ..core.compiling import jit
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from ..core.module import Module, show
 from ..core.padding import crop, rearrange, repeat_rows, take, with_zeros
+from ..core.precision import is_wide
 from ..kernels.base import Kernel
 from ..kernels.inputs import as_batch, prepare, prepare_like
 from ..kernels.padded import point_shapes
@@ -47,15 +49,39 @@ class Function(Module):
 
     def __call__(self, X: Any) -> Array:
         """f on many points."""
-        return matvec(self.kernel, self._query(X), self._points, self.alpha)
+        return self._values(self._query(X))
+
+    @property
+    def _dtype(self) -> np.dtype:
+        return np.dtype(self.alpha.dtype)
+
+    def _with(self, points: Points, alpha: Any) -> Function:
+        """The same function, made of other centres."""
+        return Function(self.kernel, points, alpha)
+
+    def _values(self, X: Points) -> Array:
+        return matvec(self.kernel, X, self._points, self.alpha)
+
+    def _inner(self, other: Function) -> Array:
+        if type(other)._inner is not Function._inner:
+            return other._inner(self)
+        columns = None if self._points is other._points else other._points
+        values = matvec(self.kernel, self._points, columns, in_same_space(self, other))
+        return rearrange(lambda xp, a, b: xp.sum(a * b), self.alpha, values)
+
+    def _slopes(self, X: Points) -> PyTree:
+        """The gradients, perhaps with padding."""
+        n, m = padded_shape(self.kernel, X, self._points, self.alpha)
+        values = Partial(_expansion, self.kernel, repeat_rows(self._points, m))
+        return gradients(values, repeat_rows(X, n), with_zeros(self.alpha, m))
 
     def _query(self, X: Any) -> Points:
-        require_precision(self.alpha.dtype, "This")
+        require_precision(self._dtype, "This")
         return prepare_like(self.kernel, X, self._points, "X", "the set of centres (the training X)")
 
     def __getstate__(self) -> tuple[np.dtype, dict[str, Any]]:
         # JAX unpickles float64 arrays as float32 without a word, unless float64 is enabled.
-        return np.dtype(self.alpha.dtype), vars(self)
+        return self._dtype, vars(self)
 
     def __setstate__(self, state: tuple[np.dtype, dict[str, Any]]) -> None:
         require_precision(state[0], "This pickle")
@@ -70,10 +96,7 @@ class Function(Module):
         points = self._query(X)
         if _discrete(self.kernel) or any(leaf.dtype.kind != "f" for leaf in jax.tree.leaves(points.values)):
             raise TypeError(f"f has no gradient, because the inputs of {self.kernel!r} are discrete.")
-        n, m = padded_shape(self.kernel, points, self._points, self.alpha)
-        padded = repeat_rows(points, n), repeat_rows(self._points, m)
-        slopes = _gradient(self.kernel, *padded, with_zeros(self.alpha, m))
-        slopes = jax.tree.map(lambda leaf: crop(leaf, count_rows(points)), slopes)
+        slopes = jax.tree.map(lambda leaf: crop(leaf, count_rows(points)), self._slopes(points))
         if not isinstance(slopes, jax.Array):
             return slopes
         if (columns := self._points.source.columns) is not None and hasattr(X, "columns"):
@@ -104,7 +127,7 @@ class Function(Module):
     def __add__(self, other: Function) -> Function:
         if not isinstance(other, Function):
             return NotImplemented
-        alpha = _in_same_space(self, other)
+        alpha = in_same_space(self, other)
         if _same_values(self._points, other._points):
             # Subtracting coefficients first keeps the digits of a small difference.
             return Function(self.kernel, self._points, rearrange(lambda xp, a, b: a + b, self.alpha, alpha))
@@ -193,6 +216,8 @@ class Stack(Module):
 
 
 def _columns(*arrays: Array) -> Array:
+    if all(map(is_wide, arrays)):
+        return np.stack(arrays, 1)  # type: ignore[return-value]
     return rearrange(lambda xp, *each: xp.stack(each, 1), *arrays)
 
 
@@ -207,10 +232,15 @@ def _discrete(kernel: Kernel) -> bool:
     return kernel._encodes() or isinstance(kernel, Precomputed) or any(map(_discrete, kernel._parts()))
 
 
+def _expansion(kernel: Kernel, centers: Points, X: Points, alpha: Array) -> Array:
+    return matvec(kernel, X, centers, alpha)
+
+
 @jit
-def _gradient(kernel: Kernel, X: Points, centers: Points, alpha: Array) -> PyTree:
+def gradients(values: Partial, X: Points, alpha: Array) -> PyTree:
+    """Of values(X, coefficients), for each column of `alpha`."""
     # Each value depends on its own point alone, so the gradient of their sum holds them all.
-    total = lambda values, alpha: jnp.sum(matvec(kernel, X._replace(values=values), centers, alpha))
+    total = lambda points, alpha: jnp.sum(values(X._replace(values=points), alpha))
     slopes = lambda alpha: jax.grad(total)(X.values, alpha)
     if alpha.ndim == 1:
         return slopes(alpha)
@@ -224,12 +254,10 @@ def inner(f: Any, g: Any) -> Array:
     for name, given in (("f", f), ("g", g)):
         if not isinstance(given, Function):
             raise TypeError(f"{name} is a {type(given).__name__}. Pass an rk.Function, such as sol.function.")
-    columns = None if f._points is g._points else g._points
-    values = matvec(f.kernel, f._points, columns, _in_same_space(f, g))
-    return rearrange(lambda xp, a, b: xp.sum(a * b), f.alpha, values)
+    return f._inner(g)
 
 
-def _in_same_space(f: Function, g: Function) -> Array:
+def in_same_space(f: Function, g: Function) -> Array:
     """The coefficients of g, once it is known to share f's space. If traced kernels differ, they are NaN."""
     traced = is_traced(f.kernel, g.kernel)
     if not (same_form if traced else _same_values)(f.kernel, g.kernel):

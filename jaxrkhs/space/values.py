@@ -13,7 +13,6 @@ from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from ..core.userfunction import explain_tracing
 from ..kernels.base import Kernel
 from ..kernels.points import Points
-from ..linalg.gram import matvec
 from .function import Function, Stack, same_form, shown_points
 
 
@@ -42,7 +41,7 @@ def _call(g: Any, kernel: Kernel, points: Points, name: str) -> Any:
         raise ValueError(f"{name} has several outputs. Pass one of them at a time.")
     if kernel._encodes() or (isinstance(g, Function) and g.kernel._encodes()):
         if isinstance(g, Function) and same_form(g.kernel, kernel):
-            return matvec(g.kernel, points, g._points, g.alpha)
+            return g._values(points)
         raise TypeError(
             f"{name} cannot be called on the measure's points, because a kernel encodes them. "
             "Pass its values at measure.points instead."

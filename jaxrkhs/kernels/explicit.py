@@ -1,0 +1,79 @@
+"""Φ with k(x, z) = Φ(x)·Φ(z), for kernels that are built from polynomials."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..core.arrays import PyTree, count_rows
+from ..core.compiling import jit
+from .algebra import Power, Product, Scaled, Sum
+from .base import Kernel, flatten
+from .monomials import monomials
+from .standard import Constant, Linear, Polynomial
+from .transforms import Mapped
+
+MOST = 1024
+
+
+class _TooMany(Exception):
+    pass
+
+
+def has_features(kernel: Kernel, X: PyTree) -> bool:
+    """Whether the kernel's formula gives at most `MOST` features."""
+    try:
+        jax.eval_shape(features, kernel, X)
+    except _TooMany:
+        return False
+    return True
+
+
+@jit
+def features(kernel: Kernel, X: PyTree) -> Array:
+    """A row for each point."""
+    return _features(kernel, X)
+
+
+def _features(kernel: Kernel, X: PyTree) -> Array:
+    root = lambda value: jnp.full((count_rows(X), 1), jnp.sqrt(value.astype(float)))
+    match kernel:
+        case Constant():
+            return root(kernel.value)
+        case Linear():
+            return _join([jax.vmap(flatten)(X)])
+        case Polynomial():
+            return _power(_join([jax.vmap(flatten)(X), root(kernel.offset)]), kernel.degree)
+        case Mapped():
+            return _features(kernel.kernel, jax.vmap(lambda x: kernel._map(x))(X))
+        case Scaled():
+            return root(kernel.scale) * _features(*kernel._each(X)[0])
+        case Power():
+            return _power(_features(*kernel._each(X)[0]), kernel.exponent)
+        case Sum():
+            return _join([_features(*pair) for pair in kernel._each(X)])
+        case Product():
+            return functools.reduce(_outer, (_features(*pair) for pair in kernel._each(X)))
+    raise _TooMany
+
+
+def _join(parts: list[Array]) -> Array:
+    _require_few(sum(part.shape[1] for part in parts))
+    return jnp.concatenate(parts, 1)
+
+
+def _outer(left: Array, right: Array) -> Array:
+    _require_few(left.shape[1] * right.shape[1])
+    return (left[:, :, None] * right[:, None]).reshape(len(left), -1)
+
+
+def _power(base: Array, degree: int) -> Array:
+    _require_few(math.comb(base.shape[1] + degree - 1, degree))
+    return monomials(base, degree, 0.0)
+
+
+def _require_few(count: int) -> None:
+    if count > MOST:
+        raise _TooMany

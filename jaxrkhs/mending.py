@@ -1,0 +1,75 @@
+"""A second chance for fits that rounding has spoilt.
+
+At a small λ most of α lies in K's null space, where it adds nothing to f but its rounding. If that space is
+known, because the kernel has few features or because rows repeat, a fit on centres leaves it out.
+"""
+
+import dataclasses
+from contextlib import suppress
+
+import jax
+
+from .core.errors import TooLargeError
+from .core.padding import fold
+from .featurespace import Pose, in_features
+from .kernels.points import Points
+from .kernels.rank import count_distinct
+from .objectives.penalties import Penalty
+from .reporting import Fit, as_returned
+from .solvers.ridge import Settings
+from .solvers.solution import Status
+from .solving import Options, solve
+from .space.function import Function, Stack
+from .task import Task
+
+# As centres, more rows than this would cost far more than the first fit.
+_MOST_ROWS = 4096
+
+
+def mend(
+    fits: list[Fit], task: Task, padded: Task, Qs: list[Penalty], how: Options, pose: Pose | None
+) -> list[Fit]:
+    """The fits, with each that rounding has spoilt replaced by a better one, if that can be had."""
+    if not (chosen := [i for i, fit in enumerate(fits) if _is_spoilt(fit, how.settings)]):
+        return fits
+    others = in_features(task, padded, chosen, how, pose)
+    with suppress(TooLargeError):
+        others = others or _without_repeats(task, padded, [Qs[i] for i in chosen], how)
+    better = {i: other for i, other in zip(chosen, others, strict=False) if _is_better(other, fits[i])}
+    return [better.get(i, fit) for i, fit in enumerate(fits)]
+
+
+def _is_spoilt(fit: Fit, settings: Settings) -> bool:
+    """Whether rounding kept the fit from its goal, hid some of its centres, or blurs its norm."""
+    status, best = Status(int(fit.outcome.status)), fit.outcome.best
+    if fit.converged:
+        return bool(fit.unresolved) or float(best.norm2_error) > 1e-3 * float(best.norm2)
+    own_limit = settings.max_steps is None and settings.optimiser is None
+    return status in (Status.PRECISION, Status.STUCK) or (status == Status.MAX_STEPS and own_limit)
+
+
+def _is_better(new: Fit, old: Fit) -> bool:
+    ours, theirs = jax.device_get((new.outcome.best, old.outcome.best))
+    lower = ours.objective < theirs.objective - theirs.noise
+    return bool(new.converged or lower or (not old.converged and ours.gap < theirs.gap))
+
+
+def _without_repeats(task: Task, padded: Task, Qs: list[Penalty], how: Options) -> list[Fit]:
+    """Fits with the points as their own centres, which drops the repeats; or none, if it would drop more."""
+    space, n = padded.space, task.space.size
+    if space.centers or space.layout or n > _MOST_ROWS or not isinstance(space.points[0], Points):
+        return []
+    if all(count_distinct(points.values) == n for points in task.space.points):
+        return []
+    space = dataclasses.replace(space, centers=space.points)
+    if any(matrix.unresolved() for matrix in space.matrices(how.key, how.memory)):
+        return []
+    own = Task(space, padded.loss.with_idle_rows(space.size, space.size), task.origin)
+
+    def on_points(fit: Fit) -> Fit:
+        parts = fit.function.parts if space.listed else [fit.function]
+        pairs = zip(task.space.pairs, parts, strict=True)
+        parts = tuple(Function(*pair, fold(part.alpha, n)) for pair, part in pairs)
+        return as_returned(fit._replace(function=Stack(parts) if space.listed else parts[0]), own)
+
+    return list(map(on_points, solve(own, own, Qs, how)))

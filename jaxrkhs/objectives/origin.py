@@ -1,0 +1,94 @@
+"""A large offset in y, taken out before it costs digits.
+
+If ℓ(y + c, f + c) = ℓ(y, f), as for any function of the residual, then a fit with an intercept is the fit to
+y − c with c added to its intercept.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..core.arrays import PyTree, to_device, working_dtype
+from ..core.control import eagerly
+from ..core.padding import size_for
+from .rowloss import Rows, VectorLoss, row_derivatives
+
+# An offset counts from this many times the spread of y, where it takes four bits.
+_LARGE = 16
+
+
+@eagerly
+def recentre(loss: Rows, targets: PyTree) -> tuple[Rows, PyTree, np.ndarray | None]:
+    """The loss and the targets less an offset, and the offset; or the first two unchanged, and None.
+
+    `targets` is y on the host, with all its digits. The loss must be concrete.
+    """
+    fields, structure = jax.tree.flatten((targets, loss.context))
+    rounded, live = jax.tree.leaves((loss.y, loss.context)), np.asarray(loss.share) > 0
+    offsets = [
+        _offset(np.asarray(a)[live]) if b.dtype.kind == "f" else 0
+        for a, b in zip(fields, rounded, strict=True)
+    ]
+
+    def less(leaves: list[Any], shifts: list[Any]) -> PyTree:
+        moved = (
+            np.asarray(a, float) - c[None] if np.any(c) else a for a, c in zip(leaves, shifts, strict=True)
+        )
+        return jax.tree.unflatten(structure, moved)
+
+    def on(rows: PyTree) -> Rows:
+        y, context = jax.tree.map(lambda new, old: to_device(new, old.dtype), rows, (loss.y, loss.context))
+        return dataclasses.replace(loss, y=y, context=context)
+
+    shape = (loss.outputs,) if isinstance(loss, VectorLoss) else ()
+    for shifts, origin in _candidates(offsets, shape):
+        if _is_translate(loss, on(less(rounded, shifts)), origin):
+            rows = less(fields, shifts)
+            return on(rows), rows[0], origin
+    return loss, targets, None
+
+
+def _offset(field: np.ndarray) -> np.ndarray:
+    """For each column, its median if most of it lies close round that, and otherwise 0."""
+    field = field.astype(float)
+    low, middle, high = np.quantile(field[:: -(-len(field) // 4096)], [0.25, 0.5, 0.75], axis=0)
+    large = (np.abs(middle) > _LARGE * (high - low)) & (np.ptp(field, axis=0) > 0)
+    return np.where(large, middle.astype(working_dtype()), 0).astype(float)
+
+
+def _candidates(offsets: list[Any], shape: tuple[int, ...]) -> Iterator[tuple[list[Any], np.ndarray]]:
+    """Shifts of the fields, each with a shift of f that may go with them."""
+    tried: list[float] = []
+    for offset in map(np.asarray, offsets):
+        if offset.size > 1 and offset.shape == shape and offset.any():  # A column for each output.
+            yield [offset if np.shape(other) == shape and np.any(other) else 0 for other in offsets], offset
+        c = float(offset.flat[np.argmax(np.abs(offset))])
+        near = lambda other, c=c: np.abs(other - c) < abs(c) / 2
+        if not c or any(map(near, tried)):
+            continue
+        tried.append(c)
+        # Fields that lie together, such as the two ends of an interval, move together.
+        shifts = [np.where(near(other), c, 0) for other in offsets]
+        yield shifts, np.full(shape, c)
+        yield from ((shifts, c * one_output) for one_output in np.eye(*shape or (0,)))
+
+
+def _is_translate(loss: Rows, moved: Rows, origin: np.ndarray) -> bool:
+    """Whether moved(f − origin) is loss(f), from the last digit of the origin to far beyond it."""
+    n, dtype, rng = len(loss.share), working_dtype(), np.random.default_rng(0)
+    loss, moved = (each.with_idle_rows(size_for((loss.y, loss.context)) - n, n) for each in (loss, moved))
+    shape, size = (len(loss.share), *origin.shape), np.where(origin != 0, np.abs(origin), 1)
+    signs = rng.choice([-1, 1], shape) * rng.uniform(0.5, 1, shape) * size[None]
+    for scale in 4.0 ** np.arange(3, -np.finfo(dtype).nmant // 2 - 1, -1):
+        for f in ((origin[None] + side * scale * signs).astype(dtype) for side in (1, -1)):
+            pairs = (loss, f), (moved, f - origin[None])
+            own, other = (jax.device_get(row_derivatives(each, to_device(at))[:2]) for each, at in pairs)
+            # Near the origin the subtractions are exact, so a function of the residual agrees in every digit.
+            for a, b in zip(own, other, strict=True):
+                slack = 64 * np.finfo(dtype).eps * (scale > 0.1) * np.median(np.abs(np.nan_to_num(a)))
+                if not np.allclose(a, b, 64 * np.finfo(dtype).eps, slack, equal_nan=True):
+                    return False
+    return True
