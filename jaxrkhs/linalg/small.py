@@ -1,4 +1,4 @@
-"""Inverses of dense symmetric matrices."""
+"""Inverses and eigenvectors of dense symmetric matrices."""
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +6,14 @@ from jax import Array
 
 from ..core.arithmetic import dot, safe_divide, safe_sqrt
 from ..core.arrays import epsilon
+from .blocks import sweep_rows
+from .memory import block_entries
+
+# cuSOLVER takes a workspace for each matrix of a batch, however small, and may count the total in 32 bits.
+# In numbers: for Jacobi's method, which JAX chooses up to 32 rows, and for divide and conquer.
+_JACOBI_ROWS, _JACOBI_WORK, _DIVIDE_WORK = 32, 2**11, 2**18
+# A workspace this small is never worth a loop.
+_LEAST_WORK = 2**24
 
 
 def outer_square(A: Array) -> Array:
@@ -54,3 +62,12 @@ def pseudo_inverse(A: Array) -> Array:
     values, vectors = jnp.linalg.eigh(scale[:, None] * A * scale[None])
     inverses = safe_divide(1, jnp.where(values > 256 * epsilon(A) * values[-1], values, 0))
     return dot(scale[:, None] * vectors * inverses[None], vectors.T * scale[None])
+
+
+def eigh_each(A: Array) -> tuple[Array, Array]:
+    """The eigenvalues and eigenvectors of each A[i], in batches whose workspace is about one block."""
+    n, c, _ = A.shape
+    work = _JACOBI_WORK if c <= _JACOBI_ROWS else max(_DIVIDE_WORK, 8 * c * c)
+    if n <= (size := max(max(block_entries(), _LEAST_WORK) // work, 1)):
+        return jnp.linalg.eigh(A)
+    return sweep_rows(lambda rows, finish: finish(A[rows]), n, size, lambda B: (jnp.linalg.eigh(B), None))[0]

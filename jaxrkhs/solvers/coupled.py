@@ -18,7 +18,7 @@ from ..core.arrays import epsilon, to_device
 from ..core.compiling import jit, jit_briefly, jit_pass
 from ..linalg.lowrank import Factor
 from ..linalg.operators import Product
-from ..linalg.small import pseudo_inverse
+from ..linalg.small import eigh_each, pseudo_inverse
 from ..objectives.minimum import mean_derivatives
 from ..objectives.rowloss import Derivatives, VectorLoss, nudge
 from .dense import dense_direction
@@ -78,7 +78,7 @@ def _direction(
     earlier: Any,
     stage: Stage,
 ) -> tuple[tuple[Direction, Any], Any]:
-    curvatures, V = jnp.linalg.eigh(jnp.nan_to_num(at.curvature, posinf=0, neginf=0))
+    curvatures, V = eigh_each(jnp.nan_to_num(at.curvature, posinf=0, neginf=0))
     # A loss that is linear far out has no curvature there, and a step without any could have no end.
     least = 1e-3 * forcing * jnp.sqrt(jnp.sum(at.slope**2, 1, keepdims=True)) / jnp.max(data.survey.span)
     D = data.C[:, None] * jnp.maximum(curvatures, least)

@@ -12,7 +12,7 @@ from ..core.arithmetic import dot, safe_divide
 from ..core.arrays import epsilon
 from ..linalg.lowrank import Factor, precondition
 from ..linalg.minres import minres
-from ..linalg.small import pseudo_inverse
+from ..linalg.small import eigh_each, pseudo_inverse
 from ..objectives.linearised import Linearised
 from ..objectives.rowloss import by_row
 from .dense import saddle_solver
@@ -32,7 +32,7 @@ def responder(
     Without `factors` the loss is convex, and the system is solved directly.
     """
     shape, coupled = rows.point.shape, rows.curvature.ndim == 3
-    curvature, V = jnp.linalg.eigh(rows.curvature) if coupled else (rows.curvature, None)
+    curvature, V = eigh_each(rows.curvature) if coupled else (rows.curvature, None)
     curvature = curvature if factors else jnp.maximum(curvature, 0)
     # A kink is infinitely stiff. Stopping short of that keeps the system regular when rows repeat.
     stiffest = 1 / (epsilon(curvature) ** (2 / 3) * mean_diagonals(data))
