@@ -22,6 +22,7 @@ from ..core.compiling import jit, jit_pass
 from ..core.jaxprs import content
 from ..objectives.prox import resolve, stiffness
 from ..objectives.rowloss import VectorLoss, nudge
+from .adapter import adapt
 from .coordinates import Coordinates, Spectrum, make_coordinates
 from .iterate import Iterate, predictions, row_sums
 from .problem import Data, Problem
@@ -77,7 +78,7 @@ def make_walker(
 
     Without an optimiser it uses L-BFGS.
     """
-    data, (init, update) = problem.data, optax.with_extra_args_support(optimiser or optax.lbfgs())
+    data, (init, update) = problem.data, adapt(optimiser or optax.lbfgs(), "solver")
     theta = to_device(np.zeros((start.intercept.size, len(start.alpha) + 1)))
     state = jax.tree.map(lambda x: to_device(x, jnp.result_type(x)), init(theta))
     zero = to_device(0, np.int32)
@@ -90,7 +91,8 @@ def make_walker(
 
 def _fingerprint(update: Any, state: Any, theta: Array) -> Hashable:
     """What `update` computes now, traced on an objective that is quick to trace."""
-    step = lambda grad, value, *rest: update(grad, *rest, value=value, grad=grad, value_fn=jnp.sum)
+    objectives = {"value_fn": jnp.sum, "obj_fn": lambda theta: jnp.sum(theta**2)}
+    step = lambda grad, value, *rest: update(grad, *rest, value=value, grad=grad, **objectives)
     traced = capture(step, theta, to_device(0), state, theta)
     return traced.program, *map(content, traced.constants)
 
@@ -136,6 +138,11 @@ def _round(problem: Problem, z: Array, path: Path) -> _Rounded:
     )
 
 
+def _bend(curvature: Array, dz: Array) -> Array:
+    """The second derivative of each row's loss along dz."""
+    return row_sums((curvature * dz if dz.ndim == 1 else jnp.sum(curvature * dz[:, None], 2)) * dz)
+
+
 def _promise(data: Data, coordinates: Coordinates, grad: Array, curvature: Array) -> Array:
     """The decrease from a step down the gradient, by the lesser of the true and the assumed curvature."""
     size = jnp.sum(grad**2)
@@ -143,8 +150,7 @@ def _promise(data: Data, coordinates: Coordinates, grad: Array, curvature: Array
         lambda theta: coordinates.point(data, theta), (grad,), (grad / size**0.5,)
     )
     dz = predictions(Ka, intercept)
-    bent = curvature * dz if dz.ndim == 1 else jnp.sum(curvature * dz[:, None], 2)
-    along = dot(data.share, jnp.abs(row_sums(bent * dz))) + 2 * data.lam * jnp.abs(jnp.sum(alpha * Ka))
+    along = dot(data.share, jnp.abs(_bend(curvature, dz))) + 2 * data.lam * jnp.abs(jnp.sum(alpha * Ka))
     return jnp.where(size == 0, 0, coordinates.unit * size / 2 / jnp.fmin(along / coordinates.unit, 1))
 
 
@@ -158,13 +164,15 @@ def _advance(
     sizes = jnp.stack([part.row_size for part in data.operator.parts], 1)
     guard = epsilon(sizes) * math.sqrt(len(sizes)) * (sizes if first.multiplier.ndim > 1 else sizes[:, 0])
 
-    def measure(theta: Array) -> tuple[Array, _Seen]:
+    def measure(theta: Array, twice: bool = False) -> tuple[Array, _Seen]:
         alpha, Ka, intercept = coordinates.point(data, theta)
         z = predictions(Ka, intercept)
         fixed = jax.lax.stop_gradient(z)
         rows = _round(problem, fixed, first)
         # The slope carries the derivative, so autodiff never meets the loss or its kinks.
         rounded, exact = rows.value + row_sums(rows.slope * (z - fixed)), loss(fixed).value
+        if twice:  # This term is 0, and carries the second derivative in the same way.
+            rounded += _bend(jnp.nan_to_num(rows.curvature, posinf=0, neginf=0), z - fixed) / 2
         means = sums(*(data.share * each for each in (rounded, exact, jnp.abs(exact - rows.line))))
         penalty = data.lam * dot(alpha.ravel(), (Ka + guard * alpha).ravel())
         value, true = means[:2] + penalty - data.survey.start
@@ -178,6 +186,7 @@ def _advance(
     def update(_: Array, path: Path) -> Path:
         (value, seen), grad = jax.value_and_grad(measure, has_aux=True)(path.theta)
         extras = {"value": value, "grad": grad, "value_fn": lambda theta: measure(theta)[0]}
+        extras["obj_fn"] = lambda theta: measure(theta, twice=True)[0]
         updates, state = optimiser.update(grad, path.optimiser, path.theta, **extras)
         theta = path.theta + updates
         # This weight makes the average reach back over about the last fifth of the steps.

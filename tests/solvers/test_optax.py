@@ -1,10 +1,13 @@
 """optax optimisers as solvers."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 import jaxrkhs as rk
+from jaxrkhs.solvers.adapter import adapt
 from tests.helpers import CASES, N, fit_quietly, optimum, pinball, rbf, real_data, sample, squared
 
 OPTIMISERS = {
@@ -90,6 +93,62 @@ def test_a_warm_start_continues():
     later = rk.fit(rk.RBF(), X, y, init=early, **options)
     np.testing.assert_allclose(later.history.objective[0], early.objective, rtol=1e-5)
     assert later.objective < early.objective
+
+
+SGD = optax.sgd(0.3)
+UNUSUAL = {
+    "lookahead": optax.lookahead(SGD, 3, 0.5),
+    "sophia": optax.contrib.sophia(0.005, weight_decay=0, update_interval=1),
+    "opaque sam": optax.contrib.sam(SGD, optax.sgd(0.01), opaque_mode=True),
+    "sam in a chain": optax.chain(optax.clip(10.0), optax.contrib.sam(SGD, optax.sgd(0.01))),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", [name if name == "sophia" else pytest.param(name, marks=pytest.mark.full) for name in UNUSUAL]
+)
+def test_optimisers_with_their_own_conventions_converge(name, precision):
+    X, y, _ = sample()
+    sol = rk.fit(rk.RBF(), X, y, loss=squared, penalty=1e-3, solver=UNUSUAL[name])
+    assert sol.objective - rk.fit(rk.RBF(), X, y, loss=squared, penalty=1e-3).objective <= sol.gap
+
+
+def steps_down_a_parabola(optimiser, count):
+    """θ after some steps on θ²/2 from θ = 1."""
+    (init, update), value_fn = adapt(optimiser, "solver"), lambda theta: jnp.sum(theta**2) / 2
+
+    def step(_, carry):
+        theta, state = carry
+        change, state = update(theta, state, theta, value=value_fn(theta), grad=theta, value_fn=value_fn)
+        return theta + change, state
+
+    return jax.jit(lambda theta: jax.lax.fori_loop(0, count, step, (theta, init(theta)))[0])(np.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "expected"),
+    [
+        ("lookahead", 6, ((1 + 0.7**3) / 2) ** 2),
+        ("opaque sam", 1, 1 - 0.3 * 1.01),
+        ("sam in a chain", 2, 1 - 0.3 * 1.01),
+    ],
+)
+def test_optimisers_with_their_own_conventions_take_their_own_steps(name, count, expected, dtype):
+    np.testing.assert_allclose(steps_down_a_parabola(UNUSUAL[name], count), expected, 8 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(
+    ("optimiser", "need"),
+    [
+        (UNUSUAL["sophia"], "second derivatives"),
+        (optax.contrib.dpsgd(0.1, 1.0, 0.1, 0), "a gradient for each example"),
+        (optax.lookahead(optax.polyak_sgd(), 3, 0.5), "'value'.*pass none of these"),
+    ],
+)
+def test_an_optimiser_that_cannot_run_says_what_it_needs(optimiser, need):
+    with pytest.raises(TypeError, match=f"^solver .*{need}"):
+        steps_down_a_parabola(optimiser, 1)
 
 
 @pytest.mark.full
