@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 
 from ..core.arrays import is_traced, to_device
 from ..core.progress import progress_bar
+from ..solvers.adapter import adapt
 from .criterion import Reading, Schedule
 from .knobs import Knobs
 
@@ -47,7 +47,7 @@ def descend(
         pressing = (knobs.clip(theta - np.sign(gradient) * 1e-5) == theta) & (np.abs(theta) < 1e6)
         return to_device(value), to_device(np.where(pressing, 0, gradient))
 
-    optimizer = optax.with_extra_args_support(optimizer)
+    optimizer = adapt(optimizer, "optimizer")
     update, state = _updater(optimizer, guarded), optimizer.init(to_device(theta))
     state = jax.tree.map(lambda x: to_device(x, jnp.result_type(x)), state)
     history, mark, quiet, nearest = [lowest.score], lowest.value, 0, np.inf
