@@ -18,6 +18,7 @@ from jax.extend.core import Literal
 from .arrays import PyTree, is_traced, show_shapes, to_device
 from .jaxprs import content, form, lift, literals, replace_literals, rules
 from .module import Module
+from .precision import evaluate_precisely, trace_precisely
 
 
 class Program:
@@ -28,8 +29,9 @@ class Program:
         # Equal programs may differ in what these rules read, and so in their derivatives.
         self.rules = rules(jaxpr)
         self._outputs = jax.tree.structure(outputs)
+        evaluate = evaluate_precisely if self.rules - {"jax"} else jax.core.eval_jaxpr
         # As a call, it is batched and lowered once, however often a program uses it.
-        self._run = jax.jit(lambda constants, *args: jax.core.eval_jaxpr(jaxpr, constants, *args))
+        self._run = jax.jit(lambda constants, *args: evaluate(jaxpr, constants, *args))
         # Integer constants stay here, since as leaves they would make jax.grad refuse the whole kernel.
         self._fixed = [None if _is_leaf(c) else c for c in constants]
         fixed = tuple(None if c is None else content(c) for c in self._fixed)
@@ -107,9 +109,7 @@ def _is_number(atom: Any) -> bool:
 def _trace(fn: Callable[..., PyTree], examples: PyTree) -> tuple[Any, list[Array], PyTree, PyTree]:
     """The jaxpr, its constants, and the shapes of its inputs and outputs."""
     inputs = jax.tree.map(_spec, examples)
-    with jax.default_matmul_precision("highest"):
-        # The new lambda defeats JAX's own cache of traces.
-        closed, outputs = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*inputs)
+    closed, outputs = trace_precisely(fn, *inputs)
     constants = [c if isinstance(c, jax.Array) else to_device(c, jnp.result_type(c)) for c in closed.consts]
     return replace_literals(closed.jaxpr, _detach), constants, inputs, outputs
 

@@ -1,5 +1,6 @@
 """Traced programs: what they compute, apart from the numbers that are written in them."""
 
+import operator
 import os
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -51,18 +52,21 @@ def _source(value: Any) -> str | None:
     return getattr(getattr(getattr(value, "jaxpr", value), "debug_info", None), "func_src_info", None)
 
 
+def rule(equation: Any) -> str | None:
+    """The equation's kind of custom derivative, if any: "vjp", "jvp", or "jax" for JAX's own jvp."""
+    if equation.primitive.name.startswith("custom_vjp"):
+        return "vjp"
+    if not equation.primitive.name.startswith("custom_jvp"):
+        return None
+    sources = filter(None, map(_source, jax.tree.leaves(list(equation.params.values()))))
+    return "jax" if all(jax.__path__[0] + os.sep in source for source in sources) else "jvp"
+
+
 def rules(jaxpr: Any) -> set[str]:
-    """The kinds of custom derivative in a jaxpr, at any depth: "vjp", "jvp", and "jax" for JAX's own jvp."""
-    found = set()
-    for equation in jaxpr.eqns:
-        parts = jax.tree.leaves(list(equation.params.values()))
-        if equation.primitive.name.startswith("custom_vjp"):
-            found.add("vjp")
-        elif equation.primitive.name.startswith("custom_jvp"):
-            sources = filter(None, map(_source, parts))
-            found.add("jax" if all(jax.__path__[0] + os.sep in source for source in sources) else "jvp")
-        found.update(*(rules(part) for part in parts if hasattr(part, "eqns")))
-    return found
+    """Each kind of `rule` in a jaxpr, at any depth."""
+    parts = jax.tree.leaves([list(equation.params.values()) for equation in jaxpr.eqns])
+    nested = (rules(part) for part in parts if hasattr(part, "eqns"))
+    return set(filter(None, map(rule, jaxpr.eqns))).union(*nested)
 
 
 def content(constant: Any) -> Hashable:
@@ -98,3 +102,30 @@ def lift(jaxpr: Any, chosen: Callable[[Any], bool] = lambda _: True) -> Any:
 
     changed = replace_literals(jaxpr, variable)
     return changed.replace(constvars=[*lifted, *changed.constvars])
+
+
+def replace_equations(program: Any, change: Callable[[Any, Any], Any]) -> Any:
+    """The jaxpr with change(its jaxpr, equation) in place of each equation, at any depth, unless it is None.
+
+    What has no change stays the same object, so that JAX's caches still know it.
+    """
+    jaxpr = getattr(program, "jaxpr", program)
+
+    def within(equation: Any) -> Any:
+        parts, structure = jax.tree.flatten(equation.params)
+        new = [replace_equations(part, change) if hasattr(part, "eqns") else part for part in parts]
+        same = all(map(operator.is_, new, parts))
+        return equation if same else equation.replace(params=jax.tree.unflatten(structure, new))
+
+    equations = [change(jaxpr, equation) or within(equation) for equation in jaxpr.eqns]
+    if all(map(operator.is_, equations, jaxpr.eqns)):
+        return program
+    changed = jaxpr.replace(eqns=equations)
+    return changed if jaxpr is program else program.replace(jaxpr=changed)
+
+
+def alone(jaxpr: Any, equation: Any) -> Any:
+    """One of the jaxpr's equations, as a jaxpr with the same inputs and outputs."""
+    inputs, outputs = ([Var(atom.aval) for atom in atoms] for atoms in (equation.invars, equation.outvars))
+    own = equation.replace(invars=inputs, outvars=outputs)
+    return jaxpr.replace(constvars=[], invars=inputs, outvars=outputs, eqns=[own], effects=equation.effects)
