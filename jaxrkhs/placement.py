@@ -8,26 +8,54 @@ import jax
 import numpy as np
 
 from .centres import uniform_rows
-from .core.arrays import PyTree, count_rows, is_placed, is_traced
+from .core.arrays import PyTree, count_rows, is_placed, is_traced, working_dtype
 from .core.batches import batch_length, join_batches, take_batch
 from .core.checks import as_count
 from .core.compiling import is_staging
+from .core.devices import unplaced
+from .core.memory import apparent_rows, copy_bytes, require_room
 from .kernels.inputs import prepare, prepare_like
 from .kernels.points import Source
 from .kernels.tables import in_order_of
 from .kernels.user import as_kernel
-from .linalg.layout import Layout, flatten_mesh
+from .linalg.layout import Layout, flatten_mesh, working_mesh
 from .linalg.ondisk import is_on_disk, open_points
 from .linalg.processes import exchange, together
 from .linalg.slabs import Placed, count_points
+from .solvers.budget import Size, choose_budget
 from .solvers.space import Space, make_rng
+
+# Even to evaluate the objective takes this many vectors: y, the weights, α, Kα, the losses and copies.
+_VECTORS = 8
+
+
+def budget_for(kernel: Any, X: Any, outputs: Any, centers: Any, mesh: Any, memory: float | None) -> float:
+    """The memory for K and its factors. From shapes alone, it refuses a fit that is too large.
+
+    Faulty arguments count as small here, and meet their own errors later.
+    """
+    count = lambda given: max(int(given), 0) if isinstance(given, int | np.integer) else 0
+    mesh, n = None if mesh is None else flatten_mesh(mesh), apparent_rows(X)
+    if several := mesh is not None and mesh.is_multi_process:
+        n = sum(exchange(n))
+    kernels = max(len(kernel), 1) if isinstance(kernel, list | tuple) else 1
+    m = min(count(centers), n) or apparent_rows(centers)
+    size = Size(n, m, kernels, count(outputs) or kernels, _incoming(X, centers))
+    choose = lambda: choose_budget(size, memory, mesh)
+    return together(choose) if several else choose()
+
+
+def _incoming(X: Any, centers: Any) -> int:
+    return 0 if centers is not None and isinstance(X, np.memmap) else copy_bytes(X)
 
 
 def make_space(
     kernels: list[Any], listed: bool, X: Any, rest: tuple[Any, Any], centers: Any, mesh: Any, key: Any
 ) -> tuple[Space, tuple[Any, Any]]:
     """`rest` is y and the weights. They come back with the rows of every process."""
-    mesh, counts = None if mesh is None else flatten_mesh(mesh), None
+    need = _incoming(X, centers) + _VECTORS * (n := apparent_rows(X)) * working_dtype().itemsize
+    require_room(f"X and the vectors on its {n} rows need", "Use a sample of the rows.", device=need)
+    mesh, counts = None if mesh is None else working_mesh(mesh, (kernels, X, rest, centers)), None
     if mesh is not None:
         kernels, X, rest, centers = _release((kernels, X, rest, centers))
     if mesh is not None and mesh.is_multi_process:
@@ -49,7 +77,7 @@ def make_space(
             )
         centers = _sample(X, as_count(np.asarray(centers).item(), "centers"), counts, rest[1], key)
     if counts:
-        owners = [device.process_index for device in mesh.devices]
+        owners = [device.process_index for device in mesh.devices.flat]
         layout = Layout.even(mesh, [(count, owners.count(i)) for i, count in enumerate(counts)])
         parts = together(lambda: [_restrict(kernel, X, centers, layout) for kernel in kernels])
     else:
@@ -97,15 +125,7 @@ def _count_own_rows(X: Any, y: Any, weights: Any) -> int:
 
 def _release(tree: PyTree) -> PyTree:
     """The tree with no array tied to particular devices."""
-
-    def release(leaf: Any) -> Any:
-        if not is_placed(leaf):
-            return leaf
-        if not (leaf.is_fully_addressable or leaf.is_fully_replicated):
-            raise TypeError("An argument spans several processes. Give each its own rows, as NumPy arrays.")
-        return jax.device_put(np.asarray(leaf))
-
-    return jax.tree.map(release, tree)
+    return jax.tree.map(lambda leaf: unplaced(leaf) if is_placed(leaf) else leaf, tree)
 
 
 def bring_home(space: Space, result: PyTree) -> PyTree:

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .devices import gathered, is_sharded
+
 PyTree = Any
 
 
@@ -53,9 +55,10 @@ def show_shapes(tree: PyTree) -> str:
 
 
 def to_device(array: Any, dtype: Any = None) -> Array:
-    """`array` in the working precision, or in `dtype`, sharing no memory that the user can change."""
+    """`array` whole and in the working precision, or in `dtype`, sharing no memory that the user can change."""
     dtype = dtype or working_dtype()
     if isinstance(array, jax.Array):
+        array = gathered(array) if is_sharded(array) else array
         return array if array.dtype == dtype and not jax.typeof(array).weak_type else array.astype(dtype)
     with jax.ensure_compile_time_eval():
         return jax.device_put(np.array(array, dtype=dtype, order="C"))

@@ -10,9 +10,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ..core.arrays import PyTree
-
-AXIS = "rows"
+from ..core.arrays import PyTree, is_traced
 
 
 @jax.tree_util.register_static
@@ -20,13 +18,18 @@ AXIS = "rows"
 class Layout:
     """Each device has a run of consecutive rows, padded to the length of the longest."""
 
-    mesh: Mesh  # With the one axis.
+    mesh: Mesh
     counts: tuple[int, ...]
 
     @classmethod
     def even(cls, mesh: Mesh, groups: list[tuple[int, int]]) -> "Layout":
         """Each group is a number of rows, and the number of devices that share them."""
         return cls(mesh, tuple((n + k - 1 - i) // k for n, k in groups for i in range(k)))
+
+    @property
+    def axes(self) -> tuple[Any, ...]:
+        """The rows are divided along all of them."""
+        return self.mesh.axis_names
 
     @property
     def size(self) -> int:
@@ -45,26 +48,26 @@ class Layout:
             result = fn(jax.tree.map(lambda leaf: leaf[0], own), shared)
             return jax.tree.map(lambda leaf: leaf[None], result) if stack else result
 
-        split, same = PartitionSpec(AXIS), PartitionSpec()
+        split, same = PartitionSpec(self.axes), PartitionSpec()
         specs: dict[str, Any] = {"in_specs": (split, same), "out_specs": split if stack else same}
         return jax.shard_map(local, mesh=self.mesh, check_vma=False, **specs)(stacked, shared)
 
     def own_rows(self) -> tuple[Array, Array]:
         """Within `spread`: this device's row numbers, and which of them are not padding."""
         start, count = jnp.asarray(np.stack([self.starts, self.counts], 1), jnp.int32)[
-            jax.lax.axis_index(AXIS)
+            jax.lax.axis_index(self.axes)
         ]
         steps = jnp.arange(self.size, dtype=jnp.int32)
         return jnp.minimum(start + steps, sum(self.counts) - 1), steps < count
 
     def join(self, own: Array) -> Array:
         """Within `spread`: all the devices' rows, in order."""
-        parts = jax.lax.all_gather(own, AXIS)
+        parts = jax.lax.all_gather(own, self.axes)
         return jnp.concatenate([parts[i, :count] for i, count in enumerate(self.counts)])
 
     def local_starts(self) -> np.ndarray:
         """The first row of each device, counted within the rows of its process."""
-        owners = [device.process_index for device in self.mesh.devices]
+        owners = [device.process_index for device in self.mesh.devices.flat]
         return self.starts - self.starts[[owners.index(owner) for owner in owners]]
 
     def place(self, rows: Any) -> Array:
@@ -72,7 +75,7 @@ class Layout:
         rows, starts = np.asarray(rows), self.local_starts()
         own = lambda index: rows.take(starts[index[0]][:, None] + np.arange(self.size), 0, mode="clip")
         shape = (len(self.counts), self.size, *rows.shape[1:])
-        return jax.make_array_from_callback(shape, NamedSharding(self.mesh, PartitionSpec(AXIS)), own)
+        return jax.make_array_from_callback(shape, NamedSharding(self.mesh, PartitionSpec(self.axes)), own)
 
 
 def flatten_mesh(mesh: Any) -> Mesh:
@@ -87,4 +90,18 @@ def flatten_mesh(mesh: Any) -> Mesh:
             f"mesh has devices of the processes {sorted(owners)}. Pass one that covers every process, or "
             "one of this process's own devices."
         )
-    return Mesh(np.array(devices), (AXIS,))
+    return Mesh(np.array(devices), ("rows",))
+
+
+def working_mesh(mesh: Any, arguments: PyTree) -> Mesh:
+    """The flat mesh; or the user's own, where a transformation holds the work or its arguments to that."""
+    flat, traced = flatten_mesh(mesh), filter(is_traced, jax.tree.leaves(arguments))
+    held = {jax.sharding.get_abstract_mesh(), *(jax.typeof(leaf).sharding.mesh for leaf in traced)}
+    if not (held := {each for each in held if not each.empty}):
+        return flat
+    if any((each.shape_tuple, each.axis_types) != (mesh.shape_tuple, mesh.axis_types) for each in held):
+        raise ValueError(
+            f"mesh is {mesh}, but jax.set_mesh or the arguments have {held.pop()}. Under jit, vmap or grad "
+            "they must agree, so pass that mesh."
+        )
+    return mesh

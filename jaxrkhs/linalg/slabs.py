@@ -15,7 +15,7 @@ from ..core.module import Module
 from ..kernels.base import Kernel
 from ..kernels.points import Points
 from .blocks import GROUP, Grid, Visit, block, block_rows, keep_rows, make_grid, sweep_rows
-from .layout import AXIS, Layout
+from .layout import Layout
 from .ondisk import OnDisk
 
 
@@ -94,7 +94,7 @@ class _Sharded(Slab):
         def local(part: Slab, vectors: tuple[Array, ...]) -> Any:
             index, real = self.layout.own_rows()
             rows, total = part.sweep(visit, *(keep_rows(real, v[index]) for v in vectors))
-            return jax.tree.map(self.layout.join, rows), jax.lax.psum(total, AXIS)
+            return jax.tree.map(self.layout.join, rows), jax.lax.psum(total, self.layout.axes)
 
         return self.layout.spread(local, self.parts, vectors)
 
@@ -102,7 +102,7 @@ class _Sharded(Slab):
         def local(part: Slab, index: Array) -> Array:
             own, real = self.layout.own_rows()
             mine = (index >= own[0]) & (index < own[0] + jnp.sum(real))
-            return jax.lax.psum(keep_rows(mine, part.take(jnp.where(mine, index - own[0], 0))), AXIS)
+            return jax.lax.psum(keep_rows(mine, part.take(jnp.where(mine, index - own[0], 0))), self.layout.axes)
 
         return self.layout.spread(local, self.parts, index)
 
@@ -119,7 +119,7 @@ def make_slab(kernel: Kernel, X: Rows, Z: Points | None, store: bool, layout: La
     def computed(kernel: Kernel, own: Rows, Z: Points | None) -> Slab:
         if isinstance(own, OnDisk):
             assert Z is not None
-            start = jnp.asarray(layout.local_starts(), jnp.int32)[jax.lax.axis_index(AXIS)] if layout else 0
+            start = jnp.asarray(layout.local_starts(), jnp.int32)[jax.lax.axis_index(layout.axes)] if layout else 0
             size = min(block_rows(make_grid(kernel, Z, None)), own.block_rows)
             return _Read(count, size, kernel, own, Z, jnp.int32(start))
         grid = make_grid(kernel, own.points if isinstance(own, Placed) else own, Z)
