@@ -7,6 +7,7 @@ import numpy as np
 from .core.arrays import is_traced, to_device, working_dtype
 from .core.batches import batch_length, take_batch
 from .core.checks import as_count, as_numeric
+from .core.devices import on_one_device
 from .core.errors import TooLargeError
 from .kernels.inputs import prepare
 from .linalg.lowrank import factorise
@@ -16,6 +17,7 @@ from .linalg.operators import make_operator
 from .solvers.space import make_rng
 
 
+@on_one_device
 def choose_centers(kernel: Any, X: Any, m: int, *, key: Any = None) -> Any:
     """Up to m rows of X that span its features well, by randomly pivoted Cholesky. Pass them as `centers`.
 

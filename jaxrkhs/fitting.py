@@ -13,6 +13,7 @@ from .core.arrays import is_traced
 from .core.checks import as_numeric
 from .core.compiling import is_staging
 from .core.control import frozen
+from .core.devices import on_one_device
 from .core.progress import progress_bar
 from .core.threads import few_threads
 from .kernels.parameters import check_parameters
@@ -87,6 +88,7 @@ def fit(
     return path(kernel, X, y, loss=loss, penalties=[penalty], centers=centers, mesh=mesh, **options)[0]
 
 
+@on_one_device
 def path(
     kernel: Any,
     X: Any,
@@ -162,6 +164,7 @@ def _refuse_traced_memmap(task: Task, *others: Any) -> None:
         raise TypeError("X is a memmap, which cannot be read under jit, vmap or grad. Pass np.array(X).")
 
 
+@on_one_device
 def objective(
     kernel: Any,
     X: Any,

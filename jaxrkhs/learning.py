@@ -12,6 +12,7 @@ import numpy as np
 from .core.arrays import is_traced, to_device, with_leaves
 from .core.checks import as_count, as_parameter, require_optimiser
 from .core.compiling import is_staging
+from .core.devices import on_one_device
 from .core.threads import few_threads
 from .fitting import solve_task
 from .objectives.losses import Expectile, Loss, Pinball
@@ -31,6 +32,7 @@ from .tuning.learn import learn
 from .tuning.subset import take_subset
 
 
+@on_one_device
 def tune(
     kernel: Any,
     X: Any,

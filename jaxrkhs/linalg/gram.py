@@ -13,6 +13,7 @@ from ..core.arithmetic import safe_sqrt
 from ..core.arrays import count_rows, epsilon, is_traced, to_device, working_dtype
 from ..core.checks import as_numeric, require_finite
 from ..core.compiling import jit
+from ..core.devices import on_one_device
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, TooLargeError, warn
 from ..core.padding import crop, is_small, padded_size, repeat_rows, size_for, take, with_zeros
 from ..kernels.base import Kernel
@@ -24,6 +25,7 @@ from .memory import available_bytes, show_bytes
 from .symmetry import product, whole
 
 
+@on_one_device
 def gram(kernel: Any, X: Any, Z: Any = None) -> Array:
     """The matrix K[i, j] = k(X[i], Z[j]), with Z = X by default.
 
@@ -34,17 +36,20 @@ def gram(kernel: Any, X: Any, Z: Any = None) -> Array:
     return crop(_padded(matrix, kernel, rows, columns), *_shape(rows, columns))
 
 
+@on_one_device
 def gram_diag(kernel: Any, X: Any) -> Array:
     """The vector k(X[i], X[i])."""
     return diagonal(*prepare(kernel, X))
 
 
+@on_one_device
 def gram_matvec(kernel: Any, X: Any, Z: Any, v: Any) -> Array:
     """gram(kernel, X, Z) @ v without storing the matrix, for v of shape (m,) or (m, c). Z may be None."""
     kernel, rows, columns = _prepare(kernel, X, Z)
     return matvec(kernel, rows, columns, as_coefficients(v, "v", columns or rows))
 
 
+@on_one_device
 def distance(kernel: Any, X: Any, Z: Any = None) -> Array:
     """The matrix ‖k(x, ·) − k(z, ·)‖ = √(k(x, x) + k(z, z) − 2 k(x, z)).
 

@@ -11,6 +11,7 @@ from ..core.arrays import is_traced, to_device
 from ..core.checks import as_count
 from ..core.compiling import is_staging, jit_briefly
 from ..core.control import frozen
+from ..core.devices import on_one_device
 from ..core.errors import PrecisionWarning, warn
 from ..core.progress import progress_bar
 from ..kernels.points import Points
@@ -24,6 +25,7 @@ from .mercer import Mercer
 _COARSE = 0.05
 
 
+@on_one_device
 def mercer(kernel: Any, measure: Any, rank: int | None = None, *, progress: bool | None = None) -> Mercer:
     """Diagonalise (L g)(x) = ∫ k(x, z) g(z) dμ(z).
 

@@ -14,6 +14,7 @@ from ..core.arithmetic import safe_sqrt
 from ..core.arrays import PyTree, count_rows, epsilon, is_traced
 from ..core.checks import as_parameter, require_precision
 from ..core.compiling import jit
+from ..core.devices import on_one_device
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from ..core.module import Module, show
 from ..core.padding import crop, rearrange, repeat_rows, take, with_zeros
@@ -45,6 +46,7 @@ class Function(Module):
         """The centres as the kernel takes them: encoded, and in float64 if they need the digits."""
         return shown_points(self._points)
 
+    @on_one_device
     def __call__(self, X: Any) -> Array:
         """f on many points."""
         return matvec(self.kernel, self._query(X), self._points, self.alpha)
