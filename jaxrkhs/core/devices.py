@@ -63,7 +63,9 @@ def on_one_device(fn: Callable[P, T]) -> Callable[P, T]:
         with ExitStack() as stack:
             stack.enter_context(_outside_mesh())
             args, kwargs = tuple(map(gathered, args)), {key: gathered(arg) for key, arg in kwargs.items()}
-            arrays = (leaf for leaf in _arrays([args, *kwargs.values()]) if not isinstance(leaf, jax.core.Tracer))
+            arrays = (
+                leaf for leaf in _arrays([args, *kwargs.values()]) if not isinstance(leaf, jax.core.Tracer)
+            )
             devices = {device for array in arrays if array.committed for device in array.devices()}
             if len(devices) == 1 and devices != {default_device()}:
                 stack.enter_context(jax.default_device(*devices))

@@ -32,7 +32,9 @@ def host_bytes() -> float:
 
 def device_size(device: Any) -> int | None:
     """What JAX may use of an accelerator. Some allocators, such as "platform", keep no statistics."""
-    limit = (device.memory_stats() or {}).get("bytes_limit") or getattr(device, "device_memory_bytes_limit", 0)
+    limit = (device.memory_stats() or {}).get("bytes_limit") or getattr(
+        device, "device_memory_bytes_limit", 0
+    )
     return limit if limit > 0 else None
 
 

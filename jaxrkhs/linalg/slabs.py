@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import Partial
 
 from ..core.arithmetic import dot
 from ..core.arrays import count_rows, take_rows
@@ -31,7 +32,10 @@ Rows = Points | OnDisk | Placed
 class Slab(Module):
     @abc.abstractmethod
     def sweep(self, visit: Visit, *vectors: Array) -> Any:
-        """visit(K, *vectors), in one pass over K."""
+        """visit(K, *vectors), in one pass over K.
+
+        Bind any other array with `Partial`. On a mesh with explicit axes, JAX refuses a closure over one.
+        """
 
     @abc.abstractmethod
     def take(self, index: Array) -> Array:
@@ -91,25 +95,29 @@ class _Sharded(Slab):
     layout: Layout
 
     def sweep(self, visit: Visit, *vectors: Array) -> Any:
-        def local(part: Slab, vectors: tuple[Array, ...]) -> Any:
-            index, real = self.layout.own_rows()
+        def local(part: Slab, shared: tuple[Visit, tuple[Array, ...]]) -> Any:
+            (visit, vectors), (index, real) = shared, self.layout.own_rows()
             rows, total = part.sweep(visit, *(keep_rows(real, v[index]) for v in vectors))
             return jax.tree.map(self.layout.join, rows), jax.lax.psum(total, self.layout.axes)
 
-        return self.layout.spread(local, self.parts, vectors)
+        return self.layout.spread(
+            local, self.parts, (visit if isinstance(visit, Partial) else Partial(visit), vectors)
+        )
 
     def take(self, index: Array) -> Array:
         def local(part: Slab, index: Array) -> Array:
             own, real = self.layout.own_rows()
             mine = (index >= own[0]) & (index < own[0] + jnp.sum(real))
-            return jax.lax.psum(keep_rows(mine, part.take(jnp.where(mine, index - own[0], 0))), self.layout.axes)
+            return jax.lax.psum(
+                keep_rows(mine, part.take(jnp.where(mine, index - own[0], 0))), self.layout.axes
+            )
 
         return self.layout.spread(local, self.parts, index)
 
 
 def times(slab: Slab, v: Array) -> Array:
     """K v."""
-    return slab.sweep(lambda K: (dot(K, v), None))[0]
+    return slab.sweep(Partial(lambda v, K: (dot(K, v), None), v))[0]
 
 
 def make_slab(kernel: Kernel, X: Rows, Z: Points | None, store: bool, layout: Layout | None) -> Slab:
@@ -119,7 +127,11 @@ def make_slab(kernel: Kernel, X: Rows, Z: Points | None, store: bool, layout: La
     def computed(kernel: Kernel, own: Rows, Z: Points | None) -> Slab:
         if isinstance(own, OnDisk):
             assert Z is not None
-            start = jnp.asarray(layout.local_starts(), jnp.int32)[jax.lax.axis_index(layout.axes)] if layout else 0
+            start = (
+                jnp.asarray(layout.local_starts(), jnp.int32)[jax.lax.axis_index(layout.axes)]
+                if layout
+                else 0
+            )
             size = min(block_rows(make_grid(kernel, Z, None)), own.block_rows)
             return _Read(count, size, kernel, own, Z, jnp.int32(start))
         grid = make_grid(kernel, own.points if isinstance(own, Placed) else own, Z)
