@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 
 from ..core.arithmetic import dot, norm, safe_divide, safe_sqrt
 from ..core.arrays import epsilon, working_dtype
@@ -111,7 +112,7 @@ def restrict(
     inner = whole(make_grid(kernel, Z, None))
     own = jnp.diagonal(inner)
 
-    def measure(K: Array) -> tuple[tuple[Array, Array], None]:
+    def measure(own: Array, K: Array) -> tuple[tuple[Array, Array], None]:
         size, nearest = root_mean_squares(K), jnp.max(K * K * safe_divide(1, own)[None], 1)
         return (jnp.maximum(nearest, size), size), None
 
@@ -119,7 +120,7 @@ def restrict(
     operator = Restricted(
         own, own, make_slab(kernel, X, Z, store, layout), inner + jnp.diag(lift), lift, kept, T, F
     )
-    diagonal, row_size = operator.sweep(measure)[0]
+    diagonal, row_size = operator.sweep(Partial(measure, own))[0]
     return dataclasses.replace(operator, diagonal=diagonal, row_size=row_size)
 
 
@@ -165,9 +166,9 @@ def _whiten(inner: Stored, noise: Array) -> tuple[Array, Array, Array, Array]:
 
 @jit
 def leading_features(operator: Restricted, *, rank: int) -> Factor:
-    def split(K: Array) -> tuple[tuple[Array, Array], None]:
-        features = dot(K, operator.T.T)
+    def split(T: Array, K: Array) -> tuple[tuple[Array, Array], None]:
+        features = dot(K, T.T)
         return (features[:, :rank], jnp.sum(features[:, rank:] ** 2, 1)), None
 
-    F, residual = operator.sweep(split)[0]
+    F, residual = operator.sweep(Partial(split, operator.T))[0]
     return Factor(F.T, residual, None)

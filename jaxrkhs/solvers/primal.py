@@ -11,6 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import Partial
 
 from ..core.arithmetic import dot, safe_divide
 from ..core.arrays import epsilon
@@ -90,11 +91,11 @@ def primal_direction(
     def iterate(s: _State) -> _State:
         c = times_transpose(T, s.search[1:])
 
-        def visit(K: Array, D: Array) -> tuple[Array, Array]:
-            dz = dot(K, c) + s.search[0]
+        def visit(c: Array, shift: Array, K: Array, D: Array) -> tuple[Array, Array]:
+            dz = dot(K, c) + shift
             return dz, times_transpose(K, D * dz)
 
-        dz, pulled = operator.slab.sweep(visit, D[:-m])
+        dz, pulled = operator.slab.sweep(Partial(visit, c, s.search[0]), D[:-m])
         image = join(dot(D[:-m], dz), s.search[1:] + dot(T, pulled))
         length = s.size / dot(s.search, image)
         usable = (length > 0) & jnp.isfinite(length)
