@@ -21,7 +21,7 @@ from .linalg.ondisk import OnDisk
 from .objectives.diagnosis import Kind
 from .objectives.penalties import Penalty, Ridge, as_penalty, radii, ridge_weight, tabulate
 from .objectives.rowloss import mean_loss
-from .placement import bring_home, require_agreement
+from .placement import bring_home, budget_for, require_agreement
 from .reporting import make_solution, warn_if_short
 from .solvers.derivative import Model, attach, summarise, without_lift
 from .solvers.ridge import Settings
@@ -113,6 +113,7 @@ def path(
     settings = make_settings(intercept, solver, tol, max_steps, memory)
     if not np.iterable(penalties) or not (given := list(penalties)):
         raise TypeError(f"penalties is {penalties!r}. Pass a list of them, such as np.logspace(-6, -1, 20).")
+    memory = budget_for(kernel, X, outputs, centers, mesh, memory)
     Qs, task = (
         list(map(as_penalty, given)),
         make_task(kernel, X, y, loss, weights, outputs, centers, mesh, key),

@@ -19,6 +19,7 @@ from .objectives.losses import Expectile, Loss, Pinball
 from .objectives.penalties import Ridge, as_penalty, ridge_weight
 from .objectives.recording import record_loss
 from .objectives.rowloss import Rows, row_derivatives
+from .placement import budget_for
 from .solvers.derivative import Model
 from .solvers.solution import Solution, Tuning
 from .solvers.space import make_rng
@@ -82,6 +83,7 @@ def tune(
     settings = make_settings(intercept, None, tol, None, memory)
     max_steps = None if max_steps is None else as_count(max_steps, "max_steps", least=0)
     _check_choices(criterion, optimizer, folds, subset, score, loss_parameters)
+    budget_for(kernel, X, outputs, centers, None, None)
     loss, loss_leaves, limits = _expose(loss, loss_parameters or {})
     task, Q = make_task(kernel, X, y, loss, weights, outputs), as_penalty(penalty)
     if is_traced(task, Q) or is_staging():

@@ -13,6 +13,7 @@ from jax import Array
 
 from .arrays import PyTree, is_traced, to_device, working_dtype
 from .errors import ENABLE_FLOAT64, Refusal
+from .memory import require_room_for
 
 
 def as_numeric(value: Any, name: str) -> Any:
@@ -21,6 +22,7 @@ def as_numeric(value: Any, name: str) -> Any:
         return jnp.asarray(value)
     if hasattr(value, "toarray"):
         raise TypeError(f"{name} is a sparse matrix. Pass {name}.toarray().")
+    require_room_for(value, name)
     if np.ma.is_masked(value):
         value = value.astype(float).filled(np.nan)
     if hasattr(value, "columns"):

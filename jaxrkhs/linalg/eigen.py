@@ -12,12 +12,12 @@ from ..core.arrays import PyTree, epsilon, is_traced, to_device, working_dtype
 from ..core.checks import first_bad_row
 from ..core.compiling import jit_briefly
 from ..core.control import frozen, namespace, while_loop
-from ..core.errors import ENABLE_FLOAT64, ConvergenceWarning, TooLargeError, warn
+from ..core.errors import ENABLE_FLOAT64, ConvergenceWarning, warn
+from ..core.memory import require_room
 from ..kernels.base import Kernel
 from ..kernels.points import Points
 from .definite import require_valid_kernel
 from .gram import diagonal, matrix, matvec
-from .memory import available_bytes, show_bytes
 
 # Eigenvalues below this many roundings of the largest count as 0. Their noise does not grow with n.
 _CUTOFF = 16
@@ -45,20 +45,22 @@ class Eigenpairs(NamedTuple):
     cutoff: Array
 
 
+def plan_eigenpairs(n: int, count: int | None, advice: str) -> tuple[int, bool]:
+    """How many vectors to iterate on, and whether to diagonalise K instead. It raises if they do not fit."""
+    block = n if count is None else count + max(count // 4, 8)
+    dense = n <= _DENSE or 8 * block >= n
+    size = n * (5 * n if dense else 24 * block) * working_dtype().itemsize
+    require_room(f"{count or n} eigenvectors on {n} points need", advice, device=size)
+    return block, dense
+
+
 def eigenpairs(A: Scaled, count: int | None, advice: str) -> Eigenpairs:
     """At least the top `count` pairs, or all n. They carry no derivatives.
 
     What would raise or warn gives NaN on traced inputs. `advice` is for a problem that is too large.
     """
     A, n = frozen(A), len(A.root)
-    block = n if count is None else count + max(count // 4, 8)
-    dense = n <= _DENSE or 8 * block >= n
-    size = n * (5 * n if dense else 24 * block) * A.root.dtype.itemsize
-    if size > 2**26 and size > (free := available_bytes()):
-        raise TooLargeError(
-            f"{count or n} eigenvectors on {n} points need {show_bytes(size)}, and {show_bytes(free)} of "
-            f"memory is free. {advice}"
-        )
+    block, dense = plan_eigenpairs(n, count, advice)
     own = diagonal(A.kernel, A.points)
     if not is_traced(own):
         if (row := first_bad_row(~np.isfinite(own))) is not None:

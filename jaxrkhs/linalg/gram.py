@@ -14,14 +14,14 @@ from ..core.arrays import count_rows, epsilon, is_traced, to_device, working_dty
 from ..core.checks import as_numeric, require_finite
 from ..core.compiling import jit
 from ..core.devices import on_one_device
-from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, TooLargeError, warn
+from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
+from ..core.memory import apparent_rows, require_room
 from ..core.padding import crop, is_small, padded_size, repeat_rows, size_for, take, with_zeros
 from ..kernels.base import Kernel
 from ..kernels.inputs import prepare, prepare_like
 from ..kernels.points import Points, resolve, resolve_pair
 from ..kernels.tables import in_order_of
 from .blocks import make_grid
-from .memory import available_bytes, show_bytes
 from .symmetry import product, whole
 
 
@@ -31,8 +31,7 @@ def gram(kernel: Any, X: Any, Z: Any = None) -> Array:
 
     The first axis of X and Z counts points. A matrix that cannot fit in memory raises `TooLargeError`.
     """
-    kernel, rows, columns = _prepare(kernel, X, Z)
-    _require_room(kernel, rows, columns)
+    kernel, rows, columns = _prepare(kernel, X, Z, copies=1)
     return crop(_padded(matrix, kernel, rows, columns), *_shape(rows, columns))
 
 
@@ -56,8 +55,7 @@ def distance(kernel: Any, X: Any, Z: Any = None) -> Array:
     The subtraction cannot resolve distances below about √(eps · k(x, x)). If even the largest distance
     is near that level, a `PrecisionWarning` says so.
     """
-    kernel, rows, columns = _prepare(kernel, X, Z)
-    _require_room(kernel, rows, columns, copies=2)
+    kernel, rows, columns = _prepare(kernel, X, Z, copies=2)
     result, unresolved, negative = _padded(_distance, kernel, rows, columns)
     if not is_traced(negative) and negative:
         raise ValueError(
@@ -81,11 +79,16 @@ def as_coefficients(v: Any, name: str, points: Points) -> Array:
     return to_device(v if isinstance(v, jax.Array) else array)
 
 
-def _prepare(kernel: Any, X: Any, Z: Any) -> tuple[Kernel, Points, Points | None]:
+def _prepare(kernel: Any, X: Any, Z: Any, copies: int = 0) -> tuple[Kernel, Points, Points | None]:
+    """There must be room for that many copies of the matrix: by the inputs' shapes, and once encoded."""
+    _require_room(apparent_rows(X), apparent_rows(X if Z is None else Z), copies)
     if Z is None or Z is X:
-        return *prepare(kernel, X), None
-    kernel, columns = prepare(kernel, in_order_of(Z, X), "Z")
-    return kernel, prepare_like(kernel, X, columns, "X", "Z"), columns
+        (kernel, rows), columns = prepare(kernel, X), None
+    else:
+        kernel, columns = prepare(kernel, in_order_of(Z, X), "Z")
+        rows = prepare_like(kernel, X, columns, "X", "Z")
+    _require_room(*_shape(rows, columns), copies)
+    return kernel, rows, columns
 
 
 def _shape(X: Points, Z: Points | None) -> tuple[int, int]:
@@ -106,15 +109,12 @@ def _padded(fn: Callable[..., Any], kernel: Kernel, X: Points, Z: Points | None)
     return fn(kernel, repeat_rows(X, n), Z and repeat_rows(Z, m))
 
 
-def _require_room(kernel: Kernel, rows: Points, columns: Points | None, copies: int = 1) -> None:
-    n, m = _shape(rows, columns)
-    size = n * m * np.dtype(working_dtype()).itemsize
-    if size > 2**26 and copies * size > (free := available_bytes()):
-        raise TooLargeError(
-            f"A {n} × {m} matrix in {working_dtype()} takes {show_bytes(size)}, and {show_bytes(free)} of "
-            "memory is free. rk.gram_matvec multiplies by it without storing it, and so does rk.fit; "
-            "or pass X in slices."
-        )
+def _require_room(n: int, m: int, copies: int) -> None:
+    require_room(
+        f"A {n} × {m} matrix in {working_dtype()} takes",
+        "rk.gram_matvec multiplies by it without storing it, and so does rk.fit; or pass X in slices.",
+        device=copies * n * m * working_dtype().itemsize,
+    )
 
 
 @jit

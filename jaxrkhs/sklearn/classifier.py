@@ -13,6 +13,7 @@ from sklearn.utils.validation import validate_data
 
 from ..core.checks import as_numeric, require_sign
 from ..objectives.losses import Logistic, Loss, Softmax
+from ..placement import budget_for
 from .probing import require_signed_labels, takes_all_scores
 from .supervised import Supervised, require_targets
 
@@ -76,6 +77,7 @@ class KernelClassifier(ClassifierMixin, Supervised):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit one label for each row. Weight 0 drops a row, and weight 2 repeats it."""
         self._forget()
+        budget_for(None, X, None, self.centers, None, None)
         y = validate_data(self, y=y)
         X, weights, centers = self._read(X, sample_weight)
         check_classification_targets(y)

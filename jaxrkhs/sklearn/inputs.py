@@ -7,6 +7,7 @@ import numpy as np
 from sklearn.utils import check_array
 
 from ..core.checks import as_numeric
+from ..core.memory import require_room_for
 from ..kernels.base import Kernel
 from ..kernels.tables import named_columns
 from ..kernels.user import Precomputed, as_kernel
@@ -35,6 +36,7 @@ class Reader(NamedTuple):
             raise TypeError(f"{name} is one string. Pass a list with an entry for each row: [{X!r:.60}].")
         if self.encodes:
             return X
+        require_room_for(X, name)
         if hasattr(X, "columns"):
             X = as_numeric(X, name)
         if self.numbered and np.ndim(X) == 1:

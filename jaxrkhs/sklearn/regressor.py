@@ -12,6 +12,7 @@ from sklearn.utils.validation import validate_data
 
 from ..core.checks import as_numeric, as_rows
 from ..objectives.losses import Loss, Poisson, Squared
+from ..placement import budget_for
 from .probing import result_size
 from .supervised import Supervised, require_targets
 
@@ -63,6 +64,7 @@ class KernelRegressor(RegressorMixin, Supervised):
         Weight 0 drops a row, and weight 2 repeats it.
         """
         self._forget()
+        budget_for(None, X, None, self.centers, None, None)
         loss = Squared() if self.loss is None else self.loss
         fields, self._column = _as_fields(y, loss), False
         if fields is None:

@@ -13,16 +13,18 @@ from ..core.compiling import is_staging, jit_briefly
 from ..core.control import frozen
 from ..core.devices import on_one_device
 from ..core.errors import PrecisionWarning, warn
+from ..core.memory import apparent_rows
 from ..core.progress import progress_bar
 from ..kernels.points import Points
 from ..kernels.rank import rank_bound
-from ..linalg.eigen import Eigenpairs, Scaled, eigenpairs, with_derivative
+from ..linalg.eigen import Eigenpairs, Scaled, eigenpairs, plan_eigenpairs, with_derivative
 from ..linalg.gram import diagonal, matvec
 from .measures import Continuous, Measure
 from .mercer import Mercer
 
 # The estimated error of quadrature, relative to an eigenvalue, that earns a warning.
 _COARSE = 0.05
+_TOO_LARGE = "Pass a smaller rank, which does not store K, or use fewer points."
 
 
 @on_one_device
@@ -44,12 +46,14 @@ def mercer(kernel: Any, measure: Any, rank: int | None = None, *, progress: bool
             f"measure is of type {type(measure).__name__}. Pass one of rk.measures, such as Counting(X) for "
             "the eigenvalues of K, or Uniform(0, 1)."
         )
+    rank = None if rank is None else as_count(rank, "rank")
+    plan_eigenpairs(apparent_rows(measure.points), rank, _TOO_LARGE)
     kernel, points, weights = measure._prepare(kernel, "measure.points")
     A, n = Scaled(kernel, points, jnp.sqrt(weights)), len(weights)
-    if rank is not None and (rank := as_count(rank, "rank")) > n:
+    if rank is not None and rank > n:
         raise ValueError(f"rank is {rank}, but the measure has {n} points. Ask for at most that many.")
     with progress_bar(progress, None, "mercer"):
-        pairs = eigenpairs(A, rank, "Pass a smaller rank, which does not store K, or use fewer points.")
+        pairs = eigenpairs(A, rank, _TOO_LARGE)
     complete, count = len(pairs.values) == n, rank or n
     if not is_traced(pairs):
         nonzero = int(np.count_nonzero(pairs.values))

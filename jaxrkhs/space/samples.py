@@ -13,8 +13,9 @@ from ..core.checks import as_numeric
 from ..core.compiling import jit
 from ..core.control import frozen
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
+from ..core.memory import apparent_rows
 from ..kernels.inputs import prepare
-from ..linalg.eigen import Eigenpairs, Scaled, eigenpairs
+from ..linalg.eigen import Eigenpairs, Scaled, eigenpairs, plan_eigenpairs
 from ..linalg.gram import as_coefficients, diagonal, matvec
 from .decompose import exact_rank
 from .function import Function
@@ -32,10 +33,12 @@ def interpolate(kernel: Any, X: Any, y: Any) -> Function:
     It raises if the space has no such function, and warns if rounding hides it. Under jit, a function that
     misses y is NaN. It diagonalises K, so for many points or noisy values use `rk.fit`.
     """
+    advice = "Use rk.fit with a small penalty, which does not store K."
+    plan_eigenpairs(apparent_rows(X), None, advice)
     kernel, points = prepare(kernel, X)
     targets = as_coefficients(y, "y", points)
     A, Y = Scaled(kernel, points, jnp.ones(len(targets))), targets.reshape(len(targets), -1)
-    pairs = eigenpairs(A, None, "Use rk.fit with a small penalty, which does not store K.")
+    pairs = eigenpairs(A, None, advice)
     alpha = _solve(A, pairs, Y)
     misfit = _misfit(*frozen((A, alpha, Y)))
     rounding = grain(as_numeric(y, "y"))
