@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ..core.errors import Refusal, TooLargeError
-from ..linalg.memory import available_bytes, show_bytes
+from ..core.memory import require_room, show_bytes
 
 VERSION = 1
 _MANIFEST = "jaxrkhs.json"
@@ -118,11 +118,8 @@ def _require_room(path: Path, archive: zipfile.ZipFile, size: int) -> None:
         raise Damaged(
             f"it holds {show_bytes(size)} and claims {show_bytes(claimed)}; rk.save compresses nothing"
         )
-    if claimed > 2**26 and 3 * claimed > (free := available_bytes()):
-        raise TooLargeError(
-            f"Loading {path} takes {show_bytes(3 * claimed)}, and {show_bytes(free)} of memory is free. "
-            "Free some, or load it on a larger machine."
-        )
+    advice = "Free some, or load it on a larger machine."
+    require_room(f"Loading {path} takes", advice, host=3 * claimed, device=claimed)
 
 
 def _read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:

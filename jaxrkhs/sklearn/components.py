@@ -6,16 +6,16 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse.linalg
 
-from ..core.arrays import count_rows
+from ..core.arrays import count_rows, working_dtype
 from ..core.batches import take_batch
-from ..core.errors import ENABLE_FLOAT64, TooLargeError
+from ..core.errors import ENABLE_FLOAT64
+from ..core.memory import require_room
 from ..core.padding import padded_size
 from ..kernels.base import Kernel
 from ..kernels.points import Points
 from ..linalg.definite import require_valid_kernel
 from ..linalg.eigen import rounding_cutoff
 from ..linalg.gram import matrix
-from ..linalg.memory import available_bytes, show_bytes
 from ..space.function import Function
 
 _BLOCK = 4096
@@ -80,11 +80,12 @@ def expand(kernel: Kernel, points: Points, alpha: np.ndarray) -> Function:
 
 def _gram(kernel: Kernel, points: Points, copies: int) -> np.ndarray:
     n = count_rows(points.values)
-    if (need := 8 * copies * n * n) > 2**26 and need > (free := available_bytes()):
-        raise TooLargeError(
-            f"The components of {n} points need {show_bytes(need)}, and {show_bytes(free)} of memory is "
-            "free. Pass centers, with a number of a few thousand at most."
-        )
+    require_room(
+        f"The components of {n} points need",
+        "Pass centers, with a number of a few thousand at most.",
+        host=8 * copies * n * n,
+        device=working_dtype().itemsize * n * n,
+    )
     K = np.asarray(matrix(kernel, points, None))
     _require_finite(K)
     if not kernel._proven():

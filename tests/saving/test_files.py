@@ -139,7 +139,7 @@ def test_a_claimed_size_is_not_allocated(path):
 
 def test_a_model_larger_than_the_memory_is_refused(path, monkeypatch):
     replace(path, "0.npy", lambda _: npy(np.zeros(10**7)))
-    monkeypatch.setattr(archive, "available_bytes", lambda: 10**8)
+    monkeypatch.setattr("jaxrkhs.core.memory.host_bytes", lambda: 10**8)
     with pytest.raises(rk.TooLargeError, match="larger machine"):
         rk.load(path)
 
