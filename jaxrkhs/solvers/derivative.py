@@ -4,7 +4,6 @@ A row away from kinks has α_i + C_i ℓ_i′(z_i) = 0, and a row at a kink has 
 gives one linear system, with the matrix of a Newton step. No step of the solver is stored or retraced.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from ..core.arithmetic import safe_divide
 from ..core.arrays import epsilon, is_traced, to_device, with_leaves
+from ..core.capture import Captured
 from ..core.compiling import jit, jit_briefly
 from ..core.control import fetch
 from ..linalg.lowrank import Factor
@@ -124,14 +124,19 @@ def _near(r: Array) -> Array:
     return r * jnp.array([1 - 1e-3, 1 + 1e-3], r.dtype)
 
 
-def _slope(Q: Callable[[Array], Array], r: Array) -> Array:
-    return jax.jvp(Q, (r,), (jnp.ones_like(r),))[1]
+def _slope(Q: Penalty, r: Array, order: int = 1) -> Array:
+    """Forward mode ignores a NaN in the unused branch of a jnp.where, but cannot pass a custom_vjp."""
+    below = Q if order == 1 else partial(_slope, Q, order=order - 1)
+    parts = jax.tree.leaves(Q, is_leaf=lambda node: isinstance(node, Captured))
+    if any(isinstance(part, Captured) and "vjp" in part.program.rules for part in parts):
+        return jax.grad(lambda r: jnp.sum(below(r)))(r)
+    return jax.jvp(below, (r,), (jnp.ones_like(r),))[1]
 
 
 def _turn(Q: Penalty, r: Array, lam: Array) -> Array:
     """The jump in Q's slope near r; or 0, if its curvature accounts for the change."""
     (change,), (width,) = jnp.diff(_slope(Q, _near(r))), jnp.diff(_near(r))
-    smooth = 2 * width * jnp.max(jnp.abs(_slope(partial(_slope, Q), _near(r))))
+    smooth = 2 * width * jnp.max(jnp.abs(_slope(Q, _near(r), 2)))
     return jnp.where(change > smooth + 2e-3 * lam * r, change, 0)
 
 
@@ -194,7 +199,7 @@ def _push(
             safe_divide(v, r)
             for v in (jnp.sum(best.Ka * alpha_dot) + direct / 2, jnp.sum(best.Ka * alpha_lam))
         )
-        bend = _slope(partial(_slope, model.penalty), jnp.where(zero, 1, r)) - 2 * lam
+        bend = _slope(model.penalty, jnp.where(zero, 1, r), 2) - 2 * lam
         lam_dot = jnp.where(corner, radius_dot - r_dot, slope_dot + bend * r_dot)
         lam_dot *= jnp.where(zero, 0, 1 / jnp.where(corner, r_lam, 2 * r - bend * r_lam))
         alpha_dot, b_dot = jnp.where(zero, 0, alpha_dot + alpha_lam * lam_dot), b_dot + b_lam * lam_dot
