@@ -1,5 +1,6 @@
 """Programs that need their own JAX runtime. `test_mesh.py` starts them, and reads their results."""
 
+import contextlib
 import json
 import os
 import sys
@@ -34,12 +35,42 @@ def fit(variant, rows=slice(None), kernel=None, folder=None, **options):
 
 
 def summary(variant, **options):
+    """A variant that starts with "within-" runs inside `jax.set_mesh`, if it has a mesh."""
+    variant = variant.removeprefix("within-")
     if variant.startswith("gradient-"):
         score = lambda k: fit(variant.removeprefix("gradient-"), kernel=k, **options)(X[:3] + 0.5).sum()
         return {"gradient": float(jax.grad(score)(rk.RBF(2.0)).lengthscale)}
     sol = fit(variant, **options)
     numbers = {name: float(getattr(sol, name)) for name in ("objective", "gap", "converged")}
     return numbers | {"predictions": sol(X[:5]).tolist()}
+
+
+def arrangements(mesh):
+    """The names of the calls whose results change with a mesh that is set, or that holds the arguments."""
+    k, options = rk.RBF(2.0), {"loss": pinball, "penalty": 1e-3, "intercept": True}
+    data = tuple(np.float32(each[:44]) for each in (X - 1e9, y, weights))
+    sol = rk.fit(k, *data[:2], **options)
+    calls = {
+        "fit": lambda X, y, w: rk.fit(rk.RBF(2.0), X, y, weights=w, **options)(X),
+        "sol": lambda X, y, w: sol(X),
+        "gram": lambda X, y, w: rk.gram(k, X),
+        "objective": lambda X, y, w: rk.objective(k, X, y, w, loss=pinball, penalty=1e-3),
+        "jit": jax.jit(lambda X, y, w: sol(X)),
+    }
+    expected = {name: call(*data) for name, call in calls.items()}
+    changed = []
+    for kind in (jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto):
+        own = jax.sharding.Mesh(mesh.devices, mesh.axis_names, axis_types=(kind, kind))
+        spread = jax.device_put(data, jax.NamedSharding(own, jax.P("a")))
+        for name, call in calls.items():
+            results = [call(*spread)]
+            with jax.set_mesh(own):
+                results.append(call(*spread))
+            # Only a compiled program of the caller's may sum in another order.
+            changed += [
+                name for each in results if not np.allclose(each, expected[name], 0, 1e-4 * (name == "jit"))
+            ]
+    return changed
 
 
 def main(folder, port, process, *variants):
@@ -62,12 +93,15 @@ def main(folder, port, process, *variants):
                     fit("stored", rows, mesh=mesh, **options)
                 except ValueError as error:
                     result.append(str(error))
+        elif variant == "arrangements":
+            result = arrangements(mesh)
         elif variant == "death":
             if int(process):  # Part of the way through the fit.
                 rk.solvers.loop.advance_bar = lambda *_: os._exit(9)
             result = summary("stored", rows=rows, mesh=mesh)
         else:
-            result = summary(variant, rows=rows, mesh=mesh, folder=folder)
+            with jax.set_mesh(mesh) if variant.startswith("within-") else contextlib.nullcontext():
+                result = summary(variant, rows=rows, mesh=mesh, folder=folder)
         print("RESULT", json.dumps(result), flush=True)
 
 

@@ -51,18 +51,22 @@ def launch(folder, processes, variants, command=None):
 @pytest.mark.parametrize(
     ("processes", "variants"),
     [
-        (1, ["stored", "streamed", "gradient-stored"]),
-        pytest.param(2, ["centres"], marks=pytest.mark.quick),
+        (1, ["within-stored", "streamed", "gradient-stored", "arrangements"]),
+        pytest.param(2, ["within-centres"], marks=pytest.mark.quick),
         (2, ["memmap", "stored", "gradient-centres"]),
-        pytest.param(1, ["centres", *OTHERS], marks=pytest.mark.full),
+        pytest.param(1, ["centres", "within-gradient-centres", *OTHERS], marks=pytest.mark.full),
         pytest.param(2, ["stored", *OTHERS], marks=pytest.mark.full),
     ],
 )
 def test_a_mesh_agrees_with_one_device(processes, variants, tmp_path):
-    outcomes, alone = launch(tmp_path, processes, variants), list(map(sharded.summary, variants))
+    outcomes = launch(tmp_path, processes, variants)
+    alone = [None if variant == "arrangements" else sharded.summary(variant) for variant in variants]
     for code, results, log in outcomes:
         assert code == 0, log
         for ours, theirs in zip(results, alone, strict=True):
+            if theirs is None:
+                assert ours == [], "These depend on the caller's mesh."
+                continue
             if "gradient" in ours:
                 assert_allclose(ours["gradient"], theirs["gradient"], rtol=1e-2)
                 continue

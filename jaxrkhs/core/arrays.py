@@ -55,7 +55,7 @@ def show_shapes(tree: PyTree) -> str:
 
 
 def to_device(array: Any, dtype: Any = None) -> Array:
-    """`array` whole and in the working precision, or in `dtype`, sharing no memory that the user can change."""
+    """`array` whole, in the working precision or in `dtype`, sharing no memory that the user can change."""
     dtype = dtype or working_dtype()
     if isinstance(array, jax.Array):
         array = gathered(array) if is_sharded(array) else array

@@ -84,7 +84,7 @@ def _arrays(tree: Any) -> list[jax.Array]:
 
 
 def _outside_mesh() -> AbstractContextManager[Any]:
-    """Undo `jax.set_mesh`. Under a transformation JAX forbids that, and each device then does all the work."""
+    """Undo `jax.set_mesh`. Under a transformation JAX forbids that, and every device does all the work."""
     if jax.sharding.get_abstract_mesh().empty:
         return nullcontext()
     try:
