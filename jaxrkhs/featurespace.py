@@ -16,7 +16,7 @@ from .core.arrays import count_rows, to_device, working_dtype
 from .core.compiling import is_staging
 from .core.errors import TooLargeError
 from .core.padding import padded_size, repeat_rows, size_for
-from .core.precision import in_float64
+from .core.wide import in_float64
 from .kernels.base import Kernel
 from .kernels.explicit import features, has_features
 from .kernels.points import Points

@@ -10,13 +10,14 @@ from jax import Array
 from .core.arithmetic import safe_sqrt
 from .core.arrays import is_traced
 from .core.checks import as_numeric
+from .core.devices import on_one_device
 from .featurespace import Pose, in_features
 from .linalg.ondisk import OnDisk
 from .linalg.operators import NotFinite
 from .mending import mend
 from .objectives.penalties import Penalty, Ridge, as_penalty
 from .objectives.rowloss import mean_loss
-from .placement import bring_home
+from .placement import bring_home, budget_for
 from .reporting import as_returned, report
 from .solvers.solution import Solution
 from .solving import Options, refuse_traced_memmap, solve
@@ -80,6 +81,7 @@ def fit(
     return path(kernel, X, y, loss=loss, penalties=[penalty], centers=centers, mesh=mesh, **options)[0]
 
 
+@on_one_device
 def path(
     kernel: Any,
     X: Any,
@@ -104,6 +106,7 @@ def path(
     settings = make_settings(intercept, solver, tol, max_steps, memory)
     if not np.iterable(penalties) or not (given := list(penalties)):
         raise TypeError(f"penalties is {penalties!r}. Pass a list of them, such as np.logspace(-6, -1, 20).")
+    memory = budget_for(kernel, X, outputs, centers, mesh, memory)
 
     def pose(kernel: Any, X: Any, centers: Any) -> tuple[Task, list[Penalty]]:
         Qs = list(map(as_penalty, given))
@@ -129,6 +132,7 @@ def solve_task(
     return bring_home(task.space, solutions)
 
 
+@on_one_device
 def objective(
     kernel: Any,
     X: Any,

@@ -12,12 +12,14 @@ import numpy as np
 from .core.arrays import is_traced, to_device, with_leaves
 from .core.checks import as_count, as_parameter, require_optimiser
 from .core.compiling import is_staging
+from .core.devices import on_one_device
 from .core.threads import few_threads
 from .fitting import solve_task
 from .objectives.losses import Expectile, Loss, Pinball
 from .objectives.penalties import Ridge, as_penalty, ridge_weight
 from .objectives.recording import record_loss
 from .objectives.rowloss import Rows, row_derivatives
+from .placement import budget_for
 from .solvers.derivative import Model
 from .solvers.solution import Solution, Tuning
 from .solvers.space import make_rng
@@ -32,6 +34,7 @@ from .tuning.learn import learn
 from .tuning.subset import take_subset
 
 
+@on_one_device
 def tune(
     kernel: Any,
     X: Any,
@@ -81,6 +84,7 @@ def tune(
     settings = make_settings(intercept, None, tol, None, memory)
     max_steps = None if max_steps is None else as_count(max_steps, "max_steps", least=0)
     _check_choices(criterion, optimizer, folds, subset, score, loss_parameters)
+    budget_for(kernel, X, outputs, centers, None, None)
     loss, loss_leaves, limits = _expose(loss, loss_parameters or {})
     # A score may not share the loss's indifference to an offset.
     task = make_task(kernel, X, y, loss, weights, outputs, intercept=settings.intercept and score is None)

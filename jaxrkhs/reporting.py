@@ -7,7 +7,7 @@ import numpy as np
 from .core.arrays import is_traced, to_device, working_dtype
 from .core.control import fetch, frozen
 from .core.errors import ENABLE_FLOAT64, ConvergenceWarning, PrecisionWarning, warn
-from .core.precision import is_wide
+from .core.wide import is_wide
 from .objectives.diagnosis import Kind
 from .objectives.penalties import Penalty, ridge_weight, tabulate
 from .objectives.survey import Survey

@@ -11,7 +11,7 @@ from ..core.arrays import is_traced
 from ..core.control import fetch
 from ..core.module import Module, show
 from ..core.padding import rearrange
-from ..core.precision import is_wide
+from ..core.wide import is_wide
 from ..linalg.ondisk import slices
 from ..objectives.penalties import Penalty
 from ..space.function import Function, Stack

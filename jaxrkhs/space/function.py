@@ -15,10 +15,11 @@ from ..core.arithmetic import safe_sqrt
 from ..core.arrays import PyTree, count_rows, epsilon, is_traced
 from ..core.checks import as_parameter, require_precision
 from ..core.compiling import jit
+from ..core.devices import on_one_device
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from ..core.module import Module, show
 from ..core.padding import crop, rearrange, repeat_rows, take, with_zeros
-from ..core.precision import is_wide
+from ..core.wide import is_wide
 from ..kernels.base import Kernel
 from ..kernels.inputs import as_batch, prepare, prepare_like
 from ..kernels.padded import point_shapes
@@ -47,6 +48,7 @@ class Function(Module):
         """The centres as the kernel takes them: encoded, and in float64 if they need the digits."""
         return shown_points(self._points)
 
+    @on_one_device
     def __call__(self, X: Any) -> Array:
         """f on many points."""
         return self._values(self._query(X))
