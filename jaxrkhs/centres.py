@@ -8,7 +8,7 @@ from .core.arrays import is_traced, to_device, working_dtype
 from .core.batches import batch_length, take_batch
 from .core.checks import as_count, as_numeric
 from .core.errors import TooLargeError
-from .kernels.inputs import prepare
+from .kernels.inputs import listed_points, prepare
 from .linalg.lowrank import factorise
 from .linalg.memory import available_bytes, show_bytes
 from .linalg.nystrom import resolution
@@ -23,7 +23,7 @@ def choose_centers(kernel: Any, X: Any, m: int, *, key: Any = None) -> Any:
     and repeated rows get only one. There are fewer than m if those explain X to within rounding. Of a large
     X, a uniform sample of max(10 m, 20,000) rows is searched.
     """
-    m, rng = as_count(m, "m"), make_rng(key)
+    X, m, rng = listed_points([kernel], X), as_count(m, "m"), make_rng(key)
     pool = take_batch(X, uniform_rows(batch_length(X, "X"), max(10 * m, 20_000), None, rng))
     kernel, points = prepare(kernel, pool)
     if is_traced(kernel, points):

@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
+from .core.alignment import warn_if_misaligned
 from .core.arrays import to_device
 from .core.checks import as_count, as_numeric, require_optimiser
 from .core.control import fetch
 from .core.padding import rearrange, with_zeros
+from .kernels.inputs import listed_points
 from .linalg.gram import as_coefficients
 from .objectives.recording import record_loss
 from .objectives.rowloss import Rows, VectorLoss
@@ -43,9 +45,8 @@ class Task(NamedTuple):
 
     def restricted(self, X: Any, weights: Any, centers: Any, key: Any) -> "Task":
         """The same exact task, within the span of some centres."""
-        space, _ = make_space(
-            list(self.space.kernels), self.space.listed, X, (None, weights), centers, None, key
-        )
+        X = listed_points(kernels := list(self.space.kernels), X)
+        space, _ = make_space(kernels, self.space.listed, X, (None, weights), centers, None, key)
         return Task(space, self.loss.with_idle_rows(space.extra, space.size))
 
     def padded(self, memory: float | None) -> "Task":
@@ -85,6 +86,8 @@ def make_task(
             raise ValueError(f"kernel lists {len(kernel)} kernels, but outputs is {outputs}. Give one each.")
         outputs = len(kernel)
     kernels = list(kernel) if listed else [kernel]
+    X = listed_points(kernels, X)
+    warn_if_misaligned(X=X, y=y, weights=weights)
     space, (y, weights) = make_space(kernels, listed, X, (y, weights), centers, mesh, key)
     rows = record_loss(loss, y, weights, space.size, outputs)
     return Task(space, rows.with_idle_rows(space.extra, space.size))

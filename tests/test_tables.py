@@ -7,6 +7,7 @@ import pytest
 import scipy.sparse
 
 import jaxrkhs as rk
+from jaxrkhs.core.batches import take_batch
 from tests.helpers import rbf, sample, squared
 
 pytestmark = pytest.mark.quick
@@ -132,12 +133,65 @@ def test_every_container_gives_the_same_fit():
     np.testing.assert_allclose(fit(pd.DataFrame(X), pd.Series(y).astype("Int64")), expected, atol=1e-4)
 
 
-def test_sparse_and_text_arguments_name_the_conversion():
+def test_text_and_missing_arguments_are_named():
     fit = lambda X=plain, y=(1, 2, 3), **more: rk.fit(k, X, y, loss=squared, penalty=1.0, **more)
-    for more in ({}, {"centers": 2}):
-        with pytest.raises(TypeError, match=r"X\.toarray\(\)"):
-            fit(scipy.sparse.csr_matrix(plain), **more)
+    with pytest.raises(ValueError, match="y has nan in row 2"):
+        fit(y=[1, 2, pd.NA])
     with pytest.raises(TypeError, match="y has text, such as 'no'"):
         fit(y=["no", "yes", "no"])
     with pytest.raises(ValueError, match="weights has nan in row 1"):
         fit(weights=pd.Series([True, None, True], dtype="boolean"))
+
+
+@pytest.mark.parametrize("kind", ["matrix", "array"])
+@pytest.mark.parametrize("layout", ["csr", "csc", "coo", "lil", "dok", "dia", "bsr"])
+def test_a_sparse_matrix_stands_for_its_dense_form(layout, kind):
+    X, y, _ = sample()
+    X[X < 0] = 0
+    sparse = getattr(scipy.sparse, f"{layout}_{kind}")(X)
+    np.testing.assert_array_equal(rk.gram(k, sparse), rk.gram(k, X))
+    np.testing.assert_array_equal(take_batch(sparse, np.array([5, 2])).toarray(), X[[5, 2]])
+    ours, dense = (rk.fit(k, given, y, loss=squared, penalty=1e-2) for given in (sparse, X))
+    np.testing.assert_array_equal(ours(sparse), dense(X))
+    assert ours.at(sparse.tocsr()[[3]]) == dense.at(X[3])
+
+
+def test_a_sparse_matrix_whose_dense_form_cannot_fit_is_refused():
+    with pytest.raises(rk.TooLargeError, match=r"X is sparse.*TruncatedSVD"):
+        rk.gram(k, scipy.sparse.coo_array((10**4, 10**10)))
+
+
+def test_an_index_in_another_order_warns_and_rows_still_match_by_position(table):
+    y, alpha = pd.Series([1.0, 2, 4], [3, 5, 7]), np.ones(3)
+    J = lambda y, loss=squared, **more: rk.objective(k, table, y, alpha, loss=loss, penalty=0.0, **more)
+    expected, first = J(y.to_numpy()), lambda y, f: (y["t"] - f) ** 2
+    for call, name in (
+        (lambda: J(y), "y"),
+        (lambda: J(y.to_frame("t"), first), "y"),
+        (lambda: J({"t": y}, first), r"y\['t'\]"),
+        (lambda: J(y.to_numpy(), weights=y**0), "weights"),
+    ):
+        with pytest.warns(UserWarning, match=rf"indexes of X and {name} differ.*{name}\.loc\[X\.index\]"):
+            np.testing.assert_allclose(call(), expected, rtol=1e-6)
+    for index in (table.index, pd.RangeIndex(3), pd.MultiIndex.from_product([[0], list("abc")])):
+        assert J(y.set_axis(index)) == expected
+
+
+def test_a_loss_reads_a_tables_columns_as_attributes(table):
+    J = lambda loss: rk.objective(k, plain, table, np.ones(3), loss=loss, penalty=0.0)
+    np.testing.assert_allclose(
+        J(lambda y, f: (y.dose - f) ** 2), np.mean((plain[:, 1] - rbf(plain).sum(1)) ** 2), 1e-5
+    )
+    with pytest.raises(AttributeError, match=r"no field 'does'.*'dose'"):
+        J(lambda y, f: (y.does - f) ** 2)
+
+
+def test_a_kernel_and_a_function_read_a_tables_row_by_name_or_position(table):
+    doses = plain[:, 1]
+    for kernel in (lambda x, z: x["dose"] * z.dose, rk.Linear().after(lambda x: x["dose"])):
+        np.testing.assert_allclose(rk.gram(kernel, table, table.iloc[:, ::-1]), np.outer(doses, doses))
+    m = rk.mercer(k, rk.measures.Counting(table))
+    for g in (lambda row: row["dose"], lambda row: row.dose, lambda row: row[1]):
+        np.testing.assert_array_equal(m.coefficients(g), m.coefficients(doses))
+    with pytest.raises(KeyError, match="no field 'does'"):
+        m.coefficients(lambda row: row["does"])

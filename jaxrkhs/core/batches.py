@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from .checks import as_numeric, has_fields
+from .checks import has_fields
+from .sparse import densified, is_sparse
 
 
 def _map_fields(fn: Any, *batches: Any) -> Any:
     first = batches[0]
-    if isinstance(first, Mapping):
+    if has_fields(first) and isinstance(first, Mapping):
         return {key: _map_fields(fn, *(batch[key] for batch in batches)) for key in first}
     if has_fields(first):
         fields = [_map_fields(fn, *field) for field in zip(*batches, strict=True)]
@@ -21,8 +22,6 @@ def _map_fields(fn: Any, *batches: Any) -> Any:
 
 
 def batch_length(batch: Any, name: str) -> int:
-    if hasattr(batch, "toarray"):
-        as_numeric(batch, name)  # Its error names the conversion.
     lengths: set[int] = set()
     try:
         _map_fields(
@@ -44,6 +43,8 @@ def take_batch(batch: Any, index: np.ndarray) -> Any:
     def take(field: Any) -> Any:
         if hasattr(field, "iloc"):
             return field.iloc[index]
+        if is_sparse(field):  # Not every format can be indexed.
+            return field.tocsr()[index] if field.ndim == 2 else densified(field, "X")[index]
         if isinstance(field, np.memmap):
             return np.asarray(field)[index]
         return field[index] if hasattr(field, "shape") else [field[i] for i in index.tolist()]
@@ -57,6 +58,6 @@ def join_batches(batches: list[Any]) -> Any:
             return sys.modules["pandas"].concat(fields)
         if isinstance(fields[0], list | tuple):
             return list(itertools.chain(*fields))
-        return None if fields[0] is None else np.concatenate(fields)
+        return None if fields[0] is None else np.concatenate([densified(f, "X") for f in fields])
 
     return _map_fields(join, *batches)

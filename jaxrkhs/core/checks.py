@@ -3,7 +3,7 @@
 Concrete data are handled with NumPy, because each eager JAX operation costs a compilation.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,23 +12,23 @@ import numpy as np
 from jax import Array
 
 from .arrays import PyTree, is_traced, to_device, working_dtype
-from .errors import ENABLE_FLOAT64, Refusal
+from .errors import ENABLE_FLOAT64, PrecisionWarning, Refusal, warn
+from .sparse import densified, is_sparse
 
 
 def as_numeric(value: Any, name: str) -> Any:
     """`value` as a real NumPy array in its own precision. Traced values pass through."""
     if is_traced(value):
         return jnp.asarray(value)
-    if hasattr(value, "toarray"):
-        raise TypeError(f"{name} is a sparse matrix. Pass {name}.toarray().")
+    value = densified(value, name)
     if np.ma.is_masked(value):
         value = value.astype(float).filled(np.nan)
     if hasattr(value, "columns"):
         return _table_as_numeric(value, name)
     try:
         array = np.asarray(value)
-        if array.dtype == object and hasattr(value, "isna"):
-            array = np.where(value.isna(), np.nan, array)
+        if array.dtype == object:
+            array = np.where(is_missing(array), np.nan, array)
         # float("007") is a number, but a column of such codes is not.
         text = next((v for v in array.flat if isinstance(v, str | bytes)), None) if _is_loose(array) else None
         if text is None and (array.dtype == object or jnp.issubdtype(array.dtype, jnp.bfloat16)):
@@ -48,6 +48,16 @@ def as_numeric(value: Any, name: str) -> Any:
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} has dtype {array.dtype}. Convert it to real numbers.")
     return array
+
+
+def is_missing(array: np.ndarray) -> np.ndarray:
+    """Which entries are masked, None, nan, NaT or pandas' NA."""
+    values = np.asarray(array)
+    if values.dtype.kind in "OT":
+        absent = lambda v: type(v).__name__ in ("NoneType", "NAType", "NaTType")
+        odd = [absent(v) or (isinstance(v, float | np.generic) and v != v) for v in values.flat]
+        return np.array(odd, bool).reshape(values.shape) | np.ma.getmask(array)
+    return (values != values) | np.ma.getmask(array)
 
 
 def _is_loose(array: np.ndarray) -> bool:
@@ -91,12 +101,26 @@ def as_rows(data: Any, name: str) -> PyTree:
 
 
 def has_fields(data: Any) -> bool:
-    """Whether this is a tuple of columns, and not of rows."""
-    return isinstance(data, tuple) and not all(np.isscalar(field) or type(field) is tuple for field in data)
+    """Whether this is a dict or a tuple of columns, and not of rows."""
+    if isinstance(data, Mapping):
+        return not is_sparse(data)  # One sparse format is a dict.
+    return isinstance(data, tuple) and any(map(_is_column, data))
+
+
+def _is_column(item: Any) -> bool:
+    """Whether an item of a tuple has an entry for each row. A number, plain tuple or object is a row."""
+    if type(item) is tuple or np.isscalar(item):
+        return False
+    if hasattr(item, "shape"):
+        return bool(item.shape)
+    if isinstance(item, Mapping | tuple):
+        fields = item.values() if isinstance(item, Mapping) else item
+        return any(type(field) is tuple or _is_column(field) for field in fields)
+    return isinstance(item, Sequence) or hasattr(item, "__array__")
 
 
 def _as_fields(data: Any, name: str) -> PyTree:
-    if isinstance(data, Mapping):
+    if has_fields(data) and isinstance(data, Mapping):
         return {key: _as_fields(field, f"{name}[{key!r}]") for key, field in data.items()}
     if has_fields(data):
         fields = [_as_fields(field, f"{name}[{i}]") for i, field in enumerate(data)]
@@ -126,6 +150,25 @@ def require_finite(array: Any, name: str) -> None:
             f"Rescale it, or {ENABLE_FLOAT64}."
         )
     raise ValueError(f"{name} has {value} in row {row}. Drop that row or fill in a finite value.")
+
+
+def warn_if_underflowed(rows: PyTree, name: str) -> None:
+    """Warn of a column so small that the working precision, which has no denormals, loses 0.1% of it."""
+    least = 1e3 * float(np.finfo(working_dtype()).tiny)
+    for path, array in jax.tree_util.tree_leaves_with_path(rows):
+        if is_traced(array) or array.dtype.kind != "f" or not array.size:
+            continue
+        if np.all(np.abs(array[0], dtype=float) >= least):  # The usual case needs no pass over the rows.
+            continue
+        size = np.maximum(-array.min(0), array.max(0)).astype(float).ravel()
+        if (lost := np.flatnonzero((size > 0) & (size < least))).size:
+            where = f"Column {lost[0]} of " * (size.size > 1) + name + jax.tree_util.keystr(path)
+            wider = f", or {ENABLE_FLOAT64}" if working_dtype().itemsize < 8 else ""
+            warn(
+                f"{where} is at most {size[lost[0]]:.3g} in size, and such values underflow to 0 in "
+                f"{working_dtype()}. Scale it to about unit size{wider}.",
+                PrecisionWarning,
+            )
 
 
 def is_coarse(array: Any) -> bool:

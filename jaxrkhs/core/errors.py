@@ -3,10 +3,15 @@
 import os
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 ENABLE_FLOAT64 = 'call jax.config.update("jax_enable_x64", True) at start-up'
+
+_STAND_IN: ContextVar[type[Warning] | None] = ContextVar("stand_in", default=None)
 
 
 class ConvergenceWarning(UserWarning):
@@ -14,7 +19,7 @@ class ConvergenceWarning(UserWarning):
 
 
 class PrecisionWarning(UserWarning):
-    """The working precision cannot tell the given points apart."""
+    """The working precision lacks the digits or the range for these values."""
 
 
 class TooLargeError(MemoryError, ValueError):
@@ -33,4 +38,17 @@ def warn(message: str, category: type[Warning]) -> None:
         or frame.f_globals.get("__name__", "").startswith("equinox.")
     ):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    stand_in = _STAND_IN.get()
+    warnings.warn(
+        message, stand_in if stand_in and issubclass(stand_in, category) else category, stacklevel=level
+    )
+
+
+@contextmanager
+def issuing(subclass: type[Warning]) -> Iterator[None]:
+    """Within this, `warn` issues the subclass in place of any of its bases."""
+    token = _STAND_IN.set(subclass)
+    try:
+        yield
+    finally:
+        _STAND_IN.reset(token)

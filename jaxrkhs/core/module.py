@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from .arrays import is_traced
+from .pickling import reduce_by_value
 
 
 class Module(eqx.Module):
@@ -16,6 +17,13 @@ class Module(eqx.Module):
     def __hash__(self) -> int:
         # By identity, since arrays have no hash. jax.jit(model) needs one.
         return id(self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return reduce_by_value(self) if self._holds_code() else object.__reduce_ex__(self, protocol)
+
+    def _holds_code(self) -> bool:
+        """Whether its class, or a field that is not a `Module`, may be a user's code."""
+        return not type(self).__module__.startswith("jaxrkhs.")
 
     def __repr__(self) -> str:
         fields = (f"{f.name}={show(getattr(self, f.name))}" for f in dataclasses.fields(self) if f.repr)

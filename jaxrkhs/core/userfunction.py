@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -9,8 +10,10 @@ import jax
 import numpy as np
 
 from .arrays import PyTree, working_dtype
-from .capture import Captured, capture
+from .capture import Captured
 from .module import Module
+from .named import Columns, call_on_rows
+from .retracing import capture_for_keeps, snapshot
 
 
 class _Skeleton:
@@ -21,6 +24,9 @@ class _Skeleton:
 
     def __call__(self, weights: PyTree, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         return eqx.combine(weights, self._rest)(*args, **kwargs)
+
+    def snapshot(self) -> "_Skeleton":
+        return _Skeleton(jax.tree.map(snapshot, self._rest))
 
     def _key(self) -> Any:
         leaves, structure = jax.tree.flatten(self._rest)
@@ -38,7 +44,7 @@ class UserFunction(Module):
 
     weights: PyTree = eqx.field(metadata={"inline": True})
     captured: Captured | None
-    skeleton: Callable[..., PyTree] | None = eqx.field(static=True)
+    skeleton: _Skeleton | None = eqx.field(static=True)
     name: str = eqx.field(static=True)
 
     @classmethod
@@ -57,20 +63,35 @@ class UserFunction(Module):
         with jax.default_matmul_precision("highest"):
             return self.skeleton(self.weights, *args, **kwargs)
 
-    def frozen(self, *args: PyTree, **kwargs: PyTree) -> "UserFunction":
-        """The same function, cut off from later changes to the variables that it reads."""
-        skeleton = self.skeleton
-        if skeleton is None:
+    def frozen(self, columns: Columns, /, *args: PyTree, **kwargs: PyTree) -> "UserFunction":
+        """The same function of the rows `args`, cut off from later changes to the variables that it reads."""
+        if self.skeleton is None:
             return self
-        leaves, structure = jax.tree.flatten(self.weights)
+        fn = partial(_apply, self.skeleton.snapshot(), outline(self.weights), columns)
         with explain_tracing(self.name):
-            captured = capture(
-                lambda w, a, k: skeleton(jax.tree.unflatten(structure, w), *a, **k), leaves, args, kwargs
-            )
+            captured = capture_for_keeps(fn, jax.tree.leaves(self.weights), args, kwargs)
         return UserFunction(self.weights, captured, None, self.name)
+
+    def _holds_code(self) -> bool:
+        return True
 
     def __repr__(self) -> str:
         return "<function>" if self.weights is None else f"<{type(self.weights).__name__}>"
+
+
+def _apply(
+    skeleton: _Skeleton, like: PyTree, columns: Columns, leaves: list[Any], rows: PyTree, kwargs: PyTree
+) -> PyTree:
+    return call_on_rows(partial(skeleton, filled(like, leaves)), columns, *rows, **kwargs)
+
+
+def outline(tree: PyTree) -> PyTree:
+    """The tree with 0 for each leaf. Unlike its `PyTreeDef`, this survives pickling."""
+    return jax.tree.map(lambda _: 0, tree)
+
+
+def filled(like: PyTree, leaves: list[Any]) -> PyTree:
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
 def with_fewest_integers(trace: Callable[[PyTree], Any], rows: PyTree) -> tuple[Any, PyTree]:

@@ -13,6 +13,7 @@ from jax import Array
 
 from ..core.arrays import PyTree, count_rows
 from ..core.checks import as_count, as_parameter
+from ..core.named import Columns
 from .base import NONNEGATIVE, Kernel, encoded_rows
 from .standard import Constant
 from .user import as_kernel
@@ -54,8 +55,8 @@ class Combination(Kernel):
     def _stationary(self) -> bool:
         return all(part._stationary() for part in self._parts())
 
-    def _bind(self, point: PyTree) -> Kernel:
-        return self._rebuild([part._bound(own) for part, own in self._each(point)])
+    def _bind(self, point: PyTree, columns: Columns) -> Kernel:
+        return self._rebuild([part._bound(own, columns) for part, own in self._each(point)])
 
     def _check(self, X: PyTree, name: str) -> None:
         for part, own in self._each(X):

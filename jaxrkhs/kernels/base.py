@@ -14,6 +14,7 @@ from jax import Array
 from ..core.arrays import PyTree
 from ..core.checks import as_rows
 from ..core.module import Module
+from ..core.named import Columns
 
 # Metadata for the fields that `unconstrain` maps to logarithms.
 POSITIVE = {"sign": "positive"}
@@ -111,17 +112,18 @@ class Kernel(Module):
         """The keys that this kernel reads if the points are dicts. None stands for all of them."""
         return None
 
-    def _bound(self, point: PyTree) -> Kernel:
+    def _bound(self, point: PyTree, columns: Columns = None) -> Kernel:
         """`_bind`, except that a subclass of the user's is frozen whole, like any function of theirs."""
         from .user import Subclassed
 
-        return self._bind(point) if self._built_in() else Subclassed(self._bind(point), point)
+        bound = self._bind(point, columns)
+        return bound if self._built_in() else Subclassed(bound, point, None if self._encodes() else columns)
 
     def _built_in(self) -> bool:
         return type(self).__module__.startswith(f"{__package__}.")
 
-    def _bind(self, point: PyTree) -> Kernel:
-        """This kernel with users' functions frozen, for points of the given shapes."""
+    def _bind(self, point: PyTree, columns: Columns) -> Kernel:
+        """This kernel with users' functions frozen, for points of these shapes and column names."""
         return self
 
     def _check(self, X: PyTree, name: str) -> None:

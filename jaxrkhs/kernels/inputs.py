@@ -1,6 +1,6 @@
 """Users' inputs, checked against a kernel."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import jax
@@ -9,16 +9,19 @@ import numpy as np
 from jax import Array
 
 from ..core.arrays import PyTree, is_traced, show_shapes, take_rows, to_device, working_dtype
-from ..core.checks import first_bad_row
+from ..core.checks import first_bad_row, warn_if_underflowed
 from ..core.compiling import jit
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
+from ..core.sparse import densified, is_sparse
 from ..core.userfunction import with_fewest_integers
 from .base import Kernel, encoded_rows
+from .overflow import warn_if_overflowed
 from .padded import point_shapes
 from .parameters import check_parameters
 from .points import Points, is_blurred, make_points, resolve_pair
-from .tables import matched, named_columns, require_plain_positions
-from .user import as_kernel
+from .tables import column_names, matched, named_columns, require_plain_positions
+from .transforms import On
+from .user import Subclassed, as_kernel
 
 
 def prepare(kernel: Any, X: Any, name: str = "X") -> tuple[Kernel, Points]:
@@ -28,7 +31,8 @@ def prepare(kernel: Any, X: Any, name: str = "X") -> tuple[Kernel, Points]:
     require_plain_positions(kernel._reads(), X, name)
     X = named_columns(kernel._reads(), X, name)
     rows = encoded_rows(kernel, X, name)
-    bound, dtypes = with_fewest_integers(kernel._bound, rows)
+    warn_if_underflowed(rows, name)
+    bound, dtypes = with_fewest_integers(lambda point: kernel._bound(point, column_names(X)), rows)
     points = _to_points(kernel, X, rows, dtypes, name)
     _check_values(bound, rows, points, points, name)
     return bound, points
@@ -52,10 +56,27 @@ def prepare_like(kernel: Kernel, X: Any, like: Points, name: str, other: str) ->
     return points
 
 
+def listed_points(kernels: list[Any], X: Any) -> Any:
+    """A tuple of strings, graphs or the like as a list, since its items could be taken for fields."""
+    return list(X) if isinstance(X, tuple) and any(_takes_items(as_kernel(k), X) for k in kernels) else X
+
+
+def _takes_items(kernel: Kernel, X: tuple[Any, ...]) -> bool:
+    if not kernel._encodes() or isinstance(kernel, On):
+        return False
+    if kernel._parts():
+        return any(_takes_items(part, X) for part in kernel._parts())
+    # A user's `encode` may take fields, but those would be of one length.
+    ours = kernel._built_in() and not isinstance(kernel, Subclassed)
+    return ours or len({len(item) for item in X if isinstance(item, Sized)}) > 1
+
+
 def as_batch(kernel: Kernel, x: Any) -> Any:
     """One point as a batch of one."""
     if hasattr(x, "to_frame"):
         return x.to_frame().T  # A table's row keeps its names.
+    if is_sparse(x):  # A row of a sparse matrix keeps both its axes.
+        return densified(x, "x") if x.shape[:-1] == (1,) else densified(x, "x")[None]
     if isinstance(x, Mapping):
         return {key: as_batch(kernel, field) for key, field in x.items()}
     if isinstance(x, tuple) and not kernel._encodes() and any(np.ndim(field) for field in x):
@@ -66,7 +87,8 @@ def as_batch(kernel: Kernel, x: Any) -> Any:
 def evaluate_pair(kernel: Kernel, x: Any, z: Any) -> Array:
     kernel, left = prepare(kernel, as_batch(kernel, x), "x")
     right = prepare_like(kernel, as_batch(kernel, z), left, "z", "x")
-    return _evaluate_pair(kernel, left, right)
+    warn_if_overflowed(kernel, value := _evaluate_pair(kernel, left, right))
+    return value
 
 
 @jit
@@ -91,7 +113,7 @@ def _to_points(kernel: Kernel, X: Any, rows: PyTree, dtypes: PyTree, name: str) 
                 f"{name} has {leaf[row]} in row {row}, but the kernel needs {dtype} there. Pass values of "
                 "that type, and keep real-valued features in a separate field of a dict."
             )
-    return make_points(rows, dtypes, tuple(X.columns) if hasattr(X, "columns") else None)
+    return make_points(rows, dtypes, column_names(X))
 
 
 def _check_values(kernel: Kernel, rows: PyTree, points: Points, reference: Points, name: str) -> None:

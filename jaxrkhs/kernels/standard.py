@@ -16,6 +16,7 @@ from ..core.checks import as_count, as_parameter, first_bad_row
 from .base import NONNEGATIVE, POSITIVE, Kernel, flatten
 from .differences import sum_differences
 from .monomials import monomials
+from .overflow import warn_if_overflowed
 from .stationary import Radial, Stationary
 
 
@@ -179,7 +180,8 @@ class Polynomial(DotProduct):
 def _monomials(kernel: Kernel, X: Any, degree: int, offset: Array | float) -> Array:
     from .inputs import prepare
 
-    return monomials(prepare(kernel, X)[1].values, degree, offset)
+    warn_if_overflowed(kernel, features := monomials(prepare(kernel, X)[1].values, degree, offset))
+    return features
 
 
 class Brownian(Kernel):

@@ -12,6 +12,7 @@ from jax import Array
 from ..core.arithmetic import dot
 from ..core.arrays import PyTree, epsilon
 from ..core.checks import as_parameter
+from ..core.named import Columns
 from .base import POSITIVE, Kernel, flatten
 from .differences import sum_differences
 
@@ -33,7 +34,7 @@ class Stationary(Kernel):
     def _width(self, features: PyTree) -> int:
         return 1
 
-    def _bind(self, point: PyTree) -> Kernel:
+    def _bind(self, point: PyTree, columns: Columns) -> Kernel:
         d = sum(leaf.size for leaf in jax.tree.leaves(point))
         shapes = [(), (1,), (d,), getattr(point, "shape", ())]
         if self.lengthscale.shape not in shapes:

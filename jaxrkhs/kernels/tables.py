@@ -5,6 +5,10 @@ from typing import Any
 Names = tuple[Any, ...]
 
 
+def column_names(X: Any) -> Names | None:
+    return tuple(X.columns) if hasattr(X, "columns") else None
+
+
 def named_columns(keys: set[Any] | None, X: Any, name: str) -> Any:
     """A table as a dict of the columns that a kernel reads, if its `keys` are all names."""
     if not keys or not hasattr(X, "columns") or not all(isinstance(key, str) for key in keys):

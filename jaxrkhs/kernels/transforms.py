@@ -12,6 +12,7 @@ from jax import Array
 
 from ..core.arithmetic import safe_divide, safe_sqrt
 from ..core.arrays import PyTree, show_shapes
+from ..core.named import Columns
 from ..core.userfunction import UserFunction
 from .algebra import OfOne
 from .base import Kernel, encoded_rows
@@ -31,7 +32,7 @@ class Mapped(Kernel):
     def _parts(self) -> tuple[Kernel, ...]:
         return (self.kernel,)
 
-    def _bind(self, point: PyTree) -> Kernel:
+    def _bind(self, point: PyTree, columns: Columns) -> Kernel:
         inner = self.kernel._bound(jax.eval_shape(lambda x: self._map(x), point))
         return eqx.tree_at(lambda k: k.kernel, self, inner)
 
@@ -147,8 +148,8 @@ class After(Mapped):
     def _map(self, x: PyTree) -> PyTree:
         return self.fn(x)
 
-    def _bind(self, point: PyTree) -> Kernel:
-        return Mapped._bind(eqx.tree_at(lambda k: k.fn, self, self.fn.frozen(point)), point)
+    def _bind(self, point: PyTree, columns: Columns) -> Kernel:
+        return Mapped._bind(eqx.tree_at(lambda k: k.fn, self, self.fn.frozen(columns, point)), point, None)
 
     def _proven(self) -> bool:
         # The map's values are not checked against the inner kernel's domain, if it has one.

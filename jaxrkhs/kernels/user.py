@@ -1,6 +1,7 @@
 """Kernels that users supply: a function of one pair, or a finished matrix."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -10,10 +11,12 @@ import numpy as np
 from jax import Array
 
 from ..core.arrays import PyTree, show_shapes, to_device
-from ..core.capture import Captured, capture
-from ..core.checks import as_numeric, as_parameter, first_bad_row, require_finite
+from ..core.capture import Captured
+from ..core.checks import as_numeric, as_parameter, first_bad_row, require_finite, warn_if_underflowed
 from ..core.module import show
-from ..core.userfunction import UserFunction, explain_tracing
+from ..core.named import Columns, call_on_rows
+from ..core.retracing import capture_for_keeps
+from ..core.userfunction import UserFunction, explain_tracing, filled, outline
 from .base import Kernel, flatten
 
 
@@ -50,8 +53,8 @@ class UserKernel(Kernel):
     def _proven(self) -> bool:
         return False
 
-    def _bind(self, point: PyTree) -> Kernel:
-        fn = self.fn.frozen(point, point, **self.positive, **self.free)
+    def _bind(self, point: PyTree, columns: Columns) -> Kernel:
+        fn = self.fn.frozen(columns, point, point, **self.positive, **self.free)
         return UserKernel(fn, self.positive, self.free)
 
 
@@ -88,18 +91,21 @@ def as_kernel(candidate: Any) -> Kernel:
     return kernel(candidate)
 
 
+def _evaluate(like: Kernel, columns: Columns, leaves: list[Array], x: PyTree, z: PyTree) -> Array:
+    return _one_number(call_on_rows(filled(like, leaves).evaluate, columns, x, z), x)
+
+
 class Subclassed(Kernel):
     """An instance of a user's subclass, with its `evaluate` frozen. It has the instance's attributes."""
 
     instance: Kernel = eqx.field(metadata={"inline": True})
     captured: Captured
 
-    def __init__(self, instance: Kernel, point: PyTree) -> None:
-        structure = jax.tree.structure(instance)
-        evaluate = lambda leaves, x, z: _one_number(jax.tree.unflatten(structure, leaves).evaluate(x, z), x)
+    def __init__(self, instance: Kernel, point: PyTree, columns: Columns) -> None:
+        evaluate = partial(_evaluate, outline(instance), columns)
         self.instance = jax.tree.map(jnp.asarray, instance)
         with explain_tracing("kernel"):
-            self.captured = capture(evaluate, jax.tree.leaves(self.instance), point, point)
+            self.captured = capture_for_keeps(evaluate, jax.tree.leaves(self.instance), point, point)
 
     def evaluate(self, x: PyTree, z: PyTree) -> Array:
         return self.captured(jax.tree.leaves(self.instance), x, z)
@@ -135,6 +141,7 @@ class Precomputed(Kernel):
                 "included, and select from it by row number."
             )
         require_finite(matrix, "K")
+        warn_if_underflowed(matrix.diagonal(), "The diagonal of K")
         self.K = to_device(K if isinstance(K, jax.Array) else matrix)
 
     def evaluate(self, x: PyTree, z: PyTree) -> Array:
@@ -146,7 +153,7 @@ class Precomputed(Kernel):
     def _proven(self) -> bool:
         return False
 
-    def _bind(self, point: PyTree) -> Kernel:
+    def _bind(self, point: PyTree, columns: Columns) -> Kernel:
         if sum(leaf.size for leaf in jax.tree.leaves(point)) != 1:
             raise ValueError(
                 f"Precomputed takes one row number for each point, but the points have shape "

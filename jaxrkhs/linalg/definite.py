@@ -57,10 +57,10 @@ def _gradients(kernel: Kernel, points: Points) -> tuple[Kernel, list[Array]]:
     return by_parameter, [g for g in jax.tree.leaves(by_point.values) if g.dtype != jax.dtypes.float0]
 
 
-def require_valid_kernel(kernel: Kernel, points: Points) -> np.ndarray:
+def require_valid_kernel(kernel: Kernel, points: Points, name: str = "X") -> np.ndarray:
     """Test the kernel on a sample of the points, and return their row numbers."""
     rows = _sample(count_rows(points.values), np.random.default_rng(0))
-    _require_valid_matrix(np.asarray(matrix(kernel, take_rows(points, rows), None)), rows)
+    _require_valid_matrix(np.asarray(matrix(kernel, take_rows(points, rows), None)), rows, name)
     return rows
 
 

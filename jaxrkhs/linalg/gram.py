@@ -9,15 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..core.alignment import warn_if_misaligned
 from ..core.arithmetic import safe_sqrt
 from ..core.arrays import count_rows, epsilon, is_traced, to_device, working_dtype
-from ..core.checks import as_numeric, require_finite
+from ..core.checks import as_numeric, require_finite, warn_if_underflowed
 from ..core.compiling import jit
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, TooLargeError, warn
-from ..core.padding import crop, is_small, padded_size, repeat_rows, size_for, take, with_zeros
+from ..core.padding import crop, is_small, padded_size, rearrange, repeat_rows, size_for, take, with_zeros
 from ..kernels.base import Kernel
 from ..kernels.inputs import prepare, prepare_like
+from ..kernels.overflow import overflows, warn_if_overflowed
 from ..kernels.points import Points, resolve, resolve_pair
+from ..kernels.standard import DotProduct
 from ..kernels.tables import in_order_of
 from .blocks import make_grid
 from .memory import available_bytes, show_bytes
@@ -31,18 +34,34 @@ def gram(kernel: Any, X: Any, Z: Any = None) -> Array:
     """
     kernel, rows, columns = _prepare(kernel, X, Z)
     _require_room(kernel, rows, columns)
-    return crop(_padded(matrix, kernel, rows, columns), *_shape(rows, columns))
+    K = crop(_padded(matrix, kernel, rows, columns), *_shape(rows, columns))
+    if columns is not None or not kernel._proven():
+        warn_if_overflowed(kernel, K)
+    elif not kernel._stationary() and not is_traced(K):
+        # No entry of a semidefinite matrix exceeds the largest on its diagonal.
+        _check_diagonal(kernel, rows, rearrange(lambda xp, K: K.diagonal(), K))
+    return K
 
 
 def gram_diag(kernel: Any, X: Any) -> Array:
     """The vector k(X[i], X[i])."""
-    return diagonal(*prepare(kernel, X))
+    kernel, points = prepare(kernel, X)
+    _check_diagonal(kernel, points, own := diagonal(kernel, points))
+    return own
+
+
+def _check_diagonal(kernel: Kernel, X: Points, own: Array) -> None:
+    warn_if_overflowed(kernel, own)
+    vanished = isinstance(kernel, DotProduct) and not is_traced(X, own) and not np.asarray(own).any()
+    if vanished and any(np.asarray(leaf).any() for leaf in jax.tree.leaves(X.values)):
+        warn(f"The kernel underflows to 0 in {own.dtype}. Scale X to about unit size.", PrecisionWarning)
 
 
 def gram_matvec(kernel: Any, X: Any, Z: Any, v: Any) -> Array:
     """gram(kernel, X, Z) @ v without storing the matrix, for v of shape (m,) or (m, c). Z may be None."""
     kernel, rows, columns = _prepare(kernel, X, Z)
-    return matvec(kernel, rows, columns, as_coefficients(v, "v", columns or rows))
+    warn_if_misaligned(**({"X": X} if Z is None else {"Z": Z}), v=v)
+    return checked_matvec(kernel, rows, columns, as_coefficients(v, "v", columns or rows))
 
 
 def distance(kernel: Any, X: Any, Z: Any = None) -> Array:
@@ -54,6 +73,7 @@ def distance(kernel: Any, X: Any, Z: Any = None) -> Array:
     kernel, rows, columns = _prepare(kernel, X, Z)
     _require_room(kernel, rows, columns, copies=2)
     result, unresolved, negative = _padded(_distance, kernel, rows, columns)
+    warn_if_overflowed(kernel, result)
     if not is_traced(negative) and negative:
         raise ValueError(
             "kernel is not positive semidefinite: a squared distance is negative. rk.check_kernel tells more."
@@ -73,6 +93,8 @@ def as_coefficients(v: Any, name: str, points: Points) -> Array:
     if array.ndim not in (1, 2) or len(array) != m:
         raise ValueError(f"{name} has shape {array.shape}, but {m} points need shape ({m},) or ({m}, c).")
     require_finite(array, name)
+    if not isinstance(v, jax.Array):
+        warn_if_underflowed(array, name)
     return to_device(v if isinstance(v, jax.Array) else array)
 
 
@@ -128,6 +150,16 @@ def matvec(kernel: Kernel, X: Points, Z: Points | None, v: Array) -> Array:
     return crop(_matvec(kernel, repeat_rows(X, n), Z and repeat_rows(Z, m), with_zeros(v, m)), count_rows(X))
 
 
+def checked_matvec(kernel: Kernel, X: Points, Z: Points | None, v: Array) -> Array:
+    """`matvec` for a result that goes to the user."""
+    if overflows(kernel, result := matvec(kernel, X, Z, v)):
+        # Padding has weight 0, and 0 · inf is nan. So only the points with weight are used.
+        live = np.flatnonzero(np.asarray(v).reshape(len(v), -1).any(1))
+        result = _matvec(kernel, X, *take((Z or X, v), live)) if live.size else jnp.zeros_like(result)
+        warn_if_overflowed(kernel, result)
+    return result
+
+
 @jit
 def _matvec(kernel: Kernel, X: Points, Z: Points | None, v: Array) -> Array:
     return product(make_grid(kernel, X, Z), v)
@@ -150,8 +182,9 @@ def _distance(kernel: Kernel, X: Points, Z: Points | None) -> tuple[Array, Array
     squared = size - 2 * matrix(kernel, X, Z)
     negative = jnp.any(squared < -1e-3 * jnp.abs(size))
     # What lies within the rounding of the sum is 0, so that equal points are at distance exactly 0.
-    squared = jnp.where(squared <= 4 * epsilon(size) * size, 0, squared)
+    squared = jnp.where((squared <= 4 * epsilon(size) * size) & jnp.isfinite(size), 0, squared)
     x, z = resolve_pair(kernel, X, Z or X)
     differ = jax.tree.map(lambda a, b: jnp.any(a != b[:1]) | jnp.any(b != b[:1]), x, z)
     lost = squared.max() < 1e3 * epsilon(size) * (left.max() + right.max())
+    lost &= jnp.isfinite(size).all()
     return safe_sqrt(squared), lost & jnp.any(jnp.stack(jax.tree.leaves(differ))), negative

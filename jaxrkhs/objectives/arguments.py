@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from ..core.arrays import PyTree, count_rows, is_traced, to_device, working_dtype
-from ..core.checks import as_numeric, as_rows, first_bad_row, is_coarse, require_finite
+from ..core.checks import as_numeric, as_rows, first_bad_row, is_coarse, require_finite, warn_if_underflowed
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from .losses import Loss
 
@@ -58,6 +58,7 @@ def as_targets(loss: Any, y: Any, n: int, outputs: int | None) -> PyTree:
             f"X has {n} rows, but y has {count_rows(rows)}. Give one target for each point.{hint}"
         )
     leaves = jax.tree.leaves(rows)
+    warn_if_underflowed(rows, "y")
     if isinstance(loss, Loss):
         rows = loss._targets(np.stack([rows[name] for name in y.columns], 1) if table else rows, outputs)
     if any(map(is_coarse, leaves)):

@@ -1,6 +1,7 @@
 """Penalties Q(r) on the norm r = ‖f‖."""
 
 import abc
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,11 +10,12 @@ import numpy as np
 from jax import Array
 
 from ..core.arrays import is_traced, to_device, working_dtype
-from ..core.capture import Captured, capture
+from ..core.capture import Captured
 from ..core.checks import as_parameter
 from ..core.compiling import jit_briefly
 from ..core.control import eagerly, fetch
 from ..core.module import Module
+from ..core.retracing import capture_for_keeps
 from ..core.userfunction import explain_tracing
 
 _CHUNK = 4096
@@ -104,15 +106,15 @@ def as_penalty(penalty: Any) -> Penalty:
         raise TypeError("penalty is None. Pass a number λ such as 1e-3, a function of ‖f‖, or 0 for none.")
     if not callable(penalty):
         return Ridge(penalty)
-
-    def value(r: Array) -> Array:
-        result = penalty(r)
-        if result is None or np.size(result) != 1:
-            raise ValueError(f"penalty returned {result!r}. It must return one number for the norm r.")
-        return jnp.asarray(result).reshape(()).astype(r.dtype)
-
     with explain_tracing("penalty"):
-        return Custom(capture(value, jax.ShapeDtypeStruct((), working_dtype())))
+        return Custom(capture_for_keeps(partial(_value, penalty), jax.ShapeDtypeStruct((), working_dtype())))
+
+
+def _value(penalty: Any, r: Array) -> Array:
+    result = penalty(r)
+    if result is None or np.size(result) != 1:
+        raise ValueError(f"penalty returned {result!r}. It must return one number for the norm r.")
+    return jnp.asarray(result).reshape(()).astype(r.dtype)
 
 
 @eagerly

@@ -16,6 +16,7 @@ from ..core.capture import capture, with_numbers_as_data
 from ..core.checks import first_bad_row
 from ..core.compiling import jit_pass
 from ..core.control import eagerly
+from ..core.named import call_on_rows
 from ..core.padding import size_for
 from ..core.userfunction import explain_tracing, with_fewest_integers
 from .arguments import as_shares, as_targets, check_signature
@@ -44,14 +45,15 @@ def _record_function(loss: Any, y: Any, share: Array, f: jax.ShapeDtypeStruct) -
     leaves = [to_device(leaf) for leaf in leaves]
 
     def value(leaves: list[Array], row: PyTree, f: Array) -> Array:
-        result = eqx.combine(jax.tree.unflatten(structure, leaves), rest)(row[0], f)
+        fn = eqx.combine(jax.tree.unflatten(structure, leaves), rest)
+        result = call_on_rows(fn, None, row[0], f)
         return one_number(jnp.sum(result) if isinstance(loss, Loss) else result, row[0])
 
     trace = lambda y: jax.eval_shape(lambda *args: value(*args), leaves, (y, None), f)
     rows = as_targets(loss, y, len(share), *f.shape or (None,))
     try:
         _, dtypes = with_fewest_integers(trace, rows)
-    except TypeError as as_fields:
+    except (TypeError, AttributeError) as as_fields:
         if not hasattr(y, "columns") or not isinstance(rows, dict):
             raise
         # The loss may take a table's row as a vector, or its only column as a number.
@@ -59,7 +61,7 @@ def _record_function(loss: Any, y: Any, share: Array, f: jax.ShapeDtypeStruct) -
         rows = np.stack(columns, 1) if len(columns) > 1 else columns[0]
         try:
             _, dtypes = with_fewest_integers(trace, rows)
-        except (TypeError, IndexError) as error:
+        except (TypeError, IndexError, AttributeError) as error:
             raise (error if isinstance(error, jax.errors.JAXTypeError) else as_fields) from None
     result = make_rows(value, leaves, jax.tree.map(to_device, rows, dtypes), share, None, f)
     if any(dtype.kind in "iu" for dtype in jax.tree.leaves(dtypes)) and not is_traced(result):

@@ -26,14 +26,17 @@ class Damaged(Exception):
     """The file breaks the format."""
 
 
-def write(path: Path, document: dict[str, Any], arrays: list[np.ndarray]) -> None:
+def write(path: str, document: dict[str, Any], arrays: list[np.ndarray]) -> None:
     """Replace `path` in one step, so that a failure leaves an earlier file as it was."""
     manifest = json.dumps({"version": VERSION, **document}, allow_nan=False).encode()
     if len(manifest) > _LONGEST_MANIFEST:
         raise ValueError(f"The model's column names take {show_bytes(len(manifest))}. Fit on X.to_numpy().")
-    target = path.resolve()
-    draft = target.with_name(f".jaxrkhs-{secrets.token_hex(8)}.tmp")
+    target = Path(path).resolve()
+    draft = target.parent / f".jaxrkhs-{secrets.token_hex(8)}.tmp"
     try:
+        folder, name = os.path.split(path)
+        if name in ("", ".", "..") or not os.path.isdir(folder or "."):
+            open(path, "ab").close()  # No file can have this name, and the system says why.
         with draft.open("xb") as file:
             with zipfile.ZipFile(file, "w") as archive:
                 archive.writestr(zipfile.ZipInfo(_MANIFEST), manifest)
@@ -46,17 +49,15 @@ def write(path: Path, document: dict[str, Any], arrays: list[np.ndarray]) -> Non
             shutil.copymode(target, draft)
         os.replace(draft, target)
     except OSError as error:
-        raise OSError(
-            error.errno, f"The model was not saved: {error.strerror or error}", str(path)
-        ) from error
+        raise OSError(error.errno, f"The model was not saved: {error.strerror or error}", path) from error
     finally:
         if draft.exists():
             draft.unlink()
 
 
-def read(path: Path) -> tuple[dict[str, Any], list[np.ndarray]]:
+def read(path: str) -> tuple[dict[str, Any], list[np.ndarray]]:
     """The document and the arrays. No size that the file claims is allocated before it has been checked."""
-    with path.open("rb") as file:
+    with open(path, "rb") as file:
         head, size = file.read(64), os.fstat(file.fileno()).st_size
         if _MANIFEST.encode() not in head and not (zipfile.is_zipfile(file) and _has_manifest(path, file)):
             raise ValueError(
@@ -75,7 +76,7 @@ def read(path: Path) -> tuple[dict[str, Any], list[np.ndarray]]:
 
 
 @contextmanager
-def blaming(path: Path) -> Iterator[None]:
+def blaming(path: str) -> Iterator[None]:
     """Whatever goes wrong here is the file's fault."""
     try:
         yield
@@ -91,7 +92,7 @@ def blaming(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _has_manifest(path: Path, file: Any) -> bool:
+def _has_manifest(path: str, file: Any) -> bool:
     with blaming(path), zipfile.ZipFile(file) as archive:
         return _MANIFEST in archive.namelist()
 
@@ -113,7 +114,7 @@ def _read_manifest(archive: zipfile.ZipFile) -> dict[str, Any]:
     return document
 
 
-def _require_room(path: Path, archive: zipfile.ZipFile, size: int) -> None:
+def _require_room(path: str, archive: zipfile.ZipFile, size: int) -> None:
     if (claimed := sum(member.file_size for member in archive.infolist())) > size:
         raise Damaged(
             f"it holds {show_bytes(size)} and claims {show_bytes(claimed)}; rk.save compresses nothing"

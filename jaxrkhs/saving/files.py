@@ -1,7 +1,6 @@
 """`save` and `load`."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import equinox as eqx
@@ -64,7 +63,7 @@ def load(path: str | os.PathLike[str], kernel: Any = None) -> Any:
     document, arrays = archive.read(source)
     with archive.blaming(source):
         saved = np.dtype({"float32": np.float32, "float64": np.float64}[document["dtype"]])
-        require_precision(saved, str(source))
+        require_precision(saved, source)
         supply.require(document["code"], document["kernel"])
         model, witnesses = decode([document["model"], document["witnesses"]], arrays, supply)
         pairs = zip(_functions(model), witnesses, strict=True)
@@ -74,10 +73,10 @@ def load(path: str | os.PathLike[str], kernel: Any = None) -> Any:
 def _revive(f: Function, values: Any, saved: np.dtype) -> Function:
     """f with its kernel frozen and checked."""
     check_parameters(f.kernel)
-    point = row_spec(f._points.values)
+    point, columns = row_spec(f._points.values), f._points.source.columns
     if has_code := bool(code_in(f)):
         with blaming_kernel():
-            kernel = f.kernel._bound(point)
+            kernel = f.kernel._bound(point, columns)
             jax.eval_shape(lambda x: kernel.evaluate(x, x), point)
     else:
         kernel = f.kernel._bound(point)
@@ -93,7 +92,8 @@ def _functions(model: Model) -> list[Function]:
     return list(function.parts) if isinstance(function, Stack) else [function]
 
 
-def _as_path(path: Any, usage: str) -> Path:
+def _as_path(path: Any, usage: str) -> str:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path is a {type(path).__name__}. Pass a file name first: {usage}.")
-    return Path(path).expanduser()
+    # Not a Path, which would drop the slash that makes "models/" a folder.
+    return os.path.expanduser(os.fspath(path))

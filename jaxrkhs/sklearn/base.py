@@ -1,20 +1,29 @@
 """What all the estimators share: nested parameters, the reading of X, and the default kernel."""
 
+import sys
 from typing import Any, Self
 
 import jax
 import numpy as np
 from sklearn.base import BaseEstimator
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from ..core.alignment import warn_if_misaligned
+from ..core.arrays import working_dtype
 from ..core.batches import batch_length
 from ..core.checks import as_rows
+from ..core.pickling import ByValue
+from ..kernels.inputs import listed_points
 from ..kernels.standard import RBF
+from ..kernels.user import as_kernel
 from ..objectives.arguments import as_weights
+from ..saving.code import code_in
 from .inputs import Reader
 from .nested import parts, with_parts
 
 _NESTED = ("kernel", "loss", "penalty")
+_CODE = (*_NESTED, "solver", "kernel_", "_loss_type")  # What may be a user's function or class.
 
 
 class KernelEstimator(BaseEstimator):
@@ -48,17 +57,35 @@ class KernelEstimator(BaseEstimator):
                 params[name] = with_parts(owner, name, changes)
         return super().set_params(**params)
 
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        return state | {name: ByValue(state[name]) for name in _CODE if state.get(name) is not None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({name: v.value if isinstance(v, ByValue) else v for name, v in state.items()})
+
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_function")
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _kernels(self) -> list[Any]:
+        if self.kernel is None:
+            return []
+        return list(map(as_kernel, self.kernel if isinstance(self.kernel, list | tuple) else [self.kernel]))
 
     def _forget(self) -> None:
         """Drop the last fit, so that it cannot answer for a new one that fails."""
         for name in [name for name in vars(self) if name.endswith("_") or name == "_function"]:
             delattr(self, name)
 
-    def _read(self, X: Any, sample_weight: Any) -> tuple[Any, np.ndarray, Any]:
+    def _read(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, np.ndarray, Any]:
         """X, the weights and the centres, as a fit takes them."""
-        self._reader = Reader.of(self.kernel)
+        self._reader, X = Reader.of(self._kernels()), listed_points(self._kernels(), X)
+        warn_if_misaligned(X=X, y=y, sample_weight=sample_weight)
         self._columns = tuple(X.columns) if hasattr(X, "columns") else None
         points, centers = self._reader.read(X, "X"), self.centers
         self._match(X, points, reset=True)
@@ -73,6 +100,17 @@ class KernelEstimator(BaseEstimator):
                 f"centers has shape {np.shape(centers)}, but X has {points.shape}. Give them equal widths."
             )
         return points, weights, centers
+
+    def _named(self, points: Any) -> Any:
+        """An array of rows with the names of X's columns, if a user's function may read them.
+
+        Otherwise it stays an array, since each set of names compiles anew.
+        """
+        names, pandas = self._columns, sys.modules.get("pandas")
+        wanted = names and all(isinstance(name, str) for name in names) and code_in(self._kernels())
+        if wanted and pandas and not self._reader.encodes and isinstance(points, np.ndarray):
+            return pandas.DataFrame(points, columns=names, copy=False)
+        return points
 
     def _query(self, X: Any) -> Any:
         check_is_fitted(self)
@@ -109,7 +147,9 @@ class KernelEstimator(BaseEstimator):
             values = np.subtract(leaf, leaf[:1], dtype=float).reshape(len(leaf), -1)
             values -= share @ values
             variance += float(share @ np.einsum("ij,ij->i", values, values))
-        return RBF(np.sqrt(variance / 2) or 1.0)
+        lengthscale = np.sqrt(variance / 2)
+        # Where X is constant or underflows, any lengthscale gives the same.
+        return RBF(lengthscale if lengthscale >= np.finfo(working_dtype()).tiny else 1.0)
 
     def _key(self) -> Any:
         if isinstance(self.random_state, np.random.RandomState):

@@ -8,13 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from sklearn.base import ClassifierMixin
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import validate_data
 
 from ..core.checks import as_numeric, require_sign
 from ..objectives.losses import Logistic, Loss, Softmax
 from .probing import require_signed_labels, takes_all_scores
 from .supervised import Supervised, require_targets
+from .targets import read_labels
 
 
 def _has_probabilities(estimator: "KernelClassifier") -> bool:
@@ -76,11 +75,9 @@ class KernelClassifier(ClassifierMixin, Supervised):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit one label for each row. Weight 0 drops a row, and weight 2 repeats it."""
         self._forget()
-        y = validate_data(self, y=y)
-        X, weights, centers = self._read(X, sample_weight)
-        check_classification_targets(y)
-        require_targets(y, len(weights))
-        labels, codes = np.unique(y, return_inverse=True)
+        labels, codes = read_labels(self, y)
+        X, weights, centers = self._read(X, y, sample_weight)
+        require_targets(codes, len(weights))
         weights *= _class_factors(self.class_weight, labels.tolist(), np.bincount(codes, weights))[codes]
         # A class with no weight would send its intercept to −∞.
         present = np.bincount(codes, weights) > 0

@@ -29,12 +29,24 @@ class Components(NamedTuple):
     variances: np.ndarray  # Descending, and above the cut-off.
     cutoff: float
 
+    def signs(self) -> np.ndarray:
+        """Those that make each component's largest coefficient positive; of several that tie, the first."""
+        # On symmetric data two coefficients tie, and the eigenvectors' rounding must not choose between them.
+        noise = 1e3 * np.finfo(float).eps * self.variances.max(initial=0) / self.variances
+        size = np.abs(self.alpha)
+        first = np.argmax(size >= (1 - np.clip(noise, 1e-5, 0.5)) * size.max(0), 0)
+        return np.sign(self.alpha[first, np.arange(len(first))])
 
-def exact(kernel: Kernel, points: Points, share: np.ndarray, count: int | None, centred: bool) -> Components:
+
+def exact(
+    kernel: Kernel, points: Points, share: np.ndarray, count: int | None, centred: bool, name: str = "X"
+) -> Components:
     """Of the first len(share) points, whose weights sum to 1."""
     n, root = len(share), np.sqrt(share)
     few = count is not None and n > max(500, 20 * count)
     K = _gram(kernel, points, copies=2 if few else 4)[:n, :n].astype(float)
+    if not kernel._proven():
+        require_valid_kernel(kernel, points, name)
     means = K @ share * centred
     level = share @ means
     K -= means
@@ -57,7 +69,7 @@ def restricted(
 ) -> Components:
     """Of the projections of X on the span of the centres. Nothing of size n × m is kept."""
     m = count_rows(centres.values)
-    basis = exact(kernel, centres, np.full(m, 1 / m), None, False).alpha
+    basis = exact(kernel, centres, np.full(m, 1 / m), None, False, "centers").alpha
     features, rank = expand(kernel, centres, basis), basis.shape[1]
     if not rank:
         return Components(basis, np.zeros(0), np.zeros(0), 0.0)
@@ -87,8 +99,6 @@ def _gram(kernel: Kernel, points: Points, copies: int) -> np.ndarray:
         )
     K = np.asarray(matrix(kernel, points, None))
     _require_finite(K)
-    if not kernel._proven():
-        require_valid_kernel(kernel, points)
     return K
 
 

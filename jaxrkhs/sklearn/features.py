@@ -12,6 +12,7 @@ from ..core.batches import take_batch
 from ..core.checks import as_count
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from ..kernels.inputs import prepare
+from ..linalg.definite import require_valid_kernel
 from ..solvers.space import make_rng
 from .base import KernelEstimator
 from .components import Components, exact, expand, restricted
@@ -52,14 +53,14 @@ class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEs
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Find the components. y is ignored. Weight 0 drops a row, and weight 2 repeats it."""
         self._forget()
-        X, weights, centers = self._read(X, sample_weight)
+        X, weights, centers = self._read(X, None, sample_weight)
         count = None if self.n_components is None else as_count(self.n_components, "n_components")
         if not isinstance(self.with_mean, bool | np.bool_):
             raise TypeError(f"with_mean is {self.with_mean!r}. Pass True or False.")
         rows = distinct(X, None, weights)
         padded = take_batch(X, rows.chosen)
         self.kernel_ = self._kernel_for(padded, rows.weights)
-        with in_users_order(lambda: prepare(self.kernel_, X)):
+        with in_users_order(lambda: self._check_kernel_on(X, centers is None)):
             kernel, points, found = self._decompose(padded, rows, centers, count)
         if rows.size > 1 and found.cutoff > 1e-3 * found.variances.max(initial=0):
             lost = found.cutoff / found.variances.max(initial=found.cutoff)
@@ -70,7 +71,7 @@ class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEs
                 PrecisionWarning,
             )
         alpha, rank = found.alpha, len(found.variances)
-        signs = np.sign(alpha[np.abs(alpha).argmax(0), np.arange(rank)])
+        signs = found.signs()
         self._n_features_out = count or max(rank, 1)
         zeros = (0, self._n_features_out - rank)
         self.eigenvalues_ = np.pad(rows.weights.sum() * found.variances, zeros)
@@ -78,17 +79,22 @@ class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEs
         self._function = expand(kernel, points, np.pad(alpha * signs, [(0, 0), zeros]))
         return self
 
+    def _check_kernel_on(self, X: Any, as_a_matrix: bool) -> None:
+        kernel, points = prepare(self.kernel_, self._named(X))
+        if as_a_matrix and not kernel._proven():
+            require_valid_kernel(kernel, points)
+
     def _decompose(
         self, padded: Any, rows: Distinct, centers: Any, count: int | None
     ) -> tuple[Any, Any, Components]:
         share = rows.weights[: rows.size] / rows.weights.sum()
         if centers is None:
-            kernel, points = prepare(self.kernel_, padded)
+            kernel, points = prepare(self.kernel_, self._named(padded))
             return kernel, points, exact(kernel, points, share, count, self.with_mean)
         if np.isscalar(centers):
             chosen = uniform_rows(rows.size, as_count(centers, "centers"), None, make_rng(self._key()))
             centers = take_batch(padded, chosen)
-        kernel, points = prepare(self.kernel_, centers, "centers")
+        kernel, points = prepare(self.kernel_, self._named(centers), "centers")
         return kernel, points, restricted(kernel, points, padded, share, count, self.with_mean)
 
     def transform(self, X: Any) -> np.ndarray:

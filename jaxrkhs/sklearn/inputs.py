@@ -7,9 +7,10 @@ import numpy as np
 from sklearn.utils import check_array
 
 from ..core.checks import as_numeric
+from ..core.sparse import densified
 from ..kernels.base import Kernel
 from ..kernels.tables import named_columns
-from ..kernels.user import Precomputed, as_kernel
+from ..kernels.user import Precomputed
 
 
 class Reader(NamedTuple):
@@ -20,15 +21,13 @@ class Reader(NamedTuple):
     numbered: bool = False  # Whether it takes row numbers.
 
     @classmethod
-    def of(cls, kernel: Any) -> "Reader":
-        if kernel is None:
-            return cls()
-        kernels = list(map(as_kernel, kernel if isinstance(kernel, list | tuple) else [kernel]))
+    def of(cls, kernels: list[Kernel]) -> "Reader":
         keys = {key for k in kernels for key in k._reads() or [None]}
         return cls(keys, any(k._encodes() for k in kernels), any(map(_is_precomputed, kernels)))
 
     def read(self, X: Any, name: str) -> Any:
         """Numbers become an array of their own dtype, since a cast could lose digits."""
+        X = X if self.encodes else densified(X, name)
         if isinstance(X := named_columns(self.keys, X, name), Mapping):
             return X
         if isinstance(X, str):

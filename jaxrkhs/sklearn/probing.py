@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..core.named import call_on_rows
 from ..core.userfunction import explain_tracing, with_fewest_integers
 from ..objectives.arguments import check_signature
 
@@ -14,7 +15,7 @@ def result_size(loss: Any, y: Any, outputs: int | None) -> int | Exception:
     """How many numbers the loss returns for a row of y; or what it raises."""
     check_signature(loss)
     f = jax.ShapeDtypeStruct(() if outputs is None else (outputs,), jnp.result_type(float))
-    trace = lambda y: jax.eval_shape(lambda y, f: jnp.asarray(loss(y, f)), y, f)
+    trace = lambda y: jax.eval_shape(lambda y, f: jnp.asarray(call_on_rows(loss, None, y, f)), y, f)
     try:
         with explain_tracing("loss"):
             return with_fewest_integers(trace, y)[0].size

@@ -11,9 +11,11 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import validate_data
 
 from ..core.checks import as_numeric, as_rows
+from ..core.sparse import densified
 from ..objectives.losses import Loss, Poisson, Squared
 from .probing import result_size
 from .supervised import Supervised, require_targets
+from .targets import require_present
 
 
 class KernelRegressor(RegressorMixin, Supervised):
@@ -64,17 +66,19 @@ class KernelRegressor(RegressorMixin, Supervised):
         """
         self._forget()
         loss = Squared() if self.loss is None else self.loss
+        given = y = densified(y, "y")
         fields, self._column = _as_fields(y, loss), False
         if fields is None:
             if hasattr(y, "iloc"):
                 y = as_numeric(y, "y")  # scikit-learn would read the text "007" as 7.
+            require_present(y)
             y = as_numeric(validate_data(self, y=y, multi_output=True, y_numeric=True), "y")
             self._column = y.shape[1:] == (1,)
             y = y[:, 0] if self._column else y
             outputs, loss = _outputs(y, loss)
         else:
             y, outputs = fields, None
-        X, weights, centers = self._read(X, sample_weight)
+        X, weights, centers = self._read(X, given, sample_weight)
         require_targets(y, len(weights))
         self._log_link = isinstance(loss, Poisson)
         self._solve(X, y, weights, loss=loss, outputs=outputs, centers=centers)
@@ -99,7 +103,12 @@ def _as_fields(y: Any, loss: Any) -> Any:
     if isinstance(loss, Loss) or not hasattr(y, "columns"):
         return None
     fields = as_rows({name: y[name] for name in y.columns}, "y")
-    return fields if result_size(loss, fields, None) == 1 else None
+    if not isinstance(size := result_size(loss, fields, None), Exception):
+        return fields if size == 1 else None
+    # A loss that cannot take a row of numbers either has a fault of its own, which the fit will explain.
+    rows = np.stack(list(fields.values()), 1)
+    forms = [(rows, len(fields)), (rows, None)] if len(fields) > 1 else [(rows[:, 0], None)]
+    return fields if all(isinstance(result_size(loss, *form), Exception) for form in forms) else None
 
 
 def _outputs(y: np.ndarray, loss: Any) -> tuple[int | None, Any]:

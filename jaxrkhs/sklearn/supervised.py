@@ -6,7 +6,9 @@ from typing import Any
 
 import jax
 import numpy as np
+import sklearn.exceptions
 
+from ..core import errors
 from ..core.batches import batch_length, take_batch
 from ..fitting import fit
 from ..kernels.base import encoded_rows
@@ -15,6 +17,10 @@ from ..solvers.solution import Solution
 from ..space.function import Function, Stack
 from .base import KernelEstimator
 from .rows import Distinct, distinct, in_users_order
+
+
+class ConvergenceWarning(errors.ConvergenceWarning, sklearn.exceptions.ConvergenceWarning):
+    """A filter for either library's warning catches it."""
 
 
 class Supervised(KernelEstimator):
@@ -32,7 +38,9 @@ class Supervised(KernelEstimator):
         kernel = self._kernel_for(points, rows.weights)
         options |= {"penalty": self._penalty_for(rows), "intercept": self.intercept, "solver": self.solver}
         options |= {"tol": self.tol, "max_steps": self.max_steps, "key": self._key()}
-        with in_users_order(lambda: fit(kernel, X, y, weights=weights, **options)):
+        options["centers"], points = self._named(options["centers"]), self._named(points)
+        again = lambda: fit(kernel, self._named(X), y, weights=weights, **options)
+        with errors.issuing(ConvergenceWarning), in_users_order(again):
             solution = fit(kernel, points, take_batch(y, rows.chosen), weights=rows.weights, **options)
         self.solution_ = self._restore(solution, X, rows if options["centers"] is None else None)
         self._function = solution.function

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..core.alignment import warn_if_misaligned
 from ..core.arithmetic import safe_sqrt
 from ..core.arrays import PyTree, count_rows, epsilon, is_traced
 from ..core.checks import as_parameter, require_precision
@@ -19,11 +20,12 @@ from ..core.module import Module, show
 from ..core.padding import crop, rearrange, repeat_rows, take, with_zeros
 from ..kernels.base import Kernel
 from ..kernels.inputs import as_batch, prepare, prepare_like
+from ..kernels.overflow import warn_if_overflowed
 from ..kernels.padded import point_shapes
 from ..kernels.points import Points, concatenate
 from ..kernels.user import Precomputed
 from ..linalg.definite import require_valid_kernel
-from ..linalg.gram import as_coefficients, diagonal, matvec, padded_shape
+from ..linalg.gram import as_coefficients, checked_matvec, diagonal, matvec, padded_shape
 
 
 class Function(Module):
@@ -36,7 +38,8 @@ class Function(Module):
     __array_ufunc__ = None  # So that NumPy scalars defer to __rmul__.
 
     def __init__(self, kernel: Any, centers: Any, alpha: Any) -> None:
-        prepared = isinstance(centers, Points)
+        if not (prepared := isinstance(centers, Points)):
+            warn_if_misaligned(centers=centers, alpha=alpha)
         self.kernel, self._points = (kernel, centers) if prepared else prepare(kernel, centers, "centers")
         self.alpha = as_coefficients(alpha, "alpha", self._points)
 
@@ -47,7 +50,7 @@ class Function(Module):
 
     def __call__(self, X: Any) -> Array:
         """f on many points."""
-        return matvec(self.kernel, self._query(X), self._points, self.alpha)
+        return checked_matvec(self.kernel, self._query(X), self._points, self.alpha)
 
     def _query(self, X: Any) -> Points:
         require_precision(self.alpha.dtype, "This")
@@ -74,6 +77,7 @@ class Function(Module):
         padded = repeat_rows(points, n), repeat_rows(self._points, m)
         slopes = _gradient(self.kernel, *padded, with_zeros(self.alpha, m))
         slopes = jax.tree.map(lambda leaf: crop(leaf, count_rows(points)), slopes)
+        warn_if_overflowed(self.kernel, slopes)
         if not isinstance(slopes, jax.Array):
             return slopes
         if (columns := self._points.source.columns) is not None and hasattr(X, "columns"):
@@ -226,7 +230,8 @@ def inner(f: Any, g: Any) -> Array:
             raise TypeError(f"{name} is a {type(given).__name__}. Pass an rk.Function, such as sol.function.")
     columns = None if f._points is g._points else g._points
     values = matvec(f.kernel, f._points, columns, _in_same_space(f, g))
-    return rearrange(lambda xp, a, b: xp.sum(a * b), f.alpha, values)
+    warn_if_overflowed(f.kernel, product := rearrange(lambda xp, a, b: xp.sum(a * b), f.alpha, values))
+    return product
 
 
 def _in_same_space(f: Function, g: Function) -> Array:

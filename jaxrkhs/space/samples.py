@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..core.alignment import warn_if_misaligned
 from ..core.arithmetic import dot, norm, safe_divide
 from ..core.arrays import epsilon, is_traced, take_rows
 from ..core.checks import as_numeric
@@ -33,6 +34,7 @@ def interpolate(kernel: Any, X: Any, y: Any) -> Function:
     misses y is NaN. It diagonalises K, so for many points or noisy values use `rk.fit`.
     """
     kernel, points = prepare(kernel, X)
+    warn_if_misaligned(X=X, y=y)
     targets = as_coefficients(y, "y", points)
     A, Y = Scaled(kernel, points, jnp.ones(len(targets))), targets.reshape(len(targets), -1)
     pairs = eigenpairs(A, None, "Use rk.fit with a small penalty, which does not store K.")

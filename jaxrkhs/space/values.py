@@ -1,5 +1,6 @@
 """A function's values at the points of a measure."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import count_rows, to_device, working_dtype
-from ..core.checks import as_numeric, require_finite
+from ..core.arrays import PyTree, count_rows, is_traced, to_device, working_dtype
+from ..core.checks import as_numeric, require_finite, warn_if_underflowed
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
-from ..core.userfunction import explain_tracing
+from ..core.named import call_on_rows
+from ..core.userfunction import explain_tracing, with_fewest_integers
 from ..kernels.base import Kernel
 from ..kernels.points import Points
 from ..linalg.gram import matvec
@@ -27,6 +29,7 @@ def values_at(g: Any, kernel: Kernel, points: Points, name: str) -> tuple[Array,
             "that returns one number for one point, or one value for each of measure.points."
         )
     require_finite(values, f"{name}, on the measure's points,")
+    warn_if_underflowed(values, name)
     return to_device(values.reshape(n)), grain(values)
 
 
@@ -58,4 +61,18 @@ def _call(g: Any, kernel: Kernel, points: Points, name: str) -> Any:
             PrecisionWarning,
         )
     with explain_tracing(name), jax.default_matmul_precision("highest"):
-        return jax.vmap(lambda x: jnp.asarray(g(x)))(points.values)
+        return _on_each_row(lambda x: jnp.asarray(call_on_rows(g, points.source.columns, x)), points.values)
+
+
+def _on_each_row(g: Callable[[PyTree], Array], rows: PyTree) -> Array:
+    """Fields of whole numbers become integers if g needs that, as they would for a kernel."""
+    try:
+        return jax.vmap(g)(rows)
+    except (TypeError, IndexError):
+        if is_traced(rows):
+            raise
+    # Below 2²⁴, no integer was rounded when it became a float.
+    is_whole = lambda a: a.dtype.kind == "f" and np.all((a % 1 == 0) & (np.abs(a) < 2**24))
+    rows = jax.tree.map(lambda a: a.astype(int) if is_whole(a) else a, jax.device_get(rows))
+    _, dtypes = with_fewest_integers(lambda row: jax.eval_shape(g, row), rows)
+    return jax.vmap(g)(jax.tree.map(to_device, rows, dtypes))

@@ -78,9 +78,18 @@ def test_tables_come_out_with_names():
         ({"centers": 0.5}, ValueError, "centers is 0.5"),
         ({"centers": X[:5, :1]}, ValueError, r"centers has shape \(5, 1\), but X has \(60, 2\)"),
         ({"centers": 5, "random_state": "seed"}, TypeError, "random_state is 'seed'"),
-        pytest.param({"kernel": lambda x, z: -x @ z}, ValueError, "semidefinite", marks=pytest.mark.slow),
+        pytest.param(
+            {"kernel": lambda x, z: -x @ z}, ValueError, "semidefinite.* 60 rows", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         KernelFeatures(**options).fit(X)
+
+
+def test_a_features_sign_does_not_depend_on_how_many_there_are():
+    even = np.linspace(-1, 1, 700)[:, None]  # Symmetric, so the largest coefficients tie.
+    three, four = (KernelFeatures(rk.RBF(0.4), n_components=c).fit(even).transform([[0.3]]) for c in (3, 4))
+    assert_close(four[:, :3], three)
+    assert_close(abs(three[0, 0]), 0.476)

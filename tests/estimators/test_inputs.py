@@ -6,6 +6,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.model_selection import cross_val_predict
+from sklearn.utils import get_tags
 
 import jaxrkhs as rk
 from jaxrkhs.sklearn import KernelClassifier, KernelFeatures, KernelRegressor
@@ -19,7 +20,7 @@ holed = np.where(np.arange(2 * N).reshape(N, 2) == 15, np.nan, X)
 @pytest.mark.parametrize(
     ("inputs", "error", "message"),
     [
-        (scipy.sparse.csr_matrix(X), TypeError, "toarray"),
+        (scipy.sparse.coo_matrix((N, 10**12)), rk.TooLargeError, "X is sparse"),
         (frame.assign(gene=strings), TypeError, r"X\['gene'\] has text"),
         (frame.assign(day=pd.Timestamp("2020")), TypeError, r"X\['day'\] has times"),
         (frame.assign(age=pd.array([1, None] * 30)), ValueError, r"X\['age'\] has nan in row 1"),
@@ -83,3 +84,48 @@ def test_other_inputs_pass_through_cross_validation(form):
     }[form]
     predictions = cross_val_predict(KernelRegressor(kernel, penalty=0.1, intercept=False), inputs, y, cv=2)
     assert_close(predictions, cross_val_predict(KernelRidge(N / 2 * 0.1, kernel="precomputed"), K, y, cv=2))
+
+
+def test_sparse_inputs_give_the_dense_fit():
+    model = KernelRegressor().fit(scipy.sparse.dok_array(X), y)
+    np.testing.assert_array_equal(
+        model.predict(scipy.sparse.csc_matrix(X)), KernelRegressor().fit(X, y).predict(X)
+    )
+    assert get_tags(model).input_tags.sparse
+
+
+def test_an_index_in_another_order_warns():
+    with pytest.warns(UserWarning, match="indexes of X and y differ"):
+        KernelRegressor().fit(frame, pd.Series(y)[::-1])
+    with pytest.warns(UserWarning, match="indexes of X and sample_weight differ"):
+        KernelRegressor().fit(frame, y, pd.Series(np.ones(N))[::-1])
+
+
+@pytest.mark.parametrize(
+    ("labels", "dtype"),
+    [
+        (pd.Series(y > 0, dtype="boolean"), bool),
+        (pd.array(y > 0, "UInt8"), np.uint8),
+        (pd.Series((y > 0) + 2**60, dtype="Int64"), np.int64),
+        (pd.Series(y > 0, dtype="boolean").astype("category"), bool),
+        (pd.Categorical((y > 0) / 2), float),
+        (pd.Series(two, dtype="string"), object),
+    ],
+)
+def test_labels_come_back_in_their_own_type(labels, dtype):
+    predicted = KernelClassifier().fit(X, labels).predict(X)
+    assert predicted.dtype == dtype and set(predicted.tolist()) == set(labels)
+
+
+@pytest.mark.parametrize("missing", [None, np.nan, pd.NA, pd.NaT], ids=repr)
+def test_a_missing_target_is_found_by_its_row(missing):
+    holed = lambda values: [*values[:7], missing, *values[8:]]
+    labels = pd.Series(two).where(np.arange(N) != 7)
+    for model, targets in (
+        (KernelClassifier(), holed(two)),
+        (KernelClassifier(), labels.astype("string")),
+        (KernelClassifier(), labels.astype("category")),
+        (KernelRegressor(), holed(y)),
+    ):
+        with pytest.raises(ValueError, match=r"y has a missing value .* row 7"):
+            model.fit(X, targets)

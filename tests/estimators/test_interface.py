@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from sklearn.base import clone
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -110,6 +111,12 @@ def test_a_fitted_model_pickles(model, targets, method):
     model = clone(model).fit(X, targets)
     copy = pickle.loads(pickle.dumps(model))
     np.testing.assert_array_equal(getattr(copy, method)(X_new), getattr(model, method)(X_new))
+
+
+def test_both_libraries_filters_catch_a_fit_that_stops_short():
+    for category in (ConvergenceWarning, rk.ConvergenceWarning):
+        with pytest.warns(category, match="max_steps"):
+            KernelClassifier(max_steps=1).fit(X, two)
 
 
 @pytest.mark.slow

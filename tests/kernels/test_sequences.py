@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import equinox as eqx
 import jax
 import networkx as nx
 import numpy as np
@@ -11,6 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrkhs as rk
 from bench import datasets, space
+from jaxrkhs.core.batches import take_batch
+from jaxrkhs.task import make_task
 from tests.helpers import N, hinge, rbf, squared
 
 
@@ -178,3 +181,15 @@ def test_accuracy_on_real_data(task, file, least, float64):
     if not (datasets.FOLDER / file).exists():
         pytest.skip(f"{file} is not in {datasets.FOLDER}")
     assert getattr(space, task)()["accuracy"] >= least
+
+
+def test_a_tuple_of_graphs_is_rows_as_a_list_is():
+    graphs = [nx.path_graph(n) for n in (2, 3, 4)]
+    assert take_batch(tuple(graphs), np.array([2, 0])) == [graphs[2], graphs[0]]
+    dicts = [{"edges": list(g.edges), "node_labels": [0] * len(g)} for g in graphs]
+    for given in (graphs, dicts):
+        ours, listed = (
+            make_task(rk.WeisfeilerLehman(1), X, [1, 2, 3], squared, None, None, 2)
+            for X in (tuple(given), given)
+        )
+        assert eqx.tree_equal(ours.space, listed.space)

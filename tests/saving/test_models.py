@@ -136,11 +136,13 @@ def test_a_variable_that_the_kernel_reads_must_be_as_it_was(path):
         rk.load(path, kernel=kernel)
 
 
-def test_pickle_takes_built_in_kernels_and_points_others_to_save():
-    f = rk.Function(rk.RBF(1.0), X, alpha)
-    np.testing.assert_array_equal(pickle.loads(pickle.dumps(f))(X), f(X))
-    with pytest.raises(pickle.PicklingError, match=r"Use rk\.save"):
-        pickle.dumps(rk.Function(rk.kernel(models.cauchy, width=1.0, shift=0.0), X, alpha))
+@pytest.mark.parametrize("name", ["models/", "models/.", "models/one.rk", "models/../one.rk"])
+def test_a_missing_folder_gives_the_error_that_open_gives(tmp_path, name):
+    with pytest.raises(OSError) as expected:
+        open(f"{tmp_path}/{name}", "wb").close()
+    with pytest.raises(expected.type):
+        rk.save(f"{tmp_path}/{name}", rk.Function(rk.RBF(1.0), X, alpha))
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_network_gets_its_saved_weights(path):

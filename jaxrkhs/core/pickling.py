@@ -1,0 +1,100 @@
+"""Users' code in pickles. `pickle` stores only the name of a function or class, and a lambda has none."""
+
+import copy
+import dataclasses
+import functools
+import io
+import pickle
+import sys
+import types
+import uuid
+import weakref
+from typing import Any
+
+import equinox as eqx
+
+# A class is known by a token, so that it is defined once in a process, however many pickles hold it.
+_CLASSES: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+_FIELD_OPTIONS = ("default", "default_factory", "init", "repr", "kw_only", "metadata")
+
+
+class ByValue:
+    """Holds anything. In a pickle it has the code of each function and class that cannot be imported."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ByValue":
+        return ByValue(copy.deepcopy(self.value, memo))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        _pickler()(file := io.BytesIO()).dump(self)
+        return pickle.loads, (file.getvalue(),)
+
+
+def reduce_by_value(instance: Any) -> tuple[Any, ...]:
+    """A `__reduce__` for an instance whose class or attributes may be a user's code."""
+    return _instance, (ByValue(object.__reduce_ex__(instance, 2)),)
+
+
+def _instance(reduced: ByValue) -> Any:
+    make, arguments, *rest = reduced.value
+    instance = make(*arguments)
+    if rest and (state := rest[0]) is not None:
+        getattr(instance, "__setstate__", vars(instance).update)(state)
+    return instance
+
+
+def is_importable(code: Any) -> bool:
+    """Whether another process would find this function or class by its name."""
+    home = getattr(code, "__module__", "__main__")
+    found = None if home == "__main__" else sys.modules.get(home)
+    for name in getattr(code, "__qualname__", "").split("."):
+        found = getattr(found, name, None)
+    return found is code
+
+
+@functools.cache
+def _pickler() -> Any:
+    import cloudpickle  # Here, so that only those who pickle wait for it.
+
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            if type(value) is ByValue:
+                return ByValue, (value.value,)
+            if isinstance(value, type) and issubclass(value, eqx.Module) and not is_importable(value):
+                return _reduce_class(value)
+            if callable(value) and hasattr(value, "__wrapped__") and is_importable(value):
+                return value.__qualname__  # Such as jax.nn.relu, whose own pickle would be a copy.
+            return super().reducer_override(value)
+
+    return Pickler
+
+
+def _reduce_class(cls: Any) -> tuple[Any, ...]:
+    """cloudpickle fills in a class after creating it, which would register a pytree without any fields."""
+    token = next((token for token, known in _CLASSES.items() if known is cls), None) or uuid.uuid4().hex
+    _CLASSES[token] = cls
+    generated = {"_abc_impl", *["__init__"] * cls.__dataclass_params__.init}
+    written = lambda name, value: not name.startswith("__") or isinstance(value, types.FunctionType)
+    body = {
+        name: value for name, value in vars(cls).items() if name not in generated and written(name, value)
+    }
+    body |= {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
+    fields = {
+        field.name: {
+            key: v for key in _FIELD_OPTIONS if (v := getattr(field, key)) is not dataclasses.MISSING
+        }
+        for field in dataclasses.fields(cls)
+    }
+    return _define_class, (token, cls.__name__, cls.__bases__, body, fields)
+
+
+def _define_class(
+    token: str, name: str, bases: tuple[type, ...], body: dict[str, Any], fields: dict[str, dict[str, Any]]
+) -> type:
+    if (cls := _CLASSES.get(token)) is None:
+        body = body | {key: dataclasses.field(**options) for key, options in fields.items()}
+        body["__annotations__"] = dict.fromkeys(fields, Any)
+        cls = _CLASSES[token] = types.new_class(name, bases, exec_body=lambda space: space.update(body))
+    return cls

@@ -1,0 +1,138 @@
+"""Captured functions that can be pickled.
+
+JAX cannot pickle a traced program. So the pickle holds the function, which is traced again on loading, with
+the numbers that it read the first time and a digest of what it did with them.
+"""
+
+import functools
+import hashlib
+import pickle
+import types
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import jax
+import jax.experimental
+import numpy as np
+from jax.extend.core import Literal, Primitive
+
+from .arrays import PyTree, is_traced, working_dtype
+from .capture import Captured, Program, _is_leaf, _trace
+from .checks import require_precision
+from .errors import Refusal
+from .jaxprs import content, form, literals, replace_literals
+from .pickling import ByValue, is_importable
+
+_REMEDY = "rk.save and rk.load store a solution without its code."
+
+
+class _Source(NamedTuple):
+    fn: Callable[..., PyTree]
+    dtype: np.dtype  # The working precision when it was traced.
+
+
+class _Record(NamedTuple):
+    source: _Source
+    inputs: PyTree
+    literals: list[np.ndarray]
+    fixed: list[Any]  # The constants that the program keeps, with None for the others.
+    digest: str
+
+
+class _Retraceable(Program):
+    def __init__(self, source: _Source | None, jaxpr: Any, *rest: Any) -> None:
+        super().__init__(jaxpr, *rest)
+        self._source, self._jaxpr = source, jaxpr
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._source is None:
+            raise pickle.PicklingError(
+                "This model's kernel or penalty read a variable that jit, vmap or grad was tracing, so it "
+                f"cannot be pickled. Make that variable a parameter, as in rk.kernel(fn, c=c). {_REMEDY}"
+            )
+        numbers = [np.asarray(atom.val) for atom in literals(self._jaxpr)]
+        record = _Record(self._source, self.inputs, numbers, self._fixed, _digest(self._jaxpr))
+        if _retrace(record) is None:
+            raise pickle.PicklingError(
+                "This model's kernel or penalty no longer has the formula that it had in the fit, so it "
+                "cannot be pickled. Put the variables that it reads back as they were, or fit again."
+            )
+        return _load, (ByValue(record),)
+
+
+def capture_for_keeps(fn: Callable[..., PyTree], *examples: PyTree) -> Captured:
+    """`capture`, for a function that stays in a model and so may be pickled."""
+    jaxpr, constants, inputs, outputs = _trace(fn, examples)
+    # A program outlives the trace, in the cache of jit, so it must not hold on to a traced variable.
+    source = None if is_traced(constants) else _Source(snapshot(fn), working_dtype())
+    program = _Retraceable(source, jaxpr, constants, inputs, outputs)
+    return Captured(program, list(filter(_is_leaf, constants)))
+
+
+def snapshot(fn: Any, copies: dict[Any, Any] | None = None) -> Any:
+    """A copy of a function whose variables keep their present values, as when a loop moves on."""
+    copies = {} if copies is None else copies
+    if type(fn) is functools.partial:
+        inner, *args = (snapshot(part, copies) for part in (fn.func, *fn.args))
+        return functools.partial(inner, *args, **fn.keywords)
+    if type(fn) is not types.FunctionType or is_importable(fn):
+        return fn
+    if fn not in copies:
+        cells = tuple(types.CellType() for _ in fn.__closure__ or ())
+        scope = {name: fn.__globals__.get(name) for name in ("__name__", "__package__")}
+        copies[fn] = copy = types.FunctionType(fn.__code__, scope, fn.__name__, fn.__defaults__, cells)
+        copy.__kwdefaults__, copy.__dict__ = fn.__kwdefaults__, dict(vars(fn))
+        for name in fn.__globals__.keys() & set(_names(fn.__code__)):
+            scope[name] = snapshot(fn.__globals__[name], copies)
+        for cell, original in zip(cells, fn.__closure__ or (), strict=True):
+            with suppress(ValueError):  # The variable has no value yet.
+                cell.cell_contents = snapshot(original.cell_contents, copies)
+    return copies[fn]
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _names(inner)
+
+
+def _load(held: ByValue) -> Program:
+    require_precision(held.value.source.dtype, "This pickle")
+    if (program := _retrace(held.value)) is None:
+        raise Refusal(
+            "The kernel or penalty in this pickle no longer has the formula that it had in the fit. Load it "
+            f"with the same versions of JAX and of your own modules. {_REMEDY}"
+        )
+    return program
+
+
+def _retrace(record: _Record) -> Program | None:
+    """The recorded program, unless the function now differs from it in more than its numbers."""
+    enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
+    with enable_x64(bool(record.source.dtype == np.float64)):
+        jaxpr, constants, *shapes = _trace(record.source.fn, record.inputs)
+    if _digest(jaxpr) != record.digest:
+        return None
+    numbers = iter(record.literals)
+
+    def as_recorded(atom: Any) -> Any:
+        same = content(number := next(numbers)) == content(atom.val)
+        return atom if same else Literal(number.astype(atom.aval.dtype)[()], atom.aval)
+
+    constants = [new if old is None else old for new, old in zip(constants, record.fixed, strict=True)]
+    return _Retraceable(record.source, replace_literals(jaxpr, as_recorded), constants, *shapes)
+
+
+def _digest(jaxpr: Any) -> str:
+    """Of the program's form, without what differs between processes: addresses and places in the source."""
+
+    def plain(part: Any) -> Any:
+        if isinstance(part, tuple):
+            return tuple(map(plain, part))
+        if isinstance(part, str | np.dtype | Primitive):
+            return None if " at " in (text := str(part)) or text == "<unknown>" else text
+        return part if isinstance(part, int | bytes) else None
+
+    return hashlib.sha256(repr(plain(form(jaxpr, values=False))).encode()).hexdigest()

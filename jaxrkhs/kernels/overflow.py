@@ -1,0 +1,29 @@
+"""Values of a kernel that leave the range of the working precision."""
+
+import jax
+
+from ..core.arrays import PyTree, is_traced, working_dtype
+from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
+from ..core.padding import rearrange
+from .base import Kernel
+
+
+def overflows(kernel: Kernel, result: PyTree) -> bool:
+    """Whether a result holds inf or nan. That of a bounded kernel is not read, so nothing waits for it."""
+    if kernel._stationary() or is_traced(result):
+        return False
+    # Both extremes are nan if any entry is, and finding them needs no array as large as the result.
+    finite = lambda xp, a: xp.isfinite(a.min(initial=0)) & xp.isfinite(a.max(initial=0))
+    flags = [rearrange(finite, leaf) for leaf in jax.tree.leaves(result)]
+    return not is_traced(flags) and not all(flags)
+
+
+def warn_if_overflowed(kernel: Kernel, result: PyTree) -> None:
+    if overflows(kernel, result):
+        own = "" if kernel._proven() else " In a kernel of your own, also look for a division by 0."
+        wider = f", or {ENABLE_FLOAT64}" if working_dtype().itemsize < 8 else ""
+        warn(
+            f"The result holds inf or nan, because the kernel overflows {working_dtype()} on these points. "
+            f"Scale X to about unit size{wider}.{own}",
+            PrecisionWarning,
+        )
