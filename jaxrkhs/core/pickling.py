@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import functools
 import io
 import pickle
 import sys
@@ -11,6 +10,7 @@ import uuid
 import weakref
 from typing import Any
 
+import cloudpickle
 import equinox as eqx
 
 # A class is known by a token, so that it is defined once in a process, however many pickles hold it.
@@ -28,7 +28,7 @@ class ByValue:
         return ByValue(copy.deepcopy(self.value, memo))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        _pickler()(file := io.BytesIO()).dump(self)
+        _Pickler(file := io.BytesIO()).dump(self)
         return pickle.loads, (file.getvalue(),)
 
 
@@ -54,21 +54,15 @@ def is_importable(code: Any) -> bool:
     return found is code
 
 
-@functools.cache
-def _pickler() -> Any:
-    import cloudpickle  # Here, so that only those who pickle wait for it.
-
-    class Pickler(cloudpickle.Pickler):
-        def reducer_override(self, value: Any) -> Any:
-            if type(value) is ByValue:
-                return ByValue, (value.value,)
-            if isinstance(value, type) and issubclass(value, eqx.Module) and not is_importable(value):
-                return _reduce_class(value)
-            if callable(value) and hasattr(value, "__wrapped__") and is_importable(value):
-                return value.__qualname__  # Such as jax.nn.relu, whose own pickle would be a copy.
-            return super().reducer_override(value)
-
-    return Pickler
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is ByValue:
+            return ByValue, (value.value,)
+        if isinstance(value, type) and issubclass(value, eqx.Module) and not is_importable(value):
+            return _reduce_class(value)
+        if callable(value) and hasattr(value, "__wrapped__") and is_importable(value):
+            return value.__qualname__  # Such as jax.nn.relu, whose own pickle would be a copy.
+        return super().reducer_override(value)
 
 
 def _reduce_class(cls: Any) -> tuple[Any, ...]:
