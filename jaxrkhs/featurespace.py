@@ -16,7 +16,7 @@ from .core.arrays import count_rows, to_device, working_dtype
 from .core.compiling import is_staging
 from .core.errors import TooLargeError
 from .core.padding import padded_size, repeat_rows, size_for
-from .core.wide import in_float64
+from .core.wide import in_precision
 from .kernels.base import Kernel
 from .kernels.explicit import features, has_features
 from .kernels.points import Points
@@ -56,7 +56,7 @@ def in_features(
     if not all(has_features(kernel, points.values) for kernel, points in space.pairs):
         return []
     largest = min(float(np.finfo(working_dtype()).max), 1e100)
-    with in_float64():
+    with in_precision(np.float64):
         try:
             frames = [_frame(*pair, span, largest) for pair, span in zip(space.pairs, spans, strict=True)]
             ends = np.cumsum([0, *(frame.basis.shape[1] for frame in frames)]).tolist()

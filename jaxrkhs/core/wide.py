@@ -10,9 +10,10 @@ import numpy as np
 from .arrays import working_dtype
 
 
-def in_float64() -> AbstractContextManager[Any]:
-    """Within it, and in this thread alone, the working precision is float64."""
-    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True)  # It moved in JAX 0.8.
+def in_precision(dtype: Any) -> AbstractContextManager[Any]:
+    """Within it, and in this thread alone, that is the working precision."""
+    home = jax if hasattr(jax, "enable_x64") else jax.experimental  # It moved in JAX 0.8.
+    return home.enable_x64(bool(dtype == np.float64))
 
 
 def is_wide(array: Any) -> bool:

@@ -18,6 +18,7 @@ from ..core.compiling import jit
 from ..core.padding import crop, rearrange, repeat_rows, size_for
 from ..kernels.base import Kernel
 from ..kernels.explicit import features
+from ..kernels.overflow import warn_if_overflowed
 from ..kernels.points import Points, concatenate
 from .function import Function, gradients, in_same_space
 
@@ -41,7 +42,9 @@ class Explicit(Function):
         return Explicit(self.kernel, points, alpha, self._weights)
 
     def _values(self, X: Points) -> Array:
-        return crop(_combine(self.kernel, self._padded(X), self._weights), count_rows(X))
+        values = crop(_combine(self.kernel, self._padded(X), self._weights), count_rows(X))
+        warn_if_overflowed(self.kernel, values)
+        return values
 
     def _slopes(self, X: Points) -> PyTree:
         return gradients(Partial(_combine, self.kernel), self._padded(X), self._weights)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
+from ..core.alignment import warn_if_misaligned
 from ..core.arithmetic import safe_sqrt
 from ..core.arrays import PyTree, count_rows, epsilon, is_traced
 from ..core.checks import as_parameter, require_precision
@@ -22,11 +23,12 @@ from ..core.padding import crop, rearrange, repeat_rows, take, with_zeros
 from ..core.wide import is_wide
 from ..kernels.base import Kernel
 from ..kernels.inputs import as_batch, prepare, prepare_like
+from ..kernels.overflow import warn_if_overflowed
 from ..kernels.padded import point_shapes
 from ..kernels.points import Points, concatenate
 from ..kernels.user import Precomputed
 from ..linalg.definite import require_valid_kernel
-from ..linalg.gram import as_coefficients, diagonal, matvec, padded_shape
+from ..linalg.gram import as_coefficients, checked_matvec, diagonal, matvec, padded_shape
 
 
 class Function(Module):
@@ -39,7 +41,8 @@ class Function(Module):
     __array_ufunc__ = None  # So that NumPy scalars defer to __rmul__.
 
     def __init__(self, kernel: Any, centers: Any, alpha: Any) -> None:
-        prepared = isinstance(centers, Points)
+        if not (prepared := isinstance(centers, Points)):
+            warn_if_misaligned(centers=centers, alpha=alpha)
         self.kernel, self._points = (kernel, centers) if prepared else prepare(kernel, centers, "centers")
         self.alpha = as_coefficients(alpha, "alpha", self._points)
 
@@ -62,7 +65,7 @@ class Function(Module):
         return Function(self.kernel, points, alpha)
 
     def _values(self, X: Points) -> Array:
-        return matvec(self.kernel, X, self._points, self.alpha)
+        return checked_matvec(self.kernel, X, self._points, self.alpha)
 
     def _inner(self, other: Function) -> Array:
         if type(other)._inner is not Function._inner:
@@ -99,6 +102,7 @@ class Function(Module):
         if _discrete(self.kernel) or any(leaf.dtype.kind != "f" for leaf in jax.tree.leaves(points.values)):
             raise TypeError(f"f has no gradient, because the inputs of {self.kernel!r} are discrete.")
         slopes = jax.tree.map(lambda leaf: crop(leaf, count_rows(points)), self._slopes(points))
+        warn_if_overflowed(self.kernel, slopes)
         if not isinstance(slopes, jax.Array):
             return slopes
         if (columns := self._points.source.columns) is not None and hasattr(X, "columns"):
@@ -256,7 +260,8 @@ def inner(f: Any, g: Any) -> Array:
     for name, given in (("f", f), ("g", g)):
         if not isinstance(given, Function):
             raise TypeError(f"{name} is a {type(given).__name__}. Pass an rk.Function, such as sol.function.")
-    return f._inner(g)
+    warn_if_overflowed(f.kernel, product := f._inner(g))
+    return product
 
 
 def in_same_space(f: Function, g: Function) -> Array:
