@@ -1,6 +1,7 @@
 """Long work shows progress to a person and to nobody else, and can be interrupted."""
 
 import io
+import re
 import sys
 import threading
 import time
@@ -44,6 +45,28 @@ def test_short_or_unwanted_bars_stay_hidden(monkeypatch, asked):
     with progress.progress_bar(asked, "steps") as bar:
         bar.update()
     assert sys.stderr.getvalue() == ""
+
+
+@pytest.mark.parametrize(
+    ("work", "name", "unit"),
+    [
+        (lambda **more: rk.fit(rk.RBF(), X, y, penalty=1e-2, **more), "fit", "steps"),
+        (lambda **more: rk.path(rk.RBF(), X, y, penalties=[1e-1, 1e-2], **more), "fit", "penalties"),
+        (lambda **more: rk.tune(rk.RBF(), X, y, penalty=1e-2, max_steps=1, **more), "tune", "steps"),
+    ],
+    ids=["fit", "path", "tune"],
+)
+def test_a_bar_says_that_it_is_compiling_until_it_has_a_step_to_count(capsys, work, name, unit):
+    work(loss=squared, progress=True)
+    frames = [frame.strip() for frame in re.split("[\r\n]", capsys.readouterr().err) if frame.strip()]
+    assert frames[0].startswith(f"{name}: compiling") and re.match(rf"fit: [1-9]\d* {unit}", frames[-1])
+    assert not any(f": 0 {unit}" in frame for frame in frames)
+
+
+def test_a_bar_that_ends_without_a_step_no_longer_says_that_it_is_compiling(capsys):
+    with progress.progress_bar(True, "steps"):
+        pass
+    assert "compiling" not in capsys.readouterr().err.split("\r")[-1]
 
 
 def coupled(y, f):

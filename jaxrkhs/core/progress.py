@@ -12,6 +12,8 @@ from .arrays import is_traced
 
 DELAY = 3.0  # Seconds before a bar appears unasked.
 
+_CLOCK, _STARTING = "{desc}: {elapsed}", "{desc}: compiling and starting [{elapsed}]"
+
 
 def _is_watched() -> bool:
     # A notebook's stream is no terminal. Colab's and Jupyter's both derive from ipykernel's.
@@ -19,13 +21,25 @@ def _is_watched() -> bool:
     return in_notebook or getattr(sys.stderr, "isatty", bool)()
 
 
+class _Bar(tqdm):
+    """Until there is a step to count, it says what the wait is for."""
+
+    @property
+    def format_dict(self) -> dict[str, Any]:
+        fields = super().format_dict
+        if self.n or fields.get("bar_format"):
+            return fields
+        # tqdm disables a bar as it closes, and then draws it once more.
+        return fields | {"bar_format": _CLOCK if self.disable else _STARTING}
+
+
 @contextmanager
 def progress_bar(progress: bool | None, unit: str | None, name: str = "fit") -> Iterator[Any]:
     """A tqdm bar whose clock runs during long steps too. Without a unit it is just the clock."""
     shown, asked = _is_watched() if progress is None else bool(progress), bool(progress and unit)
-    style: dict[str, Any] = {"unit": f" {unit}"} if unit else {"bar_format": "{desc}: {elapsed}"}
+    style: dict[str, Any] = {"unit": f" {unit}"} if unit else {"bar_format": _CLOCK}
     style |= {"miniters": 0, "smoothing": 0}
-    with tqdm(desc=name, disable=not shown, leave=asked, delay=DELAY * (not asked), **style) as bar:
+    with _Bar(desc=name, disable=not shown, leave=asked, delay=DELAY * (not asked), **style) as bar:
         if not shown:
             yield bar
             return
