@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from ..core.arrays import to_device, with_leaves
+from ..core.arrays import to_device, with_leaves, working_dtype
 from ..core.compiling import jit
 from ..objectives.diagnosis import Diagnosis, Kind
 from ..objectives.penalties import Ball, multiple, ridge_weight
@@ -36,6 +36,7 @@ class Reading(NamedTuple):
     score: float  # The criterion itself.
     scale: float  # Against which a change in the value counts as small.
     gradient: np.ndarray
+    fault: Status | None = None  # Why the value is infinite; or PRECISION, if it has few digits.
 
 
 class Schedule(NamedTuple):
@@ -86,8 +87,8 @@ class Fitter:
 
     def __call__(
         self, model: Model, matrices: tuple[Matrix, ...], rough: bool
-    ) -> tuple[Anchor, Fitted] | None:
-        """None if the fit did not converge, or only just."""
+    ) -> tuple[Anchor, Fitted] | Status:
+        """The fit; or the reason, if it did not converge, or only just."""
         _, loss, Q = restricted(model, self.share, np.asarray(self.part))
         diagnosis = self._diagnose(loss) if self._loss_moves else self.diagnosis
         lam = ridge_weight(Q)
@@ -95,21 +96,28 @@ class Fitter:
         solver = Solver(diagnosis, tuple(m.reweighted() for m in matrices), settings)
         outcome = solver.solve(Q, lam, *self._start, False)
         if outcome.status not in (Status.CONVERGED, Status.STATIONARY):
-            return None
+            return Status.PRECISION if outcome.best.noise > outcome.required else Status(int(outcome.status))
         # Without a margin, a search that ends at the limit of precision leaves a final fit that misses tol.
         final = judge(solver.ridge.goals._replace(tol=TOL), diagnosis.survey, outcome.best)
         if self._settings.tol is None and outcome.best.noise > final.required / 2:
-            return None
+            return Status.PRECISION
         if solver.ridge.convex:
             self._start = outcome.best[:2], outcome.lam  # type: ignore[assignment]
         return solver.anchor(outcome, Q, lam), summarise(outcome)
 
+    def has_few_digits(self, anchor: Anchor) -> bool:
+        """Whether only the allowance for rounding lets this fit converge, as when its loss is nearly 0."""
+        above = float(anchor.optimum.objective) - float(self.diagnosis.survey.floor)
+        return float(anchor.optimum.noise) > (self._settings.tol or TOL) * above
+
 
 class Criterion(abc.ABC):
     extra = 0  # Entries of θ beyond the knobs'.
+    undefined = Status.DIVERGED  # The fault if the fits converge and yet the score is not finite.
 
     def __init__(self, setup: Setup) -> None:
         self.setup, self.knobs = setup, setup.knobs
+        self.rows = int(np.count_nonzero(np.asarray(self.knobs.model.loss.share)))
 
     @abc.abstractmethod
     def __call__(self, theta: np.ndarray, bias: Bias) -> Reading: ...
@@ -126,19 +134,29 @@ class Criterion(abc.ABC):
         if bias.silenced:
             Q = model.penalty
             model = model._replace(penalty=Ball(0.0) if isinstance(Q, Ball) else multiple(Q, 1e12))
-        matrices = model.space.matrices(self.setup.key, self.setup.memory)
+        matrices, fault = model.space.matrices(self.setup.key, self.setup.memory), None
         for fitter, data in parts:
-            if (fit := fitter(model, matrices, bias.rough)) is None:
-                return Reading(np.inf, np.inf, np.inf, gradient)
+            if isinstance(fit := fitter(model, matrices, bias.rough), Status):
+                return Reading(np.inf, np.inf, np.inf, gradient, fit)
             self.inspect(fit[0], fitter)
+            fault = Status.PRECISION if fitter.has_few_digits(fit[0]) else fault
             numbers, gradients = _differentiate(
                 model, fitter.share, fitter.part, bias.caution, *fit, data, fn=fn, moving=self.knobs.moving
             )
             totals += np.asarray(numbers)
             gradient[: self.knobs.size] += self.knobs.pull_back(theta, gradients)
-        value, score = totals if np.isfinite([*totals, *gradient]).all() else (np.inf, np.inf)
+        if not np.isfinite([*totals, *gradient]).all():
+            return Reading(np.inf, np.inf, np.inf, gradient, self.undefined)
+        value, score = totals
         floor = float(parts[0][0].diagnosis.survey.floor) if self.setup.score is None else 0
-        return Reading(value, score, abs(score - floor) if np.isfinite(floor) else abs(score), gradient)
+        scale = abs(score - floor) if np.isfinite(floor) else abs(score)
+        return Reading(value, score, scale, gradient, fault)
+
+    def is_perfect(self, reading: Reading) -> bool:
+        """Whether the score is above the least loss by no more than the rounding of a constant's loss."""
+        survey = examine_loss(self.setup.score or self.knobs.model.loss, True).survey
+        floor, constant = float(survey.floor), float(survey.start)
+        return bool(reading.score - floor <= 4 * np.finfo(working_dtype()).eps * (constant - floor) < np.inf)
 
     def inspect(self, anchor: Anchor, fitter: Fitter) -> None:  # noqa: B027
         """Raise if the fit shows that this criterion does not apply."""

@@ -17,6 +17,7 @@ from ..objectives.diagnosis import Kind
 from ..objectives.penalties import Ridge
 from ..objectives.rowloss import RowLoss, Rows, mean_loss, nudge, row_derivatives
 from ..solvers.derivative import Anchor, Fitted, Model, attach, examine
+from ..solvers.solution import Status
 from .criterion import Bias, Criterion, Fitter, Reading, Schedule, Setup, with_share
 from .optimisers import quasi_newton
 
@@ -38,6 +39,7 @@ def require_dense(setup: Setup, name: str) -> None:
 
 class _Smooth(Criterion):
     name: str
+    undefined = Status.PRECISION  # Rounding has swamped the identity in B.
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -92,6 +94,9 @@ class Evidence(_Smooth):
     def __call__(self, theta: np.ndarray, bias: Bias) -> Reading:
         reading = self.fitted(theta, bias, self._fn, [(self.fitter, to_device(self.setup.weight))])
         return reading._replace(scale=self.setup.weight / 2)
+
+    def is_perfect(self, reading: Reading) -> bool:
+        return False  # The evidence has no least value.
 
 
 @jax.custom_jvp

@@ -11,7 +11,6 @@ import optax
 from jax import Array
 
 from ..core.arrays import is_traced, to_device
-from ..core.progress import progress_bar
 from .criterion import Reading, Schedule
 from .knobs import Knobs
 
@@ -34,14 +33,14 @@ def descend(
     theta: np.ndarray,
     schedule: Schedule,
     max_steps: int,
-    progress: bool | None,
+    bar: Any,
 ) -> Result:
     (optimizer, patience, gain), best, lowest = schedule, theta, read(theta)
 
     def guarded(theta: Any) -> tuple[Array, Array]:
         """Where the fit fails, a higher value and a gradient that leads back."""
         theta = knobs.clip(np.asarray(theta, float))
-        value, _, _, gradient = read(theta)
+        value, _, _, gradient, _ = read(theta)
         if not np.isfinite(value):
             value, gradient = lowest.value + lowest.scale, (theta - best) * lowest.scale
         pressing = (knobs.clip(theta - np.sign(gradient) * 1e-5) == theta) & (np.abs(theta) < 1e6)
@@ -51,19 +50,18 @@ def descend(
     update, state = _updater(optimizer, guarded), optimizer.init(to_device(theta))
     state = jax.tree.map(lambda x: to_device(x, jnp.result_type(x)), state)
     history, mark, quiet, nearest = [lowest.score], lowest.value, 0, np.inf
-    with progress_bar(progress, "steps", "tune") as bar:
-        while len(history) <= max_steps and quiet < patience:
-            change, state = update(*guarded(theta), state, to_device(theta))
-            if not np.isfinite(np.asarray(change)).all():
-                break
-            now = read(theta := knobs.clip(theta + np.asarray(change, float)))
-            best, lowest = (theta, now) if now.value < lowest.value else (best, lowest)
-            gained = mark - lowest.value >= gain * lowest.scale
-            mark, quiet = (lowest.value, 0) if gained else (mark, quiet + 1)
-            history.append(now.score)
-            nearest = np.inf if gained else min(nearest, now.value)
-            bar.set_postfix_str(f"score {lowest.score:.5g}", refresh=False)
-            bar.update()
+    while len(history) <= max_steps and quiet < patience:
+        change, state = update(*guarded(theta), state, to_device(theta))
+        if not np.isfinite(np.asarray(change)).all():
+            break
+        now = read(theta := knobs.clip(theta + np.asarray(change, float)))
+        best, lowest = (theta, now) if now.value < lowest.value else (best, lowest)
+        gained = mark - lowest.value >= gain * lowest.scale
+        mark, quiet = (lowest.value, 0) if gained else (mark, quiet + 1)
+        history.append(now.score)
+        nearest = np.inf if gained else min(nearest, now.value)
+        bar.set_postfix_str(f"score {lowest.score:.5g}", refresh=False)
+        bar.update()
     return Result(best, lowest, history, quiet >= patience, nearest > lowest.value + 0.01 * lowest.scale)
 
 

@@ -30,8 +30,7 @@ class CrossValidation(Criterion):
 
     def default(self, theta: np.ndarray, steps: int) -> Schedule:
         # The score's own standard error is about 1 / √n of it, so a small part of that is no gain.
-        rows = np.count_nonzero(np.asarray(self.knobs.model.loss.share))
-        return Schedule(resilient(self.knobs, theta), 6, 0.03 / rows**0.5)
+        return Schedule(resilient(self.knobs, theta), 6, 0.03 / self.rows**0.5)
 
 
 def _held_out(

@@ -43,9 +43,10 @@ class Joint(Criterion):
         held = fitter.part, self._sizes, survey, self.setup.intercept
         value, (by_knobs, by_free) = _objective(self.knobs.decode(theta), free, held, moving=moving)
         gradient = np.concatenate([self.knobs.pull_back(theta, by_knobs), np.ravel(np.asarray(by_free))])
-        score = float(value) if np.isfinite(gradient).all() else np.inf
+        if not (np.isfinite(float(value)) and np.isfinite(gradient).all()):
+            return Reading(np.inf, np.inf, 0.0, gradient, self.undefined)
         # With no scale the loop runs to its last step: a subgradient gains most as its rate decays.
-        return Reading(score, score, 0.0, gradient)
+        return Reading(float(value), float(value), 0.0, gradient)
 
     def default(self, theta: np.ndarray, steps: int) -> Schedule:
         return Schedule(optax.adam(optax.cosine_decay_schedule(0.05, steps or 1)), steps + 1)

@@ -17,8 +17,10 @@ from ..linalg.gram import diagonal
 from ..objectives.penalties import Ridge
 from ..objectives.survey import Survey
 from ..solvers.derivative import Model
+from ..solvers.solution import Status
 from .criterion import Reading
 from .knobs import Knob, Knobs
+from .walls import approach
 
 
 def choose_start(
@@ -36,7 +38,7 @@ def choose_start(
             knobs.encode(_with_usual_lam(knobs.decode(each), survey, part)) for each in candidates
         ]
     best = lambda thetas: min(thetas, key=lambda theta: read(theta).value)
-    theta = best(candidates)
+    theta, given = best(candidates), candidates[0]
     for knob in (k for k in knobs.knobs if k.name == "penalty"):
         for power in (2, 4, 6, 9, 12):
             if not np.isfinite(read(theta).value):
@@ -46,6 +48,11 @@ def choose_start(
             "At the start, the fit does not converge or has no derivative; rk.fit and jax.grad on the same "
             f"arguments say why. Most often the penalty is too small: raise it, or {ENABLE_FLOAT64}."
         )
+    if read(given).fault == Status.PRECISION and not np.isfinite(read(given).value):
+        # More digits might have made it the best start, so come as near to it as these allow.
+        sound = [each for each in (*candidates, theta) if np.isfinite(read(each).value)]
+        nearest = min(sound, key=lambda each: np.count_nonzero(np.abs(each - given) > 1e-3))
+        theta = best([theta, approach(read, nearest, given)])
 
     own = [k for k in knobs.knobs if k.name != "penalty" and not k.name.startswith("loss.")]
     is_level = lambda knob: np.abs(read(theta).gradient[knob.entries]).max() <= 1e-6 * read(theta).scale
