@@ -149,7 +149,9 @@ def test_your_own_loss(run, capsys):
     assert miss(it.rate(it.grid) - 1) < 0.1
     assert abs(it.latent(it.grid).max() - 1) < 0.1 and it.naive(it.grid).max() < 0.6
     output = capsys.readouterr().out
-    assert "hinge: CONVERGED" in output and "0-1: HEURISTIC, gap nan. The result is heuristic" in output
+    assert "hinge: CONVERGED" in output and "0-1: HEURISTIC, no bound. The result is heuristic" in output
+    assert it.errors["0-1"] < 10 and it.errors["hinge"] > 50
+    assert all(ax.get_legend().get_window_extent().y1 < ax.bbox.y0 for ax in shown[4][:2])
     gaps = lines(shown[-1][0])
     assert gaps["default"][-1] < 1e-5 and max(gaps["adam"][-1], gaps["lbfgs"][-1]) < 1e-3
 

@@ -17,7 +17,7 @@ import numpy as np
 from ..core.errors import Refusal, TooLargeError
 from ..core.memory import require_room, show_bytes
 
-VERSION = 1
+VERSION = 2
 _MANIFEST = "jaxrkhs.json"
 _LONGEST_MANIFEST = 2**24
 
@@ -26,9 +26,9 @@ class Damaged(Exception):
     """The file breaks the format."""
 
 
-def write(path: str, document: dict[str, Any], arrays: list[np.ndarray]) -> None:
+def write(path: str, document: dict[str, Any], arrays: list[np.ndarray], version: int) -> None:
     """Replace `path` in one step, so that a failure leaves an earlier file as it was."""
-    manifest = json.dumps({"version": VERSION, **document}, allow_nan=False).encode()
+    manifest = json.dumps({"version": version, **document}, allow_nan=False).encode()
     if len(manifest) > _LONGEST_MANIFEST:
         raise ValueError(f"The model's column names take {show_bytes(len(manifest))}. Fit on X.to_numpy().")
     target = Path(path).resolve()
@@ -66,7 +66,7 @@ def read(path: str) -> tuple[dict[str, Any], list[np.ndarray]]:
             )
         with blaming(path), zipfile.ZipFile(file) as archive:
             document = _read_manifest(archive)
-            if (version := document["version"]) == VERSION:
+            if (version := document["version"]) <= VERSION:
                 _require_room(path, archive, size)
                 count = len(archive.infolist()) - 1
                 return document, [_read_array(archive, f"{i}.npy") for i in range(count)]

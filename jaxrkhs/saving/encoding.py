@@ -1,7 +1,8 @@
 """A model as a JSON document and a list of arrays, and back.
 
 The names of the classes below and of their fields are the file format. A file can name nothing else. To
-rename one, raise `archive.VERSION` and translate older documents on reading.
+rename one, raise `archive.VERSION` and translate older documents on reading. Format 2 adds `Explicit` and
+the arrays marked "wide", which keep float64 in a float32 model.
 """
 
 import collections
@@ -15,7 +16,9 @@ import numpy as np
 from ..core.arrays import count_rows, to_device
 from ..core.checks import require_finite
 from ..core.userfunction import UserFunction
+from ..core.wide import is_wide
 from ..kernels.algebra import Power, Product, Scaled, Sum
+from ..kernels.explicit import features, has_features
 from ..kernels.graphs import WeisfeilerLehman
 from ..kernels.padded import Padded
 from ..kernels.points import Points, Source
@@ -35,6 +38,7 @@ from ..kernels.transforms import After, Normalized, On, _Slice
 from ..kernels.user import Precomputed, UserKernel
 from ..objectives.penalties import Ball, Norm, Penalty, Ridge
 from ..solvers.solution import History, Solution, Status, Tuning
+from ..space.explicit import Explicit
 from ..space.function import Function, Stack
 from .archive import Damaged
 from .code import Supply, is_code, numbers_of
@@ -58,20 +62,23 @@ CLASSES: dict[str, Any] = {
         *(Precomputed, KmerSpectrum, WeightedDegree, WeisfeilerLehman),
         *(Sum, Product, Scaled, Power, Normalized, On, After, UserKernel),
         *(Ridge, Norm, Ball, UnsavedPenalty),
-        *(Solution, History, Tuning, Stack, Function, Points, Source, Padded),
+        *(Solution, History, Tuning, Stack, Function, Explicit, Points, Source, Padded),
     )
 }
 
 
-def encode(model: Any) -> tuple[Any, list[np.ndarray]]:
+def encode(model: Any) -> tuple[Any, list[np.ndarray], int]:
+    """The document, its arrays, and the oldest format that holds them."""
     arrays: list[np.ndarray] = []
-    counter = itertools.count()
+    counter, formats = itertools.count(), {1}
 
     def node(value: Any) -> Any:
         value = value.item() if isinstance(value, np.generic) else value
+        if is_wide(value) or isinstance(value, Explicit):
+            formats.add(2)
         if isinstance(value, jax.Array | np.ndarray):
             arrays.append(np.asarray(value))
-            return {"array": len(arrays) - 1}
+            return {"array": len(arrays) - 1} | ({"wide": True} if is_wide(value) else {})
         if is_code(value):
             function = isinstance(value, UserFunction)
             return {"code": next(counter), "function": function, "numbers": node(numbers_of(value))}
@@ -95,7 +102,7 @@ def encode(model: Any) -> tuple[Any, list[np.ndarray]]:
         )
 
     each = lambda fields: {name.lstrip("_"): node(value) for name, value in fields.items()}
-    return node(model), arrays
+    return node(model), arrays, max(formats)
 
 
 def _is_record(value: tuple[Any, ...]) -> bool:
@@ -117,6 +124,8 @@ def decode(document: Any, arrays: list[np.ndarray], supply: Supply) -> Any:
             return tuple(map(node, value)) if isinstance(value, list) else value
         if "array" in value:
             array = unused.pop(value["array"])
+            if value.get("wide") and is_wide(array):
+                return array
             return to_device(array, None if array.dtype.kind == "f" else array.dtype)
         if "dict" in value:
             return dict(node(value["dict"]))
@@ -150,6 +159,21 @@ def _function(kernel: Any, alpha: Any, points: Points) -> Function:
     return Function(kernel, points, alpha)
 
 
+def _explicit(kernel: Any, alpha: Any, points: Points, weights: Any) -> Explicit:
+    f = _function(kernel, np.zeros(alpha.shape), points)
+    require_finite(np.asarray(alpha), "alpha")
+    require_finite(np.asarray(weights), "weights")
+    return Explicit(f.kernel, points, alpha, to_device(weights))
+
+
+def require_matching_weights(f: Explicit) -> None:
+    """The kernel must be frozen, since its maps decide how many features it has."""
+    X = f._points.values
+    count = jax.eval_shape(features, f.kernel, X).shape[1] if has_features(f.kernel, X) else None
+    if f._weights.shape != (count, *f.alpha.shape[1:]):
+        raise Damaged("its weights do not fit its kernel")
+
+
 def _solution(status: Any, **fields: Any) -> Solution:
     solution = Solution(_status=status, **fields)
     single = (getattr(solution, name) for name in ("lam", "norm", "objective", "gap", "converged", "steps"))
@@ -160,4 +184,4 @@ def _solution(status: Any, **fields: Any) -> Solution:
     return solution
 
 
-_BUILDERS: dict[str, Any] = {"Function": _function, "Solution": _solution}
+_BUILDERS: dict[str, Any] = {"Function": _function, "Explicit": _explicit, "Solution": _solution}

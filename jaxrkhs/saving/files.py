@@ -13,10 +13,11 @@ from ..core.control import eagerly
 from ..kernels.parameters import check_parameters
 from ..kernels.points import widened
 from ..solvers.solution import Solution
+from ..space.explicit import Explicit
 from ..space.function import Function, Stack
 from . import archive
 from .code import Supply, blaming_kernel, code_in, require_same, witness
-from .encoding import decode, encode
+from .encoding import decode, encode, require_matching_weights
 
 Model = Solution | Function | Stack
 
@@ -37,8 +38,8 @@ def save(path: str | os.PathLike[str], model: Model) -> None:
         raise TypeError("save needs concrete values. Call it outside jit, vmap and grad.")
     functions = _functions(model)
     witnesses = tuple(witness(f) if code_in(f) else None for f in functions)
-    tree, arrays = encode((model, witnesses))
-    document: dict[str, Any] = {"dtype": functions[0].alpha.dtype.name, "kernel": repr(model.kernel)}
+    tree, arrays, version = encode((model, witnesses))
+    document: dict[str, Any] = {"dtype": functions[0]._dtype.name, "kernel": repr(model.kernel)}
     document |= {"code": len(code_in(model)), "model": tree[0], "witnesses": tree[1]}
     try:  # So that nothing is written that could not be read.
         decode(tree, arrays, Supply(model.kernel))
@@ -47,7 +48,7 @@ def save(path: str | os.PathLike[str], model: Model) -> None:
             f"model cannot be saved: {error}\nSave one model that is finite; from the result of a vmap, "
             "take one with jax.tree.map(lambda leaf: leaf[i], model)."
         ) from None
-    archive.write(target, document, arrays)
+    archive.write(target, document, arrays, version)
 
 
 @eagerly
@@ -80,7 +81,9 @@ def _revive(f: Function, values: Any, saved: np.dtype) -> Function:
             jax.eval_shape(lambda x: kernel.evaluate(x, x), point)
     else:
         kernel = f.kernel._bound(point)
-    f = Function(kernel, f._points if saved == working_dtype() else widened(kernel, f._points), f.alpha)
+    f = f._with(kernel, f._points if saved == working_dtype() else widened(kernel, f._points), f.alpha)
+    if isinstance(f, Explicit):
+        require_matching_weights(f)
     if has_code:
         left, right, expected = values
         require_same(f, left, right, expected, float(np.finfo(saved).eps))

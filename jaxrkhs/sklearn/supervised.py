@@ -63,7 +63,7 @@ class Supervised(KernelEstimator):
                 points, alpha = make_points(encoded_rows(f.kernel, X, "X"), dtypes, None), rows.spread(alpha)
             columns = None if isinstance(X, Mapping) else self._columns
             source = dataclasses.replace(points.source, columns=columns)
-            return Function(f.kernel, points._replace(source=source), alpha)
+            return f._with(f.kernel, points._replace(source=source), alpha)
 
         f = solution.function
         whole = Stack(tuple(map(restore, f.parts))) if isinstance(f, Stack) else restore(f)

@@ -38,8 +38,8 @@ class Explicit(Function):
     def _dtype(self) -> np.dtype:
         return np.dtype(self._weights.dtype)
 
-    def _with(self, points: Points, alpha: Any) -> Explicit:
-        return Explicit(self.kernel, points, alpha, self._weights)
+    def _with(self, kernel: Kernel, points: Points, alpha: Any) -> Explicit:
+        return Explicit(kernel, points, alpha, self._weights)
 
     def _values(self, X: Points) -> Array:
         values = crop(_combine(self.kernel, self._padded(X), self._weights), count_rows(X))

@@ -60,9 +60,9 @@ class Function(Module):
     def _dtype(self) -> np.dtype:
         return np.dtype(self.alpha.dtype)
 
-    def _with(self, points: Points, alpha: Any) -> Function:
-        """The same function, made of other centres."""
-        return Function(self.kernel, points, alpha)
+    def _with(self, kernel: Kernel, points: Points, alpha: Any) -> Function:
+        """The same function, described anew."""
+        return Function(kernel, points, alpha)
 
     def _values(self, X: Points) -> Array:
         return checked_matvec(self.kernel, X, self._points, self.alpha)
