@@ -67,11 +67,7 @@ def in_features(
             inner, Qs = pose(
                 kernel, np.pad(table, ((0, 0), (0, extra))), np.diag(np.pad(lengths, (0, extra)))
             )
-        except (
-            TypeError,
-            TooLargeError,
-            NotFinite,
-        ):  # The user's code insists on float32, or Φ is too large.
+        except (TypeError, TooLargeError, NotFinite):  # The user's code needs float32, or Φ is too large.
             return []
         try:
             fits = solve(inner, inner.padded(how.memory), [Qs[i] for i in chosen], how)
@@ -85,7 +81,7 @@ def in_features(
         parts, *rows = zip(*map(_function, space.kernels, spans, frames, each), strict=True)
         values, blur = (np.resize(np.stack(outputs, -1), padded.shape) for outputs in rows)
         b = padded.relative(fit.fitted.intercept + (0 if inner.origin is None else inner.origin))
-        best, status = fit.outcome.best._replace(Ka=values, intercept=b), fit.outcome.status
+        best, status = fit.outcome.best._replace(Ka=to_device(values), intercept=b), fit.outcome.status
         # The user's tolerance allows for the user's precision.
         required = np.maximum(fit.outcome.required, allowance(fit.survey, best.rounding))
         near = fit.kind == Kind.CONVEX and status in (Status.PRECISION, Status.STUCK) and best.gap <= required

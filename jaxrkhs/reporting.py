@@ -49,10 +49,8 @@ def as_returned(fit: Fit, task: Task, blur: Any = None) -> Fit:
     origin, spare = np.zeros(b.shape) if task.origin is None else task.origin, required - xp.nan_to_num(gap)
     z, blur = to_device(Ka + b[None]), xp.zeros(Ka.shape) if blur is None else blur
     cost = lambda blur: fetch(blurred_loss(task.loss, z, to_device(blur))[1])[1]
-    added, intercept = (
-        cost(blur + 4 * eps * xp.abs(origin + b)[None]),
-        fetch(fit.fitted.intercept)[1] + origin,
-    )
+    added = cost(blur + 4 * eps * xp.abs(origin + b)[None])
+    intercept: Any = fetch(fit.fitted.intercept)[1] + origin
     if not is_traced(added, intercept) and added > spare / 10 and is_wide(np.asarray(intercept)):
         added, intercept = cost(blur), np.asarray(intercept)
     else:
@@ -76,7 +74,10 @@ def report(fit: Fit, Q: Penalty, optimiser: Any, space: Space) -> Solution:
         )
     if not is_traced(outcome) and not fit.converged:
         _warn_short(outcome, fit.kind, frozen(Q), optimiser, restricted)
-    xp, (status, table) = fetch((outcome.status, outcome.log.table))
+    ending = frozen((fitted.objective, outcome.best.gap))
+    xp, (status, table, ending) = fetch((outcome.status, outcome.log.table, ending))
+    last = np.arange(len(table)) == xp.sum(table[:, 0] >= 0) - 1
+    objectives, gaps = (to_device(xp.where(last, end, table[:, i])) for i, end in enumerate(ending, 1))
     return Solution(
         function=fit.function,
         intercept=fitted.intercept,
@@ -87,7 +88,7 @@ def report(fit: Fit, Q: Penalty, optimiser: Any, space: Space) -> Solution:
         gap=to_device(outcome.best.gap),
         converged=to_device(fit.converged, bool),
         steps=to_device(outcome.steps, np.int32),
-        history=History(to_device(table[:, 0], np.int32), to_device(table[:, 1]), to_device(table[:, 2])),
+        history=History(to_device(table[:, 0], np.int32), objectives, gaps),
         _status=to_device(
             xp.where(restricted & (status == Status.CONVERGED), Status.RESTRICTED, status), np.int32
         ),

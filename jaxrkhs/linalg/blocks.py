@@ -14,6 +14,9 @@ from ..kernels.points import Points, resolve, resolve_pair
 from .memory import block_entries
 
 GROUP = 64  # Blocks have a multiple of this many rows, where they can.
+# Up to this much work, the careful formula takes a few milliseconds. Small fits go on to the last digits of
+# K, and their gaps assume that those are right.
+_LITTLE_WORK = 2**23
 
 # Of a block and its rows of some vectors: a result for each row, and a total that is linear in the vectors.
 Visit = Callable[..., tuple[PyTree, PyTree]]
@@ -56,7 +59,10 @@ def block(grid: Grid, index: Array, finish: Callable[[Array], Any] = lambda K: K
         return finish(kernel._matrix(A, B, careful=True))
 
     cancels = jax.lax.stop_gradient(kernel)._cancels(*jax.lax.stop_gradient((A, B)), on_diagonal)
-    return careful() if cancels is None else jax.lax.cond(cancels, careful, fast)
+    work = count_rows(grid.rows) * sum(leaf.size for leaf in jax.tree.leaves(B))
+    if cancels is None or (grid.offset is None and work <= _LITTLE_WORK):
+        return careful()
+    return jax.lax.cond(cancels, careful, fast)
 
 
 def block_rows(grid: Grid) -> int:

@@ -73,7 +73,7 @@ def _candidates(offsets: list[Any], shape: tuple[int, ...]) -> Iterator[tuple[li
         # Fields that lie together, such as the two ends of an interval, move together.
         shifts = [np.where(near(other), c, 0) for other in offsets]
         yield shifts, np.full(shape, c)
-        yield from ((shifts, c * one_output) for one_output in np.eye(*shape or (0,)))
+        yield from ((shifts, c * one_output) for one_output in np.eye(shape[0] if shape else 0))
 
 
 def _is_translate(loss: Rows, moved: Rows, origin: np.ndarray) -> bool:

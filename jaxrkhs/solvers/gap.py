@@ -79,7 +79,7 @@ def _bound(
 
     # z is known only to within `blur`. The errors in the rows cancel to first order, except at kinks.
     turn = jnp.nan_to_num(jnp.abs(at.above - at.below), nan=0, posinf=0)
-    slopes = jnp.stack([slope, data.slopes(alpha), at.above, at.below])
+    slopes = jnp.stack([slope, data.slopes(alpha), jnp.fmin(jnp.abs(at.above), jnp.abs(at.below))])
     pull = share * jnp.max(jnp.nan_to_num(jnp.abs(slopes), posinf=0), 0) * blur
     excess, at_kinks, kinks, misfit = sums(
         share * jnp.maximum(above, 0),
@@ -87,6 +87,7 @@ def _bound(
         share * jnp.isinf(cut.curvature),
         (alpha - a) * apart,
     )
+    at_kinks = jnp.maximum(at_kinks, norm(share * turn * blur))  # A few rows do not average out.
     iterate = unbounded(data, alpha, intercept, product, at.value)
     spread = jnp.maximum(norm(pull), 2 * data.lam * error)
     gap = jnp.where(balanced, excess + data.lam * jnp.abs(misfit), jnp.inf)

@@ -23,17 +23,24 @@ def normal(n, d, seed=0):
 @pytest.mark.parametrize("line", [[20000, 20001], [-10000, -9999, 9999, 10000]])
 def test_case_1_far_points_do_not_cancel(line, d):
     X = np.pad(np.float32(line)[:, None], [(0, 0), (0, d - 1)])
+    X, v = np.tile(X, (1000 // len(X), 1)), np.arange(1000) < len(X)  # Enough for the fast formula.
     assert_allclose(rk.gram(rk.RBF(), X)[0, 1], 0.606531, atol=1e-6)
     assert_allclose(rk.gram(rk.RBF(0.7), X, X.copy())[0, 1], np.exp(-0.5 / 0.49), atol=1e-6)
-    assert_allclose(rk.gram_matvec(1.0 * rk.RBF(), X, X, np.ones(len(X))), 1.606531, atol=1e-6)
+    assert_allclose(rk.gram_matvec(1.0 * rk.RBF(), X, X, 1.0 * v), 1.606531, atol=1e-6)
 
 
 @pytest.mark.quick
 def test_case_2_the_diagonal_is_exact():
-    X = normal(20, 50)
+    X = normal(400, 50)
     for Z in (None, X.copy()):
         assert_array_equal(np.diag(rk.gram(rk.Matern(1.0, 0.5), X, Z)), 1)
     assert_array_equal(np.diag(rk.gram(rk.RBF(5.0), X)), 1)
+
+
+def test_a_small_matrix_is_right_to_its_last_digits(dtype):
+    X = normal(40, 6)
+    expected = gp.Matern(0.6)(X.astype(float))
+    assert_allclose(rk.gram(rk.Matern(0.6), X, X.copy()), expected, atol=2 * np.finfo(dtype).eps, rtol=0)
 
 
 @pytest.mark.parametrize("nu", [0.5, 1.5, 2.5, np.inf])
@@ -41,8 +48,8 @@ def test_entries_are_accurate_at_any_spread(nu):
     rng = np.random.default_rng(0)
     for spread in np.geomspace(0.1, 3000, 14):
         centres = spread * rng.normal(size=(5, 30)) / 30**0.5
-        offsets = rng.normal(size=(60, 30)) * np.geomspace(1e-4, 0.4, 60)[:, None]
-        X = (np.tile(centres, (12, 1)) + offsets).astype(np.float32)
+        offsets = rng.normal(size=(400, 30)) * np.geomspace(1e-4, 0.4, 400)[:, None]
+        X = (np.tile(centres, (80, 1)) + offsets).astype(np.float32)
         k = rk.RBF() if nu == np.inf else rk.Matern(1.0, nu)
         assert_allclose(rk.gram(k, X), gp.Matern(nu=nu)(X.astype(float)), atol=1e-5, rtol=0)
 

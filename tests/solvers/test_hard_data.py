@@ -10,17 +10,9 @@ from scipy import optimize, special
 
 import jaxrkhs as rk
 from jaxrkhs.solvers import ridge
-from tests.helpers import CASES, N, rbf, sample, squared
+from tests.helpers import CASES, N, rbf, sample
 
 absolute = CASES["absolute"].loss
-
-
-def test_an_offset_that_swamps_y_warns_and_still_fits():
-    X, y, _ = sample()
-    options = {"loss": squared, "penalty": 1e-3, "intercept": True}
-    with pytest.warns(rk.ConvergenceWarning, match="subtract an offset from y"):
-        sol = rk.fit(rk.RBF(), X, y + np.float32(1e6), **options)
-    assert_allclose(sol.norm, rk.fit(rk.RBF(), X, y, **options).norm, rtol=0.1)
 
 
 @pytest.mark.parametrize("n", [N, pytest.param(2100, marks=pytest.mark.full)])

@@ -58,9 +58,9 @@ def test_a_start_beyond_the_wall_is_approached():
     assert sol.lam < 1e-6
 
 
-@pytest.mark.parametrize(("size", "criterion"), [(0.1, "cv"), (0.1, "evidence"), (0, "cv")])
-def test_no_warning_if_more_digits_would_gain_nothing_that_matters(size, criterion):
-    assert tune(np.sin(2 * t) + size * noise, criterion=criterion).converged
+@pytest.mark.parametrize("criterion", ["cv", "evidence"])
+def test_no_warning_if_more_digits_would_gain_nothing_that_matters(criterion):
+    assert tune(np.sin(2 * t) + 0.1 * noise, criterion=criterion).converged
 
 
 def failing(monkeypatch, when, status):

@@ -1,0 +1,138 @@
+"""Fits that rounding spoils in K are made again in the kernel's features, or without the repeated rows."""
+
+import pickle
+from pathlib import Path
+
+import cvxpy as cp
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.optimize import minimize
+from scipy.special import log_ndtr
+from sklearn.linear_model import LogisticRegression
+
+import jaxrkhs as rk
+from bench.datasets import FOLDER
+from jaxrkhs.kernels.explicit import features
+from jaxrkhs.sklearn import KernelClassifier
+from tests.helpers import CASES, hinge, optimum, rbf, real_data, sample, solve, squared
+
+i = np.arange(20)
+X, y = np.column_stack([20 + 2 * i, 30000 + 1000 * (7 * i % 20)]), np.where(i >= 10, 1, -1)
+
+
+def svm(kernel, **options):
+    return rk.fit(kernel, X, y, loss=hinge, penalty=1 / 40, intercept=True, **options)
+
+
+@pytest.fixture(scope="module")
+def line():
+    return svm(rk.Linear())
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("centers", [None, pytest.param(6, marks=pytest.mark.slow)])
+def test_the_hinge_on_unscaled_columns(centers, dtype):
+    sol, w, b, scales = svm(rk.Linear(), centers=centers), cp.Variable(2), cp.Variable(), np.array([1, 1e-3])
+    best = solve(
+        cp.mean(CASES["hinge"].convex(y, X * scales @ w + b)) + cp.sum_squares(cp.multiply(scales, w)) / 40
+    )
+    assert sol.converged and sol.objective - best <= sol.gap + 1e-9
+    assert_allclose([sol.objective, best], 0.01056, rtol=1e-3)
+    assert_array_equal(np.sign(sol(X)), y)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("degree", [2, 3])
+def test_polynomials_on_unscaled_columns(degree, precision):
+    sol = svm(rk.Polynomial(degree))
+    assert sol.converged and np.min(y * np.asarray(sol(X))) > 0.99
+
+
+@pytest.mark.slow
+def test_the_classifier_on_unscaled_columns(precision):
+    model = KernelClassifier(rk.Linear(), penalty=1 / 40).fit(X, y)
+    peer = LogisticRegression(solver="newton-cholesky", tol=1e-12).fit(X, y)
+    assert model.score(X, y) == 1
+    assert_allclose(model.decision_function(X), peer.decision_function(X), atol=1e-3)
+    assert_allclose(model.solution_(X), peer.decision_function(X), atol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_kernel_that_overflows_float32():
+    sol = rk.fit(rk.Polynomial(5), points := [[1, 50000], [2, 50000]], [0, 1], loss=squared, penalty=0.1)
+    assert_allclose(sol(points), [0, 1], atol=1e-3)
+
+
+@pytest.mark.slow
+def test_tobit_without_a_penalty(precision):
+    real_data("mroz_tobit")
+    work, sd = np.load(FOLDER / "mroz_tobit.npz"), 1122.02
+    table = np.column_stack([work["X"], work["X"][:, 2] ** 2]).astype(float)
+    table, hours, censored = (table - table.mean(0)) / table.std(0), work["y"], work["censored"]
+    tobit = lambda xp, tail, y, f: xp.where(y[1], -tail(-f / sd), ((y[0] - f) / sd) ** 2 / 2)
+    loss = lambda y, f: tobit(jnp, jax.scipy.special.log_ndtr, y, f)
+    sol = rk.fit(rk.Linear(), table, (hours, censored), loss=loss, penalty=0, intercept=True)
+    mean = lambda w: tobit(np, log_ndtr, (hours, censored), sd * (table @ w[1:] + w[0])).mean()
+    best = minimize(mean, np.zeros(8), tol=1e-10)
+    assert_allclose(sol.objective, best.fun, atol=1e-6)
+    assert_allclose(sol.norm, sd * np.linalg.norm(best.x[1:]), rtol=1e-3)
+    assert_allclose(sol(table[:1])[0], sol(table)[0], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        2.0 * rk.Linear().on([1]) + 0.5,
+        rk.Polynomial(3, 0.3) * rk.Linear().after(jnp.sin),
+        (rk.Linear() + rk.Polynomial(2).on([0])) ** 2,
+    ],
+)
+def test_the_features_give_the_kernel(kernel):
+    points = sample()[0]
+    Phi = np.asarray(features(rk.Function(kernel, points, np.zeros(len(points))).kernel, points), float)
+    assert_allclose(Phi @ Phi.T, K := rk.gram(kernel, points), atol=1e-6 * K.max())
+
+
+def test_it_is_a_function_like_any_other(line):
+    f = line.function
+    w = np.asarray(line.alpha) @ X
+    assert_allclose(f(X), X @ w, rtol=1e-5)
+    assert_allclose(jax.jit(lambda f: f(X))(f), X @ w, rtol=1e-5)
+    assert_allclose(f.gradient(X[:2]), [w, w], rtol=1e-5)
+    g = rk.Function(rk.Linear(), [[1.0, 0.0]], [3.0])
+    assert_allclose([f.norm(), rk.inner(g, f)], [np.linalg.norm(w), 3 * w[0]], rtol=1e-5)
+    assert_allclose((g - 2 * f)(X), 3 * X[:, 0] - 2 * X @ w, rtol=1e-5)
+
+
+def test_it_is_stored_whole(line, tmp_path):
+    rk.save(tmp_path / "model.rk", line)
+    for copy in (rk.load(tmp_path / "model.rk"), pickle.loads(pickle.dumps(line))):
+        assert_array_equal(copy(X), line(X))
+        assert_array_equal(copy.alpha, line.alpha, strict=True)
+
+
+@pytest.mark.quick
+def test_a_file_of_format_2_opens(dtype):
+    """It holds the fit of `Linear` to y = 1.7e9 + X @ [0.5, 0.001], with a negligible penalty."""
+    sol = rk.load(Path(__file__).parents[1] / "saving/format2.rk")
+    assert_allclose(sol(X), 1.7e9 + X @ [0.5, 0.001], rtol=0, atol=1e-3)
+    assert_allclose(np.asarray(sol.alpha) @ X, [0.5, 0.001], rtol=1e-4)
+
+
+def test_repeated_rows_at_a_tiny_penalty():
+    points, targets, _ = sample(singular=True)
+    sol = rk.fit(rk.RBF(0.25), points, targets, loss=squared, penalty=1e-8)
+    K = rbf(points, lengthscale=0.25)
+    best = optimum(K, lambda f: cp.square(targets - f), 1e-8)
+    assert sol.converged and np.mean((targets - K @ np.asarray(sol.alpha, float)) ** 2) - best <= sol.gap
+
+
+@pytest.mark.slow
+def test_a_kink_that_ties_two_outputs_is_named(precision):
+    x = np.linspace(0, 3, 30)
+    loss = lambda y, f: jnp.maximum(0, f[1] - f[0]) / 0.1 - f[1]
+    with pytest.warns(rk.ConvergenceWarning, match="kinks that tie several outputs"):
+        rk.fit([rk.RBF(1.0), rk.Constant(1e3)], x, np.zeros(30), loss=loss, penalty=0.5)

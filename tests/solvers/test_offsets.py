@@ -1,0 +1,99 @@
+"""A large offset in y costs no digits, and the gap bounds the excess of the model that is returned."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxrkhs as rk
+from jaxrkhs.sklearn import KernelRegressor
+from tests.helpers import CASES, optimum, rbf, sample, squared
+
+STAMP = 1.7e9
+x = np.arange(40) / 8
+X = np.column_stack([x, 0 * x])  # The shape of `sample`, whose programs are compiled already.
+absolute = CASES["absolute"].loss
+
+
+def fit(y, loss=absolute, penalty=1e-6, **options):
+    return rk.fit(rk.RBF(), X, y, loss=loss, penalty=penalty, intercept=True, **options)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("size", "lam", "given", "objective"),
+    [(1e3, 1e-6, np.float32, 38.82), (1e3, 1e-6, float, 10.8174), (1e5, 0.01, float, 57076.1)],
+)
+def test_time_stamps(size, lam, given, objective, dtype):
+    y = (STAMP + size * np.sin(2 * x)).astype(given)
+    sol, centred = fit(y, penalty=lam), y.astype(float) - STAMP
+    alpha, predictions = np.asarray(sol.alpha, float), np.asarray(sol(X), float) - STAMP
+    true = np.abs(centred - predictions).mean() + lam * alpha @ rbf(X) @ alpha
+    best = size * optimum(
+        rbf(X), lambda f: CASES["absolute"].convex(centred / size, f), lam * size, None, True
+    )
+    assert sol.converged and true - best <= sol.gap <= 1e-3 * true
+    assert_allclose([sol.objective, true], objective, rtol=2e-4)
+
+
+def test_the_fit_is_that_of_the_centred_y(dtype):
+    points, y, _ = sample()
+    options = {"loss": squared, "penalty": 1e-3, "intercept": True}
+    near, far = (rk.fit(rk.RBF(), points, y.astype(float) + offset, **options) for offset in (0, -1e6))
+    assert_allclose(far(points) + 1e6, near(points), atol=1e-4)
+    assert_allclose(far.at(points[3]), far(points)[3], rtol=0, atol=1e-4)
+
+
+def test_the_result_is_on_the_device_if_that_is_accurate_enough():
+    sol = fit(100 + np.sin(2 * x), squared, 1e-2)
+    assert isinstance(sol.intercept, jax.Array) and isinstance(sol(X), jax.Array)
+
+
+def test_a_loss_that_is_not_of_the_residual_keeps_its_offset(dtype):
+    y = 100 + np.sin(2 * x)
+    sol = fit(y, lambda y, f: (y - f) ** 2 + 0.1 * f**2, 1e-2)
+    assert_allclose(np.mean(np.asarray(sol(X))), y.mean() / 1.1, rtol=1e-5)
+
+
+def test_an_offset_that_cannot_be_taken_out_warns():
+    with pytest.warns(rk.ConvergenceWarning, match="subtract an offset from y"):
+        fit(np.float32(2e6 + np.sin(2 * x)), lambda y, f: (y - 2 * f) ** 2, 1e-3)
+
+
+@pytest.mark.slow
+def test_the_ends_of_an_interval_move_together():
+    loss = lambda y, f: jnp.maximum(y["low"] - f, 0) + jnp.maximum(f - y["high"], 0)
+    ends = lambda c: {"low": c + np.sin(2 * x), "high": c + np.sin(2 * x) + 0.1}
+    near, far = (fit(ends(c), loss, 1e-2) for c in (0, STAMP))
+    assert_allclose(far(X) - STAMP, near(X), atol=2e-3)
+
+
+@pytest.mark.slow
+def test_each_output_has_its_own_offset():
+    Y, offsets = np.column_stack([np.sin(2 * x), np.cos(x)]), np.array([[STAMP, -3e7]])
+    near, far = (fit(Y + c, rk.losses.Squared(), 1e-3, outputs=2) for c in (0, offsets))
+    assert_allclose(far(X) - offsets, near(X), atol=1e-4)
+
+
+def test_the_digits_survive_a_file_a_pickle_a_warm_start_and_an_estimator(tmp_path):
+    sol = fit(y := STAMP + np.sin(2 * x), squared, 1e-4)
+    assert np.abs(sol(X) - y).max() < 0.1
+    rk.save(tmp_path / "model.rk", sol)
+    assert_array_equal(rk.load(tmp_path / "model.rk")(X), sol(X))
+    assert_array_equal(pickle.loads(pickle.dumps(sol))(X), sol(X))
+    assert_allclose(fit(y, squared, 1e-4, init=sol)(X), sol(X), rtol=0, atol=1e-3)
+    model = KernelRegressor(rk.RBF(), loss=squared, penalty=1e-4).fit(X, y)
+    assert_allclose(model.predict(X), sol(X), rtol=0, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_tune_and_grad_see_through_an_offset():
+    points, y, _ = sample()
+    options = {"loss": squared, "penalty": 1e-2, "intercept": True}
+    near, far = (rk.tune(rk.RBF(), points, y.astype(float) + c, folds=2, **options) for c in (0, STAMP))
+    assert_allclose(far.tuning.score, near.tuning.score, rtol=1e-2)
+    slope = lambda c: jax.grad(lambda s: rk.fit(rk.RBF(s), points, y.astype(float) + c, **options).norm)(1.0)
+    assert_allclose(slope(100), slope(0), rtol=1e-3)

@@ -1,0 +1,22 @@
+"""A slice of `python -m bench.certify`."""
+
+import dataclasses
+
+import pytest
+
+from bench import certify, problems
+
+
+@pytest.mark.slow
+def test_a_slice_of_the_random_problems(dtype):
+    """Those of one shape and with a number as the penalty, since they share their compiled code."""
+    drawn = map(problems.draw, range(300))
+    seeds = [p.seed for p in drawn if p.penalty == "ridge" and p.X.shape[1] == 2 and len(p.X) <= 64][:40]
+    assert certify.summarise(dtype.__name__, map(certify.check, seeds))
+
+
+def test_a_false_certificate_is_caught(monkeypatch):
+    fit = problems.Problem.fit
+    spoil = lambda sol: dataclasses.replace(sol, intercept=sol.intercept + 1)
+    monkeypatch.setattr(problems.Problem, "fit", lambda self: spoil(fit(self)))
+    assert certify.check(151).faults == ("gap below the excess", "CONVERGED outside the tolerance")
