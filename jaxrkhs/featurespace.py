@@ -5,7 +5,7 @@ weights w in f = w·Φ have neither fault. They are the coefficients of a linear
 axes as its centres. Φ is thin, so float64 costs that fit little on any device.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -23,7 +23,8 @@ from .kernels.points import Points
 from .kernels.standard import Linear
 from .linalg.operators import NotFinite
 from .objectives.diagnosis import Kind
-from .objectives.penalties import Penalty
+from .objectives.penalties import Penalty, tabulate
+from .objectives.rowloss import Rows, mean_loss
 from .reporting import Fit, as_returned
 from .solvers.solution import Status
 from .solvers.stopping import allowance
@@ -36,6 +37,8 @@ from .task import Task
 Pose = Callable[[Any, np.ndarray, np.ndarray], tuple[Task, list[Penalty]]]
 # Columns of zeros bring Φ to one of a few widths, which share their compiled code.
 _FEWEST = 32
+# At a hard margin, rows sit on a kink and any rounding costs more than tol. A larger f moves them off it.
+_STRETCHES = (1e-10, 1e-8, 1e-6, 2e-5, 3e-4, 1e-2, 0.3)
 
 
 class _Frame(NamedTuple):
@@ -70,12 +73,13 @@ def in_features(
         except (TypeError, TooLargeError, NotFinite):  # The user's code needs float32, or Φ is too large.
             return []
         try:
-            fits = solve(inner, inner.padded(how.memory), [Qs[i] for i in chosen], how)
+            fits = solve(inner, roomy := inner.padded(how.memory), Qs := [Qs[i] for i in chosen], how)
         except TooLargeError:
             return []
-        fits = jax.device_get([fit._replace(function=fit.function.alpha) for fit in fits])
 
-    def adopt(fit: Fit) -> Fit:
+    def adopt(fit: Fit, Q: Penalty, stretch: float) -> Fit:
+        with in_precision(np.float64):
+            fit = _stretched(fit, roomy.loss, Q, stretch)
         moved = (lengths * fit.function[: len(lengths)].T).T
         each = [moved[columns, j] for j, columns in enumerate(own)] if space.listed else [moved]
         parts, *rows = zip(*map(_function, space.kernels, spans, frames, each), strict=True)
@@ -92,7 +96,29 @@ def in_features(
         fit = Fit(outcome, fit.fitted._replace(intercept=b), function, fit.kind, fit.survey)
         return as_returned(fit, padded, blur)
 
-    return list(map(adopt, fits))
+    def best_form(fit: Fit, Q: Penalty) -> Fit:
+        if (plain := adopt(fit, Q, 0)).converged or not fit.converged:
+            return plain
+        return next((new for stretch in _STRETCHES if (new := adopt(fit, Q, stretch)).converged), plain)
+
+    return list(map(best_form, fits, Qs))
+
+
+def _stretched(fit: Fit, loss: Rows, Q: Penalty, stretch: float) -> Fit:
+    """The fit with f + b larger by this fraction. It is on the host, with its coefficients as `function`."""
+    fit = jax.device_get(fit._replace(function=fit.function.alpha))
+    if not stretch:
+        return fit
+    best, fitted, factor = fit.outcome.best, fit.fitted, 1 + stretch
+    mean = mean_loss(loss, to_device(factor * (best.Ka + best.intercept[None])))
+    objective = np.float64(mean + tabulate(Q, [factor * fitted.norm])[0])
+    best = best._replace(objective=objective, gap=best.gap + max(objective - fitted.objective, 0))
+    fitted = fitted._replace(
+        intercept=factor * fitted.intercept, norm=factor * fitted.norm, objective=objective
+    )
+    status = Status.PRECISION if best.gap > fit.outcome.required else fit.outcome.status
+    outcome = fit.outcome._replace(best=best, status=status)
+    return fit._replace(outcome=outcome, fitted=fitted, function=factor * fit.function)
 
 
 def _frame(kernel: Kernel, points: Points, span: Points, largest: float) -> _Frame:
@@ -120,12 +146,29 @@ def _function(
     kernel: Kernel, span: Points, frame: _Frame, coordinates: np.ndarray
 ) -> tuple[Explicit, np.ndarray, np.ndarray]:
     """The function; its values at the points; and their likely error, whether they come from w or from α."""
-    w, scales, eps = frame.basis @ coordinates, _scales(frame.span), float(np.finfo(working_dtype()).eps)
-    # The least α that gives w, by iterative refinement.
-    inverse, alpha, rest = np.linalg.pinv((frame.span / scales).T, rtol=1e-12) / scales, 0, w
-    for _ in range(3):
-        alpha = alpha + inverse @ rest
-        rest = (w - frame.span.T.astype(np.longdouble) @ alpha).astype(float)
-    blur = 4 * (eps * np.abs(frame.rows) @ np.abs(w) + np.abs(frame.rows @ rest))
+    w, eps = frame.basis @ coordinates, float(np.finfo(working_dtype()).eps)
+    alpha, error = min(_expansions(frame, w), key=lambda pair: pair[1].max())
+    blur = 4 * (eps * np.abs(frame.rows) @ np.abs(w) + error)
     # Rounded towards 0, so that f stays on the cheaper side of any jump in Q.
     return Explicit(kernel, span, alpha, to_device(w * (1 - eps))), frame.rows @ w, blur
+
+
+def _expansions(frame: _Frame, w: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Coefficients α that give about w, each with the error of its predictions.
+
+    Matching the weights of the smallest features can take so large an α that its rounding spoils the rest.
+    """
+    scales, order = _scales(frame.span), np.argsort(-_scales(frame.span))
+    levels = np.floor(np.log10(scales[order[0]] / scales[order]))
+    for level in [levels[-1], *np.unique(levels[(levels > 2) & (levels < levels[-1])])[::-1]]:
+        own = order[levels <= level]
+        inverse = np.linalg.pinv((frame.span / scales)[:, own].T, rtol=1e-12) / scales[own]
+        alpha, rest = np.zeros((len(frame.span), *w.shape[1:])), w
+        for _ in range(3):  # Iterative refinement.
+            alpha = alpha + inverse @ rest[own]
+            rest = (w - frame.span.T.astype(np.longdouble) @ alpha).astype(float)
+        if level < levels[-1] and np.linalg.norm(rest) > 1e-5 * np.linalg.norm(w):
+            return
+        yield alpha, (error := np.abs(frame.rows @ rest))
+        if error.max() <= max(np.finfo(working_dtype()).eps, 1e-13) * np.abs(frame.rows @ w).max():
+            return

@@ -8,13 +8,14 @@ import dataclasses
 from contextlib import suppress
 
 import jax
+import numpy as np
 
 from .core.errors import TooLargeError
 from .core.padding import fold
 from .featurespace import Pose, in_features
 from .kernels.points import Points
 from .kernels.rank import count_distinct
-from .objectives.penalties import Penalty
+from .objectives.penalties import Penalty, ridge_weight, tabulate
 from .reporting import Fit, as_returned
 from .solvers.ridge import Settings
 from .solvers.solution import Status
@@ -30,11 +31,12 @@ def mend(
     fits: list[Fit], task: Task, padded: Task, Qs: list[Penalty], how: Options, pose: Pose | None
 ) -> list[Fit]:
     """The fits, with each that rounding has spoilt replaced by a better one, if that can be had."""
-    if not (chosen := [i for i, fit in enumerate(fits) if _is_spoilt(fit, how.settings)]):
-        return fits
-    others = in_features(task, padded, chosen, how, pose)
-    with suppress(TooLargeError):
-        others = others or _without_repeats(task, padded, [Qs[i] for i in chosen], how)
+    spoilt = [i for i, fit in enumerate(fits) if _is_spoilt(fit, how.settings)]
+    chosen = [i for i, fit in enumerate(fits) if i in spoilt or _is_unpenalised(fit, Qs[i])]
+    others = in_features(task, padded, chosen, how, pose) if chosen else []
+    if spoilt and not others:
+        with suppress(TooLargeError):
+            chosen, others = spoilt, _without_repeats(task, padded, [Qs[i] for i in spoilt], how)
     better = {i: other for i, other in zip(chosen, others, strict=False) if _is_better(other, fits[i])}
     return [better.get(i, fit) for i, fit in enumerate(fits)]
 
@@ -46,6 +48,14 @@ def _is_spoilt(fit: Fit, settings: Settings) -> bool:
         return bool(fit.unresolved) or float(best.norm2_error) > 1e-3 * float(best.norm2)
     own_limit = settings.max_steps is None and settings.optimiser is None
     return status in (Status.PRECISION, Status.STUCK) or (status == Status.MAX_STEPS and own_limit)
+
+
+def _is_unpenalised(fit: Fit, Q: Penalty) -> bool:
+    """Whether Q is level at the fit. The gap then leaves f loose, and λ must fall far to settle it."""
+    if not fit.converged or ridge_weight(Q):
+        return False
+    norm = float(fit.fitted.norm)
+    return bool(norm > 0 and np.ptp(np.nan_to_num(tabulate(Q, [norm / 2, 2 * norm]))) == 0)
 
 
 def _is_better(new: Fit, old: Fit) -> bool:

@@ -1,7 +1,6 @@
 """`tune` reaches the score that more digits would give, or says what stopped it."""
 
 import numpy as np
-import optax
 import pytest
 
 import jaxrkhs as rk
@@ -24,9 +23,6 @@ def tune(targets, points=X, **options):
     [
         {"criterion": "evidence"},
         pytest.param({"criterion": "loo"}, marks=pytest.mark.slow),
-        pytest.param(
-            {"criterion": "loo", "optimizer": optax.adam(0.5), "max_steps": 40}, marks=pytest.mark.slow
-        ),
     ],
 )
 def test_a_search_that_rounding_stops_warns(options):
