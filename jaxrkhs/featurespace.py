@@ -111,8 +111,8 @@ def _stretched(fit: Fit, loss: Rows, Q: Penalty, stretch: float) -> Fit:
         return fit
     best, fitted, factor = fit.outcome.best, fit.fitted, 1 + stretch
     mean = mean_loss(loss, to_device(factor * (best.Ka + best.intercept[None])))
-    objective = np.float64(mean + tabulate(Q, [factor * fitted.norm])[0])
-    best = best._replace(objective=objective, gap=best.gap + max(objective - fitted.objective, 0))
+    objective = np.asarray(mean) + tabulate(Q, [factor * fitted.norm])[0]
+    best = best._replace(objective=objective, gap=best.gap + np.maximum(objective - fitted.objective, 0))
     fitted = fitted._replace(
         intercept=factor * fitted.intercept, norm=factor * fitted.norm, objective=objective
     )

@@ -10,6 +10,7 @@ from contextlib import suppress
 import jax
 import numpy as np
 
+from .core.arrays import working_dtype
 from .core.errors import TooLargeError
 from .core.padding import fold
 from .featurespace import Pose, in_features
@@ -52,7 +53,7 @@ def _is_spoilt(fit: Fit, settings: Settings) -> bool:
 
 def _is_unpenalised(fit: Fit, Q: Penalty) -> bool:
     """Whether Q is level at the fit. The gap then leaves f loose, and λ must fall far to settle it."""
-    if not fit.converged or ridge_weight(Q):
+    if not fit.converged or ridge_weight(Q) or working_dtype() == np.float64:
         return False
     norm = float(fit.fitted.norm)
     return bool(norm > 0 and np.ptp(np.nan_to_num(tabulate(Q, [norm / 2, 2 * norm]))) == 0)

@@ -12,7 +12,7 @@ from .objectives.diagnosis import Kind
 from .objectives.penalties import Penalty, ridge_weight, tabulate
 from .objectives.survey import Survey
 from .solvers.derivative import Fitted
-from .solvers.iterate import blurred_loss
+from .solvers.iterate import CAUTION, blurred_loss
 from .solvers.loop import Outcome
 from .solvers.solution import History, Solution, Status
 from .solvers.space import Space
@@ -73,8 +73,8 @@ def report(fit: Fit, Q: Penalty, optimiser: Any, space: Space) -> Solution:
             PrecisionWarning,
         )
     if not is_traced(outcome) and not fit.converged:
-        _warn_short(outcome, fit.kind, frozen(Q), optimiser, restricted)
-    ending = frozen((fitted.objective, outcome.best.gap))
+        _warn_short(fit, frozen(Q), optimiser, space)
+    ending = frozen((fitted.objective, gap := _cautious_gap(fit)))
     xp, (status, table, ending) = fetch((outcome.status, outcome.log.table, ending))
     last = np.arange(len(table)) == xp.sum(table[:, 0] >= 0) - 1
     objectives, gaps = (to_device(xp.where(last, end, table[:, i])) for i, end in enumerate(ending, 1))
@@ -85,7 +85,7 @@ def report(fit: Fit, Q: Penalty, optimiser: Any, space: Space) -> Solution:
         lam=to_device(fitted.lam),
         norm=to_device(fitted.norm),
         objective=to_device(fitted.objective),
-        gap=to_device(outcome.best.gap),
+        gap=to_device(gap),
         converged=to_device(fit.converged, bool),
         steps=to_device(outcome.steps, np.int32),
         history=History(to_device(table[:, 0], np.int32), objectives, gaps),
@@ -95,16 +95,28 @@ def report(fit: Fit, Q: Penalty, optimiser: Any, space: Space) -> Solution:
     )
 
 
-def _warn_short(outcome: Outcome, kind: Kind, Q: Penalty, optimiser: Any, restricted: bool) -> None:
+def _cautious_gap(fit: Fit) -> Any:
+    """The gap with a wider margin for rounding, as far as tol has room for it."""
+    best = fit.outcome.best
+    xp, (gap, noise, required) = fetch((best.gap, best.noise, fit.outcome.required))
+    return xp.minimum(gap + (CAUTION - 1) * xp.nan_to_num(noise), xp.where(gap <= required, required, np.inf))
+
+
+def _warn_short(fit: Fit, Q: Penalty, optimiser: Any, space: Space) -> None:
+    outcome, kind, restricted = fit.outcome, fit.kind, bool(space.centers)
     status, best = Status(int(outcome.status)), outcome.best
     figures = f"After {outcome.steps} steps the objective is {float(best.objective):.6g}"
     if kind == Kind.CONVEX:
-        figures += f" and the gap is {float(best.gap):.3g}, where tol needs {float(outcome.required):.3g}"
+        gap = float(_cautious_gap(fit))
+        figures += f" and the gap is {gap:.3g}, where tol needs {float(outcome.required):.3g}"
         figures += ", within the span of the centres" * restricted
     remedy = (
         _why_heuristic(outcome, kind, Q) if status == Status.HEURISTIC else _remedy(outcome, Q, optimiser)
     )
-    remedy += " Fewer centres round less, too." * (restricted and status == Status.PRECISION)
+    if status == Status.PRECISION:
+        remedy += " Fewer centres round less, too." * restricted
+        bounded = all(kernel._stationary() for kernel in space.kernels)
+        remedy += " If the columns of X are far from unit size, scale them." * (not bounded)
     local = " The loss is not convex, and no stationary point was reached." if kind == Kind.NONCONVEX else ""
     warn(f"{status.message}{local} {figures}. {remedy}", ConvergenceWarning)
 

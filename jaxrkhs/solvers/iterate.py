@@ -13,6 +13,9 @@ from ..linalg.operators import Product
 from ..objectives.rowloss import Rows
 from .problem import Data, Problem
 
+# `noise` is 2 to 3 standard deviations of the error. This many times it is safe in a million fits.
+CAUTION = 3
+
 
 class Iterate(NamedTuple):
     alpha: Array

@@ -14,7 +14,7 @@ from ..core.control import fetch
 from ..objectives.prox import Line, search
 from ..objectives.rowloss import Rows, mean_loss
 from ..objectives.survey import Survey
-from .iterate import Iterate, measure, predictions, row_sums
+from .iterate import CAUTION, Iterate, measure, predictions, row_sums
 from .loop import Outcome
 from .ridge import RidgeSolver
 from .solution import Status
@@ -124,7 +124,7 @@ def _least_loss(solver: RidgeSolver, fit: Outcome) -> Any:
     alpha, z = alpha.reshape(len(alpha), -1).T, (Ka + intercept).reshape(len(alpha), -1).T
     parts = solver.parts or [solver]
     excess = sum(_excess(part, float(fit.lam), *rows) for part, *rows in zip(parts, alpha, z, strict=True))
-    return float(fit.best.loss) - excess - float(fit.best.noise) - float(fit.best.rounding)
+    return float(fit.best.loss) - excess - CAUTION * float(fit.best.noise) - float(fit.best.rounding)
 
 
 def _excess(solver: RidgeSolver, lam: float, alpha: np.ndarray, z: np.ndarray) -> float:
