@@ -12,10 +12,11 @@ from .objectives.diagnosis import Kind
 from .objectives.penalties import Penalty, ridge_weight, tabulate
 from .objectives.survey import Survey
 from .solvers.derivative import Fitted
-from .solvers.iterate import CAUTION, blurred_loss
+from .solvers.iterate import blurred_loss
 from .solvers.loop import Outcome
 from .solvers.solution import History, Solution, Status
 from .solvers.space import Space
+from .solvers.stopping import cautious_gap
 from .task import Task
 
 
@@ -28,6 +29,10 @@ class Fit(NamedTuple):
     kind: Kind
     survey: Survey
     unresolved: int = 0  # How many of the centres rounding hid.
+
+    @property
+    def gap(self) -> Any:
+        return cautious_gap(self.survey, self.outcome.best, self.outcome.required)
 
     @property
     def converged(self) -> Any:
@@ -74,7 +79,7 @@ def report(fit: Fit, Q: Penalty, optimiser: Any, space: Space) -> Solution:
         )
     if not is_traced(outcome) and not fit.converged:
         _warn_short(fit, frozen(Q), optimiser, space)
-    ending = frozen((fitted.objective, gap := _cautious_gap(fit)))
+    ending = frozen((fitted.objective, gap := fit.gap))
     xp, (status, table, ending) = fetch((outcome.status, outcome.log.table, ending))
     last = np.arange(len(table)) == xp.sum(table[:, 0] >= 0) - 1
     objectives, gaps = (to_device(xp.where(last, end, table[:, i])) for i, end in enumerate(ending, 1))
@@ -95,20 +100,12 @@ def report(fit: Fit, Q: Penalty, optimiser: Any, space: Space) -> Solution:
     )
 
 
-def _cautious_gap(fit: Fit) -> Any:
-    """The gap with a wider margin for rounding, as far as tol has room for it."""
-    best = fit.outcome.best
-    xp, (gap, noise, required) = fetch((best.gap, best.noise, fit.outcome.required))
-    return xp.minimum(gap + (CAUTION - 1) * xp.nan_to_num(noise), xp.where(gap <= required, required, np.inf))
-
-
 def _warn_short(fit: Fit, Q: Penalty, optimiser: Any, space: Space) -> None:
     outcome, kind, restricted = fit.outcome, fit.kind, bool(space.centers)
     status, best = Status(int(outcome.status)), outcome.best
     figures = f"After {outcome.steps} steps the objective is {float(best.objective):.6g}"
     if kind == Kind.CONVEX:
-        gap = float(_cautious_gap(fit))
-        figures += f" and the gap is {gap:.3g}, where tol needs {float(outcome.required):.3g}"
+        figures += f" and the gap is {float(fit.gap):.3g}, where tol needs {float(outcome.required):.3g}"
         figures += ", within the span of the centres" * restricted
     remedy = (
         _why_heuristic(outcome, kind, Q) if status == Status.HEURISTIC else _remedy(outcome, Q, optimiser)

@@ -17,7 +17,7 @@ from ..core.compiling import jit, jit_pass
 from ..linalg.operators import Operator, Product
 from ..objectives.prox import Cut, Line, intercept_line, search
 from ..objectives.rowloss import Sides, evaluate
-from .iterate import Iterate, prediction_error, unbounded, with_gap
+from .iterate import CAUTION, Iterate, prediction_error, unbounded, with_gap
 from .problem import Data, Problem
 
 
@@ -87,7 +87,6 @@ def _bound(
         share * jnp.isinf(cut.curvature),
         (alpha - a) * apart,
     )
-    at_kinks = jnp.maximum(at_kinks, norm(share * turn * blur))  # A few rows do not average out.
     iterate = unbounded(data, alpha, intercept, product, at.value)
     spread = jnp.maximum(norm(pull), 2 * data.lam * error)
     gap = jnp.where(balanced, excess + data.lam * jnp.abs(misfit), jnp.inf)
@@ -96,7 +95,10 @@ def _bound(
     iterate = iterate._replace(kinked=kinks > 0, undefined=undefined)
     iterate = iterate._replace(slope=slope) if data.operator.extra else iterate
     both = at_kinks + jnp.hypot(spread, data.lam * apart_error)
-    return with_gap(data, iterate, gap, a, Ka - apart, at_kinks + spread, both)
+    iterate = with_gap(data, iterate, gap, a, Ka - apart, at_kinks + spread, both)
+    # The kinks' term is twice its mean, which is ample unless they are few.
+    cautious = at_kinks / 2 + jnp.hypot(CAUTION * norm(pull), norm(share * turn * blur))
+    return iterate._replace(margin=jnp.maximum(cautious - (at_kinks + spread), 0))
 
 
 @jit_pass

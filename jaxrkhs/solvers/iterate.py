@@ -13,7 +13,7 @@ from ..linalg.operators import Product
 from ..objectives.rowloss import Rows
 from .problem import Data, Problem
 
-# `noise` is 2 to 3 standard deviations of the error. This many times it is safe in a million fits.
+# `noise` counts 2 to 3 standard deviations of a random error. A cautious bound takes this multiple.
 CAUTION = 3
 
 
@@ -29,6 +29,7 @@ class Iterate(NamedTuple):
     dual2: Array  # aᵀKa, for the multipliers a that give the gap.
     dual2_error: Array
     noise: Array  # The part of the gap that allows for rounding in K.
+    margin: Array  # What a cautious estimate of that rounding adds to it.
     rounding: Array  # The rounding in the objective itself.
     kinked: Array  # Whether some row is at a kink.
     undefined: Array  # The rows that press on a point beyond which the loss is NaN.
@@ -53,6 +54,7 @@ def unbounded(data: Data, alpha: Array, intercept: Array, product: Product, valu
         zero + jnp.inf,
         norm2,
         error,
+        zero,
         zero,
         rounding,
         zero > 0,
@@ -90,7 +92,9 @@ def _measure(loss: Rows, data: Data, alpha: Array, intercept: Array, product: Pr
     value, noise = blurred_loss(
         loss, predictions(product.Kv, intercept), prediction_error(product, intercept)
     )
-    return unbounded(data, alpha, intercept, product, value)._replace(noise=noise)
+    return unbounded(data, alpha, intercept, product, value)._replace(
+        noise=noise, margin=(CAUTION - 1) * noise
+    )
 
 
 @jit_pass
@@ -115,7 +119,9 @@ def with_gap(
     dual = gap + both <= by_floor + noise
     (dual2, error), noise = jnp.where(dual, jnp.stack([dual2, error]), 0), jnp.where(dual, both, noise)
     gap = jnp.nan_to_num(noise + jnp.where(dual, gap, by_floor), nan=jnp.inf, posinf=jnp.inf)
-    return iterate._replace(gap=gap, dual2=dual2, dual2_error=error, noise=noise)
+    return iterate._replace(
+        gap=gap, dual2=dual2, dual2_error=error, noise=noise, margin=(CAUTION - 1) * noise
+    )
 
 
 @jit_pass

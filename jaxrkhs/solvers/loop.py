@@ -11,7 +11,7 @@ from ..core.progress import advance_bar, progress_bar
 from ..objectives.survey import Survey
 from .iterate import Iterate
 from .solution import Status
-from .stopping import Goals, Verdict, judge
+from .stopping import Goals, Verdict, cautious_gap, judge
 
 _HISTORY = 128
 
@@ -41,13 +41,15 @@ class Log(NamedTuple):
         table = np.full((_HISTORY, 3), [-1, np.nan, np.nan], working_dtype())
         return cls(table, np.full(11, np.inf, table.dtype), np.int32(0), np.int32(1))
 
-    def add(self, steps: Any, best: Iterate) -> "Log":
-        xp, ((table, recent, count, spacing), row) = fetch((self, (steps, best.objective, best.gap)))
+    def add(self, steps: Any, best: Iterate, shown: Any = None) -> "Log":
+        """`shown` is the gap for the table, if it is not the iterate's own."""
+        row = steps, best.objective, best.gap if shown is None else shown
+        xp, ((table, recent, count, spacing), row, gap) = fetch((self, row, best.gap))
         row, full = xp.asarray(row, table.dtype), count > (_HISTORY - 1) * spacing
         table = xp.where(full, xp.concatenate([table[::2], Log.blank().table[::2]]), table)
         spacing = xp.where(full, 2 * spacing, spacing)
         table = xp.where(np.arange(_HISTORY)[:, None] == -(-count // spacing), row[None], table)
-        return Log(table, xp.append(recent[1:], row[2]), count + 1, spacing)
+        return Log(table, xp.append(recent[1:], gap.astype(table.dtype)), count + 1, spacing)
 
     def is_slow(self, records: int) -> Any:
         return self.recent[-1] > 0.8 * self.recent[-1 - records]
@@ -72,6 +74,9 @@ def run(
             judged.update(best=best, verdict=judge(goals, survey, best))
         return judged["verdict"]
 
+    def record(log: Log, steps: Any, best: Iterate) -> Log:
+        return log.add(steps, best, cautious_gap(survey, best, verdict(best).required))
+
     def going(carry: tuple[Any, Any, Log]) -> Any:
         state, steps, log = carry
         now, (_, status) = verdict(state.best), fetch(state.status)
@@ -83,11 +88,11 @@ def run(
         count = fetch(steps)[0].minimum(method.stride, goals.max_steps - steps).astype(np.int32)
         state = method.step(state, verdict, count)
         advance_bar(bar, count, state.best.gap, verdict(state.best).target)
-        return state, steps + count, log.add(steps + count, state.best)
+        return state, steps + count, record(log, steps + count, state.best)
 
     with progress_bar(progress, "steps") as bar:
         state, steps, log = while_loop(
-            going, step, (method.init(start), np.int32(0), Log.blank().add(0, start))
+            going, step, (method.init(start), np.int32(0), record(Log.blank(), 0, start))
         )
     last, best = verdict(state.best), state.best
     xp, (status, noise, b, slope, _) = fetch((state.status, best.noise, best.intercept, survey.slope, last))

@@ -147,9 +147,8 @@ class RidgeSolver:
         best, status, steps, required, *_ = jax.tree.map(lambda *leaves: xp.stack(leaves, -1), *outcomes)
         problem = self.problem(lam)
         whole = measure(problem, to_device(best.alpha), to_device(best.intercept))
-        sums = {
-            name: to_device(xp.sum(getattr(best, name))) for name in ("gap", "dual2", "dual2_error", "noise")
-        }
+        additive = "gap", "dual2", "dual2_error", "noise", "margin"
+        sums = {name: to_device(xp.sum(getattr(best, name))) for name in additive}
         whole = whole._replace(
             kinked=to_device(best.kinked.any(), bool),
             undefined=best.undefined.any(1),

@@ -39,6 +39,15 @@ def allowance(survey: Survey, rounding: Any) -> Any:
     return xp.where(survey.trivial, 2 * (size + rounding), 32 * np.finfo(working_dtype()).eps * size)
 
 
+def cautious_gap(survey: Survey, best: Iterate, required: Any) -> Any:
+    """The gap that users see. It has a wider margin for rounding, as far as tol has room for that."""
+    numbers = best.gap, best.margin, best.rounding, required
+    xp, (survey, (gap, margin, rounding, required)) = fetch((survey, numbers))
+    strict = 0.99 * (required - allowance(survey, rounding))
+    room = xp.where(gap <= strict, strict, xp.where(gap <= required, required, np.inf))
+    return xp.minimum(gap + xp.nan_to_num(margin), room).astype(working_dtype())
+
+
 def judge(goals: Goals, survey: Survey, best: Iterate) -> Verdict:
     numbers = best.objective, best.gap, best.noise, best.rounding, best.kinked
     xp, (survey, cap, (objective, gap, noise, rounding, kinked)) = fetch((survey, goals.cap, numbers))
