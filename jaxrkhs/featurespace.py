@@ -6,6 +6,7 @@ axes as its centres. Φ is thin, so float64 costs that fit little on any device.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -30,7 +31,7 @@ from .solvers.solution import Status
 from .solvers.stopping import allowance
 from .solving import Options, solve
 from .space.explicit import Explicit
-from .space.function import Stack
+from .space.function import Function, Stack
 from .task import Task
 
 # From a kernel, X and centres to a task and its penalties, with the user's other arguments as they were.
@@ -77,12 +78,12 @@ def in_features(
         except TooLargeError:
             return []
 
-    def adopt(fit: Fit, Q: Penalty, stretch: float) -> Fit:
+    def adopt(fit: Fit, Q: Penalty, stretch: float, plain: bool = False) -> Fit:
         with in_precision(np.float64):
             fit = _stretched(fit, roomy.loss, Q, stretch)
         moved = (lengths * fit.function[: len(lengths)].T).T
         each = [moved[columns, j] for j, columns in enumerate(own)] if space.listed else [moved]
-        parts, *rows = zip(*map(_function, space.kernels, spans, frames, each), strict=True)
+        parts, *rows = zip(*map(partial(_function, plain), space.kernels, spans, frames, each), strict=True)
         values, blur = (np.resize(np.stack(outputs, -1), padded.shape) for outputs in rows)
         b = padded.relative(fit.fitted.intercept + (0 if inner.origin is None else inner.origin))
         best, status = fit.outcome.best._replace(Ka=to_device(values), intercept=b), fit.outcome.status
@@ -97,9 +98,14 @@ def in_features(
         return as_returned(fit, padded, blur)
 
     def best_form(fit: Fit, Q: Penalty) -> Fit:
-        if (plain := adopt(fit, Q, 0)).converged or not fit.converged:
+        # Rounding in α could take the norm across a jump in Q.
+        with in_precision(np.float64):
+            near = tabulate(Q, float(fit.fitted.norm) * np.array([1, 1.001]))
+        if near[1] <= 1.01 * near[0] and (plain := adopt(fit, Q, 0, plain=True)).converged:
             return plain
-        return next((new for stretch in _STRETCHES if (new := adopt(fit, Q, stretch)).converged), plain)
+        if (held := adopt(fit, Q, 0)).converged or not fit.converged:
+            return held
+        return next((new for stretch in _STRETCHES if (new := adopt(fit, Q, stretch)).converged), held)
 
     return list(map(best_form, fits, Qs))
 
@@ -143,14 +149,22 @@ def _scales(table: np.ndarray) -> np.ndarray:
 
 
 def _function(
-    kernel: Kernel, span: Points, frame: _Frame, coordinates: np.ndarray
-) -> tuple[Explicit, np.ndarray, np.ndarray]:
-    """The function; its values at the points; and their likely error, whether they come from w or from α."""
+    plain: bool, kernel: Kernel, span: Points, frame: _Frame, coordinates: np.ndarray
+) -> tuple[Function, np.ndarray, np.ndarray]:
+    """The function; its values at the points; and their likely error, whether they come from w or from α.
+
+    With `plain`, it is an ordinary `Function` if α in the working precision keeps three digits of it.
+    """
     w, eps = frame.basis @ coordinates, float(np.finfo(working_dtype()).eps)
     alpha, error = min(_expansions(frame, w), key=lambda pair: pair[1].max())
+    slip = 2 * eps * np.abs(frame.span).T @ np.abs(alpha)  # In w, when it is summed from α.
+    values, rough = frame.rows @ w, np.abs(frame.rows) @ slip + 4 * error
+    blurs_norm = np.sum(slip * (np.abs(frame.span).T @ np.abs(alpha))) > 1e-3 * np.sum(w**2)
+    if plain and not blurs_norm and rough.max() <= 1e-3 * np.abs(values).max():
+        return Function(kernel, span, to_device(alpha)), values, rough
     blur = 4 * (eps * np.abs(frame.rows) @ np.abs(w) + error)
     # Rounded towards 0, so that f stays on the cheaper side of any jump in Q.
-    return Explicit(kernel, span, alpha, to_device(w * (1 - eps))), frame.rows @ w, blur
+    return Explicit(kernel, span, alpha, to_device(w * (1 - eps))), values, blur
 
 
 def _expansions(frame: _Frame, w: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -12,6 +12,8 @@ from .core.arrays import is_traced
 from .core.checks import as_numeric
 from .core.devices import on_one_device
 from .featurespace import Pose, in_features
+from .kernels.explicit import warn_if_cancelling
+from .kernels.points import Points
 from .linalg.ondisk import OnDisk
 from .linalg.operators import NotFinite
 from .mending import mend
@@ -155,7 +157,9 @@ def objective(
         raise TypeError(f"centers is {centers!r}. Pass the points themselves, such as sol.function.centers.")
     outputs, offset = shape[1] if len(shape) == 2 else None, is_traced(intercept) or bool(np.any(intercept))
     task = make_task(kernel, X, y, loss, weights, outputs, centers, intercept=offset)
-    alpha = task.coefficients(alpha, "alpha")
+    given, alpha = alpha, task.coefficients(alpha, "alpha")
+    if not task.space.listed and isinstance(span := (task.space.centers or task.space.points)[0], Points):
+        warn_if_cancelling(task.space.kernels[0], span, given)
     if isinstance(intercept, bool) or np.shape(intercept) not in ((), shape[1:]):
         raise TypeError(f"intercept is {intercept!r}. Pass the value of the constant, such as sol.intercept.")
     refuse_traced_memmap(task, alpha, intercept, penalty)

@@ -16,6 +16,7 @@ from .core.padding import fold
 from .featurespace import Pose, in_features
 from .kernels.points import Points
 from .kernels.rank import count_distinct
+from .objectives.diagnosis import Kind
 from .objectives.penalties import Penalty, ridge_weight, tabulate
 from .reporting import Fit, as_returned
 from .solvers.ridge import Settings
@@ -45,15 +46,16 @@ def mend(
 def _is_spoilt(fit: Fit, settings: Settings) -> bool:
     """Whether rounding kept the fit from its goal, hid some of its centres, or blurs its norm."""
     status, best = Status(int(fit.outcome.status)), fit.outcome.best
-    if fit.converged:
-        return bool(fit.unresolved) or float(best.norm2_error) > 1e-3 * float(best.norm2)
+    if fit.converged:  # With a loss that is not convex, a new fit could settle in another valley.
+        blurred = bool(fit.unresolved) or float(best.norm2_error) > 1e-3 * float(best.norm2)
+        return blurred and fit.kind == Kind.CONVEX
     own_limit = settings.max_steps is None and settings.optimiser is None
     return status in (Status.PRECISION, Status.STUCK) or (status == Status.MAX_STEPS and own_limit)
 
 
 def _is_unpenalised(fit: Fit, Q: Penalty) -> bool:
     """Whether Q is level at the fit. The gap then leaves f loose, and λ must fall far to settle it."""
-    if not fit.converged or ridge_weight(Q) or working_dtype() == np.float64:
+    if fit.kind != Kind.CONVEX or not fit.converged or ridge_weight(Q) or working_dtype() == np.float64:
         return False
     norm = float(fit.fitted.norm)
     return bool(norm > 0 and np.ptp(np.nan_to_num(tabulate(Q, [norm / 2, 2 * norm]))) == 0)
@@ -61,6 +63,8 @@ def _is_unpenalised(fit: Fit, Q: Penalty) -> bool:
 
 def _is_better(new: Fit, old: Fit) -> bool:
     ours, theirs = jax.device_get((new.outcome.best, old.outcome.best))
+    if old.kind != Kind.CONVEX:
+        return bool(ours.objective <= theirs.objective)
     lower = ours.objective < theirs.objective - theirs.noise
     return bool(new.converged or lower or (not old.converged and ours.gap < theirs.gap))
 

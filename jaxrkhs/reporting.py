@@ -54,9 +54,9 @@ def as_returned(fit: Fit, task: Task, blur: Any = None) -> Fit:
     origin, spare = np.zeros(b.shape) if task.origin is None else task.origin, required - xp.nan_to_num(gap)
     z, blur = to_device(Ka + b[None]), xp.zeros(Ka.shape) if blur is None else blur
     cost = lambda blur: fetch(blurred_loss(task.loss, z, to_device(blur))[1])[1]
-    added = cost(blur + 4 * eps * xp.abs(origin + b)[None])
+    added = cost(blur + 4 * xp.minimum(eps * xp.abs(origin + b)[None], xp.abs(Ka) + xp.abs(b)[None]))
     intercept: Any = fetch(fit.fitted.intercept)[1] + origin
-    if not is_traced(added, intercept) and added > spare / 10 and is_wide(np.asarray(intercept)):
+    if not is_traced(added, intercept) and added > spare and is_wide(np.asarray(intercept)):
         added, intercept = cost(blur), np.asarray(intercept)
     else:
         intercept = to_device(intercept)

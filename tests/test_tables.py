@@ -195,3 +195,9 @@ def test_a_kernel_and_a_function_read_a_tables_row_by_name_or_position(table):
         np.testing.assert_array_equal(m.coefficients(g), m.coefficients(doses))
     with pytest.raises(KeyError, match="no field 'does'"):
         m.coefficients(lambda row: row["does"])
+
+
+def test_a_field_may_have_the_name_of_a_method_of_dict():
+    x = np.linspace(0, 3, 30)
+    loss = lambda y, f: (y.values - f) ** 2
+    assert rk.objective(rk.RBF(), x, {"values": 2 + 0 * x}, 0 * x, loss=loss, penalty=1.0) == pytest.approx(4)

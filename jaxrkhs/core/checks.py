@@ -154,9 +154,13 @@ def require_finite(array: Any, name: str) -> None:
     raise ValueError(f"{name} has {value} in row {row}. Drop that row or fill in a finite value.")
 
 
-def warn_if_underflowed(rows: PyTree, name: str) -> None:
-    """Warn of a column so small that the working precision, which has no denormals, loses 0.1% of it."""
-    least = 1e3 * float(np.finfo(working_dtype()).tiny)
+def warn_if_underflowed(rows: PyTree, name: str, squared: bool = False) -> None:
+    """Warn of a column so small that the working precision, which has no denormals, loses 0.1% of it.
+
+    With `squared`, that goes for the squares of a thousandth of it, which a loss may take.
+    """
+    least = 1e3 * float(np.finfo(working_dtype()).tiny) ** (0.5 if squared else 1) * (30 if squared else 1)
+    what = "such values or their squares" if squared else "such values"
     for path, array in jax.tree_util.tree_leaves_with_path(rows):
         if is_traced(array) or array.dtype.kind != "f" or not array.size:
             continue
@@ -167,7 +171,7 @@ def warn_if_underflowed(rows: PyTree, name: str) -> None:
             where = f"Column {lost[0]} of " * (size.size > 1) + name + jax.tree_util.keystr(path)
             wider = f", or {ENABLE_FLOAT64}" if working_dtype().itemsize < 8 else ""
             warn(
-                f"{where} is at most {size[lost[0]]:.3g} in size, and such values underflow to 0 in "
+                f"{where} is at most {size[lost[0]]:.3g} in size, and {what} underflow to 0 in "
                 f"{working_dtype()}. Scale it to about unit size{wider}.",
                 PrecisionWarning,
             )

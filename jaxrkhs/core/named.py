@@ -22,15 +22,16 @@ class _Row(dict[Any, Any]):
     def __missing__(self, key: Any) -> Any:
         raise KeyError(f"A row has no field {key!r}. Its fields are {list(self)}.")
 
+    def __getattribute__(self, name: str) -> Any:
+        return self[name] if name in self else super().__getattribute__(name)  # A field may be "values".
+
     def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(f"A row has no field {name!r}. Its fields are {list(self)}.")
-        return self[name]
+        raise AttributeError(f"A row has no field {name!r}. Its fields are {list(self)}.")
 
 
 jax.tree_util.register_pytree_node(
     _Row,
-    lambda row: (tuple(row.values()), tuple(row)),
+    lambda row: (tuple(dict.values(row)), tuple(row)),
     lambda keys, values: _Row(zip(keys, values, strict=True)),
 )
 

@@ -2,16 +2,20 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from ..core.arrays import PyTree, count_rows
+from ..core.arrays import PyTree, count_rows, is_traced
 from ..core.compiling import jit
+from ..core.errors import PrecisionWarning, warn
 from .algebra import Power, Product, Scaled, Sum
 from .base import Kernel, flatten
 from .monomials import monomials
+from .points import Points
 from .standard import Constant, Linear, Polynomial
 from .transforms import Mapped
 
@@ -29,6 +33,23 @@ def has_features(kernel: Kernel, X: PyTree) -> bool:
     except _TooMany:
         return False
     return True
+
+
+def warn_if_cancelling(kernel: Kernel, X: Points, alpha: Any) -> None:
+    """Warn if these are float64 coefficients whose terms cancel beyond the working precision."""
+    host = isinstance(alpha, np.ndarray) and alpha.dtype == np.float64 and not is_traced(kernel, X)
+    if not host or kernel._stationary() or not has_features(kernel, X.values):
+        return
+    if is_traced(table := features(kernel, X.values)):
+        return
+    Phi = np.asarray(table, float)
+    slip = np.finfo(table.dtype).eps * np.sqrt(Phi**2 @ (Phi.T**2 @ alpha**2))
+    if slip.max() > 1e-2 * np.abs(Phi @ (Phi.T @ alpha)).max():
+        warn(
+            f"The terms of alpha cancel beyond the digits of {table.dtype}, so the result is unreliable. "
+            "Scale X to about unit size; of a fit, use sol.function and sol.objective themselves.",
+            PrecisionWarning,
+        )
 
 
 @jit

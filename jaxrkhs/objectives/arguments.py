@@ -57,7 +57,7 @@ def as_targets(loss: Any, y: Any, n: int, outputs: int | None) -> PyTree:
         raise ValueError(
             f"X has {n} rows, but y has {count_rows(rows)}. Give one target for each point.{hint}"
         )
-    warn_if_underflowed(rows, "y")
+    warn_if_underflowed(rows, "y", squared=True)
     if isinstance(loss, Loss):
         rows = loss._targets(np.stack([rows[name] for name in y.columns], 1) if table else rows, outputs)
     return rows

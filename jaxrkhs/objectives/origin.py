@@ -46,7 +46,10 @@ def recentre(loss: Rows, targets: PyTree) -> tuple[Rows, PyTree, np.ndarray | No
     shape = (loss.outputs,) if isinstance(loss, VectorLoss) else ()
     for shifts, origin in _candidates(offsets, shape):
         if _is_translate(loss, on(less(rounded, shifts)), origin):
-            rows = less(fields, shifts)
+            # Nothing is fitted to the last digits of a constant, so they need no wider intercept.
+            pairs = zip(map(np.asarray, fields), map(np.asarray, rounded), shifts, strict=True)
+            kept = [np.where(np.ptp(a, 0) == 0, b, a) if np.any(c) else a for a, b, c in pairs]
+            rows = less(kept, shifts)
             return on(rows), rows[0], origin
     return loss, targets, None
 
@@ -55,7 +58,7 @@ def _offset(field: np.ndarray) -> np.ndarray:
     """For each column, its median if most of it lies close round that, and otherwise 0."""
     field = field.astype(float)
     low, middle, high = np.quantile(field[:: -(-len(field) // 4096)], [0.25, 0.5, 0.75], axis=0)
-    large = (np.abs(middle) > _LARGE * (high - low)) & (np.ptp(field, axis=0) > 0)
+    large = np.abs(middle) > _LARGE * (high - low)
     return np.where(large, middle.astype(working_dtype()), 0).astype(float)
 
 

@@ -22,6 +22,7 @@ from ..core.module import Module, show
 from ..core.padding import crop, rearrange, repeat_rows, take, with_zeros
 from ..core.wide import is_wide
 from ..kernels.base import Kernel
+from ..kernels.explicit import warn_if_cancelling
 from ..kernels.inputs import as_batch, prepare, prepare_like
 from ..kernels.overflow import warn_if_overflowed
 from ..kernels.padded import point_shapes
@@ -45,6 +46,8 @@ class Function(Module):
             warn_if_misaligned(centers=centers, alpha=alpha)
         self.kernel, self._points = (kernel, centers) if prepared else prepare(kernel, centers, "centers")
         self.alpha = as_coefficients(alpha, "alpha", self._points)
+        if not prepared:
+            warn_if_cancelling(self.kernel, self._points, alpha)
 
     @property
     def centers(self) -> PyTree:

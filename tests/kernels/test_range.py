@@ -45,3 +45,9 @@ def test_a_column_that_underflows_warns(dtype):
             call()
     # Only the ratios of the weights count, and one small entry among larger ones is just rounding.
     assert J(weights=np.full(3, tiny)) == J(y=x + tiny) == J()
+
+
+def test_targets_whose_squares_underflow_warn():
+    x = np.linspace(0, 3, 30)
+    with pytest.warns(rk.PrecisionWarning, match="y is at most 1e-20 in size.*squares"):
+        rk.objective(rk.RBF(), x, 1e-20 * np.cos(x), 0 * x, loss=lambda y, f: (y - f) ** 2, penalty=1.0)

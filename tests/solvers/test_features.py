@@ -107,6 +107,29 @@ def test_it_is_a_function_like_any_other(line):
     assert_allclose((g - 2 * f)(X), 3 * X[:, 0] - 2 * X @ w, rtol=1e-5)
 
 
+def test_coefficients_that_cancel_are_not_used_in_silence(line):
+    with pytest.warns(rk.PrecisionWarning, match="terms of alpha cancel"):
+        rk.Function(line.kernel, X, line.alpha)
+    with pytest.warns(rk.PrecisionWarning, match="terms of alpha cancel"):
+        rk.objective(line.kernel, X, y, line.alpha, loss=hinge, penalty=1 / 40, intercept=line.intercept)
+
+
+def test_a_path_on_scaled_columns_can_be_stacked():
+    points = X / [10, 1e4]
+    path = rk.path(rk.Linear(), points, y, loss=squared, penalties=[1.0, 1e-2], intercept=True)
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *path)
+    assert_allclose(jax.vmap(lambda sol: sol(points))(stacked)[1], path[1](points), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_loss_that_is_not_convex_stays_in_the_valley_of_its_start():
+    Z, rng = np.column_stack([np.linspace(-1, 1, 20), np.cos(7 * i)]), np.random.default_rng(10)
+    w, _ = rng.integers(-30, 30, (2, 2))
+    targets = np.where(i % 5 < 2, Z @ w, rng.normal(0, 20, 20)) + 0.1 * rng.normal(size=20)
+    options = {"loss": lambda y, f: 1 - jnp.exp(-((y - f) ** 2)), "penalty": 1e-6}
+    assert rk.fit(rk.Linear(), Z, targets, init=np.linalg.lstsq(Z.T, w)[0], **options).objective < 0.61
+
+
 def test_it_is_stored_whole(line, tmp_path):
     rk.save(tmp_path / "model.rk", line)
     for copy in (rk.load(tmp_path / "model.rk"), pickle.loads(pickle.dumps(line))):

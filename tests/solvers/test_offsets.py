@@ -47,8 +47,16 @@ def test_the_fit_is_that_of_the_centred_y(dtype):
     assert_allclose(far.at(points[3]), far(points)[3], rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("loss", [squared, absolute])
+def test_a_constant_y_is_fitted_exactly(loss, dtype):
+    sol = fit(np.full(40, STAMP), loss, 1e-4)
+    assert sol.converged and sol.gap < 1e-6
+    assert_array_equal(sol(X), STAMP)
+    assert isinstance(fit(np.full(40, 0.1), loss, 1e-4)(X), jax.Array)
+
+
 def test_the_result_is_on_the_device_if_that_is_accurate_enough():
-    sol = fit(100 + np.sin(2 * x), squared, 1e-2)
+    sol = fit(2000 + np.sin(2 * x), squared, 1e-4)
     assert isinstance(sol.intercept, jax.Array) and isinstance(sol(X), jax.Array)
 
 
