@@ -40,7 +40,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args(argv)
     with tempfile.TemporaryDirectory() as folder:
-        archive = f"{folder}/before.tar"
+        archive = f"{folder}/before.zip"
         subprocess.check_call(["git", "archive", "--output", archive, args.before, "jaxrkhs"], cwd=ROOT)
         shutil.unpack_archive(archive, folder)
         # Taking turns spreads the machine's drift over both.

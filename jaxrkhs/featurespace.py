@@ -135,7 +135,9 @@ def _frame(kernel: Kernel, points: Points, span: Points, largest: float) -> _Fra
     if not np.max(np.abs(np.vstack([rows, spanning]))) < largest:
         raise NotFinite
     scales, basis = _scales(spanning), np.eye(rows.shape[1])
-    if span is not points and (rank := np.linalg.matrix_rank(spanning / scales, rtol=1e-12)) < len(basis):
+    # The penalty alone keeps w in the span of the points, but it may be 0 and the columns collinear.
+    full = min(spanning.shape) if span is points else len(basis)
+    if (rank := np.linalg.matrix_rank(spanning / scales, rtol=1e-12)) < full:
         # With the largest features first, and pivoting, the small ones keep their digits.
         order = np.argsort(-scales)
         basis = scipy.linalg.qr(spanning.T[order], mode="economic", pivoting=True)[0]

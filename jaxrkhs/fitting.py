@@ -155,7 +155,10 @@ def objective(
     shape = as_numeric(alpha, "alpha").shape
     if np.isscalar(centers):
         raise TypeError(f"centers is {centers!r}. Pass the points themselves, such as sol.function.centers.")
-    outputs, offset = shape[1] if len(shape) == 2 else None, is_traced(intercept) or bool(np.any(intercept))
+    outputs, offset = (
+        shape[1] if len(shape) == 2 else None,
+        is_traced(intercept) or bool(np.asarray(intercept).any()),
+    )
     task = make_task(kernel, X, y, loss, weights, outputs, centers, intercept=offset)
     given, alpha = alpha, task.coefficients(alpha, "alpha")
     if not task.space.listed and isinstance(span := (task.space.centers or task.space.points)[0], Points):

@@ -65,8 +65,9 @@ def _is_better(new: Fit, old: Fit) -> bool:
     ours, theirs = jax.device_get((new.outcome.best, old.outcome.best))
     if old.kind != Kind.CONVEX:
         return bool(ours.objective <= theirs.objective)
-    lower = ours.objective < theirs.objective - theirs.noise
-    return bool(new.converged or lower or (not old.converged and ours.gap < theirs.gap))
+    if old.converged:  # For the span of the centres that rounding left it, perhaps.
+        return bool(new.converged or ours.objective < theirs.objective - old.outcome.required)
+    return bool(new.converged or ours.objective < theirs.objective - theirs.noise or ours.gap < theirs.gap)
 
 
 def _without_repeats(task: Task, padded: Task, Qs: list[Penalty], how: Options) -> list[Fit]:
