@@ -62,7 +62,12 @@ def check(seed: int) -> Verdict:
 def _check_all(job: tuple[str, range]) -> list[Verdict]:
     dtype, seeds = job
     jax.config.update("jax_enable_x64", dtype == "float64")
-    return [check(seed) for seed in tqdm(seeds, dtype, leave=False, disable=None)]
+    verdicts = []
+    for seed in tqdm(seeds, dtype, leave=False, disable=None):
+        verdicts.append(verdict := check(seed))
+        for fault in verdict.faults:
+            tqdm.write(f"{dtype}, seed {seed}: {fault}", sys.stderr)
+    return verdicts
 
 
 def summarise(dtype: str, verdicts: Iterable[Verdict]) -> bool:
@@ -72,9 +77,6 @@ def summarise(dtype: str, verdicts: Iterable[Verdict]) -> bool:
     print(f"{dtype}, {n} problems:", ", ".join(f"{name} {count}" for name, count in statuses.most_common()))
     print(f"  cvxpy was accurate enough to judge {sum(each.sharp for each in verdicts)}")
     print(f"  the largest excess was {max(each.tightness for each in verdicts):.4f} of its gap")
-    for each in verdicts:
-        for fault in each.faults:
-            print(f"  seed {each.seed}: {fault}")
     print(f"  faults: {sum(len(each.faults) for each in verdicts)}", flush=True)
     return statuses["CONVERGED"] >= LEAST_CONVERGED * n and not any(each.faults for each in verdicts)
 
