@@ -9,9 +9,9 @@ from .core.batches import batch_length, take_batch
 from .core.checks import as_count, as_numeric
 from .core.devices import on_one_device
 from .core.errors import TooLargeError
+from .core.memory import available_bytes, show_bytes
 from .kernels.inputs import listed_points, prepare
 from .linalg.lowrank import factorise
-from .linalg.memory import available_bytes, show_bytes
 from .linalg.nystrom import resolution
 from .linalg.operators import make_operator
 from .solvers.space import make_rng

@@ -53,7 +53,7 @@ def launch(folder, processes, variants, command=None):
     [
         (1, ["within-stored", "streamed", "gradient-stored", "arrangements"]),
         pytest.param(2, ["within-centres"], marks=pytest.mark.quick),
-        (2, ["memmap", "stored", "gradient-centres"]),
+        pytest.param(2, ["memmap", "stored", "gradient-centres"], marks=pytest.mark.full),
         pytest.param(1, ["centres", "within-gradient-centres", *OTHERS], marks=pytest.mark.full),
         pytest.param(2, ["stored", *OTHERS], marks=pytest.mark.full),
     ],
@@ -85,7 +85,7 @@ def test_one_process_failing_ends_the_other_with_an_error(tmp_path):
     assert other == 9 and code != 0 and "Error" in log
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_script_in_the_manual(tmp_path):
     (script,) = re.findall(
         r"```py\n(.*?)```", (ROOT / "docs/scale.md").read_text(encoding="utf-8"), re.DOTALL

@@ -69,7 +69,7 @@ def test_predictions_on_any_few_rows_share_one_program(compilations):
     assert compilations == []
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_hundred_fits_compile_few_sizes(compilations):
     for n in np.random.default_rng(0).integers(100, 2001, 100):
         assert fit(*sample(n=n)[:2], loss=squared).alpha.shape == (n,)

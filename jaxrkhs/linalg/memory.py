@@ -1,9 +1,7 @@
 """How much of the device's memory a block takes."""
 
 from ..core.devices import default_device
-from ..core.memory import LEAST_DEVICE_BYTES, available_bytes, device_size, show_bytes
-
-__all__ = ["available_bytes", "block_entries", "show_bytes"]
+from ..core.memory import LEAST_DEVICE_BYTES, device_size
 
 
 def block_entries() -> int:

@@ -10,8 +10,8 @@ from jax import Array
 from ..core.arithmetic import dot, safe_divide, safe_sqrt
 from ..core.arrays import epsilon, to_device
 from ..core.errors import TooLargeError
+from ..core.memory import available_bytes, show_bytes
 from ..linalg.gram import matrix
-from ..linalg.memory import available_bytes, show_bytes
 from ..linalg.small import inverse_and_logdet
 from ..objectives.diagnosis import Kind
 from ..objectives.penalties import Ridge

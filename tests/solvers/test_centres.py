@@ -190,7 +190,7 @@ def test_several_outputs(listed, precision):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_optax_paths_and_losses_that_are_not_convex():
     options = {"centers": Z, "intercept": True}
     path = rk.path(rk.RBF(), X, y, loss=pinball, penalties=[1e-1, 1e-2, 1e-3], **options)
@@ -233,7 +233,7 @@ def assert_gradients(fn, reference, weight, rtol):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("loss", [squared, pinball])
+@pytest.mark.parametrize("loss", [pytest.param(squared, marks=pytest.mark.full), pinball])
 def test_gradients_match_central_differences(loss, float64):
     fn = partial(score, loss, lambda lam: lam)
     point, gradients = assert_gradients(fn, fn, 1e-3, 1e-4)

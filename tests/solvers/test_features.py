@@ -32,8 +32,9 @@ def line():
     return svm(rk.Linear())
 
 
-@pytest.mark.quick
-@pytest.mark.parametrize("centers", [None, pytest.param(6, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "centers", [pytest.param(None, marks=pytest.mark.quick), pytest.param(6, marks=pytest.mark.slow)]
+)
 def test_the_hinge_on_unscaled_columns(centers, dtype):
     sol, w, b, scales = svm(rk.Linear(), centers=centers), cp.Variable(2), cp.Variable(), np.array([1, 1e-3])
     best = solve(
@@ -66,7 +67,7 @@ def test_a_kernel_that_overflows_float32():
     assert_allclose(sol(points), [0, 1], atol=1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_tobit_without_a_penalty(precision):
     real_data("mroz_tobit")
     work, sd = np.load(FOLDER / "mroz_tobit.npz"), 1122.02

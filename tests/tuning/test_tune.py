@@ -60,7 +60,7 @@ def test_a_start_far_from_the_datas_scale():
     assert_allclose(tune(penalty=1e-12, folds=2).tuning.score, expected, rtol=0.01)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_any_optimiser_reaches_the_same_optimum(compilations, capsys):
     options = {"targets": np.sin(3 * X[:, 0]) + 0.3 * np.cos(np.arange(N)), "criterion": "loo"}
     tune(max_steps=1, **options)
