@@ -1,5 +1,6 @@
 """A solver's outcome as a `Solution`, with a warning if it fell short."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from .core.errors import ENABLE_FLOAT64, ConvergenceWarning, PrecisionWarning, w
 from .core.wide import is_wide
 from .objectives.diagnosis import Kind
 from .objectives.penalties import Penalty, ridge_weight, tabulate
+from .objectives.rowloss import Rows
 from .objectives.survey import Survey
 from .solvers.derivative import Fitted
 from .solvers.iterate import blurred_loss
@@ -53,7 +55,7 @@ def as_returned(fit: Fit, task: Task, blur: Any = None) -> Fit:
     )
     origin, spare = np.zeros(b.shape) if task.origin is None else task.origin, required - xp.nan_to_num(gap)
     z, blur = to_device(Ka + b[None]), xp.zeros(Ka.shape) if blur is None else blur
-    cost = lambda blur: fetch(blurred_loss(task.loss, z, to_device(blur))[1])[1]
+    cost = partial(_cost_of_blur, task.loss, z)
     added = cost(blur + 4 * xp.minimum(eps * xp.abs(origin + b)[None], xp.abs(Ka) + xp.abs(b)[None]))
     intercept: Any = fetch(fit.fitted.intercept)[1] + origin
     if not is_traced(added, intercept) and added > spare and is_wide(np.asarray(intercept)):
@@ -66,6 +68,18 @@ def as_returned(fit: Fit, task: Task, blur: Any = None) -> Fit:
     )
     outcome = outcome._replace(best=best, status=status)
     return fit._replace(outcome=outcome, fitted=fit.fitted._replace(intercept=intercept))
+
+
+def _cost_of_blur(loss: Rows, z: Any, blur: Any) -> Any:
+    """An overflow passes for the end of the loss's domain, so a large blur is also tried smaller."""
+    cost = fetch(blurred_loss(loss, z, to_device(blur))[1])[1]
+    if (
+        is_traced(cost)
+        or not 1e-3 * np.max(np.abs(np.asarray(z))) < np.max(blur) < np.inf
+        or not np.asarray(z).any()
+    ):
+        return cost
+    return np.maximum(cost, _cost_of_blur(loss, z, blur / 30))
 
 
 def report(fit: Fit, Q: Penalty, optimiser: Any, space: Space) -> Solution:

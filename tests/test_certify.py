@@ -20,3 +20,8 @@ def test_a_false_certificate_is_caught(monkeypatch):
     spoil = lambda sol: dataclasses.replace(sol, intercept=sol.intercept + 1)
     monkeypatch.setattr(problems.Problem, "fit", lambda self: spoil(fit(self)))
     assert certify.check(151).faults == ("gap below the excess", "CONVERGED outside the tolerance")
+
+
+@pytest.mark.slow
+def test_coefficients_whose_error_overflows_the_loss_are_not_certified():
+    assert certify.check(4889)[1:3] == ("PRECISION", ())
