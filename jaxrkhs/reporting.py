@@ -11,7 +11,7 @@ from .core.errors import ENABLE_FLOAT64, ConvergenceWarning, PrecisionWarning, w
 from .core.wide import is_wide
 from .objectives.diagnosis import Kind
 from .objectives.penalties import Penalty, ridge_weight, tabulate
-from .objectives.rowloss import Rows
+from .objectives.rowloss import Rows, mean_loss
 from .objectives.survey import Survey
 from .solvers.derivative import Fitted
 from .solvers.iterate import blurred_loss
@@ -71,15 +71,12 @@ def as_returned(fit: Fit, task: Task, blur: Any = None) -> Fit:
 
 
 def _cost_of_blur(loss: Rows, z: Any, blur: Any) -> Any:
-    """An overflow passes for the end of the loss's domain, so a large blur is also tried smaller."""
+    """A slight blur may cross the end of the loss's domain. Past a large one, the gap is infinite."""
     cost = fetch(blurred_loss(loss, z, to_device(blur))[1])[1]
-    if (
-        is_traced(cost)
-        or not 1e-3 * np.max(np.abs(np.asarray(z))) < np.max(blur) < np.inf
-        or not np.asarray(z).any()
-    ):
+    if is_traced(cost) or np.max(blur) <= 1e-3 * np.max(np.abs(z := np.asarray(z))):
         return cost
-    return np.maximum(cost, _cost_of_blur(loss, z, blur / 30))
+    finite = all(np.isfinite(float(mean_loss(loss, to_device(z + side * blur)))) for side in (1, -1))
+    return cost if finite else cost + np.inf
 
 
 def report(fit: Fit, Q: Penalty, optimiser: Any, space: Space) -> Solution:
