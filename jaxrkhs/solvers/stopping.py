@@ -40,13 +40,13 @@ def allowance(survey: Survey, rounding: Any) -> Any:
 
 
 def cautious_gap(survey: Survey, best: Iterate, required: Any) -> Any:
-    """The gap that users see. It has a wider margin for rounding, as far as tol has room for that."""
+    """The gap that users see: with more for rounding, the objective's own too, as far as tol has room."""
     numbers = best.gap, best.margin, best.rounding, required
     xp, (survey, (gap, margin, rounding, required)) = fetch((survey, numbers))
     strict = required - allowance(survey, rounding)
     room = xp.where(gap <= strict, strict, xp.where(gap <= required, required, np.inf))
     room = xp.maximum(0.98 * room, gap)  # A little short, since tol's scale is itself rounded.
-    return xp.minimum(gap + xp.nan_to_num(margin), room).astype(working_dtype())
+    return xp.minimum(gap + xp.nan_to_num(margin + rounding), room).astype(working_dtype())
 
 
 def judge(goals: Goals, survey: Survey, best: Iterate) -> Verdict:
