@@ -28,7 +28,8 @@ def is_sharded(leaf: Any) -> bool:
     """Whether it lies on a mesh or on several devices; if it is traced, whether its type divides an axis."""
     if isinstance(leaf, jax.core.Tracer):
         return any(axis is not None for axis in jax.typeof(leaf).sharding.spec)
-    return isinstance(leaf, jax.Array) and not isinstance(leaf.sharding, jax.sharding.SingleDeviceSharding)
+    sharding = leaf.sharding if isinstance(leaf, jax.Array) else None
+    return sharding is not None and (isinstance(sharding, NamedSharding) or sharding.num_devices > 1)
 
 
 def unplaced(array: jax.Array) -> jax.Array:
