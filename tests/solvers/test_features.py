@@ -63,7 +63,9 @@ def test_the_classifier_on_unscaled_columns(precision):
 
 @pytest.mark.slow
 def test_a_kernel_that_overflows_float32():
-    sol = rk.fit(rk.Polynomial(5), points := [[1, 50000], [2, 50000]], [0, 1], loss=squared, penalty=0.1)
+    """Its weights predict, but not even a float64 α describes it, so it is not certified."""
+    with pytest.warns(rk.ConvergenceWarning, match="far from unit size, scale them"):
+        sol = rk.fit(rk.Polynomial(5), points := [[1, 50000], [2, 50000]], [0, 1], loss=squared, penalty=0.1)
     assert_allclose(sol(points), [0, 1], atol=1e-3)
 
 
