@@ -75,7 +75,8 @@ def test_other_penalties_reach_the_global_optimum(name, float64):
         found[label] = sol = fit(name, Q)
         assert_optimal(sol, min(totals[i], near.fun), 1e-5)
         if "bump" in label:
-            assert np.sum((totals[1:-1] < totals[:-2]) & (totals[1:-1] < totals[2:])) == 2
+            apart = totals[radii != 1 - 1e-9]  # That radius is closer to 1 than Clarabel can tell.
+            assert np.sum((apart[1:-1] < apart[:-2]) & (apart[1:-1] < apart[2:])) == 2
     assert found["high bump"].norm < 2.2 < found["low bump"].norm
 
 
