@@ -4,8 +4,9 @@ A jit cache keyed on a function's identity returns a stale program after the use
 that the function reads. So every call traces the function afresh and keys on the traced program.
 """
 
+import functools
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import equinox as eqx
@@ -35,7 +36,7 @@ class Program:
         # Integer constants stay here, since as leaves they would make jax.grad refuse the whole kernel.
         self._fixed = [None if _is_leaf(c) else c for c in constants]
         fixed = tuple(None if c is None else content(c) for c in self._fixed)
-        self._key = form(jaxpr), fixed, jax.tree.structure(inputs), self._outputs
+        self._key = _interned(form(jaxpr)), fixed, jax.tree.structure(inputs), self._outputs
         self._hash = hash(self._key)
 
     def __call__(self, constants: list[Array], *args: PyTree) -> PyTree:
@@ -64,6 +65,12 @@ class Program:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Program) and self._key == other._key
+
+
+@functools.lru_cache(64)
+def _interned(value: Hashable) -> Hashable:
+    """One object for equal values. Every compiled call compares its program, and identity is quickest."""
+    return value
 
 
 class Captured(Module):

@@ -14,6 +14,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import jax
+import jax.extend.core
 
 from .arrays import is_placed, is_traced
 
@@ -142,9 +143,15 @@ def _nothing() -> int:
     return 0
 
 
+_HOME: Any = jax.extend.core if hasattr(jax.extend.core, "get_opaque_trace_state") else jax.core  # It moved.
+with jax.core.eval_context():
+    _UNTRACED = _HOME.get_opaque_trace_state(None)
+
+
 def is_staging() -> bool:
     """Whether the caller is being traced by jit, scan or the like."""
-    return isinstance(_nothing(), jax.core.Tracer)
+    # The first test spares a call of compiled code, and a fit asks at every step.
+    return _HOME.get_opaque_trace_state(None) != _UNTRACED and isinstance(_nothing(), jax.core.Tracer)
 
 
 @functools.cache
