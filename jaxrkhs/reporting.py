@@ -53,10 +53,13 @@ def as_returned(fit: Fit, task: Task, blur: Any = None) -> Fit:
     xp, (Ka, b, gap, noise, required) = fetch(
         (best.Ka, best.intercept, best.gap, best.noise, outcome.required)
     )
-    origin, spare = np.zeros(b.shape) if task.origin is None else task.origin, required - xp.nan_to_num(gap)
+    origin = np.zeros(b.shape) if task.origin is None else task.origin
     z, blur = to_device(Ka + b[None]), xp.zeros(Ka.shape) if blur is None else blur
     cost = partial(_cost_of_blur, task.loss, z)
     added = cost(blur + 4 * xp.minimum(eps * xp.abs(origin + b)[None], xp.abs(Ka) + xp.abs(b)[None]))
+    # A constant y gives tol no scale, so the rounding of that constant is measured against 1.
+    required = required + xp.where(fetch(fit.survey.trivial)[1] & (added < np.sqrt(eps)), 2 * added, 0)
+    spare = required - xp.nan_to_num(gap)
     intercept: Any = fetch(fit.fitted.intercept)[1] + origin
     if not is_traced(added, intercept) and added > spare and is_wide(np.asarray(intercept)):
         added, intercept = cost(blur), np.asarray(intercept)
@@ -66,7 +69,7 @@ def as_returned(fit: Fit, task: Task, blur: Any = None) -> Fit:
     best = best._replace(
         gap=gap + added, noise=noise + added, intercept=b if is_wide(intercept) else b + origin
     )
-    outcome = outcome._replace(best=best, status=status)
+    outcome = outcome._replace(best=best, status=status, required=required)
     return fit._replace(outcome=outcome, fitted=fit.fitted._replace(intercept=intercept))
 
 

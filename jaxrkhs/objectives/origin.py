@@ -46,10 +46,7 @@ def recentre(loss: Rows, targets: PyTree) -> tuple[Rows, PyTree, np.ndarray | No
     shape = (loss.outputs,) if isinstance(loss, VectorLoss) else ()
     for shifts, origin in _candidates(offsets, shape):
         if _is_translate(loss, on(less(rounded, shifts)), origin):
-            # Nothing is fitted to the last digits of a constant, so they need no wider intercept.
-            pairs = zip(map(np.asarray, fields), map(np.asarray, rounded), shifts, strict=True)
-            kept = [np.where(np.ptp(a, 0) == 0, b, a) if np.any(c) else a for a, b, c in pairs]
-            rows = less(kept, shifts)
+            rows = less(fields, shifts)
             return on(rows), rows[0], origin
     return loss, targets, None
 

@@ -52,7 +52,10 @@ def test_a_constant_y_is_fitted_exactly(loss, dtype):
     sol = fit(np.full(40, STAMP), loss, 1e-4)
     assert sol.converged and sol.gap < 1e-6
     assert_array_equal(sol(X), STAMP)
-    assert isinstance(fit(np.full(40, 0.1), loss, 1e-4)(X), jax.Array)
+    for c in (STAMP + 1, 0.1):  # Neither is a float32.
+        sol = fit(np.full(40, c), loss, 1e-4)
+        assert sol.converged and float(loss(c - float(sol(X)[0]), 0.0)) <= sol.gap < 1e-6
+    assert isinstance(sol(X), jax.Array)
 
 
 def test_the_result_is_on_the_device_if_that_is_accurate_enough():
@@ -84,6 +87,8 @@ def test_each_output_has_its_own_offset():
     Y, offsets = np.column_stack([np.sin(2 * x), np.cos(x)]), np.array([[STAMP, -3e7]])
     near, far = (fit(Y + c, rk.losses.Squared(), 1e-3, outputs=2) for c in (0, offsets))
     assert_allclose(far(X) - offsets, near(X), atol=1e-4)
+    level = fit(Y * [[0, 1]] + [[STAMP + 1, 0]], rk.losses.Squared(), 1e-3, outputs=2)
+    assert_allclose(level(X)[:, 0] - STAMP, 1, atol=1e-4)
 
 
 def test_the_digits_survive_a_file_a_pickle_a_warm_start_and_an_estimator(tmp_path):
