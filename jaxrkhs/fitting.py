@@ -161,8 +161,10 @@ def objective(
     )
     task = make_task(kernel, X, y, loss, weights, outputs, centers, intercept=offset)
     given, alpha = alpha, task.coefficients(alpha, "alpha")
-    if not task.space.listed and isinstance(span := (task.space.centers or task.space.points)[0], Points):
-        warn_if_cancelling(task.space.kernels[0], span, given)
+    for j, span in enumerate(task.space.centers or task.space.points):
+        if isinstance(span, Points) and isinstance(given, np.ndarray):
+            own = given.reshape(len(given), -1)[:, j] if task.space.listed else given
+            warn_if_cancelling(task.space.kernels[j], span, own)
     if isinstance(intercept, bool) or np.shape(intercept) not in ((), shape[1:]):
         raise TypeError(f"intercept is {intercept!r}. Pass the value of the constant, such as sol.intercept.")
     refuse_traced_memmap(task, alpha, intercept, penalty)

@@ -115,6 +115,9 @@ def test_coefficients_that_cancel_are_not_used_in_silence(line):
         rk.Function(line.kernel, X, line.alpha)
     with pytest.warns(rk.PrecisionWarning, match="terms of alpha cancel"):
         rk.objective(line.kernel, X, y, line.alpha, loss=hinge, penalty=1 / 40, intercept=line.intercept)
+    both, second = np.column_stack([0 * line.alpha, line.alpha]), lambda y, f: hinge(y, f[1])
+    with pytest.warns(rk.PrecisionWarning, match="terms of alpha cancel"):
+        rk.objective([rk.RBF(), line.kernel], X, y, both, loss=second, penalty=1 / 40)
 
 
 def test_a_path_on_scaled_columns_can_be_stacked():
