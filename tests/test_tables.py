@@ -201,3 +201,14 @@ def test_a_field_may_have_the_name_of_a_method_of_dict():
     x = np.linspace(0, 3, 30)
     loss = lambda y, f: (y.values - f) ** 2
     assert rk.objective(rk.RBF(), x, {"values": 2 + 0 * x}, 0 * x, loss=loss, penalty=1.0) == pytest.approx(4)
+
+
+def test_the_gradient_of_outputs_that_read_different_columns():
+    table = pd.DataFrame({"a": [0.0, 1.0], "b": [2.0, 5.0]})
+    kernels, options = [rk.Linear().on("b"), rk.Linear()], {"loss": rk.losses.Squared(), "penalty": 0.1}
+    f = rk.fit(kernels, table, [[1.0, 2.0], [3.0, 1.0]], **options).function
+    slopes = f.gradient(table)
+    for name in table:  # f is linear, so a difference is exact.
+        np.testing.assert_allclose(
+            slopes[name], f(table.assign(**{name: table[name] + 1})) - f(table), atol=1e-4
+        )

@@ -16,6 +16,7 @@ from ..core.checks import as_rows
 from ..core.pickling import ByValue
 from ..kernels.inputs import listed_points
 from ..kernels.standard import RBF
+from ..kernels.tables import column_names
 from ..kernels.user import as_kernel
 from ..objectives.arguments import as_weights
 from ..saving.code import code_in
@@ -86,7 +87,7 @@ class KernelEstimator(BaseEstimator):
         """X, the weights and the centres, as a fit takes them."""
         self._reader, X = Reader.of(self._kernels()), listed_points(self._kernels(), X)
         warn_if_misaligned(X=X, y=y, sample_weight=sample_weight)
-        self._columns = tuple(X.columns) if hasattr(X, "columns") else None
+        self._columns = column_names(X)
         points, centers = self._reader.read(X, "X"), self.centers
         self._match(X, points, reset=True)
         n, given = batch_length(points, "X"), 1.0 if sample_weight is None else sample_weight

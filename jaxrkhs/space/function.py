@@ -193,7 +193,14 @@ class Stack(Module):
         return jnp.stack([part.at(x) for part in self.parts])
 
     def gradient(self, X: Any) -> PyTree:
-        return jax.tree.map(_columns, *(part.gradient(X) for part in self.parts))
+        slopes = [part.gradient(X) for part in self.parts]
+        if any(isinstance(own, dict) for own in slopes):  # Each kernel may read other columns, by name.
+            slopes = [
+                own if isinstance(own, dict) else dict(zip(X.columns, own.T, strict=True)) for own in slopes
+            ]
+            zeros = jax.tree.map(jnp.zeros_like, {name: v for own in slopes for name, v in own.items()})
+            slopes = [zeros | own for own in slopes]
+        return jax.tree.map(_columns, *slopes)
 
     def norm(self) -> Array:
         return safe_sqrt(inner(self, self))
