@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from .devices import gathered, is_sharded
+from .errors import ENABLE_FLOAT64
 
 PyTree = Any
 
@@ -16,6 +17,11 @@ PyTree = Any
 def working_dtype() -> np.dtype:
     """float32, or float64 where the user has enabled it in JAX."""
     return np.dtype(jax.dtypes.canonicalize_dtype(float))
+
+
+def or_float64() -> str:
+    """The end of a remedy, unless float64 is on already."""
+    return f", or {ENABLE_FLOAT64}" * (working_dtype() != np.float64)
 
 
 def epsilon(like: Array) -> float:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .arrays import PyTree, is_traced, to_device, working_dtype
+from .arrays import PyTree, is_traced, or_float64, to_device, working_dtype
 from .errors import ENABLE_FLOAT64, PrecisionWarning, Refusal, warn
 from .memory import require_room_for
 from .sparse import densified, is_sparse
@@ -169,10 +169,9 @@ def warn_if_underflowed(rows: PyTree, name: str, squared: bool = False) -> None:
         size = np.maximum(-array.min(0), array.max(0)).astype(float).ravel()
         if (lost := np.flatnonzero((size > 0) & (size < least))).size:
             where = f"Column {lost[0]} of " * (size.size > 1) + name + jax.tree_util.keystr(path)
-            wider = f", or {ENABLE_FLOAT64}" if working_dtype().itemsize < 8 else ""
             warn(
                 f"{where} is at most {size[lost[0]]:.3g} in size, and {what} underflow to 0 in "
-                f"{working_dtype()}. Scale it to about unit size{wider}.",
+                f"{working_dtype()}. Scale it to about unit size{or_float64()}.",
                 PrecisionWarning,
             )
 

@@ -2,8 +2,8 @@
 
 import jax
 
-from ..core.arrays import PyTree, is_traced, working_dtype
-from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
+from ..core.arrays import PyTree, is_traced, or_float64, working_dtype
+from ..core.errors import PrecisionWarning, warn
 from ..core.padding import rearrange
 from .base import Kernel
 
@@ -21,9 +21,8 @@ def overflows(kernel: Kernel, result: PyTree) -> bool:
 def warn_if_overflowed(kernel: Kernel, result: PyTree) -> None:
     if overflows(kernel, result):
         own = "" if kernel._proven() else " In a kernel of your own, also look for a division by 0."
-        wider = f", or {ENABLE_FLOAT64}" if working_dtype().itemsize < 8 else ""
         warn(
             f"The result holds inf or nan, because the kernel overflows {working_dtype()} on these points. "
-            f"Scale X to about unit size{wider}.{own}",
+            f"Scale X to about unit size{or_float64()}.{own}",
             PrecisionWarning,
         )

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..core.arrays import or_float64
 from ..core.errors import ConvergenceWarning, warn
 from ..core.progress import progress_bar
 from ..solvers.solution import Status
@@ -19,7 +20,8 @@ from .walls import Reader, explain
 class _Search(NamedTuple):
     found: Result
     walls: set[Status]  # The faults that it ended against.
-    approximate: Status | None  # Why its score is still that of rough fits, if it is.
+    blind: bool  # Whether rounding may have hidden some columns from it.
+    approximate: Status | None = None  # Why its score is still that of rough fits, if it is.
 
 
 def learn(judge: Criterion, optimizer: Any, max_steps: int | None, progress: bool | None) -> Result:
@@ -34,7 +36,7 @@ def learn(judge: Criterion, optimizer: Any, max_steps: int | None, progress: boo
         if steps and not joint and _fits_noise(judge, search.found):
             search = _search(judge, Bias(caution=1.0), optimizer, steps, bar)
 
-    found, walls, approximate = search
+    found, walls, blind, approximate = search
     # The default optimisers shorten their own steps.
     settled = found.settled and not (optimizer and found.overshot)
     taken, score = len(found.history) - 1, f"{found.reading.score:.5g}"
@@ -42,6 +44,13 @@ def learn(judge: Criterion, optimizer: Any, max_steps: int | None, progress: boo
         cause, remedy = explain(walls, judge.setup.tol)
         warn(
             f"tune's search was stopped by {cause} at a score of {score}, which was still falling. {remedy}",
+            ConvergenceWarning,
+        )
+    elif blind:
+        warn(
+            f"tune's search ended at a score of {score}, and rounding kept it from smaller penalties. The "
+            "columns of X are far from unit size, so it may have missed what the smaller ones tell. "
+            f"Standardise them{or_float64()}.",
             ConvergenceWarning,
         )
     elif not settled and (taken < steps or (max_steps is None and not joint)):
@@ -70,13 +79,13 @@ def _search(judge: Criterion, bias: Bias, optimizer: Any, steps: int, bar: Any) 
         theta = choose_start(knobs, guide, examine_loss(knobs.model.loss, setup.intercept).survey, setup.part)
     schedule = Schedule(optimizer, 30) if optimizer else judge.default(theta, steps)
     found = descend(read, knobs, np.append(theta, np.zeros(judge.extra)), schedule, steps, bar)
-    walls = read.walls(found.theta, found.reading)
+    search = _Search(found, read.walls(found.theta, found.reading), steps > 0 and read.may_miss_columns())
     if not rough:
-        return _Search(found, walls, None)
+        return search
     if not np.isfinite((exact := judge(found.theta, bias)).score):
-        return _Search(found, walls, exact.fault)
+        return search._replace(approximate=exact.fault)
     history = [exact.score if score == found.reading.score else score for score in found.history]
-    return _Search(found._replace(reading=exact, history=history), walls, None)
+    return search._replace(found=found._replace(reading=exact, history=history))
 
 
 def _fits_noise(judge: Criterion, found: Result) -> bool:

@@ -3,10 +3,14 @@
 import functools
 from collections.abc import Callable, Collection
 
+import jax
 import numpy as np
 
 from ..core.arrays import working_dtype
 from ..core.errors import ENABLE_FLOAT64
+from ..kernels.base import Kernel
+from ..kernels.points import Points
+from ..kernels.standard import Linear
 from ..solvers.solution import Status
 from .criterion import Bias, Criterion, Reading
 
@@ -14,6 +18,8 @@ from .criterion import Bias, Criterion, Reading
 _STEP = 1.0
 # A gain matters if it is worth this much log-likelihood, and this share of the criterion's scale.
 _LIKELIHOOD, _SHARE = 2.0, 0.01
+# Columns whose sizes differ by this factor leave three decades of λ in which nothing changes.
+_LOPSIDED = 30
 
 
 class Reader:
@@ -33,8 +39,17 @@ class Reader:
             self._faults.append((theta, reading.fault))
         return reading
 
+    def may_miss_columns(self) -> bool:
+        """Whether a fit has failed, with an unbounded kernel on columns of very different sizes.
+
+        The small columns then begin to count only at a λ far past the wall, and no slope points there.
+        """
+        return bool(self._faults) and any(_is_lopsided(*pair) for pair in self._judge.knobs.model.space.pairs)
+
     def walls(self, theta: np.ndarray, here: Reading) -> set[Status]:
         """The faults close to θ towards which the criterion still falls by enough to matter."""
+        if not np.isfinite(here.value):
+            return set()
         # For normal noise, the log-likelihood gains n/2 times the share by which the loss falls.
         matters = here.scale * max(2 * _LIKELIHOOD / self._judge.rows, _SHARE)
         theta, found = theta.astype(working_dtype()), set()
@@ -43,6 +58,16 @@ class Reader:
             if steps <= 2 and here.gradient @ (theta - there) > matters * steps:
                 found.add(fault)
         return set() if found and self._judge.is_perfect(here) else found
+
+
+def _is_lopsided(kernel: Kernel, points: Points) -> bool:
+    leaves = [np.asarray(leaf) for leaf in jax.tree.leaves(points.values) if leaf.dtype.kind == "f"]
+    if kernel._stationary() or not leaves:
+        return False
+    table = np.hstack([leaf.reshape(len(leaf), -1) for leaf in leaves]).astype(float)
+    unit = [] if isinstance(kernel, Linear) else [1.0]  # Other kernels may have a feature of that size.
+    sizes, spreads = (np.append(each, unit) for each in (np.sqrt(np.mean(table**2, 0)), table.std(0)))
+    return bool(sizes.max() > _LOPSIDED * spreads.min(initial=np.inf, where=spreads > 0))
 
 
 def approach(read: Callable[[np.ndarray], Reading], sound: np.ndarray, failed: np.ndarray) -> np.ndarray:

@@ -43,6 +43,17 @@ def test_float64_passes_the_wall(request):
     assert tune(series, criterion="evidence").tuning.score < stopped.tuning.score - 10
 
 
+@pytest.mark.parametrize("criterion", ["cv", "evidence"])
+def test_a_column_that_rounding_hides_is_not_missed_in_silence(criterion):
+    i = np.arange(N)
+    points, options = np.column_stack([i % 2, 300.0 + 10 * (7 * i % N)]), {"loss": squared, "penalty": 1e-2}
+    targets, options = 2 * points[:, 0] + 0.1 * noise, options | {"intercept": True, "criterion": criterion}
+    with pytest.warns(rk.ConvergenceWarning, match="rounding"):
+        rk.tune(rk.Linear(), points, targets, **options)
+    scaled = (points - points.mean(0)) / points.std(0)
+    assert np.std(rk.tune(rk.Linear(), scaled, targets, **options)(scaled) - targets) < 0.12
+
+
 def test_a_bound_short_of_the_wall_ends_the_warning():
     assert tune(series, criterion="evidence", bounds={"penalty": (1e-5, None)}).lam < 1.01e-5
 
