@@ -95,7 +95,7 @@ def in_features(
         )
         function = Stack(parts) if space.listed else parts[0]
         fit = Fit(outcome, fit.fitted._replace(intercept=b), function, fit.kind, fit.survey)
-        return as_returned(fit, padded, blur)
+        return as_returned(fit, padded._replace(lost=()), blur)  # This fit saw all the digits of y.
 
     def best_form(fit: Fit, Q: Penalty) -> Fit:
         # Rounding in α could take the norm across a jump in Q.

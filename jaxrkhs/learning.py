@@ -17,7 +17,7 @@ from .core.threads import few_threads
 from .fitting import solve_task
 from .objectives.losses import Expectile, Loss, Pinball
 from .objectives.penalties import Ridge, as_penalty, ridge_weight
-from .objectives.recording import record_loss
+from .objectives.recording import record_loss, shifted
 from .objectives.rowloss import Rows, row_derivatives
 from .placement import budget_for
 from .solvers.derivative import Model
@@ -85,9 +85,14 @@ def tune(
     max_steps = None if max_steps is None else as_count(max_steps, "max_steps", least=0)
     _check_choices(criterion, optimizer, folds, subset, score, loss_parameters)
     budget_for(kernel, X, outputs, centers, None, None)
-    loss, loss_leaves, limits = _expose(loss, loss_parameters or {})
-    # A score may not share the loss's indifference to an offset.
-    task = make_task(kernel, X, y, loss, weights, outputs, intercept=settings.intercept and score is None)
+    pose = lambda loss, centre: make_task(kernel, X, y, loss, weights, outputs, intercept=centre)
+    exposed, loss_leaves, limits = _expose(loss, loss_parameters or {})
+    task = pose(exposed, settings.intercept)
+    if loss_parameters and task.origin is not None:
+        # The loss must be one of the residual at other values of its parameters too.
+        others = {name: 0.9 * np.asarray(value) + 0.013 for name, value in loss_parameters.items()}
+        if not np.all(pose(_expose(loss, others)[0], True).origin == task.origin):
+            task = pose(exposed, False)
     Q = as_penalty(penalty)
     if is_traced(task, Q) or is_staging():
         raise TypeError("tune cannot run under jit, vmap or grad. Call it outside; rk.fit works under them.")
@@ -117,7 +122,7 @@ def tune(
     values = knobs.values(found.theta)
     final = with_leaves(whole, knobs.moving, list(values.values()))
     space, rows, Q = judge.rescale(final) if isinstance(judge, Joint) else final
-    task = Task(space, rows, task.origin)
+    task = task._replace(space=space, loss=rows)
     task = task if centers is None else task.restricted(X, weights, centers, key)
     (solution,) = solve_task(task, [Q], Options(settings, key, memory, progress))
     return dataclasses.replace(
@@ -164,11 +169,14 @@ def _expose(loss: Any, given: Mapping[str, Any]) -> tuple[Any, dict[str, int], d
 
 
 def _record_score(score: Any, y: Any, weights: Any, task: Task) -> Rows:
+    """The score of predictions that lack the task's origin."""
+    outputs = task.shape[1] if task.shape[1:] else None
     try:
-        rows = record_loss(score, y, weights, task.shape[0], task.shape[1] if task.shape[1:] else None)
+        rows, origin, _ = record_loss(score, y, weights, task.shape[0], outputs, task.origin is not None)
     except (TypeError, ValueError) as error:
         raise type(error)(f"score is not a valid loss: {error}") from error
     places = (to_device(np.full(task.shape, f)) for f in (0.013, -1.7, 290))
     if not any(np.any(np.asarray(row_derivatives(rows, f).slope)) for f in places):
         raise ValueError("score has no slope, so it gives no gradient. Use a smooth one, such as Logistic().")
-    return rows
+    offset = None if task.origin is None else task.origin - (0 if origin is None else origin)
+    return shifted(rows, offset) if offset is not None and offset.any() else rows

@@ -65,9 +65,9 @@ def _is_better(new: Fit, old: Fit) -> bool:
     ours, theirs = jax.device_get((new.outcome.best, old.outcome.best))
     if old.kind != Kind.CONVEX:
         return bool(ours.objective <= theirs.objective)
-    if old.converged:  # For the span of the centres that rounding left it, perhaps.
-        return bool(new.converged or ours.objective < theirs.objective - old.outcome.required)
-    return bool(new.converged or ours.objective < theirs.objective - theirs.noise or ours.gap < theirs.gap)
+    # If the old one converged, that may have been for the span of the centres that rounding left it.
+    lower = ours.objective < theirs.objective - old.outcome.required
+    return bool(new.converged or lower or (not old.converged and ours.gap < theirs.gap))
 
 
 def _without_repeats(task: Task, padded: Task, Qs: list[Penalty], how: Options) -> list[Fit]:
@@ -80,7 +80,7 @@ def _without_repeats(task: Task, padded: Task, Qs: list[Penalty], how: Options) 
     space = dataclasses.replace(space, centers=space.points)
     if any(matrix.unresolved() for matrix in space.matrices(how.key, how.memory)):
         return []
-    own = Task(space, padded.loss.with_idle_rows(space.size, space.size), task.origin)
+    own = task._replace(space=space, loss=padded.loss.with_idle_rows(space.size, space.size))
 
     def on_points(fit: Fit) -> Fit:
         parts = fit.function.parts if space.listed else [fit.function]

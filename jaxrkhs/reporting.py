@@ -1,6 +1,5 @@
 """A solver's outcome as a `Solution`, with a warning if it fell short."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from .core.errors import ENABLE_FLOAT64, ConvergenceWarning, PrecisionWarning, w
 from .core.wide import is_wide
 from .objectives.diagnosis import Kind
 from .objectives.penalties import Penalty, ridge_weight, tabulate
+from .objectives.rounding import cost_of_rounding
 from .objectives.rowloss import Rows, mean_loss
 from .objectives.survey import Survey
 from .solvers.derivative import Fitted
@@ -18,7 +18,7 @@ from .solvers.iterate import blurred_loss
 from .solvers.loop import Outcome
 from .solvers.solution import History, Solution, Status
 from .solvers.space import Space
-from .solvers.stopping import cautious_gap
+from .solvers.stopping import SLIGHT, cautious_gap
 from .task import Task
 
 
@@ -31,6 +31,7 @@ class Fit(NamedTuple):
     kind: Kind
     survey: Survey
     unresolved: int = 0  # How many of the centres rounding hid.
+    coarse: bool = False  # Whether the rounding of y takes up most of tol.
 
     @property
     def gap(self) -> Any:
@@ -43,34 +44,55 @@ class Fit(NamedTuple):
 
 
 def as_returned(fit: Fit, task: Task, blur: Any = None) -> Fit:
-    """The fit with the task's origin in its intercept, and a gap that allows for the rounding of that.
+    """The fit with the task's origin in its intercept, and a gap that allows for rounding that, and y.
 
     `blur` is any other error in the predictions that the gap leaves out.
     """
+    fit = _for_given_y(fit, task)
     if task.origin is None and blur is None:
         return fit
-    outcome, best, eps = fit.outcome, fit.outcome.best, np.finfo(working_dtype()).eps
-    xp, (Ka, b, gap, noise, required) = fetch(
-        (best.Ka, best.intercept, best.gap, best.noise, outcome.required)
-    )
+    best, eps = fit.outcome.best, np.finfo(working_dtype()).eps
+    xp, (Ka, b) = fetch((best.Ka, best.intercept))
     origin = np.zeros(b.shape) if task.origin is None else task.origin
     z, blur = to_device(Ka + b[None]), xp.zeros(Ka.shape) if blur is None else blur
-    cost = partial(_cost_of_blur, task.loss, z)
-    added = cost(blur + 4 * xp.minimum(eps * xp.abs(origin + b)[None], xp.abs(Ka) + xp.abs(b)[None]))
-    # A constant y gives tol no scale, so the rounding of that constant is measured against 1.
-    required = required + xp.where(fetch(fit.survey.trivial)[1] & (added < np.sqrt(eps)), 2 * added, 0)
-    spare = required - xp.nan_to_num(gap)
+
+    def summed(eps: float) -> Fit:
+        own = 4 * xp.minimum(eps * xp.abs(origin + b)[None], xp.abs(Ka) + xp.abs(b)[None])
+        return _widened(fit, _cost_of_blur(task.loss, z, blur + own))
+
     intercept: Any = fetch(fit.fitted.intercept)[1] + origin
-    if not is_traced(added, intercept) and added > spare and is_wide(np.asarray(intercept)):
-        added, intercept = cost(blur), np.asarray(intercept)
+    result = summed(eps)
+    short = (result.converged != fit.converged) | (result.outcome.best.gap > result.outcome.required)
+    if not is_traced(short, intercept) and short and is_wide(np.asarray(intercept)):
+        intercept, result = np.asarray(intercept), summed(np.finfo(float).eps)
     else:
-        intercept = to_device(intercept)
-    status = xp.where(fit.converged & (added > spare), Status.PRECISION, outcome.status)
-    best = best._replace(
-        gap=gap + added, noise=noise + added, intercept=b if is_wide(intercept) else b + origin
+        intercept, b = to_device(intercept), b + origin
+    outcome = result.outcome._replace(best=result.outcome.best._replace(intercept=b))
+    return result._replace(outcome=outcome, fitted=fit.fitted._replace(intercept=intercept))
+
+
+def _for_given_y(fit: Fit, task: Task) -> Fit:
+    """Rounding y moves the objective both at the fit and at the optimum."""
+    if not any(error is not None for error in task.lost) or is_traced(fit, task):
+        return fit
+    z = np.asarray(fit.outcome.best.Ka) + np.asarray(fit.outcome.best.intercept)
+    if not (cost := cost_of_rounding(task.loss, task.lost, z, fit.survey)):
+        return fit
+    result = _widened(fit, z.dtype.type(2 * cost))
+    return result._replace(coarse=bool(2 * cost > result.outcome.required / 2))
+
+
+def _widened(fit: Fit, added: Any) -> Fit:
+    """The fit with that much more for rounding in its gap."""
+    outcome, best = fit.outcome, fit.outcome.best
+    xp, (gap, noise, required, trivial, added) = fetch(
+        (best.gap, best.noise, outcome.required, fit.survey.trivial, added)
     )
-    outcome = outcome._replace(best=best, status=status, required=required)
-    return fit._replace(outcome=outcome, fitted=fit.fitted._replace(intercept=intercept))
+    required = required + xp.where(trivial & (added < SLIGHT), 2 * added, 0)
+    short = added > required - xp.nan_to_num(gap)
+    status = xp.where(fit.converged & short, Status.PRECISION, outcome.status)
+    best = best._replace(gap=gap + added, noise=noise + added)
+    return fit._replace(outcome=outcome._replace(best=best, status=status, required=required))
 
 
 def _cost_of_blur(loss: Rows, z: Any, blur: Any) -> Any:
@@ -121,9 +143,7 @@ def _warn_short(fit: Fit, Q: Penalty, optimiser: Any, space: Space) -> None:
     if kind == Kind.CONVEX:
         figures += f" and the gap is {float(fit.gap):.3g}, where tol needs {float(outcome.required):.3g}"
         figures += ", within the span of the centres" * restricted
-    remedy = (
-        _why_heuristic(outcome, kind, Q) if status == Status.HEURISTIC else _remedy(outcome, Q, optimiser)
-    )
+    remedy = _why_heuristic(outcome, kind, Q) if status == Status.HEURISTIC else _remedy(fit, Q, optimiser)
     if status == Status.PRECISION:
         remedy += " Fewer centres round less, too." * restricted
         bounded = all(kernel._stationary() for kernel in space.kernels)
@@ -132,7 +152,8 @@ def _warn_short(fit: Fit, Q: Penalty, optimiser: Any, space: Space) -> None:
     warn(f"{status.message}{local} {figures}. {remedy}", ConvergenceWarning)
 
 
-def _remedy(outcome: Outcome, Q: Penalty, optimiser: Any) -> str:
+def _remedy(fit: Fit, Q: Penalty, optimiser: Any) -> str:
+    outcome = fit.outcome
     status, best, dtype = Status(int(outcome.status)), outcome.best, working_dtype()
     otherwise = f", or {ENABLE_FLOAT64 if dtype != np.float64 else 'raise tol'}."
     norm = float(best.norm2) ** 0.5
@@ -145,8 +166,13 @@ def _remedy(outcome: Outcome, Q: Penalty, optimiser: Any) -> str:
             f"Use a penalty that grows faster{otherwise}"
         )
     spread = np.std(np.asarray(best.Ka, float), 0)
-    if np.any((np.abs(np.asarray(best.intercept)) > 1e3 * spread) & (spread > 0)):
+    if np.any((np.abs(np.asarray(best.intercept)) > 1e3 * spread) & (spread > 0)) or fit.survey.trivial:
         precision += " The intercept takes up most of the digits, so first subtract an offset from y."
+    if fit.coarse:
+        precision = (
+            f"Rounding y, or the constants in a list of losses, to {dtype} changes the objective too much. "
+            f"Subtract any offset from them first{otherwise}"
+        )
     remedies = {
         Status.MAX_STEPS: "Raise max_steps; rk.fit with init=sol continues from here.",
         Status.PRECISION: precision,

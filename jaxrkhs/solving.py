@@ -33,7 +33,7 @@ class Options(NamedTuple):
 def solve(task: Task, padded: Task, Qs: list[Penalty], how: Options, init: Any = None) -> list[Fit]:
     """A fit for each penalty. Its intercept still lacks the task's origin."""
     settings, key, memory, progress = how
-    (space, loss, _), fixed, start = frozen((padded, Qs, task.warm_start(init, settings.intercept, padded)))
+    (space, loss, *_), fixed, start = frozen((padded, Qs, task.warm_start(init, settings.intercept, padded)))
     for kernel in space.kernels:
         check_parameters(kernel)
     lams, restricted = list(map(ridge_weight, fixed)), bool(space.centers)

@@ -12,7 +12,8 @@ from .core.control import fetch
 from .core.padding import rearrange, with_zeros
 from .kernels.inputs import listed_points
 from .linalg.gram import as_coefficients
-from .objectives.recording import record_centred
+from .objectives.recording import record_loss
+from .objectives.rounding import Lost
 from .objectives.rowloss import Rows, VectorLoss
 from .placement import make_space
 from .solvers.ridge import Point, Settings
@@ -27,6 +28,7 @@ class Task(NamedTuple):
     space: Space
     loss: Rows
     origin: np.ndarray | None = None  # An offset that was taken out of y, and belongs to the intercept.
+    lost: Lost = ()  # What rounding took from y.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,12 +50,12 @@ class Task(NamedTuple):
         """The same exact task, within the span of some centres."""
         X = listed_points(kernels := list(self.space.kernels), X)
         space, _ = make_space(kernels, self.space.listed, X, (None, weights), centers, None, key)
-        return Task(space, self.loss.with_idle_rows(space.extra, space.size), self.origin)
+        return self._replace(space=space, loss=self.loss.with_idle_rows(space.extra, space.size))
 
     def padded(self, memory: float | None) -> "Task":
         """The same task on a number of rows that others share, and so share its compiled code."""
         space, n = self.space.padded(memory), self.space.size
-        return Task(space, self.loss.with_idle_rows(space.size - n, n), self.origin)
+        return self._replace(space=space, loss=self.loss.with_idle_rows(space.size - n, n))
 
     def relative(self, intercept: Any) -> Any:
         """An intercept as the loss sees it."""
@@ -97,8 +99,8 @@ def make_task(
     X = listed_points(kernels, X)
     warn_if_misaligned(X=X, y=y, weights=weights)
     space, (y, weights) = make_space(kernels, listed, X, (y, weights), centers, mesh, key)
-    rows, origin = record_centred(loss, y, weights, space.size, outputs, intercept)
-    return Task(space, rows.with_idle_rows(space.extra, space.size), origin)
+    rows, origin, lost = record_loss(loss, y, weights, space.size, outputs, intercept)
+    return Task(space, rows.with_idle_rows(space.extra, space.size), origin, lost)
 
 
 def make_settings(intercept: Any, solver: Any, tol: Any, max_steps: Any, memory: Any) -> Settings:

@@ -45,7 +45,8 @@ def merge_losses(
     if n > 1 and tables == [{}] and len(set(map(id, losses))) > 1:
         warn(
             "All the functions in loss are the same. A lambda in a loop sees its variable's last value; "
-            "bind each one, as in lambda f, t=t: (f - t) ** 2.",
+            "bind each one, as in lambda f, t=t: (f - t) ** 2. "
+            "Or their constants differ by less than their rounding.",
             UserWarning,
         )
     return lambda row, f: jax.lax.switch(row[0], branches, row[1], f), (to_device(kinds, np.int32), tables)

@@ -34,9 +34,7 @@ def recentre(loss: Rows, targets: PyTree) -> tuple[Rows, PyTree, np.ndarray | No
     ]
 
     def less(leaves: list[Any], shifts: list[Any]) -> PyTree:
-        moved = (
-            np.asarray(a, float) - c[None] if np.any(c) else a for a, c in zip(leaves, shifts, strict=True)
-        )
+        moved = (_subtract(np.asarray(a), c) if np.any(c) else a for a, c in zip(leaves, shifts, strict=True))
         return jax.tree.unflatten(structure, moved)
 
     def on(rows: PyTree) -> Rows:
@@ -51,11 +49,19 @@ def recentre(loss: Rows, targets: PyTree) -> tuple[Rows, PyTree, np.ndarray | No
     return loss, targets, None
 
 
+def _subtract(field: np.ndarray, shift: np.ndarray) -> np.ndarray:
+    """In float64. Integers may have more digits than that, so they first lose the shift's whole part."""
+    whole = np.round(shift) * (field.dtype == np.int64) * (np.abs(shift) < 2.0**62)
+    return (field - whole.astype(field.dtype)[None]).astype(float) - (shift - whole)[None]
+
+
 def _offset(field: np.ndarray) -> np.ndarray:
     """For each column, its median if most of it lies close round that, and otherwise 0."""
-    field = field.astype(float)
-    low, middle, high = np.quantile(field[:: -(-len(field) // 4096)], [0.25, 0.5, 0.75], axis=0)
-    large = np.abs(middle) > _LARGE * (high - low)
+    field = field[:: -(-len(field) // 4096)].astype(float)
+    low, middle, high = np.quantile(field, [0.25, 0.5, 0.75], axis=0)
+    # The median deviation ignores up to half of the rows, such as zeros for missing values. Ties defeat it.
+    deviation = 2 * np.median(np.abs(field - middle), 0)
+    large = np.abs(middle) > _LARGE * np.where(deviation > 0, np.minimum(deviation, high - low), high - low)
     return np.where(large, middle.astype(working_dtype()), 0).astype(float)
 
 
@@ -88,7 +94,12 @@ def _is_translate(loss: Rows, moved: Rows, origin: np.ndarray) -> bool:
             own, other = (jax.device_get(row_derivatives(each, to_device(at))[:2]) for each, at in pairs)
             # Near the origin the subtractions are exact, so a function of the residual agrees in every digit.
             for a, b in zip(own, other, strict=True):
-                slack = 64 * np.finfo(dtype).eps * (scale > 0.1) * np.median(np.abs(np.nan_to_num(a)))
+                slack = (
+                    64
+                    * np.finfo(dtype).eps
+                    * (scale > 0.1)
+                    * np.median(np.abs(np.nan_to_num(a, posinf=0, neginf=0)).astype(float))
+                )
                 if not np.allclose(a, b, 64 * np.finfo(dtype).eps, slack, equal_nan=True):
                     return False
     return True

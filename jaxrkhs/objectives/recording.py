@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -23,20 +23,25 @@ from .arguments import as_shares, as_targets, check_signature, warn_if_coarse
 from .losses import Loss
 from .losslist import merge_losses
 from .origin import recentre
+from .rounding import Lost, lost_from, lost_in_tracing
 from .rowloss import RowLoss, Rows, VectorLoss
 
 Value = Callable[[PyTree, PyTree, Array], Array]  # Of the parameters, one row's (y, context), and f.
 
 
-def record_loss(loss: Any, y: Any, weights: Any, n: int, outputs: int | None) -> Rows:
-    """Check the arguments, and make a `RowLoss` of them; or a `VectorLoss`, if there are `outputs`."""
-    return record_centred(loss, y, weights, n, outputs, False)[0]
+class Recorded(NamedTuple):
+    rows: Rows
+    origin: np.ndarray | None  # An offset that was taken out of y.
+    lost: Lost
 
 
-def record_centred(
-    loss: Any, y: Any, weights: Any, n: int, outputs: int | None, intercept: bool
-) -> tuple[Rows, np.ndarray | None]:
-    """`record_loss`, less any offset in y that an `intercept` can take up; and that offset."""
+def record_loss(
+    loss: Any, y: Any, weights: Any, n: int, outputs: int | None, intercept: bool = False
+) -> Recorded:
+    """Check the arguments, and make a `RowLoss` of them; or a `VectorLoss`, if there are `outputs`.
+
+    With an `intercept`, y is less any offset that this can take up.
+    """
     f = jax.ShapeDtypeStruct(() if outputs is None else (outputs,), working_dtype())
     share = as_shares(weights, n)
     with explain_tracing("loss"):
@@ -46,11 +51,19 @@ def record_centred(
             rows, targets = make_rows(value, [], None, share, context, f), None
         else:
             rows, targets = _record_function(loss, y, share, f)
-    origin = None
-    if intercept and not is_traced(rows):
+    origin, concrete = None, not is_traced(rows)
+    lost = lost_in_tracing(rows) if concrete else ()
+    if intercept and concrete:
         rows, targets, origin = recentre(rows, targets)
     warn_if_coarse(targets)
-    return rows, origin
+    return Recorded(rows, origin, lost_from(targets, rows) + lost if concrete else ())
+
+
+def shifted(loss: Rows, offset: np.ndarray) -> Rows:
+    """f ↦ ℓ_i(f + offset)."""
+    value = lambda parameters, row, f: loss.derivatives(parameters, row, f + to_device(offset))[0]
+    f = loss.derivatives.program.inputs[-1]
+    return make_rows(value, loss.parameters, loss.y, loss.share, loss.context, f)
 
 
 def _record_function(loss: Any, y: Any, share: Array, f: jax.ShapeDtypeStruct) -> tuple[Rows, PyTree]:

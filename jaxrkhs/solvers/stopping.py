@@ -9,6 +9,9 @@ from ..core.control import fetch, namespace
 from ..objectives.survey import Survey
 from .iterate import Iterate
 
+# If a constant fits y, tol has no scale. That constant's rounding may then cost this much, in absolute terms.
+SLIGHT = 1e-3
+
 
 class Goals(NamedTuple):
     """A fit has converged at `tol`, and then goes on towards a goal for as long as it makes progress."""
@@ -36,7 +39,8 @@ def allowance(survey: Survey, rounding: Any) -> Any:
         xp.isfinite(survey.floor), survey.start - survey.floor, xp.sum(survey.span * survey.slope)
     )
     # In a trivial problem, all that separates the start from the floor is the rounding of the constant.
-    return xp.where(survey.trivial, 2 * (size + rounding), 32 * np.finfo(working_dtype()).eps * size)
+    trivial = 2 * (xp.minimum(size, SLIGHT + 4 * rounding) + rounding)
+    return xp.where(survey.trivial, trivial, 32 * np.finfo(working_dtype()).eps * size)
 
 
 def cautious_gap(survey: Survey, best: Iterate, required: Any) -> Any:

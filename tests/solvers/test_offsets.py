@@ -1,6 +1,7 @@
 """A large offset in y costs no digits, and the gap bounds the excess of the model that is returned."""
 
 import pickle
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -54,7 +55,7 @@ def test_a_constant_y_is_fitted_exactly(loss, dtype):
     assert_array_equal(sol(X), STAMP)
     for c in (STAMP + 1, 0.1):  # Neither is a float32.
         sol = fit(np.full(40, c), loss, 1e-4)
-        assert sol.converged and float(loss(c - float(sol(X)[0]), 0.0)) <= sol.gap < 1e-6
+        assert sol.converged and float(loss(c - float(sol(X)[0]), 0.0)) <= sol.gap < 1e-6 + 1e-15 * c
     assert isinstance(sol(X), jax.Array)
 
 
@@ -110,3 +111,59 @@ def test_tune_and_grad_see_through_an_offset():
     assert_allclose(far.tuning.score, near.tuning.score, rtol=1e-2)
     slope = lambda c: jax.grad(lambda s: rk.fit(rk.RBF(s), points, y.astype(float) + c, **options).norm)(1.0)
     assert_allclose(slope(100), slope(0), rtol=1e-3)
+
+
+def test_zeros_for_missing_stamps_do_not_hide_the_offset():
+    seen, y = np.arange(40) % 3 > 0, STAMP + 1e3 * np.sin(2 * x)
+    masked = fit({"t": y * seen, "seen": seen / seen.mean()}, lambda y, f: y["seen"] * jnp.abs(y["t"] - f))
+    assert masked.converged
+    assert_allclose(masked.objective, fit(y - STAMP, weights=seen).objective, rtol=1e-3)
+
+
+DAYS = STAMP + 86400 * np.arange(40)
+COARSE = {
+    "two stamps": lambda d: ({"t": DAYS + d, "due": DAYS}, lambda y, f: jnp.abs(y["t"] - y["due"] - f), 0),
+    "a list": lambda d: (None, [lambda f, t=t: jnp.abs(t - f) for t in STAMP + d], STAMP),
+}
+
+
+@pytest.mark.parametrize("form", COARSE)
+@pytest.mark.parametrize("size", [30, 1e3])
+def test_the_gap_counts_what_rounding_took_from_y(form, size):
+    y, loss, offset = COARSE[form](delay := size * np.sin(2 * x))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        sol = fit(y, loss, lam := 1e-3 / size)
+    assert any(
+        "Subtract any offset" in str(w.message) or "subtract an offset" in str(w.message) for w in caught
+    )
+    true = np.abs(delay - (np.asarray(sol(X), float) - offset)).mean() + lam * float(sol.norm) ** 2
+    assert not sol.converged and true - fit(delay, penalty=lam).objective <= sol.gap
+
+
+def test_a_jump_of_the_loss_at_y_is_not_taken_for_rounding():
+    y = np.maximum(100.1, 100 + np.sin(2 * x))
+    assert fit(y, lambda y, f: (y - 2 * f) ** 2 + 50.0 * (y == 100.1), 1e-2).converged
+
+
+def test_a_flat_fit_with_a_large_gap_has_not_converged():
+    with pytest.warns(rk.ConvergenceWarning, match="subtract an offset from y"):
+        sol = fit(np.float32(STAMP + 30 * np.sin(2 * x)), lambda y, f: jnp.abs(y - 2 * f))
+    assert sol.status.name == "PRECISION"
+
+
+def test_nanoseconds_have_more_digits_than_float64(float64):
+    delay = np.round(100 * np.sin(2 * x)).astype(np.int64)
+    with pytest.warns(rk.ConvergenceWarning, match="subtract an offset from y"):
+        sol = fit(17 * 10**17 + delay, squared, 1e-3)
+    assert_allclose(sol.objective, fit(delay, squared, 1e-3).objective, rtol=1e-9)
+
+
+@pytest.mark.slow
+def test_tune_sees_through_an_offset_with_any_score():
+    points, y, _ = sample()
+    options, y = {"loss": squared, "penalty": 1e-2, "intercept": True, "folds": 2}, y.astype(float)
+    tune = lambda c, score: rk.tune(rk.RBF(), points, y + c, score=score, **options).tuning.score
+    near = tune(0, absolute)
+    assert_allclose(tune(STAMP, absolute), near, rtol=2e-2)
+    assert_allclose(tune(1e4, lambda y, f: 1e4 * jnp.abs(1 - f / y)), near, rtol=2e-2)

@@ -1,0 +1,61 @@
+"""What the rounding of y does to the loss. The solver sees only the rounded y, and cannot tell."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..core.arrays import PyTree, is_traced, to_device, with_leaves
+from ..core.control import eagerly
+from .rowloss import Rows, row_values
+from .survey import Survey
+
+# For each field of the rows' data, what rounding took from its entries; or None, if it took nothing.
+Lost = tuple[np.ndarray | None, ...]
+
+
+def lost_from(targets: PyTree, loss: Rows) -> Lost:
+    """`targets` is y on the host, with all its digits."""
+
+    def lost(given: Any, kept: Any) -> np.ndarray | None:
+        if is_traced(given) or kept.dtype.kind != "f" or given.dtype == kept.dtype:
+            return None
+        error = np.subtract(given, np.asarray(kept), dtype=float)
+        return error.astype(kept.dtype) if error.any() else None
+
+    return tuple(map(lost, jax.tree.leaves(targets), jax.tree.leaves(loss.y)))
+
+
+def lost_in_tracing(loss: Rows) -> Lost:
+    """The likely loss from the constants in a list of functions, which JAX has rounded already."""
+    exact = lambda field: (
+        field.dtype.kind != "f" or np.all((field % 1 == 0) & (np.abs(np.spacing(field)) < 1))
+    )
+    fields = map(np.asarray, jax.tree.leaves(loss.context))
+    with np.errstate(invalid="ignore"):
+        return tuple(None if exact(field) else np.nan_to_num(np.spacing(field)) / 4 for field in fields)
+
+
+@eagerly
+def cost_of_rounding(loss: Rows, lost: Lost, z: np.ndarray, survey: Survey) -> float:
+    """The mean change in the rows' losses at z. `lost` covers the first rows, and the others are idle."""
+    data, cost = (loss.y, loss.context), 0.0
+    # Most fits need no probe: their rounding is a millionth of the distance that f has to move.
+    least = 0 if survey.trivial else 1e-6 * np.min(np.asarray(survey.span))
+    for i, (field, error) in enumerate(zip(jax.tree.leaves(data), lost, strict=False)):
+        if error is None or np.abs(error).max() <= least:
+            continue
+        field, n = np.asarray(field), len(error)
+        step = np.zeros_like(field)
+        step[:n] = np.sign(error) * np.maximum(np.abs(error), np.abs(np.spacing(field[:n])))
+        # Both probes lie on one side of y, since the loss may jump at y itself, as where it is censored.
+        moved = (with_leaves(data, [i], [to_device(field + k * step)]) for k in (1, 2))
+        near, far = (
+            np.asarray(row_values(dataclasses.replace(loss, y=y, context=context), to_device(z)), float)[:n]
+            for y, context in moved
+        )
+        fraction = (error / np.where(error != 0, step[:n], 1)).reshape(n, -1).max(1)
+        change = np.subtract(far, near, out=np.zeros(n), where=np.isfinite(far) & np.isfinite(near))
+        cost += np.asarray(loss.share)[:n] @ (fraction * np.abs(change))
+    return cost
