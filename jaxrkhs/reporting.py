@@ -72,14 +72,14 @@ def as_returned(fit: Fit, task: Task, blur: Any = None) -> Fit:
 
 
 def _for_given_y(fit: Fit, task: Task) -> Fit:
-    """Rounding y moves the objective both at the fit and at the optimum."""
+    """The fit with a gap that holds for y as it was before rounding."""
     if not any(error is not None for error in task.lost) or is_traced(fit, task):
         return fit
     z = np.asarray(fit.outcome.best.Ka) + np.asarray(fit.outcome.best.intercept)
     if not (cost := cost_of_rounding(task.loss, task.lost, z, fit.survey)):
         return fit
-    result = _widened(fit, z.dtype.type(2 * cost))
-    return result._replace(coarse=bool(2 * cost > result.outcome.required / 2))
+    result = _widened(fit, z.dtype.type(cost))
+    return result._replace(coarse=bool(cost > result.outcome.required / 2))
 
 
 def _widened(fit: Fit, added: Any) -> Fit:

@@ -39,23 +39,29 @@ def lost_in_tracing(loss: Rows) -> Lost:
 
 @eagerly
 def cost_of_rounding(loss: Rows, lost: Lost, z: np.ndarray, survey: Survey) -> float:
-    """The mean change in the rows' losses at z. `lost` covers the first rows, and the others are idle."""
+    """How far above the optimum for the given y the optimum z for the rounded y may lie.
+
+    Where the loss is linear in y, rounding moves both objectives alike, so only its bend counts.
+    `lost` covers the first rows, and the others are idle.
+    """
     data, cost = (loss.y, loss.context), 0.0
-    # Most fits need no probe: their rounding is a millionth of the distance that f has to move.
+
+    def values(i: int, field: np.ndarray) -> np.ndarray:
+        y, context = with_leaves(data, [i], [to_device(field)])
+        return np.asarray(row_values(dataclasses.replace(loss, y=y, context=context), to_device(z)), float)
+
+    # Most fits need no probe: their rounding is under a millionth of the distance that f has to move.
     least = 0 if survey.trivial else 1e-6 * np.min(np.asarray(survey.span))
     for i, (field, error) in enumerate(zip(jax.tree.leaves(data), lost, strict=False)):
         if error is None or np.abs(error).max() <= least:
             continue
         field, n = np.asarray(field), len(error)
         step = np.zeros_like(field)
-        step[:n] = np.sign(error) * np.maximum(np.abs(error), np.abs(np.spacing(field[:n])))
-        # Both probes lie on one side of y, since the loss may jump at y itself, as where it is censored.
-        moved = (with_leaves(data, [i], [to_device(field + k * step)]) for k in (1, 2))
-        near, far = (
-            np.asarray(row_values(dataclasses.replace(loss, y=y, context=context), to_device(z)), float)[:n]
-            for y, context in moved
-        )
+        with np.errstate(invalid="ignore", over="ignore"):
+            step[:n] = np.sign(error) * np.fmax(np.abs(error), np.abs(np.spacing(field[:n])))
+            # No difference spans y itself, since the loss may jump there, as where y is censored.
+            a, b, c, d = (values(i, field + k * step)[:n] for k in (-2, -1, 1, 2))
+            bend = np.nan_to_num(np.abs((d - c) - (b - a)), posinf=0)
         fraction = (error / np.where(error != 0, step[:n], 1)).reshape(n, -1).max(1)
-        change = np.subtract(far, near, out=np.zeros(n), where=np.isfinite(far) & np.isfinite(near))
-        cost += np.asarray(loss.share)[:n] @ (fraction * np.abs(change))
+        cost += np.asarray(loss.share)[:n] @ (fraction * bend)
     return cost

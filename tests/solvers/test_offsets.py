@@ -141,6 +141,11 @@ def test_the_gap_counts_what_rounding_took_from_y(form, size):
     assert not sol.converged and true - fit(delay, penalty=lam).objective <= sol.gap
 
 
+def test_rounding_that_is_small_beside_the_residuals_costs_a_smooth_loss_nothing():
+    due, delay = 1e4 + 50 * np.arange(40), np.sin(2 * x) + 0.1 * np.cos(np.arange(40) ** 2)
+    assert fit({"t": due + delay, "due": due}, lambda y, f: (y["t"] - y["due"] - f) ** 2, 1e-3).converged
+
+
 def test_a_jump_of_the_loss_at_y_is_not_taken_for_rounding():
     y = np.maximum(100.1, 100 + np.sin(2 * x))
     assert fit(y, lambda y, f: (y - 2 * f) ** 2 + 50.0 * (y == 100.1), 1e-2).converged
