@@ -94,12 +94,8 @@ def _is_translate(loss: Rows, moved: Rows, origin: np.ndarray) -> bool:
             own, other = (jax.device_get(row_derivatives(each, to_device(at))[:2]) for each, at in pairs)
             # Near the origin the subtractions are exact, so a function of the residual agrees in every digit.
             for a, b in zip(own, other, strict=True):
-                slack = (
-                    64
-                    * np.finfo(dtype).eps
-                    * (scale > 0.1)
-                    * np.median(np.abs(np.nan_to_num(a, posinf=0, neginf=0)).astype(float))
-                )
+                typical = np.median(np.abs(np.nan_to_num(a, posinf=0, neginf=0)).astype(float))
+                slack = 64 * np.finfo(dtype).eps * (scale > 0.1) * typical
                 if not np.allclose(a, b, 64 * np.finfo(dtype).eps, slack, equal_nan=True):
                     return False
     return True
