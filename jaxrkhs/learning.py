@@ -178,5 +178,7 @@ def _record_score(score: Any, y: Any, weights: Any, task: Task) -> Rows:
     places = (to_device(np.full(task.shape, f)) for f in (0.013, -1.7, 290))
     if not any(np.any(np.asarray(row_derivatives(rows, f).slope)) for f in places):
         raise ValueError("score has no slope, so it gives no gradient. Use a smooth one, such as Logistic().")
-    offset = None if task.origin is None else task.origin - (0 if origin is None else origin)
-    return shifted(rows, offset) if offset is not None and offset.any() else rows
+    if task.origin is None:
+        return rows
+    offset = task.origin if origin is None else task.origin - origin
+    return shifted(rows, offset) if offset.any() else rows

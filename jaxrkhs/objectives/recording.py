@@ -51,12 +51,14 @@ def record_loss(
             rows, targets = make_rows(value, [], None, share, context, f), None
         else:
             rows, targets = _record_function(loss, y, share, f)
-    origin, concrete = None, not is_traced(rows)
-    lost = lost_in_tracing(rows) if concrete else ()
-    if intercept and concrete:
-        rows, targets, origin = recentre(rows, targets)
+    origin, lost = None, Lost()
+    if not is_traced(rows):
+        in_tracing = lost_in_tracing(rows)  # While the constants still have their offset.
+        if intercept:
+            rows, targets, origin = recentre(rows, targets)
+        lost = lost_from(targets, rows) + in_tracing
     warn_if_coarse(targets)
-    return Recorded(rows, origin, lost_from(targets, rows) + lost if concrete else ())
+    return Recorded(rows, origin, lost)
 
 
 def shifted(loss: Rows, offset: np.ndarray) -> Rows:
