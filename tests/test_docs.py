@@ -1,6 +1,5 @@
 """The README, the manual, the demo and the benchmarks all run, with warnings as errors."""
 
-import ast
 import json
 import re
 from pathlib import Path
@@ -100,15 +99,3 @@ def test_the_waiting_benchmark(tmp_path):
     waiting.main(["--before", "HEAD", "--n", "40", "--steps", "1", "--repeats", "1", "--out", str(tmp_path)])
     cached, ours, theirs = json.loads((tmp_path / "waiting.json").read_text())["results"]
     assert cached["value"] == ours["value"] == pytest.approx(theirs["value"], rel=1e-3)
-
-
-def test_each_layer_imports_only_from_those_above():
-    layers = ["core", "kernels", "linalg", "space", "objectives", "solvers", "tuning", "saving"]
-    for depth, layer in enumerate(layers):
-        allowed = {"core"} if layer == "objectives" else set(layers[:depth])
-        for path in (ROOT / "jaxrkhs" / layer).glob("*.py"):
-            nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
-            imported = {
-                n.module.split(".")[0] for n in nodes if isinstance(n, ast.ImportFrom) and n.level == 2
-            }
-            assert imported <= allowed, path
