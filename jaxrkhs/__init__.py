@@ -1,30 +1,18 @@
 """Kernel methods in JAX: write any loss as a lambda, and get the optimum with a bound on its error."""
 
-from . import losses, measures, penalties, plot
-from .centres import choose_centers
+from . import kernels, losses, measures, penalties, plot
+from . import legacy as _legacy  # noqa: F401
+from .api.centres import choose_centers
+from .api.fit import fit, objective, path
+from .api.tune import tune
 from .core.errors import ConvergenceWarning, PrecisionWarning, TooLargeError
-from .fitting import fit, objective, path
-from .kernels.base import Kernel
-from .kernels.graphs import WeisfeilerLehman
+from .kernels import *  # noqa: F403
 from .kernels.parameters import constrain, parameters, unconstrain
-from .kernels.standard import (
-    RBF,
-    Brownian,
-    Constant,
-    Laplacian,
-    Linear,
-    Matern,
-    Periodic,
-    Polynomial,
-    RationalQuadratic,
-)
-from .kernels.strings import KmerSpectrum, WeightedDegree
-from .kernels.user import Precomputed, kernel
-from .learning import tune
-from .linalg.definite import check_kernel
-from .linalg.gram import distance, gram, gram_diag, gram_matvec
+from .kernels.user import kernel
+from .operators.definite import check_kernel
+from .operators.gram import distance, gram, gram_diag, gram_matvec
+from .problem.solution import Solution, Status
 from .saving.files import load, save
-from .solvers.solution import Solution, Status
 from .space.decompose import mercer
 from .space.function import Function, inner
 from .space.mercer import Mercer
@@ -32,51 +20,10 @@ from .space.samples import interpolate, mean_embedding, mmd
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "RBF",
-    "Brownian",
-    "Constant",
-    "ConvergenceWarning",
-    "Function",
-    "Kernel",
-    "KmerSpectrum",
-    "Laplacian",
-    "Linear",
-    "Matern",
-    "Mercer",
-    "Periodic",
-    "Polynomial",
-    "PrecisionWarning",
-    "Precomputed",
-    "RationalQuadratic",
-    "Solution",
-    "Status",
-    "TooLargeError",
-    "WeightedDegree",
-    "WeisfeilerLehman",
-    "check_kernel",
-    "choose_centers",
-    "constrain",
-    "distance",
-    "fit",
-    "gram",
-    "gram_diag",
-    "gram_matvec",
-    "inner",
-    "interpolate",
-    "kernel",
-    "load",
-    "losses",
-    "mean_embedding",
-    "measures",
-    "mercer",
-    "mmd",
-    "objective",
-    "parameters",
-    "path",
-    "penalties",
-    "plot",
-    "save",
-    "tune",
-    "unconstrain",
-]
+__all__ = ["Solution", "Status", "choose_centers", "fit", "load", "objective", "path", "save", "tune"]
+__all__ += ["check_kernel", "constrain", "kernel", "parameters", "unconstrain"]
+__all__ += ["distance", "gram", "gram_diag", "gram_matvec"]
+__all__ += ["Function", "Mercer", "inner", "interpolate", "mean_embedding", "mercer", "mmd"]
+__all__ += ["ConvergenceWarning", "PrecisionWarning", "TooLargeError"]
+__all__ += ["losses", "measures", "penalties", "plot"]
+__all__ += kernels.__all__

@@ -6,6 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from .aliases import T
+
+TINY = 1e-30  # A divisor that stands in for 0. Its inverse is well within float32.
+
 
 def dot(a: Array, b: Array) -> Array:
     """a @ b in full precision. By default recent GPUs round to TF32, which makes K indefinite."""
@@ -33,3 +37,8 @@ def safe_sqrt(x: Array) -> Array:
 def safe_divide(a: Any, b: Array) -> Array:
     """a / b, and 0 where b is 0."""
     return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
+
+
+def select(flag: Array, first: T, second: T) -> T:
+    """`jnp.where`, for whole pytrees."""
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(flag, a, b), first, second)

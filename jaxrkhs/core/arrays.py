@@ -1,17 +1,18 @@
-"""Trees of arrays in the working precision."""
+"""The working precision, and trees of arrays whose first axis counts rows."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
+import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .aliases import PyTree
 from .devices import gathered, is_sharded
 from .errors import ENABLE_FLOAT64
-
-PyTree = Any
 
 
 def working_dtype() -> np.dtype:
@@ -26,10 +27,6 @@ def or_float64() -> str:
 
 def epsilon(like: Array) -> float:
     return float(jnp.finfo(like.dtype).eps)
-
-
-def is_traced(*trees: PyTree) -> bool:
-    return any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, jax.tree.leaves(trees))))
 
 
 def is_placed(array: Any) -> bool:
@@ -68,3 +65,19 @@ def to_device(array: Any, dtype: Any = None) -> Array:
         return array if array.dtype == dtype and not jax.typeof(array).weak_type else array.astype(dtype)
     with jax.ensure_compile_time_eval():
         return jax.device_put(np.array(array, dtype=dtype, order="C"))
+
+
+def in_precision(dtype: Any) -> AbstractContextManager[Any]:
+    """Within it, and in this thread alone, that is the working precision."""
+    home = jax if hasattr(jax, "enable_x64") else jax.experimental  # It moved in JAX 0.8.
+    return home.enable_x64(bool(dtype == np.float64))
+
+
+def is_wide(array: Any) -> bool:
+    """Whether this is a host array with more digits than a device array would have."""
+    return isinstance(array, np.ndarray) and array.dtype == np.float64 != working_dtype()
+
+
+def by_row(v: Array, like: Array) -> Array:
+    """v with further axes of length 1, so that it broadcasts along the first axes of `like`."""
+    return v.reshape(v.shape + (1,) * (like.ndim - v.ndim))

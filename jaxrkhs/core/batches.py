@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .checks import has_fields
-from .sparse import densified, is_sparse
+from .memory import densified, is_sparse
 
 
 def _map_fields(fn: Any, *batches: Any) -> Any:

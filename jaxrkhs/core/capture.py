@@ -16,10 +16,12 @@ import numpy as np
 from jax import Array
 from jax.extend.core import Literal
 
-from .arrays import PyTree, is_traced, show_shapes, to_device
+from .aliases import PyTree
+from .arrays import show_shapes, to_device
 from .jaxprs import content, form, lift, literals, replace_literals, rules
 from .module import Module
 from .precision import evaluate_precisely, trace_precisely
+from .tracing import is_traced
 
 
 class Program:

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .arrays import PyTree, is_traced, or_float64, to_device, working_dtype
+from .aliases import Key, PyTree, Tensor
+from .arrays import or_float64, to_device, working_dtype
 from .errors import ENABLE_FLOAT64, PrecisionWarning, Refusal, warn
-from .memory import require_room_for
-from .sparse import densified, is_sparse
+from .memory import densified, is_sparse, require_room_for
+from .tracing import eagerly, if_concrete, is_traced
 
 
 def as_numeric(value: Any, name: str) -> Any:
@@ -132,14 +133,21 @@ def _as_fields(data: Any, name: str) -> PyTree:
     return as_numeric(data, name)
 
 
+@if_concrete
 def first_bad_row(bad: np.ndarray) -> int | None:
     """The first row in which any entry of `bad` is true."""
     return int(np.argwhere(np.atleast_1d(bad))[0, 0]) if bad.any() else None
 
 
+@if_concrete
+def first_nonfinite_row(array: Tensor) -> int | None:
+    return first_bad_row(~np.isfinite(array))
+
+
+@if_concrete
 def require_finite(array: Any, name: str) -> None:
     """Raise unless every entry is finite in the working precision."""
-    if is_traced(array) or array.dtype.kind != "f" or array.size == 0:
+    if array.dtype.kind != "f" or array.size == 0:
         return
     limit = float(np.finfo(working_dtype()).max)
     if -limit <= float(array.min()) and float(array.max()) <= limit:
@@ -176,9 +184,10 @@ def warn_if_underflowed(rows: PyTree, name: str, squared: bool = False) -> None:
             )
 
 
+@if_concrete
 def is_coarse(array: Any) -> bool:
     """Whether the working precision moves some column of `array` by over 0.1% of its range."""
-    if is_traced(array) or array.dtype.kind == "b":
+    if array.dtype.kind == "b":
         return False
     low, high = array.min(0), array.max(0)
     size = np.maximum(np.abs(low.astype(float)), np.abs(high.astype(float)))
@@ -199,9 +208,8 @@ def as_parameter(value: Any, name: str, *, sign: str = "positive", vector: bool 
     return to_device(array)
 
 
+@if_concrete
 def require_sign(array: Any, name: str, sign: str) -> None:
-    if is_traced(array):
-        return
     given = np.asarray(array)
     limits = np.finfo(working_dtype())
     lowest = {"positive": float(limits.tiny), "nonnegative": 0.0, "finite": -float(limits.max)}[sign]
@@ -232,3 +240,15 @@ def require_precision(dtype: Any, name: str) -> None:
 def require_optimiser(value: Any, name: str) -> None:
     if value is not None and not (hasattr(value, "init") and hasattr(value, "update")):
         raise TypeError(f"{name} is {value!r}. Pass None, or an optax optimiser such as optax.adam(0.05).")
+
+
+@eagerly
+def make_rng(key: Key) -> np.random.Generator:
+    """A traced key cannot reach the host, and gives the default."""
+    if key is None or is_traced(key):
+        key = 0
+    if isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        key = jax.random.key_data(key)
+    if (seed := np.ravel(np.asarray(key))).dtype.kind not in "iu":
+        raise TypeError(f"key is {key!r}. Pass jax.random.key(0) or an integer.")
+    return np.random.default_rng(seed.astype(np.uint64))

@@ -14,23 +14,23 @@ from contextvars import ContextVar
 from typing import Any
 
 import jax
-import jax.extend.core
 
-from .arrays import is_placed, is_traced
+from .arrays import is_placed
+from .tracing import is_eager
 
-Function = Callable[..., Any]
-Options = tuple[tuple[str, Any], ...]
+_Function = Callable[..., Any]
+_Options = tuple[tuple[str, Any], ...]
 
 # XLA stops at 256 bits unless asked. With AVX-512, K·v is 1.5 times as fast.
 # It also compiles a program in 32 parts, which is a fifth more work than one part for each core.
-_FULL: Options = (
+_FULL: _Options = (
     ("xla_cpu_prefer_vector_width", 512),
     ("xla_cpu_parallel_codegen_split_count", min(os.cpu_count() or 1, 32)),
 )
 # Where the older code generator still exists, it compiles in half the time, but builds K more slowly.
-_BRIEF: Options = (*_FULL, ("xla_cpu_use_fusion_emitters", False))
+_BRIEF: _Options = (*_FULL, ("xla_cpu_use_fusion_emitters", False))
 # Without LLVM's optimiser that takes a quarter again, and each entry of an array costs ten times as much.
-_UNOPTIMISED: Options = (
+_UNOPTIMISED: _Options = (
     *_BRIEF,
     ("xla_backend_optimization_level", 0),
     ("xla_cpu_parallel_codegen_split_count", 1),
@@ -47,28 +47,28 @@ _REHEARSING = ContextVar("rehearsing", default=False)
 _COMPILERS = futures.ThreadPoolExecutor(4, "jaxrkhs-compile")
 
 
-def jit(fn: Function) -> Function:
+def jit(fn: _Function) -> _Function:
     """Compile work on matrices. The keyword-only arguments of `fn` are static."""
     return _jit(fn, lambda n: _UNOPTIMISED if n <= _SHORT_LOOP else _BRIEF if n <= _SMALL_MATRIX else _FULL)
 
 
-def jit_briefly(fn: Function) -> Function:
+def jit_briefly(fn: _Function) -> _Function:
     """Like `jit`, for loops over vectors, where compiling takes longer than running."""
     return _jit(fn, lambda n: _UNOPTIMISED if n <= _SHORT_LOOP else _BRIEF)
 
 
-def jit_pass(fn: Function) -> Function:
+def jit_pass(fn: _Function) -> _Function:
     """Like `jit`, for a single pass over vectors."""
     return _jit(fn, lambda n: _UNOPTIMISED if n <= _SHORT_PASS else _BRIEF)
 
 
-def _jit(fn: Function, effort: Callable[[int], Options]) -> Function:
+def _jit(fn: _Function, effort: Callable[[int], _Options]) -> _Function:
     """`effort` gives the options for the longest axis among the arguments."""
     static = _keywords(fn)
     plain = jax.jit(fn, static_argnames=static)
 
     @functools.cache
-    def tuned(options: Options) -> Function:
+    def tuned(options: _Options) -> _Function:
         return jax.jit(fn, static_argnames=static, compiler_options=dict(filter(_is_supported, options)))
 
     def suited(leaves: list[Any]) -> Any:
@@ -86,7 +86,7 @@ def _jit(fn: Function, effort: Callable[[int], Options]) -> Function:
                     started.append(_COMPILERS.submit(lowered.compile))
                 return plain(*args, **kwargs)
         # Only the outermost jit may have options.
-        if is_traced(leaves) or is_staging():
+        if not is_eager(leaves):
             return plain(*args, **kwargs)
         if started:
             futures.wait(started[:])
@@ -96,7 +96,7 @@ def _jit(fn: Function, effort: Callable[[int], Options]) -> Function:
     return call
 
 
-def rehearsal(fn: Function) -> Function:
+def rehearsal(fn: _Function) -> _Function:
     """A function that starts to compile, side by side, all that fn(*args) would call. It computes nothing.
 
     `fn` is traced once for each set of shapes. The real calls find their programs in JAX's own cache.
@@ -109,7 +109,7 @@ def rehearsal(fn: Function) -> Function:
 
     def start(*args: Any, **kwargs: Any) -> None:
         leaves, unjitted = jax.tree.leaves(args), jax.config.jax_disable_jit  # type: ignore[attr-defined]
-        usual = not (unjitted or is_traced(leaves) or is_staging() or any(map(is_placed, leaves)))
+        usual = is_eager(leaves) and not (unjitted or any(map(is_placed, leaves)))
         if usual and _longest(leaves) <= _REHEARSED:
             traced.trace(*args, **kwargs)
 
@@ -120,7 +120,7 @@ def _longest(leaves: list[Any]) -> int:
     return max(itertools.chain([1], *{getattr(leaf, "shape", ()) for leaf in leaves}))
 
 
-def _keywords(fn: Function) -> tuple[str, ...]:
+def _keywords(fn: _Function) -> tuple[str, ...]:
     return tuple(p.name for p in inspect.signature(fn).parameters.values() if p.kind == p.KEYWORD_ONLY)
 
 
@@ -136,22 +136,6 @@ def _rehearsing(flag: bool) -> Iterator[None]:
 def _abstract(leaf: Any) -> jax.ShapeDtypeStruct:
     kind = jax.typeof(leaf)
     return jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
-
-
-@jax.jit
-def _nothing() -> int:
-    return 0
-
-
-_HOME: Any = jax.extend.core if hasattr(jax.extend.core, "get_opaque_trace_state") else jax.core  # It moved.
-with jax.core.eval_context():
-    _UNTRACED = _HOME.get_opaque_trace_state(None)
-
-
-def is_staging() -> bool:
-    """Whether the caller is being traced by jit, scan or the like."""
-    # The first test spares a call of compiled code, and a fit asks at every step.
-    return _HOME.get_opaque_trace_state(None) != _UNTRACED and isinstance(_nothing(), jax.core.Tracer)
 
 
 @functools.cache

@@ -6,14 +6,14 @@ Only `mesh=` divides work. The code indexes rows freely, which JAX refuses on an
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-P = ParamSpec("P")
-T = TypeVar("T")
+from .aliases import T
+from .tracing import P
 
 
 def default_device() -> Any:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, Var
 
-from .arrays import is_traced
+from .tracing import is_traced
 
 
 def form(program: Any, values: bool = True) -> Hashable:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from .arrays import working_dtype
 from .devices import default_device
@@ -16,6 +17,8 @@ from .errors import TooLargeError
 NEGLIGIBLE_BYTES = 2**26
 # An accelerator that does not tell its size is taken to have at least and at most this much.
 LEAST_DEVICE_BYTES, _MOST_DEVICE_BYTES = 2**33, 2**39
+# The dense form of a sparse value, and the copies that checking, sorting and casting it hold at one time.
+_COPIES = 6
 
 
 def host_bytes() -> float:
@@ -73,7 +76,7 @@ def copy_bytes(data: Any) -> int:
     """What the user's dense arrays will take on the device, unless they are there already."""
     if isinstance(data, Mapping):
         return sum(map(copy_bytes, data.values()))
-    if isinstance(data, jax.Array) or hasattr(data, "toarray"):
+    if isinstance(data, jax.Array) or is_sparse(data):
         return 0
     count = len(data) if isinstance(data, range) else math.prod(getattr(data, "shape", (0,)))
     return count * working_dtype().itemsize
@@ -109,3 +112,22 @@ def _read(path: str, field: str | None = None) -> int | None:
 def show_bytes(count: float) -> str:
     power = next((p for p in (4, 3, 2, 1) if count >= 1000**p), 0)
     return f"{count / 1000**power:.1f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def is_sparse(value: Any) -> bool:
+    """SciPy's sparse matrices and arrays stand for their dense form."""
+    return hasattr(value, "toarray")
+
+
+def densified(value: Any, name: str) -> Any:
+    """A sparse value as a NumPy array, if that fits in memory. Any other value as it is."""
+    if not is_sparse(value):
+        return value
+    need = _COPIES * math.prod(value.shape) * max(value.dtype.itemsize, working_dtype().itemsize)
+    require_room(
+        f"{name} is sparse, with shape {value.shape}. Kernels work on its dense form, which needs",
+        "Reduce the columns first, as with scikit-learn's TruncatedSVD, or pass fewer rows at a time.",
+        host=need,
+        device=need / _COPIES,
+    )
+    return np.asarray(value.toarray())

@@ -7,8 +7,8 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from .arrays import is_traced
 from .pickling import reduce_by_value
+from .tracing import is_traced
 
 
 class Module(eqx.Module):

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from .arrays import PyTree
+from .aliases import PyTree
 
 Columns = tuple[Any, ...] | None  # The names of a table's columns; None if the rows came from no table.
 

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .arrays import PyTree, count_rows, is_placed, is_traced, to_device
-from .compiling import is_staging
+from .aliases import PyTree
+from .arrays import count_rows, is_placed, to_device
+from .tracing import is_eager, is_traced
 
 # In numbers. Work on this many takes under a millisecond; a copy of this many is no longer negligible.
 _CHEAP, _LARGE = 2**19, 2**22
@@ -33,7 +34,7 @@ def size_for(rows: PyTree, against: int | None = None) -> int:
     """
     n, leaves = count_rows(rows), jax.tree.leaves(rows)
     width = max(leaf.size for leaf in leaves) // n
-    if n * width > _LARGE or is_staging() or any(map(is_placed, leaves)):
+    if n * width > _LARGE or not is_eager() or any(map(is_placed, leaves)):
         return n
     affordable = _CHEAP // ((against or 64) * width)
     size = padded_size(max(n, min(against or 64, 256, (1 << affordable.bit_length()) // 2)))
@@ -48,6 +49,11 @@ def is_small(entries: int) -> bool:
 def repeat_rows(tree: PyTree, size: int) -> PyTree:
     n = count_rows(tree)
     return tree if n == size else take(tree, np.arange(size, dtype=np.int32) % n)
+
+
+def idle_rows(n: int, count: int, at: int) -> np.ndarray:
+    """The numbers of n rows, with `count` repeats put in before row `at`."""
+    return np.insert(np.arange(n), at, np.arange(count) % at)
 
 
 def take(tree: PyTree, index: Any) -> PyTree:

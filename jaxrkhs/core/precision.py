@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from .arrays import PyTree
+from .aliases import PyTree
 from .jaxprs import alone, replace_equations, rule
 
 Flat = Callable[..., list[Array]]

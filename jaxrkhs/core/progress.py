@@ -8,7 +8,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from .arrays import is_traced
+from .aliases import Scalar
+from .tracing import if_concrete
 
 DELAY = 3.0  # Seconds before a bar appears unasked.
 
@@ -58,7 +59,7 @@ def progress_bar(progress: bool | None, unit: str | None, name: str = "fit") -> 
             clock.join()
 
 
-def advance_bar(bar: Any, count: Any, gap: Any, target: Any) -> None:
-    if not is_traced(count, gap, target):
-        bar.set_postfix_str(f"gap {float(gap):.1e}, aiming at {float(target):.1e}", refresh=False)
-        bar.update(int(count))
+@if_concrete
+def advance_bar(bar: tqdm, count: Scalar, gap: Scalar, target: Scalar) -> None:
+    bar.set_postfix_str(f"gap {float(gap):.1e}, aiming at {float(target):.1e}", refresh=False)
+    bar.update(int(count))

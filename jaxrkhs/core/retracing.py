@@ -15,13 +15,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend.core import Literal, Primitive
 
-from .arrays import PyTree, is_traced, working_dtype
+from .aliases import PyTree
+from .arrays import in_precision, working_dtype
 from .capture import Captured, Program, _is_leaf, _trace
 from .checks import require_precision
 from .errors import Refusal
 from .jaxprs import content, form, literals, replace_literals
 from .pickling import ByValue, is_importable
-from .wide import in_precision
+from .tracing import is_traced
 
 _REMEDY = "rk.save and rk.load store a solution without its code."
 

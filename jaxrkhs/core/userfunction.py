@@ -9,7 +9,8 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from .arrays import PyTree, working_dtype
+from .aliases import PyTree
+from .arrays import working_dtype
 from .capture import Captured
 from .module import Module
 from .named import Columns, call_on_rows

@@ -1,1 +1,21 @@
-"""Kernel formulas, their algebra and their inputs. Nothing here knows of blocks or devices."""
+"""Kernel formulas, their algebra and their inputs. Nothing here knows of blocks or devices.
+
+A class in `__all__` is exported as `rk.Name`, and `rk.save` can write it.
+"""
+
+from .algebra import Constant, Power, add, multiply
+from .base import Kernel, Operations
+from .inputs.graphs import WeisfeilerLehman
+from .inputs.strings import KmerSpectrum, WeightedDegree
+from .prepare import evaluate_pair
+from .standard import RBF, Brownian, Laplacian, Linear, Matern, Periodic, Polynomial, RationalQuadratic
+from .transforms import After, Normalized, On
+from .user import Precomputed, Subclassed
+
+Operations.call, Operations.freeze = evaluate_pair, Subclassed
+Operations.add, Operations.multiply, Operations.power = add, multiply, Power
+Operations.on, Operations.after, Operations.normalize = On, After, Normalized
+
+__all__ = ["RBF", "Laplacian", "Matern", "Periodic", "RationalQuadratic"]
+__all__ += ["Brownian", "Constant", "Kernel", "Linear", "Polynomial", "Precomputed"]
+__all__ += ["KmerSpectrum", "WeightedDegree", "WeisfeilerLehman"]

@@ -1,4 +1,4 @@
-"""Sums, products, scalings and powers of kernels. Each keeps the fast path of its parts."""
+"""Constants, and sums, products, scalings and powers of kernels. Each keeps the fast path of its parts."""
 
 import abc
 import functools
@@ -11,12 +11,36 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import PyTree, count_rows
+from ..core.aliases import PyTree
+from ..core.arrays import count_rows
 from ..core.checks import as_count, as_parameter
 from ..core.named import Columns
 from .base import NONNEGATIVE, Kernel, encoded_rows
-from .standard import Constant
 from .user import as_kernel
+
+
+class Constant(Kernel):
+    """k(x, z) = value."""
+
+    value: Array = eqx.field(metadata=NONNEGATIVE)
+
+    def __init__(self, value: Any = 1.0) -> None:
+        self.value = as_parameter(value, "value", sign="nonnegative")
+
+    def evaluate(self, x: PyTree, z: PyTree) -> Array:
+        return self.value
+
+    def _reads(self) -> set[Any]:
+        return set()
+
+    def _stationary(self) -> bool:
+        return True
+
+    def _matrix(self, A: PyTree, B: PyTree, careful: bool) -> Array:
+        return jnp.broadcast_to(self.value, (count_rows(A), count_rows(B)))
+
+    def _width(self, features: PyTree) -> int:
+        return 1
 
 
 class Combination(Kernel):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import PyTree
+from ..core.aliases import PyTree
 from ..core.checks import as_rows
 from ..core.module import Module
 from ..core.named import Columns
@@ -24,6 +24,19 @@ NONNEGATIVE = {"sign": "nonnegative"}
 def flatten(x: PyTree) -> Array:
     """One point as a vector of floats; the fields of a dict come in sorted order."""
     return jnp.concatenate([jnp.ravel(leaf).astype(float) for leaf in jax.tree.leaves(x)])
+
+
+class Operations:
+    """What a kernel's methods call. These are built on `Kernel`, so the package's `__init__` sets them."""
+
+    call: Callable[..., Array]
+    add: Callable[..., Kernel]
+    multiply: Callable[..., Kernel]
+    power: Callable[..., Kernel]
+    on: Callable[..., Kernel]
+    after: Callable[..., Kernel]
+    normalize: Callable[..., Kernel]
+    freeze: Callable[..., Kernel]
 
 
 class Kernel(Module):
@@ -45,52 +58,34 @@ class Kernel(Module):
 
     def __call__(self, x: Any, z: Any) -> Array:
         """k(x, z) for one pair of points."""
-        from .inputs import evaluate_pair
-
-        return evaluate_pair(self, x, z)
+        return Operations.call(self, x, z)
 
     def __add__(self, other: Any) -> Kernel:
-        from .algebra import add
-
-        return add(self, other)
+        return Operations.add(self, other)
 
     def __radd__(self, other: Any) -> Kernel:
-        from .algebra import add
-
-        return add(other, self)
+        return Operations.add(other, self)
 
     def __mul__(self, other: Any) -> Kernel:
-        from .algebra import multiply
-
-        return multiply(self, other)
+        return Operations.multiply(self, other)
 
     def __rmul__(self, other: Any) -> Kernel:
-        from .algebra import multiply
-
-        return multiply(other, self)
+        return Operations.multiply(other, self)
 
     def __pow__(self, exponent: int) -> Kernel:
-        from .algebra import Power
-
-        return Power(self, exponent)
+        return Operations.power(self, exponent)
 
     def on(self, columns: Any) -> Kernel:
         """This kernel on some columns only: positions, a slice, a mask, or names in a dict or a table."""
-        from .transforms import On
-
-        return On(self, columns)
+        return Operations.on(self, columns)
 
     def after(self, fn: Callable[[PyTree], PyTree]) -> Kernel:
         """k(fn(x), fn(z)). If `fn` is a network, its weights become parameters."""
-        from .transforms import After
-
-        return After(self, fn)
+        return Operations.after(self, fn)
 
     def normalized(self) -> Kernel:
         """k(x, z) / √(k(x, x) k(z, z)), and 0 where either of those is 0."""
-        from .transforms import Normalized
-
-        return Normalized(self)
+        return Operations.normalize(self)
 
     def _parts(self) -> tuple[Kernel, ...]:
         """The kernels that this one is built from."""
@@ -114,10 +109,9 @@ class Kernel(Module):
 
     def _bound(self, point: PyTree, columns: Columns = None) -> Kernel:
         """`_bind`, except that a subclass of the user's is frozen whole, like any function of theirs."""
-        from .user import Subclassed
-
         bound = self._bind(point, columns)
-        return bound if self._built_in() else Subclassed(bound, point, None if self._encodes() else columns)
+        names = None if self._encodes() else columns
+        return bound if self._built_in() else Operations.freeze(bound, point, names)
 
     def _built_in(self) -> bool:
         return type(self).__module__.startswith(f"{__package__}.")

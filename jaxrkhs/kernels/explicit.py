@@ -9,17 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import PyTree, count_rows, is_traced
+from ..core.aliases import PyTree
+from ..core.arrays import count_rows
 from ..core.compiling import jit
 from ..core.errors import PrecisionWarning, warn
-from .algebra import Power, Product, Scaled, Sum
+from ..core.tracing import is_eager
+from .algebra import Constant, Power, Product, Scaled, Sum
 from .base import Kernel, flatten
 from .monomials import monomials
 from .points import Points
-from .standard import Constant, Linear, Polynomial
+from .standard import Linear, Polynomial
 from .transforms import Mapped
 
-MOST = 1024
+_MOST = 1024
 
 
 class _TooMany(Exception):
@@ -27,7 +29,7 @@ class _TooMany(Exception):
 
 
 def has_features(kernel: Kernel, X: PyTree) -> bool:
-    """Whether the kernel's formula gives at most `MOST` features."""
+    """Whether the kernel's formula gives at most `_MOST` features."""
     try:
         jax.eval_shape(features, kernel, X)
     except _TooMany:
@@ -37,12 +39,10 @@ def has_features(kernel: Kernel, X: PyTree) -> bool:
 
 def warn_if_cancelling(kernel: Kernel, X: Points, alpha: Any) -> None:
     """Warn if these are float64 coefficients whose terms cancel beyond the working precision."""
-    host = isinstance(alpha, np.ndarray) and alpha.dtype == np.float64 and not is_traced(kernel, X)
+    host = isinstance(alpha, np.ndarray) and alpha.dtype == np.float64 and is_eager(kernel, X)
     if not host or kernel._stationary() or not has_features(kernel, X.values):
         return
-    if is_traced(table := features(kernel, X.values)):
-        return
-    Phi = np.asarray(table, float)
+    Phi = np.asarray(table := features(kernel, X.values), float)
     slip = np.finfo(table.dtype).eps * np.sqrt(Phi**2 @ (Phi.T**2 @ alpha**2))
     if slip.max() > 1e-2 * np.abs(Phi @ (Phi.T @ alpha)).max():
         warn(
@@ -96,5 +96,5 @@ def _power(base: Array, degree: int) -> Array:
 
 
 def _require_few(count: int) -> None:
-    if count > MOST:
+    if count > _MOST:
         raise _TooMany

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import PyTree, is_traced
-from ..core.checks import first_bad_row
+from ..core.aliases import PyTree
+from ..core.checks import first_nonfinite_row
 from ..core.compiling import jit
 from ..core.errors import TooLargeError
+from ..core.tracing import fetch, surely
 from .base import flatten
 
 # Listing the monomials takes the host a few seconds for each million.
@@ -23,7 +24,7 @@ def monomials(X: PyTree, degree: int, offset: Array | float) -> Array:
     """Φ with Φ(x)·Φ(z) = (x·z + offset)^degree. Higher degrees come first, and pure powers within each."""
     d = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(X))
     # The offset is one more coordinate, √offset, which every point shares.
-    variables = d + bool(is_traced(offset) or np.asarray(offset))
+    variables = d + (not surely(fetch(offset)[1] == 0))
     if (count := math.comb(variables + degree - 1, degree)) > _MOST:
         raise TooLargeError(
             f"Degree {degree} in {d} dimensions has {count} features. Use the kernel itself, or the leading "
@@ -35,7 +36,7 @@ def monomials(X: PyTree, degree: int, offset: Array | float) -> Array:
     )
     ways = [math.factorial(degree) // math.prod(map(math.factorial, Counter(t).values())) for t in terms]
     features = _products(X, offset, np.array(terms, np.int32).T, np.sqrt(np.array(ways, float)))
-    if not is_traced(features) and (row := first_bad_row(~np.isfinite(features))) is not None:
+    if (row := first_nonfinite_row(features)) is not None:
         raise ValueError(f"The features of row {row} of X overflow {features.dtype}. Scale X to unit size.")
     return features
 

@@ -2,20 +2,20 @@
 
 import jax
 
-from ..core.arrays import PyTree, is_traced, or_float64, working_dtype
+from ..core.aliases import PyTree
+from ..core.arrays import or_float64, working_dtype
 from ..core.errors import PrecisionWarning, warn
 from ..core.padding import rearrange
+from ..core.tracing import if_concrete, surely
 from .base import Kernel
 
 
+@if_concrete
 def overflows(kernel: Kernel, result: PyTree) -> bool:
     """Whether a result holds inf or nan. That of a bounded kernel is not read, so nothing waits for it."""
-    if kernel._stationary() or is_traced(result):
-        return False
     # Both extremes are nan if any entry is, and finding them needs no array as large as the result.
-    finite = lambda xp, a: xp.isfinite(a.min(initial=0)) & xp.isfinite(a.max(initial=0))
-    flags = [rearrange(finite, leaf) for leaf in jax.tree.leaves(result)]
-    return not is_traced(flags) and not all(flags)
+    beyond = lambda xp, a: ~(xp.isfinite(a.min(initial=0)) & xp.isfinite(a.max(initial=0)))
+    return not kernel._stationary() and any(surely(rearrange(beyond, a)) for a in jax.tree.leaves(result))
 
 
 def warn_if_overflowed(kernel: Kernel, result: PyTree) -> None:

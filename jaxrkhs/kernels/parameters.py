@@ -1,16 +1,15 @@
 """A kernel's parameters by name, and the map that frees them from their constraints."""
 
 import dataclasses
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ..core.aliases import T
 from ..core.checks import require_sign
 from .user import as_kernel
-
-T = TypeVar("T")
 
 
 class _Leaf(NamedTuple):

@@ -8,12 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import PyTree, is_traced, to_device
+from ..core.aliases import PyTree
+from ..core.arrays import to_device
 from ..core.checks import is_coarse
 from ..core.compiling import jit_pass
 from ..core.padding import repeat_rows, size_for
+from ..core.tracing import is_traced, surely
 from .base import Kernel
-from .padded import join
+from .inputs.padded import join
 
 
 @jax.tree_util.register_static
@@ -88,8 +90,8 @@ def resolve(kernel: Kernel, points: Points, reference: Points) -> PyTree:
     if not kernel._stationary() or (points.remainder is None and reference.remainder is None):
         return points.values
 
-    def shift(values: Array, anchor: Array) -> Array:
-        low, high = anchor.min(0, keepdims=True), anchor.max(0, keepdims=True)
+    def shift(values: Array, among: Array) -> Array:
+        low, high = among.min(0, keepdims=True), among.max(0, keepdims=True)
         # Within a factor of two, the subtraction is exact. Beyond it there is nothing to gain.
         origin = jnp.where((high <= 2 * low) | (low >= 2 * high), low + (high - low) / 2, 0)
         # The barrier keeps the compiler from adding the remainder first.
@@ -105,7 +107,7 @@ def resolve_pair(kernel: Kernel, X: Points, Z: Points) -> tuple[PyTree, PyTree]:
     return resolve(kernel, X, moving), resolve(kernel, Z, moving)
 
 
-def is_blurred(kernel: Kernel, points: Points, reference: Points) -> bool:
+def is_distorted(kernel: Kernel, points: Points, reference: Points) -> bool:
     """Whether rounding matters, beside the spread of the points or to the kernel."""
     if points.remainder is None:
         return reference.source.delicate  # These were rounded before they came here.
@@ -118,8 +120,7 @@ def is_blurred(kernel: Kernel, points: Points, reference: Points) -> bool:
     least = lambda leaf: 0.0 if kernel._proven() else to_device(2e-6 * np.subtract(*quartiles(leaf)))
     # The kernel meets each point only with itself, so generous padding costs little.
     padded = (repeat_rows(each, size_for(each, 256)) for each in (points, reference))
-    felt = _feels_rounding(kernel, *padded, jax.tree.map(least, points.values))
-    return not is_traced(felt) and bool(felt)
+    return surely(_feels_rounding(kernel, *padded, jax.tree.map(least, points.values)))
 
 
 @jit_pass

@@ -5,10 +5,11 @@ import math
 import jax
 import numpy as np
 
-from ..core.arrays import PyTree, working_dtype
-from .algebra import OfOne, Power, Product, Sum
+from ..core.aliases import PyTree
+from ..core.arrays import working_dtype
+from .algebra import Constant, OfOne, Power, Product, Sum
 from .base import Kernel
-from .standard import Constant, Linear, Polynomial
+from .standard import Linear, Polynomial
 from .transforms import Mapped
 
 

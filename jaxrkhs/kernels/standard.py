@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..core.aliases import PyTree
 from ..core.arithmetic import dot, safe_sqrt
-from ..core.arrays import PyTree, count_rows
 from ..core.checks import as_count, as_parameter, first_bad_row
 from .base import NONNEGATIVE, POSITIVE, Kernel, flatten
 from .differences import sum_differences
 from .monomials import monomials
 from .overflow import warn_if_overflowed
+from .prepare import prepare
 from .stationary import Radial, Stationary
 
 
@@ -178,8 +179,6 @@ class Polynomial(DotProduct):
 
 
 def _monomials(kernel: Kernel, X: Any, degree: int, offset: Array | float) -> Array:
-    from .inputs import prepare
-
     warn_if_overflowed(kernel, features := monomials(prepare(kernel, X)[1].values, degree, offset))
     return features
 
@@ -197,27 +196,3 @@ class Brownian(Kernel):
                     f"{name} has {np.min(leaf[row])} in row {row}, but Brownian is a kernel only for "
                     "x ≥ 0. Shift the data so that no feature is negative."
                 )
-
-
-class Constant(Kernel):
-    """k(x, z) = value."""
-
-    value: Array = eqx.field(metadata=NONNEGATIVE)
-
-    def __init__(self, value: Any = 1.0) -> None:
-        self.value = as_parameter(value, "value", sign="nonnegative")
-
-    def evaluate(self, x: PyTree, z: PyTree) -> Array:
-        return self.value
-
-    def _reads(self) -> set[Any]:
-        return set()
-
-    def _stationary(self) -> bool:
-        return True
-
-    def _matrix(self, A: PyTree, B: PyTree, careful: bool) -> Array:
-        return jnp.broadcast_to(self.value, (count_rows(A), count_rows(B)))
-
-    def _width(self, features: PyTree) -> int:
-        return 1

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ..core.aliases import PyTree
 from ..core.arithmetic import dot
-from ..core.arrays import PyTree, epsilon
+from ..core.arrays import epsilon
 from ..core.checks import as_parameter
 from ..core.named import Columns
 from .base import POSITIVE, Kernel, flatten

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..core.aliases import PyTree
 from ..core.arithmetic import safe_divide, safe_sqrt
-from ..core.arrays import PyTree, show_shapes
+from ..core.arrays import show_shapes
 from ..core.named import Columns
 from ..core.userfunction import UserFunction
 from .algebra import OfOne

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import PyTree, show_shapes, to_device
+from ..core.aliases import PyTree
+from ..core.arrays import show_shapes, to_device
 from ..core.capture import Captured
 from ..core.checks import as_numeric, as_parameter, first_bad_row, require_finite, warn_if_underflowed
 from ..core.module import show
@@ -18,6 +19,9 @@ from ..core.named import Columns, call_on_rows
 from ..core.retracing import capture_for_keeps
 from ..core.userfunction import UserFunction, explain_tracing, filled, outline
 from .base import Kernel, flatten
+
+KernelLike = Kernel | Callable[..., Any]  # A function of one pair of points will do.
+Kernels = KernelLike | list[Any] | tuple[Any, ...]  # One that all outputs share, or one each.
 
 
 def _one_number(result: Any, x: PyTree) -> Array:

@@ -1,1 +1,1 @@
-"""K as a matrix and as an operator. Nothing here knows of losses."""
+"""Numerical linear algebra. Nothing here knows of kernels or of losses."""

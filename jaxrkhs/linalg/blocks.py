@@ -1,73 +1,24 @@
-"""Kernel matrices and their products, a block of rows at a time. Everything here is traceable."""
+"""Passes over a large matrix, a block of rows at a time. Everything here is traceable."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ..core.aliases import PyTree
 from ..core.arithmetic import dot
-from ..core.arrays import PyTree, count_rows, take_rows
-from ..kernels.base import Kernel
-from ..kernels.points import Points, resolve, resolve_pair
-from .memory import block_entries
+from ..core.arrays import by_row
+from ..core.devices import default_device
+from ..core.memory import LEAST_DEVICE_BYTES, device_size
 
 GROUP = 64  # Blocks have a multiple of this many rows, where they can.
-# Up to this much work, the careful formula takes a few milliseconds. Small fits go on to the last digits of
-# K, and their gaps assume that those are right.
-_LITTLE_WORK = 2**23
+# Below this length, skipping zeros saves less than it costs to compile.
+_LONG = 4096
 
 # Of a block and its rows of some vectors: a result for each row, and a total that is linear in the vectors.
 Visit = Callable[..., tuple[PyTree, PyTree]]
-
-
-class Grid(NamedTuple):
-    """A kernel matrix that has not been computed yet."""
-
-    kernel: Kernel
-    rows: PyTree
-    columns: PyTree
-    diagonal: Array | None  # Set where the rows and the columns are the same points.
-    offset: Array | None = None  # Row i is then the same point as column i + offset.
-
-
-def make_grid(kernel: Kernel, X: Points, Z: Points | None) -> Grid:
-    if Z is None:
-        x = resolve(kernel, X, X)
-        features = kernel._features(x, x)
-        return Grid(kernel, features, features, jax.vmap(kernel.evaluate)(x, x))
-    x, z = resolve_pair(kernel, X, Z)
-    return Grid(kernel, kernel._features(x, z), kernel._features(z, z), None)
-
-
-def block(grid: Grid, index: Array, finish: Callable[[Array], Any] = lambda K: K) -> Any:
-    """finish(K[index]). Passing `finish` in lets the compiler fuse it with the kernel's formula."""
-    kernel, A, B = grid.kernel, take_rows(grid.rows, index), grid.columns
-
-    def on_diagonal() -> Array | bool:
-        if grid.diagonal is None:
-            return False
-        own = index if grid.offset is None else index + grid.offset
-        return own[:, None] == jnp.arange(count_rows(B), dtype=index.dtype)[None, :]
-
-    def fast() -> Any:
-        K = kernel._matrix(A, B, careful=False)
-        return finish(K if grid.diagonal is None else jnp.where(on_diagonal(), grid.diagonal[index, None], K))
-
-    def careful() -> Any:
-        return finish(kernel._matrix(A, B, careful=True))
-
-    cancels = jax.lax.stop_gradient(kernel)._cancels(*jax.lax.stop_gradient((A, B)), on_diagonal)
-    work = count_rows(grid.rows) * sum(leaf.size for leaf in jax.tree.leaves(B))
-    if cancels is None or (grid.offset is None and work <= _LITTLE_WORK):
-        return careful()
-    return jax.lax.cond(cancels, careful, fast)
-
-
-def block_rows(grid: Grid) -> int:
-    size = max(block_entries() // (count_rows(grid.columns) * grid.kernel._width(grid.columns)), 1)
-    return size - size % GROUP if size > GROUP else size
 
 
 def sweep_rows(rows_of: Callable[..., Any], n: int, size: int, visit: Visit, *vectors: Array) -> Any:
@@ -97,17 +48,7 @@ def sweep_rows(rows_of: Callable[..., Any], n: int, size: int, visit: Visit, *ve
 
 def keep_rows(mask: Array, v: Array) -> Array:
     """v, with zeros in the other rows."""
-    return jnp.where(mask.reshape(-1, *(1,) * (v.ndim - 1)), v, 0)
-
-
-def sweep(grid: Grid, visit: Visit, *vectors: Array) -> Any:
-    rows_of = lambda index, finish: block(grid, index, finish)
-    return sweep_rows(rows_of, count_rows(grid.rows), block_rows(grid), visit, *vectors)
-
-
-def map_blocks(grid: Grid, finish: Callable[[Array], Array] = lambda K: K) -> Array:
-    """finish(K), for a `finish` that treats each row by itself."""
-    return sweep(grid, lambda K: (finish(K), None))[0]
+    return jnp.where(by_row(mask, v), v, 0)
 
 
 def times_transpose(K: Array, v: Array) -> Array:
@@ -117,3 +58,30 @@ def times_transpose(K: Array, v: Array) -> Array:
     if len(v) % GROUP:
         return dot(jnp.stack([v, v]), K)[0]  # A product of matrices forms groups of its own.
     return jnp.sum(dot(v.reshape(-1, 1, GROUP), K.reshape(-1, GROUP, K.shape[1])), (0, 1))
+
+
+def block_entries() -> int:
+    """Entries in a block: few enough for a CPU's cache; on an accelerator, about 1% of its memory."""
+    if (device := default_device()).platform == "cpu":
+        return 5 * 2**19
+    return min(max((device_size(device) or LEAST_DEVICE_BYTES) // 400, 2**22), 2**28)
+
+
+def sum_over_support(
+    v: Array, size: int, part: Callable[[Array, Array], Array], dense: Callable[[], Array], most: float = 0.7
+) -> Array:
+    """dense(); or, if v is mostly zero, the same as a sum of part(index, v[index]) over chunks of `size`."""
+    # The loop's many small steps would starve an accelerator.
+    if len(v) < _LONG or jax.default_backend() != "cpu":
+        return dense()
+    count = jnp.count_nonzero(v)
+
+    def sparse() -> Array:
+        (index,) = jnp.nonzero(v, size=len(v) + size)
+        values = jnp.where(jnp.arange(len(index)) < count, v[index], 0)
+        chunk = lambda array, i: jax.lax.dynamic_slice_in_dim(array, i * size, size)
+        shape = jax.eval_shape(dense)
+        add = lambda i, total: total + part(chunk(index, i), chunk(values, i))
+        return jax.lax.fori_loop(0, -(-count // size), add, jnp.zeros(shape.shape, shape.dtype))
+
+    return jax.lax.cond(count < most * len(v), sparse, dense)

@@ -1,40 +1,24 @@
-"""Eigenpairs of A = R K R for a diagonal R: all of them from the matrix, or the top ones from products."""
+"""Eigenpairs of a semidefinite matrix: where rounding cuts them off, and the top ones from products."""
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from ..core.arithmetic import dot, safe_divide
-from ..core.arrays import PyTree, epsilon, is_traced, to_device, working_dtype
-from ..core.checks import first_bad_row
+from ..core.arrays import epsilon, to_device, working_dtype
 from ..core.compiling import jit_briefly
-from ..core.control import frozen, namespace, while_loop
-from ..core.errors import ENABLE_FLOAT64, ConvergenceWarning, warn
+from ..core.errors import ConvergenceWarning, warn
 from ..core.memory import require_room
-from ..kernels.base import Kernel
-from ..kernels.points import Points
-from .definite import require_valid_kernel
-from .gram import diagonal, matrix, matvec
+from ..core.tracing import namespace, poisoned, surely, while_loop
+from .cg import Map
 
 # Eigenvalues below this many roundings of the largest count as 0. Their noise does not grow with n.
 _CUTOFF = 16
 # Up to this many points, all the eigenpairs cost no more than compiling the iteration.
 _DENSE = 2048
 _MAX_PASSES = 100
-
-
-class Scaled(NamedTuple):
-    """A = diag(root) K diag(root)."""
-
-    kernel: Kernel
-    points: Points
-    root: Array
-
-    def times(self, V: Array) -> Array:
-        return self.root[:, None] * matvec(self.kernel, self.points, None, self.root[:, None] * V)
 
 
 class Eigenpairs(NamedTuple):
@@ -54,39 +38,6 @@ def plan_eigenpairs(n: int, count: int | None, advice: str) -> tuple[int, bool]:
     return block, dense
 
 
-def eigenpairs(A: Scaled, count: int | None, advice: str) -> Eigenpairs:
-    """At least the top `count` pairs, or all n. They carry no derivatives.
-
-    What would raise or warn gives NaN on traced inputs. `advice` is for a problem that is too large.
-    """
-    A, n = frozen(A), len(A.root)
-    block, dense = plan_eigenpairs(n, count, advice)
-    own = diagonal(A.kernel, A.points)
-    if not is_traced(own):
-        if (row := first_bad_row(~np.isfinite(own))) is not None:
-            raise ValueError(
-                f"kernel gives nan or inf at point {row}. Scale the points to about unit size, or "
-                f"{ENABLE_FLOAT64}; in a kernel of your own, look for a division by 0."
-            )
-        if not A.kernel._proven():
-            require_valid_kernel(A.kernel, A.points)
-    pairs = _all_pairs(A) if dense or count is None else _top_pairs(A, own, count, block)
-    if not is_traced(pairs) and not np.isfinite(pairs.values).all():
-        raise ValueError(
-            f"On these points the kernel is not positive semidefinite, or it overflows {A.root.dtype}. "
-            "Scale the points to about unit size; rk.check_kernel tells more."
-        )
-    return pairs
-
-
-@jit_briefly
-def _all_pairs(A: Scaled) -> Eigenpairs:
-    M = A.root[:, None] * matrix(A.kernel, A.points, None) * A.root[None]
-    values, vectors = jnp.linalg.eigh(M)
-    symmetric = jnp.max(jnp.abs(M - M.T)) <= 1e-3 * jnp.max(jnp.abs(M))
-    return _tidy(values[::-1], vectors[:, ::-1], symmetric)
-
-
 def rounding_cutoff(largest: Any, smallest: Any) -> Any:
     """The size up to which eigenvalues are noise, given the two extreme ones."""
     # A negative eigenvalue measures the noise in a kernel whose values have lost digits.
@@ -95,7 +46,7 @@ def rounding_cutoff(largest: Any, smallest: Any) -> Any:
 
 
 @jit_briefly
-def _tidy(values: Array, vectors: Array, valid: Array) -> Eigenpairs:
+def tidy_eigenpairs(values: Array, vectors: Array, valid: Array) -> Eigenpairs:
     """From descending values, and vectors for the first of them."""
     cutoff = rounding_cutoff(values[0], values[-1])
     valid &= values[-1] >= -1e-3 * values[0]
@@ -113,18 +64,19 @@ class _Ritz(NamedTuple):
     excess: Array  # The worst residual over its tolerance.
 
 
-def _top_pairs(A: Scaled, own: Array, count: int, block: int) -> Eigenpairs:
-    """Block Lanczos with a thick restart. Each pass takes one product of K with `block` columns."""
-    n, trace = len(own), dot(own, A.root**2)
-    unit = A._replace(root=safe_divide(A.root, jnp.sqrt(trace)))  # So that no square overflows.
+def top_eigenpairs(times: Map, trace: Array, n: int, count: int, block: int) -> Eigenpairs:
+    """Block Lanczos with a thick restart. Each pass takes one product with `block` columns.
+
+    `times` multiplies by the matrix over its trace, so that no square overflows.
+    """
     start = jnp.linalg.qr(to_device(np.random.default_rng(0).standard_normal((n, 3 * block))))[0]
     # Blocks of one width share one compiled product.
-    images = jnp.concatenate([unit.times(part) for part in jnp.split(start, 3, 1)], 1)
+    images = jnp.concatenate([times(part) for part in jnp.split(start, 3, 1)], 1)
 
     def step(state: tuple[_Ritz, Any]) -> tuple[_Ritz, Any]:
         ritz, passes = state
         new = _directions(ritz, block=block)
-        V, AV = jnp.concatenate([ritz.vectors, new], 1), jnp.concatenate([ritz.images, unit.times(new)], 1)
+        V, AV = jnp.concatenate([ritz.vectors, new], 1), jnp.concatenate([ritz.images, times(new)], 1)
         return _extract(V, AV, count=count, keep=3 * block), passes + 1
 
     # Two passes at least: if K is nearly I, random vectors have small residuals and yet miss the top.
@@ -133,14 +85,14 @@ def _top_pairs(A: Scaled, own: Array, count: int, block: int) -> Eigenpairs:
         step,
         (_extract(start, images, count=count, keep=3 * block), 0),
     )
-    if not is_traced(ritz) and ritz.excess > 1:
+    if surely(ritz.excess > 1):
         warn(
             f"After {_MAX_PASSES} products with K, an eigenvector's residual is {ritz.excess:.3g} times its "
             "tolerance, because the eigenvalues lie close together. Raise rank, or lengthen the lengthscale.",
             ConvergenceWarning,
         )
-    valid = ritz.excess <= 1 if is_traced(ritz) else jnp.bool(True)
-    return _tidy(ritz.values * trace, ritz.vectors[:, :count], valid)
+    valid = ~jnp.isnan(poisoned(trace, ~(ritz.excess <= 1)))
+    return tidy_eigenpairs(ritz.values * trace, ritz.vectors[:, :count], valid)
 
 
 @jit_briefly
@@ -160,32 +112,3 @@ def _extract(V: Array, AV: Array, *, count: int, keep: int) -> _Ritz:
     residuals = jnp.linalg.norm((images - vectors * values[None])[:, :count], axis=0)
     tolerance = eps**0.6 * values[:count] + _CUTOFF * eps * values[0]
     return _Ritz(values, vectors, images, jnp.max(safe_divide(residuals, tolerance)))
-
-
-@jax.custom_jvp
-def with_derivative(values: Array, vectors: Array, A: Scaled) -> Array:
-    """The eigenvalues, with dλ = uᵀ dA u. That needs no gap between them, and does not store K."""
-    return values
-
-
-@with_derivative.defjvp
-def _with_derivative_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
-    values, vectors, A = primals
-    U = without_derivative(vectors, A)
-    slope = jax.jvp(lambda A: jnp.sum(U * A.times(U), 0), (A,), (tangents[2],))[1]
-    return with_derivative(values, vectors, A), slope
-
-
-@jax.custom_jvp
-def without_derivative(vectors: PyTree, A: Scaled) -> PyTree:
-    """The eigenvectors. Differentiating them in A raises, where holding them fixed would be wrong."""
-    return vectors
-
-
-@without_derivative.defjvp
-def _refuse(primals: Any, tangents: Any) -> Any:
-    raise TypeError(
-        "Eigenfunctions have no derivative in the kernel or the measure where eigenvalues meet, so only the "
-        "eigenvalues can be differentiated, and only once. For the derivative of a norm, use "
-        "rk.interpolate(kernel, X, y).norm(); to hold the decomposition fixed, use jax.lax.stop_gradient."
-    )

@@ -1,20 +1,28 @@
 """Randomly pivoted Cholesky: K ≈ FᵀF from a few of its rows, with no jitter."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ..core.arithmetic import dot
-from ..core.arrays import epsilon
+from ..core.arrays import epsilon, to_device
 from ..core.compiling import jit
-from .blocks import times_transpose
-from .operators import Operator
+from .blocks import sum_over_support, times_transpose
 from .small import inverse_root, outer_square
-from .support import sum_over_support
 
 _BLOCK = 128
+
+
+class Semidefinite(Protocol):
+    """A matrix whose rows can be had one by one."""
+
+    @property
+    def diagonal(self) -> Array: ...
+
+    def rows(self, index: Array) -> Array: ...
 
 
 class Factor(NamedTuple):
@@ -25,14 +33,19 @@ class Factor(NamedTuple):
     pivots: Array | None  # The row of K behind each row of F, or −1.
 
 
+def race_times(rng: np.random.Generator, n: int) -> Array:
+    """The randomness that `factorise` needs: n positive standard exponential variates."""
+    return to_device(rng.exponential(size=n) + 1e-30)
+
+
 @jit
-def factorise(operator: Operator, noise: Array, *, rank: int, down_to: float | None = None) -> Factor:
-    """A factor of at most the given rank. `noise` holds n standard exponential variates.
+def factorise(matrix: Semidefinite, noise: Array, *, rank: int, down_to: float | None = None) -> Factor:
+    """A factor of at most the given rank. `noise` comes from `race_times`.
 
     It goes on until the residual is `down_to` a fraction of the diagonal. By default it aims at rounding,
     and gives up after a few rounds that each find few pivots.
     """
-    diagonal = operator.diagonal
+    diagonal = matrix.diagonal
     n = len(diagonal)
     size = min(_BLOCK, rank)
     negligible = (down_to or 32 * epsilon(diagonal)) * diagonal
@@ -44,7 +57,7 @@ def factorise(operator: Operator, noise: Array, *, rank: int, down_to: float | N
         # The winners of this race are a sample in proportion to the residual, without replacement.
         priority = jnp.where(residual > negligible, residual, 0) / jnp.roll(noise, 17 * rounds)
         pivots = jax.lax.top_k(priority, size)[1]
-        rows = _subtract_known(operator.rows(pivots), F, pivots, count)
+        rows = _subtract_known(matrix.rows(pivots), F, pivots, count)
         # A pivot that the others nearly explain would magnify rounding; a later round can take it.
         threshold = jnp.maximum(negligible[pivots], 1e-2 * residual[pivots])
         transform, order, accepted = _eliminate(rows[:, pivots], threshold, rank - count)

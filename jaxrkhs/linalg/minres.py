@@ -1,6 +1,5 @@
 """Preconditioned MINRES, for symmetric systems that may be indefinite."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,8 +8,8 @@ from jax import Array
 
 from ..core.arithmetic import dot, safe_divide, safe_sqrt
 from ..core.arrays import epsilon
+from .cg import Map
 
-Map = Callable[[Array], Array]
 _MAX_STEPS = 2000
 
 

@@ -6,8 +6,7 @@ from jax import Array
 
 from ..core.arithmetic import dot, safe_divide, safe_sqrt
 from ..core.arrays import epsilon
-from .blocks import sweep_rows
-from .memory import block_entries
+from .blocks import block_entries, sweep_rows
 
 # cuSOLVER takes a workspace for each matrix of a batch, however small, and may count the total in 32 bits.
 # In numbers: for Jacobi's method, which JAX chooses up to 32 rows, and for divide and conquer.

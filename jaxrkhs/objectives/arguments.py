@@ -7,9 +7,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from ..core.arrays import PyTree, count_rows, is_traced, to_device, working_dtype
+from ..core.aliases import PyTree
+from ..core.arrays import count_rows, to_device, working_dtype
 from ..core.checks import as_numeric, as_rows, first_bad_row, is_coarse, require_finite, warn_if_underflowed
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
+from ..core.tracing import frozen, surely
 from .losses import Loss
 
 _PREDICTIONS = {"f", "fx", "fi", "pred", "preds", "prediction", "predictions", "predicted", "logit", "logits",
@@ -78,11 +80,12 @@ def as_weights(weights: Any, n: int, name: str) -> Any:
         raise ValueError(f"{name} has shape {w.shape}, but X has {n} rows. Give one weight for each row.")
     w = w.reshape(n).astype(float)
     require_finite(w, name)
-    if not is_traced(w):
-        if (row := first_bad_row(w < 0)) is not None:
-            raise ValueError(f"{name} has {w[row]} in row {row}. Weights must be at least 0; 0 drops a row.")
-        if not w.any():
-            raise ValueError(f"{name} is zero in every row. Give at least one row a positive weight.")
+    if (row := first_bad_row(frozen(w) < 0)) is not None:
+        raise ValueError(
+            f"{name} has {frozen(w)[row]} in row {row}. Weights must be at least 0; 0 drops a row."
+        )
+    if surely(~frozen(w).any()):
+        raise ValueError(f"{name} is zero in every row. Give at least one row a positive weight.")
     return w
 
 

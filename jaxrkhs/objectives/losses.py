@@ -1,6 +1,7 @@
 """The built-in losses. Each is a function of one sample: its target y and the prediction f."""
 
 import abc
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -8,10 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import PyTree, is_traced, show_shapes
+from ..core.aliases import PyTree
+from ..core.arrays import show_shapes
 from ..core.checks import as_parameter, first_bad_row
-from ..core.control import frozen
 from ..core.module import Module
+from ..core.tracing import fetch, frozen, if_concrete, surely
+
+LossLike = Callable[..., Any] | Sequence[Callable[..., Any]]  # loss(y, f), or a function of f for each row.
 
 
 class Loss(Module):
@@ -31,8 +35,7 @@ class Loss(Module):
             hint = "" if outputs else " For several targets, pass outputs."
             raise ValueError(f"y has shape {show_shapes(y)}, but {self!r} needs {each} for each row.{hint}")
         y = first.reshape(len(first), *((width,) if width > 1 else ()))
-        if not is_traced(values := frozen(y)):
-            self._check(np.asarray(values))
+        if_concrete(self._check)(fetch(frozen(y))[1])
         return y
 
     def _check(self, y: np.ndarray) -> None:
@@ -75,10 +78,8 @@ class _Asymmetric(Loss):
 
     def __init__(self, tau: Any = 0.5) -> None:
         self.tau = as_parameter(tau, "tau", sign="finite", vector=True)
-        if (
-            not is_traced(self.tau)
-            and not 0 < np.min(np.asarray(self.tau)) <= np.max(np.asarray(self.tau)) < 1
-        ):
+        _, levels = fetch(self.tau)
+        if surely(((levels <= 0) | (levels >= 1)).any()):
             raise ValueError(f"tau is {tau}. It must lie strictly between 0 and 1; write 90% as 0.9.")
 
     def _weight(self, y: Array, f: Array) -> Array:
@@ -163,9 +164,9 @@ class Softmax(Loss):
         y = super()._targets(y, None) if np.ndim(y) < 2 or y.shape[1] == 1 else None
         if y is None:
             raise ValueError("y has several columns, but Softmax() needs class numbers. Pass y.argmax(1).")
-        if not is_traced(values := frozen(y)):
-            need = f"class numbers from 0 to {outputs - 1}. Pass np.unique(y, return_inverse=True)[1]"
-            self._refuse(np.asarray(values), ~np.isin(values, np.arange(outputs)), need)
+        xp, values = fetch(frozen(y))
+        need = f"class numbers from 0 to {outputs - 1}. Pass np.unique(y, return_inverse=True)[1]"
+        self._refuse(values, ~xp.isin(values, np.arange(outputs)), need)
         return y
 
 

@@ -12,9 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import PyTree, is_traced, to_device
+from ..core.aliases import PyTree
+from ..core.arrays import to_device
 from ..core.errors import warn
 from ..core.jaxprs import form, lift, literals
+from ..core.tracing import if_concrete, namespace
 
 
 def merge_losses(
@@ -77,12 +79,11 @@ def _branch(jaxpr: Any, first: list[Any], kind: int) -> Callable[[PyTree, Array]
 
 
 def _varies(column: Sequence[Any]) -> bool:
-    others = [value for value in column if value is not column[0]]
-    return bool(others) and (is_traced(column) or any(not np.array_equal(v, column[0]) for v in others))
+    equal = if_concrete(np.array_equal)
+    return not all(value is column[0] or equal(value, column[0]) for value in column)
 
 
 def _stack(column: Sequence[Any]) -> Array:
-    if is_traced(column):
-        return jnp.stack(column)
-    table = np.stack([np.asarray(value) for value in column])
+    xp = namespace(column)
+    table = xp.stack([xp.asarray(value) for value in column])
     return to_device(table, jax.dtypes.canonicalize_dtype(table.dtype))

@@ -11,17 +11,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..core.arrays import PyTree, to_device, working_dtype
-from ..core.control import eagerly
+from ..core.aliases import PyTree
+from ..core.arrays import to_device, working_dtype
 from ..core.padding import size_for
-from .rowloss import Rows, VectorLoss, row_derivatives
+from ..core.tracing import eagerly
+from .term import DataTerm, row_derivatives
 
 # An offset counts from this many times the spread of y, where it takes four bits.
 _LARGE = 16
 
 
 @eagerly
-def recentre(loss: Rows, targets: PyTree) -> tuple[Rows, PyTree, np.ndarray | None]:
+def recentre(loss: DataTerm, targets: PyTree) -> tuple[DataTerm, PyTree, np.ndarray | None]:
     """The loss and the targets less an offset, and the offset; or the first two unchanged, and None.
 
     `targets` is y on the host, with all its digits. The loss must be concrete.
@@ -37,12 +38,11 @@ def recentre(loss: Rows, targets: PyTree) -> tuple[Rows, PyTree, np.ndarray | No
         moved = (_subtract(np.asarray(a), c) if np.any(c) else a for a, c in zip(leaves, shifts, strict=True))
         return jax.tree.unflatten(structure, moved)
 
-    def on(rows: PyTree) -> Rows:
+    def on(rows: PyTree) -> DataTerm:
         y, context = jax.tree.map(lambda new, old: to_device(new, old.dtype), rows, (loss.y, loss.context))
         return dataclasses.replace(loss, y=y, context=context)
 
-    shape = (loss.outputs,) if isinstance(loss, VectorLoss) else ()
-    for shifts, origin in _candidates(offsets, shape):
+    for shifts, origin in _candidates(offsets, loss.shape[1:]):
         if _is_translate(loss, on(less(rounded, shifts)), origin):
             rows = less(fields, shifts)
             return on(rows), rows[0], origin
@@ -82,7 +82,7 @@ def _candidates(offsets: list[Any], shape: tuple[int, ...]) -> Iterator[tuple[li
         yield from ((shifts, c * one_output) for one_output in np.eye(shape[0] if shape else 0))
 
 
-def _is_translate(loss: Rows, moved: Rows, origin: np.ndarray) -> bool:
+def _is_translate(loss: DataTerm, moved: DataTerm, origin: np.ndarray) -> bool:
     """Whether moved(f − origin) is loss(f), from the last digit of the origin to far beyond it."""
     n, dtype, rng = len(loss.share), working_dtype(), np.random.default_rng(0)
     loss, moved = (each.with_idle_rows(size_for((loss.y, loss.context)) - n, n) for each in (loss, moved))

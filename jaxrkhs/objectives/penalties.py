@@ -1,6 +1,7 @@
 """Penalties Q(r) on the norm r = ‖f‖."""
 
 import abc
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,14 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import is_traced, to_device, working_dtype
+from ..core.aliases import Scalar
+from ..core.arrays import to_device, working_dtype
 from ..core.capture import Captured
 from ..core.checks import as_parameter
 from ..core.compiling import jit_briefly
-from ..core.control import eagerly, fetch
 from ..core.module import Module
 from ..core.retracing import capture_for_keeps
+from ..core.tracing import eagerly, fetch, is_traced
 from ..core.userfunction import explain_tracing
+
+PenaltyLike = Scalar | Callable[..., Any]  # A number λ stands for λ‖f‖².
 
 _CHUNK = 4096
 
@@ -158,8 +162,10 @@ def ridge_weight(Q: Penalty) -> Any:
     return lam if np.all(agree | (expected >= limits.max)) else None
 
 
-def is_valid(Q: Penalty) -> Array:
-    """The checks of `ridge_weight`, for a traced penalty."""
+def is_valid(Q: Penalty) -> Array | bool:
+    """The checks of `ridge_weight`, which has already raised unless the penalty is traced."""
+    if not is_traced(Q):
+        return True
     if isinstance(Q, Ridge):
         return Q.lam > 0
     r = radii()[radii() < 1e9]

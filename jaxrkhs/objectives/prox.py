@@ -10,7 +10,7 @@ from jax import Array
 from ..core.arithmetic import safe_divide, sums
 from ..core.arrays import epsilon
 from ..core.compiling import jit_briefly
-from .rowloss import RowLoss, nudge
+from .term import ScalarTerm, nudge
 
 
 class Cut(NamedTuple):
@@ -31,7 +31,7 @@ class Cut(NamedTuple):
     undefined: Array  # Whether the loss is NaN beyond that wall, rather than infinite.
 
 
-def resolve(loss: RowLoss, z: Array, slope: Array, rho: Array, slope_scale: Array) -> Cut:
+def prox(loss: ScalarTerm, z: Array, slope: Array, rho: Array, slope_scale: Array) -> Cut:
     """Solve ℓ_i′(p) + rho (p − z) = slope for p, with rho ≥ 0.
 
     This is the prox of ℓ_i / rho at z + slope / rho, in a form that does not cancel for small rho.
@@ -123,11 +123,11 @@ class Line(NamedTuple):
     reach: Array  # A sensible first move.
 
 
-def intercept_line(like: Array, reach: Array | float, enabled: Array | bool) -> Line:
-    """The shift of all rows that makes their slopes sum to zero; or no shift, if not `enabled`."""
-    number = lambda value: jnp.asarray(value).astype(like.dtype)
+def shift_line(direction: Array, reach: Array | float) -> Line:
+    """The shift along `direction` that makes the weighted slopes orthogonal to it."""
+    number = lambda value: jnp.asarray(value).astype(direction.dtype)
     zero, inf = number(0), number(jnp.inf)
-    return Line(jnp.full_like(like, enabled), zero, zero, zero, zero, -inf, inf, number(reach))
+    return Line(direction, zero, zero, zero, zero, -inf, inf, number(reach))
 
 
 class _Search(NamedTuple):
@@ -142,8 +142,8 @@ class _Search(NamedTuple):
 
 
 @jit_briefly
-def search(
-    loss: RowLoss, z: Array, slope: Array, rho: Array, slope_scale: Array, line: Line
+def line_search(
+    loss: ScalarTerm, z: Array, slope: Array, rho: Array, slope_scale: Array, line: Line
 ) -> tuple[Array, Cut]:
     """Solve `line` by Newton's method inside a bracket. Returns t and the cuts there.
 
@@ -153,7 +153,7 @@ def search(
     def refine(s: _Search) -> _Search:
         t = s.next
         # Moving the slope is the same as moving z, and does not round a small move away.
-        cut = resolve(loss, z, slope + rho * (t * line.direction), rho, slope_scale)
+        cut = prox(loss, z, slope + rho * (t * line.direction), rho, slope_scale)
         pulls = loss.share * line.direction * cut.slope
         pull, size, rate = sums(pulls, jnp.abs(pulls), loss.share * line.direction**2 * stiffness(cut, rho))
         residual, rate = pull + line.offset + t * line.quadratic, rate + line.quadratic

@@ -11,26 +11,27 @@ import numpy as np
 from jax import Array
 from jax.experimental import checkify
 
-from ..core.arrays import PyTree, is_traced, row_spec, show_shapes, to_device, working_dtype
+from ..core.aliases import PyTree
+from ..core.arrays import row_spec, show_shapes, to_device, working_dtype
 from ..core.capture import capture, with_numbers_as_data
 from ..core.checks import first_bad_row
 from ..core.compiling import jit_pass
-from ..core.control import eagerly
 from ..core.named import call_on_rows
 from ..core.padding import size_for
+from ..core.tracing import eagerly, if_concrete, is_traced
 from ..core.userfunction import explain_tracing, with_fewest_integers
 from .arguments import as_shares, as_targets, check_signature, warn_if_coarse
 from .losses import Loss
 from .losslist import merge_losses
 from .origin import recentre
 from .rounding import Lost, lost_from, lost_in_tracing
-from .rowloss import RowLoss, Rows, VectorLoss
+from .term import DataTerm, ScalarTerm, VectorTerm
 
 Value = Callable[[PyTree, PyTree, Array], Array]  # Of the parameters, one row's (y, context), and f.
 
 
 class Recorded(NamedTuple):
-    rows: Rows
+    rows: DataTerm
     origin: np.ndarray | None  # An offset that was taken out of y.
     lost: Lost
 
@@ -38,7 +39,7 @@ class Recorded(NamedTuple):
 def record_loss(
     loss: Any, y: Any, weights: Any, n: int, outputs: int | None, intercept: bool = False
 ) -> Recorded:
-    """Check the arguments, and make a `RowLoss` of them; or a `VectorLoss`, if there are `outputs`.
+    """Check the arguments, and make a `ScalarTerm` of them; or a `VectorTerm`, if there are `outputs`.
 
     With an `intercept`, y is less any offset that this can take up.
     """
@@ -48,7 +49,7 @@ def record_loss(
         if isinstance(loss, list | tuple):
             merged, context = merge_losses(loss, y, n, f)
             value = lambda _, row, f: one_number(merged(row[1], f))
-            rows, targets = make_rows(value, [], None, share, context, f), None
+            rows, targets = make_term(value, [], None, share, context, f), None
         else:
             rows, targets = _record_function(loss, y, share, f)
     origin, lost = None, Lost()
@@ -61,14 +62,14 @@ def record_loss(
     return Recorded(rows, origin, lost)
 
 
-def shifted(loss: Rows, offset: np.ndarray) -> Rows:
+def shifted(loss: DataTerm, offset: np.ndarray) -> DataTerm:
     """f ↦ ℓ_i(f + offset)."""
     value = lambda parameters, row, f: loss.derivatives(parameters, row, f + to_device(offset))[0]
     f = loss.derivatives.program.inputs[-1]
-    return make_rows(value, loss.parameters, loss.y, loss.share, loss.context, f)
+    return make_term(value, loss.parameters, loss.y, loss.share, loss.context, f)
 
 
-def _record_function(loss: Any, y: Any, share: Array, f: jax.ShapeDtypeStruct) -> tuple[Rows, PyTree]:
+def _record_function(loss: Any, y: Any, share: Array, f: jax.ShapeDtypeStruct) -> tuple[DataTerm, PyTree]:
     """Also y on the host."""
     check_signature(loss)
     arrays, rest = eqx.partition(loss, eqx.is_inexact_array)
@@ -94,8 +95,8 @@ def _record_function(loss: Any, y: Any, share: Array, f: jax.ShapeDtypeStruct) -
             _, dtypes = with_fewest_integers(trace, rows)
         except (TypeError, IndexError, AttributeError) as error:
             raise (error if isinstance(error, jax.errors.JAXTypeError) else as_fields) from None
-    result = make_rows(value, leaves, jax.tree.map(to_device, rows, dtypes), share, None, f)
-    if any(dtype.kind in "iu" for dtype in jax.tree.leaves(dtypes)) and not is_traced(result):
+    result = make_term(value, leaves, jax.tree.map(to_device, rows, dtypes), share, None, f)
+    if any(dtype.kind in "iu" for dtype in jax.tree.leaves(dtypes)):
         _require_indices_in_range(result)
     return result, rows
 
@@ -111,9 +112,9 @@ def one_number(result: Any, y: PyTree = None) -> Array:
     return jnp.asarray(result).reshape(()).astype(working_dtype())
 
 
-def make_rows(
+def make_term(
     value: Value, parameters: PyTree, y: PyTree, share: Array, context: PyTree, f: jax.ShapeDtypeStruct
-) -> Rows:
+) -> DataTerm:
     row = row_spec((y, context))
     traced = capture(with_numbers_as_data(value, parameters, row, f), parameters, row, f)
     # Differentiating takes longer than a small fit, and under jit it is done once for each program. But a
@@ -123,14 +124,14 @@ def make_rows(
     differentiate = partial(_derivatives if rules else _derivatives_once, own, reverse="vjp" in rules)
     derivatives = capture(partial(differentiate, None), parameters, row, f)
     if not f.shape:
-        return RowLoss(derivatives, parameters, y, share, context)
+        return ScalarTerm(derivatives, parameters, y, share, context)
 
     def section(shared: PyTree, row: PyTree, t: Array) -> tuple[Array, Array, Array]:
         (parameters, direction), (y, (context, base)) = shared, row
         return differentiate((base, direction), parameters, (y, context), t)
 
     sections = capture(section, (parameters, f), (row[0], (row[1], f)), jax.ShapeDtypeStruct((), f.dtype))
-    return VectorLoss(derivatives, parameters, y, share, context, sections)
+    return VectorTerm(derivatives, parameters, y, share, context, sections)
 
 
 def _derivatives(
@@ -153,7 +154,7 @@ _derivatives_once = jax.jit(_derivatives, static_argnames="reverse")
 
 
 @jit_pass
-def _strays(loss: Rows) -> Array:
+def _strays(loss: DataTerm) -> Array:
     f = loss.derivatives.program.inputs[-1]
     value = lambda y: loss.derivatives(loss.parameters, (y, None), jnp.zeros(f.shape, f.dtype))[0]
     errors = jax.vmap(lambda y: checkify.checkify(value, checkify.index_checks)(y)[0])(loss.y)
@@ -161,8 +162,9 @@ def _strays(loss: Rows) -> Array:
     return jnp.any(jnp.stack([loss.share < 0, *flags]), 0) & (loss.share > 0)
 
 
+@if_concrete
 @eagerly
-def _require_indices_in_range(loss: Rows) -> None:
+def _require_indices_in_range(loss: DataTerm) -> None:
     """JAX takes the last entry in place of any beyond it, so labels from 1 to c would silently merge."""
     n = len(loss.share)
     if (row := first_bad_row(np.asarray(_strays(loss.with_idle_rows(size_for(loss.y) - n, n))))) is not None:

@@ -6,20 +6,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..core.arrays import PyTree, is_traced, to_device, with_leaves
-from ..core.control import eagerly
-from .rowloss import Rows, row_values
-from .survey import Survey
+from ..core.aliases import PyTree
+from ..core.arrays import to_device, with_leaves
+from ..core.tracing import eagerly, if_concrete
+from .term import DataTerm, row_values
 
 # For each field of the rows' data, what rounding took from its entries; or None, if it took nothing.
 Lost = tuple[np.ndarray | None, ...]
 
 
-def lost_from(targets: PyTree, loss: Rows) -> Lost:
+def lost_from(targets: PyTree, loss: DataTerm) -> Lost:
     """`targets` is y on the host, with all its digits."""
 
+    @if_concrete
     def lost(given: Any, kept: Any) -> np.ndarray | None:
-        if is_traced(given) or kept.dtype.kind != "f" or given.dtype == kept.dtype:
+        if kept.dtype.kind != "f" or given.dtype == kept.dtype:
             return None
         error = np.subtract(given, np.asarray(kept), dtype=float)
         return error.astype(kept.dtype) if error.any() else None
@@ -27,7 +28,7 @@ def lost_from(targets: PyTree, loss: Rows) -> Lost:
     return tuple(map(lost, jax.tree.leaves(targets), jax.tree.leaves(loss.y)))
 
 
-def lost_in_tracing(loss: Rows) -> Lost:
+def lost_in_tracing(loss: DataTerm) -> Lost:
     """The likely loss from the constants in a list of functions, which JAX has rounded already."""
     exact = lambda field: (
         field.dtype.kind != "f" or np.all((field % 1 == 0) & (np.abs(np.spacing(field)) < 1))
@@ -38,11 +39,11 @@ def lost_in_tracing(loss: Rows) -> Lost:
 
 
 @eagerly
-def cost_of_rounding(loss: Rows, lost: Lost, z: np.ndarray, survey: Survey) -> float:
+def cost_of_rounding(loss: DataTerm, lost: Lost, z: np.ndarray, distance: float) -> float:
     """How far above the optimum for the given y the optimum z for the rounded y may lie.
 
     Where the loss is linear in y, rounding moves both objectives alike, so only its bend counts.
-    `lost` covers the first rows, and the others are idle.
+    `lost` covers the first rows, and the others are idle. `distance` is how far f has to move.
     """
     data, cost = (loss.y, loss.context), 0.0
 
@@ -51,7 +52,7 @@ def cost_of_rounding(loss: Rows, lost: Lost, z: np.ndarray, survey: Survey) -> f
         return np.asarray(row_values(dataclasses.replace(loss, y=y, context=context), to_device(z)), float)
 
     # Most fits need no probe: their rounding is under a millionth of the distance that f has to move.
-    least = 0 if survey.trivial else 1e-6 * np.min(np.asarray(survey.span))
+    least = 1e-6 * distance
     for i, (field, error) in enumerate(zip(jax.tree.leaves(data), lost, strict=False)):
         if error is None or np.abs(error).max() <= least:
             continue

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..solvers.solution import Solution
+from ..problem.solution import Solution
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 from ..kernels.base import Kernel
-from ..kernels.inputs import prepare_like
 from ..kernels.points import Points
+from ..kernels.prepare import prepare_like
 from ..space.function import _discrete
 
 _EVEN, _KNOTS = 512, 4096

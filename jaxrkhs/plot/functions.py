@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..core.checks import as_parameter
-from ..solvers.solution import Solution
+from ..problem.solution import Solution
 from ..space.function import Function, Stack
 from .canvas import (
     draw_line,

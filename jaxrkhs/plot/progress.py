@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ..objectives.penalties import Ball, Norm, Ridge
-from ..solvers.solution import Solution, Status
+from ..problem.solution import Solution, Status
 from .canvas import (
     count_along_x,
     draw_line,

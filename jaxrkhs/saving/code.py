@@ -16,7 +16,7 @@ from ..core.userfunction import UserFunction
 from ..kernels.base import Kernel
 from ..kernels.points import Points, resolve
 from ..kernels.user import Subclassed, as_kernel
-from ..linalg.gram import matrix
+from ..operators.gram import matrix
 from ..space.function import Function
 
 _ROWS, _EACH = 16, 16
@@ -78,7 +78,7 @@ def blaming_kernel() -> Iterator[None]:
         raise Refusal(f"kernel does not work on this model's centres: {error}\n{_REMEDY}") from error
 
 
-def witness(f: Function) -> tuple[Array, Array, Array]:
+def fingerprint(f: Function) -> tuple[Array, Array, Array]:
     """Pairs of centres, and k on them. Far pairs alone would give 0 for any narrow kernel."""
     m = count_rows(f._points.values)
     rows = np.linspace(0, m - 1, _ROWS).astype(np.int32)
@@ -90,7 +90,7 @@ def witness(f: Function) -> tuple[Array, Array, Array]:
 
 
 def require_same(f: Function, left: Array, right: Array, saved: Array, eps: float) -> None:
-    """Raise unless the kernel gives the witness's values, which were rounded to `eps`."""
+    """Raise unless the kernel gives the fingerprint's values, which were rounded to `eps`."""
     now, size = (np.asarray(a, float) for a in _on_pairs(f.kernel, f._points, left, right))
     before = np.asarray(saved, float)
     change = np.nan_to_num(np.abs(now - before) / np.maximum(size, np.finfo(np.float32).tiny), nan=np.inf)

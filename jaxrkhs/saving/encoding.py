@@ -13,31 +13,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..core.arrays import count_rows, to_device
+from .. import kernels
+from ..core.arrays import count_rows, is_wide, to_device
 from ..core.checks import require_finite
 from ..core.userfunction import UserFunction
-from ..core.wide import is_wide
 from ..kernels.algebra import Power, Product, Scaled, Sum
 from ..kernels.explicit import features, has_features
-from ..kernels.graphs import WeisfeilerLehman
-from ..kernels.padded import Padded
+from ..kernels.inputs.padded import Padded
 from ..kernels.points import Points, Source
-from ..kernels.standard import (
-    RBF,
-    Brownian,
-    Constant,
-    Laplacian,
-    Linear,
-    Matern,
-    Periodic,
-    Polynomial,
-    RationalQuadratic,
-)
-from ..kernels.strings import KmerSpectrum, WeightedDegree
 from ..kernels.transforms import After, Normalized, On, _Slice
-from ..kernels.user import Precomputed, UserKernel
+from ..kernels.user import UserKernel
 from ..objectives.penalties import Ball, Norm, Penalty, Ridge
-from ..solvers.solution import History, Solution, Status, Tuning
+from ..problem.solution import History, Solution, Status, Tuning
 from ..space.explicit import Explicit
 from ..space.function import Function, Stack
 from .archive import Damaged
@@ -58,8 +45,7 @@ class UnsavedPenalty(Penalty):
 CLASSES: dict[str, Any] = {
     cls.__name__: cls
     for cls in (
-        *(RBF, Matern, RationalQuadratic, Periodic, Laplacian, Linear, Polynomial, Brownian, Constant),
-        *(Precomputed, KmerSpectrum, WeightedDegree, WeisfeilerLehman),
+        *(getattr(kernels, name) for name in kernels.__all__ if name != "Kernel"),
         *(Sum, Product, Scaled, Power, Normalized, On, After, UserKernel),
         *(Ridge, Norm, Ball, UnsavedPenalty),
         *(Solution, History, Tuning, Stack, Function, Explicit, Points, Source, Padded),

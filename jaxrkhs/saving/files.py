@@ -7,16 +7,16 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ..core.arrays import is_traced, row_spec, working_dtype
+from ..core.arrays import row_spec, working_dtype
 from ..core.checks import require_precision
-from ..core.control import eagerly
+from ..core.tracing import eagerly, require_concrete
 from ..kernels.parameters import check_parameters
 from ..kernels.points import widened
-from ..solvers.solution import Solution
+from ..problem.solution import Solution
 from ..space.explicit import Explicit
 from ..space.function import Function, Stack
 from . import archive
-from .code import Supply, blaming_kernel, code_in, require_same, witness
+from .code import Supply, blaming_kernel, code_in, fingerprint, require_same
 from .encoding import decode, encode, require_matching_weights
 
 Model = Solution | Function | Stack
@@ -34,11 +34,10 @@ def save(path: str | os.PathLike[str], model: Model) -> None:
             f"model is a {type(model).__name__}. Pass one rk.Solution or rk.Function; of a scikit-learn "
             "estimator, pass its solution_."
         )
-    if is_traced(model):
-        raise TypeError("save needs concrete values. Call it outside jit, vmap and grad.")
+    require_concrete("save", model)
     functions = _functions(model)
-    witnesses = tuple(witness(f) if code_in(f) else None for f in functions)
-    tree, arrays, version = encode((model, witnesses))
+    fingerprints = tuple(fingerprint(f) if code_in(f) else None for f in functions)
+    tree, arrays, version = encode((model, fingerprints))
     document: dict[str, Any] = {"dtype": functions[0]._dtype.name, "kernel": repr(model.kernel)}
     document |= {"code": len(code_in(model)), "model": tree[0], "witnesses": tree[1]}
     try:  # So that nothing is written that could not be read.
@@ -66,8 +65,8 @@ def load(path: str | os.PathLike[str], kernel: Any = None) -> Any:
         saved = np.dtype({"float32": np.float32, "float64": np.float64}[document["dtype"]])
         require_precision(saved, source)
         supply.require(document["code"], document["kernel"])
-        model, witnesses = decode([document["model"], document["witnesses"]], arrays, supply)
-        pairs = zip(_functions(model), witnesses, strict=True)
+        model, fingerprints = decode([document["model"], document["witnesses"]], arrays, supply)
+        pairs = zip(_functions(model), fingerprints, strict=True)
         return eqx.tree_at(_functions, model, [_revive(f, values, saved) for f, values in pairs])
 
 

@@ -14,9 +14,9 @@ from ..core.arrays import working_dtype
 from ..core.batches import batch_length
 from ..core.checks import as_rows
 from ..core.pickling import ByValue
-from ..kernels.inputs import listed_points
+from ..kernels.inputs.tables import column_names
+from ..kernels.prepare import listed_points
 from ..kernels.standard import RBF
-from ..kernels.tables import column_names
 from ..kernels.user import as_kernel
 from ..objectives.arguments import as_weights
 from ..saving.code import code_in

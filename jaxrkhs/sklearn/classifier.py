@@ -9,9 +9,9 @@ import numpy as np
 from sklearn.base import ClassifierMixin
 from sklearn.utils.metaestimators import available_if
 
+from ..api.placement import budget_for
 from ..core.checks import as_numeric, require_sign
 from ..objectives.losses import Logistic, Loss, Softmax
-from ..placement import budget_for
 from .probing import require_signed_labels, takes_all_scores
 from .supervised import Supervised, require_targets
 from .targets import read_labels

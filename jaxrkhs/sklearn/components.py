@@ -13,9 +13,9 @@ from ..core.memory import require_room
 from ..core.padding import padded_size
 from ..kernels.base import Kernel
 from ..kernels.points import Points
-from ..linalg.definite import require_valid_kernel
 from ..linalg.eigen import rounding_cutoff
-from ..linalg.gram import matrix
+from ..operators.definite import require_valid_kernel
+from ..operators.gram import matrix
 from ..space.function import Function
 
 _BLOCK = 4096

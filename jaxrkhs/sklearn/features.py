@@ -6,14 +6,13 @@ import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags
 
-from ..centres import uniform_rows
+from ..api.centres import uniform_rows
 from ..core.arrays import working_dtype
 from ..core.batches import take_batch
-from ..core.checks import as_count
+from ..core.checks import as_count, make_rng
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
-from ..kernels.inputs import prepare
-from ..linalg.definite import require_valid_kernel
-from ..solvers.space import make_rng
+from ..kernels.prepare import prepare
+from ..operators.definite import require_valid_kernel
 from .base import KernelEstimator
 from .components import Components, exact, expand, restricted
 from .rows import Distinct, distinct, in_users_order

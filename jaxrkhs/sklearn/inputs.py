@@ -7,10 +7,9 @@ import numpy as np
 from sklearn.utils import check_array
 
 from ..core.checks import as_numeric
-from ..core.memory import require_room_for
-from ..core.sparse import densified
+from ..core.memory import densified, require_room_for
 from ..kernels.base import Kernel
-from ..kernels.tables import named_columns
+from ..kernels.inputs.tables import named_columns
 from ..kernels.user import Precomputed
 
 

@@ -10,10 +10,10 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import validate_data
 
+from ..api.placement import budget_for
 from ..core.checks import as_numeric, as_rows
-from ..core.sparse import densified
+from ..core.memory import densified
 from ..objectives.losses import Loss, Poisson, Squared
-from ..placement import budget_for
 from .probing import result_size
 from .supervised import Supervised, require_targets
 from .targets import require_present

@@ -8,12 +8,12 @@ import jax
 import numpy as np
 import sklearn.exceptions
 
+from ..api.fit import fit
 from ..core import errors
 from ..core.batches import batch_length, take_batch
-from ..fitting import fit
 from ..kernels.base import encoded_rows
 from ..kernels.points import make_points
-from ..solvers.solution import Solution
+from ..problem.solution import Solution
 from ..space.function import Function, Stack
 from .base import KernelEstimator
 from .rows import Distinct, distinct, in_users_order

@@ -7,7 +7,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import validate_data
 
 from ..core.checks import first_bad_row, is_missing
-from ..core.sparse import is_sparse
+from ..core.memory import is_sparse
 
 
 def require_present(y: Any) -> None:

@@ -1,1 +1,1 @@
-"""The methods, their shared loop and the gap. Nothing here knows where K lives."""
+"""From a problem to its optimum. docs/architecture.md has a map of this folder."""

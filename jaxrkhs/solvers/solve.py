@@ -1,131 +1,106 @@
 """Any loss with any penalty: choose the route, and check afterwards what it assumed of the loss."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from ..core.arrays import is_traced, to_device
-from ..core.compiling import jit
-from ..core.control import fetch, when
+from ..core.aliases import Scalar
+from ..core.arrays import to_device
 from ..core.progress import progress_bar
-from ..linalg.nystrom import weights as centre_weights
-from ..linalg.operators import by_kernel
-from ..objectives.assumed import assume_convex, holds
-from ..objectives.convexity import require_defined, require_dependence
-from ..objectives.diagnosis import Diagnosis, Kind, diagnose, is_confirmed
-from ..objectives.penalties import Penalty, is_valid
-from ..objectives.rowloss import Rows, by_row, row_derivatives
-from .continuation import predict
-from .derivative import Anchor
-from .heuristic import fit_by_surrogates
-from .iterate import Iterate
+from ..core.tracing import fetch, if_concrete, is_traced
+from ..objectives.penalties import Penalty, is_valid, ridge_weight
+from ..objectives.probe.assumed import holds
+from ..objectives.probe.convexity import require_defined
+from ..objectives.probe.diagnosis import Diagnosis, Kind, diagnose, is_confirmed
+from ..objectives.term import row_derivatives
+from ..problem.ridge import Point
+from ..problem.solution import Status
 from .loop import Outcome
-from .matrices import Matrix
-from .problem import Data
-from .ridge import Point, RidgeSolver, Settings
-from .search import search
-from .solution import Status
+from .path.continuation import extrapolate
+from .path.search import search
+from .ridge import RidgeSolver
+from .surrogates import fit_by_surrogates
 
 
-def examine_loss(loss: Rows, intercept: bool) -> Diagnosis:
-    if is_traced(loss):
-        return assume_convex(loss, intercept)
-    diagnosis = diagnose(loss, intercept)
-    if diagnosis.survey.trivial:
-        require_dependence(loss)
-    return diagnosis
+class Start(NamedTuple):
+    point: Point | None = None
+    lam: Scalar | None = None  # The λ whose ridge fit that point is, if it is known.
 
 
 class Solver:
-    """One loss on one set of points, for any number of penalties."""
+    """One loss on one set of points, for any number of penalties.
 
-    def __init__(self, diagnosis: Diagnosis, matrices: tuple[Matrix, ...], settings: Settings) -> None:
-        self._visited: tuple[np.ndarray, ...] = ()
-        self.ridge = RidgeSolver(diagnosis, matrices, settings)
+    Fits can show that the loss is not of the kind that it seemed. `ridge` is then replaced.
+    """
 
-    def solve_all(
-        self,
-        Qs: list[Penalty],
-        weights: list[float | None],
-        init: Point | None,
-        lam: Any,
-        progress: bool | None,
-    ) -> list[Outcome]:
-        """`weights` holds each penalty's λ, if it is a ridge. `lam` goes with `init`, if it is known."""
+    def __init__(self, ridge: RidgeSolver) -> None:
+        self.ridge = ridge
+        self._visited: tuple[np.ndarray, ...] = ()  # The predictions at which that has happened.
+
+    def solve_all(self, Qs: Sequence[Penalty], start: Start, progress: bool | None) -> list[Outcome]:
+        """Ridges are fitted in order of falling λ, each from a start that the earlier ones predict."""
         if len(Qs) == 1:
-            return [self.solve(Qs[0], weights[0], init, lam, progress)]
-        outcomes: dict[int, Outcome] = {}
+            return [self.solve(Qs[0], start, progress)]
+        lams, outcomes = list(map(ridge_weight, Qs)), dict[int, Outcome]()
         with progress_bar(progress, "penalties") as bar:
-            for i in sorted(range(len(Qs)), key=lambda i: 0 if is_traced(weights) else -(weights[i] or 0)):
+            for i in if_concrete(_descending)(lams) or range(len(Qs)):
                 # Any other loss starts afresh, so that its result does not depend on the other penalties.
-                if outcomes and self.ridge.convex:
-                    init, lam = predict(self.ridge, list(outcomes.values()), weights[i])
-                outcomes[i] = self.solve(Qs[i], weights[i], init, lam, False)
+                if (earlier := list(outcomes.values())) and self.ridge.convex:
+                    point = None if lams[i] is None else extrapolate(self.ridge.problem, earlier, lams[i])
+                    start = Start(point, lams[i]) if point else Start(earlier[-1].best.point, earlier[-1].lam)
+                outcomes[i] = self.solve(Qs[i], start)
                 bar.update()
         return [outcomes[i] for i in range(len(Qs))]
 
-    def solve(
-        self, Q: Penalty, weight: float | None, init: Point | None, lam: Any, progress: bool | None
-    ) -> Outcome:
-        ridge = self.ridge
+    def solve(self, Q: Penalty, start: Start, progress: bool | None = False) -> Outcome:
+        ridge, kind, lam = self.ridge, self.ridge.diagnosis.kind, ridge_weight(Q)
 
         def minimise(solver: RidgeSolver) -> Outcome:
-            if weight is None:
-                return search(solver, Q, init, lam, progress)
-            return solver.solve(weight, init, solver.goals, progress)
+            if lam is None:
+                return search(solver, Q, *start, progress)
+            return solver.solve(lam, start.point, solver.goals, progress)
 
-        loss, kind, *_ = ridge.diagnosis
-        outcome = fit_by_surrogates(ridge, Q, minimise) if kind == Kind.STEPPED else minimise(ridge)
+        outcome = fit_by_surrogates(ridge, Q, minimise) if kind == Kind.DISCONTINUOUS else minimise(ridge)
+        z = ridge.problem.predictions(outcome.best.Ka, outcome.best.beta)
         if is_traced(outcome):
-            return self._checked(outcome if kind == Kind.CONVEX else _without_gap(outcome, kind), Q)
-        z = np.asarray(outcome.best.Ka) + np.asarray(outcome.best.intercept)
-        require_defined(loss, outcome.best.undefined, z)
-        if not ridge.settings.rough and not is_confirmed(ridge.diagnosis, z):
-            self._visited += (z,)
-            diagnosis = diagnose(loss, ridge.settings.intercept, self._visited)
-            if (diagnosis.kind, len(diagnosis.parts)) != (kind, len(ridge.diagnosis.parts)):
-                self.ridge = RidgeSolver(diagnosis, ridge.matrices, ridge.settings)
-                return self.solve(Q, weight, init, lam, progress)
-            outcome, kind = outcome._replace(status=np.int32(Status.HEURISTIC)), Kind.NONCONVEX
-        if kind == Kind.NONCONVEX and _is_on_plateau(ridge.diagnosis, outcome, z):
-            outcome = outcome._replace(status=np.int32(Status.HEURISTIC))
-        return outcome if kind == Kind.CONVEX else _without_gap(outcome, kind)
+            return _nan_unless_valid(_as_promised(outcome, kind), ridge, Q, z)
+        require_defined(ridge.problem.loss, outcome.best.undefined, z)
+        if ridge.settings.rough or is_confirmed(ridge.diagnosis, z):
+            unbounded = kind == Kind.NONCONVEX and _is_on_plateau(ridge.diagnosis, outcome, z)
+        elif self._rediagnose(z):
+            return self.solve(Q, start, progress)
+        else:
+            kind, unbounded = Kind.NONCONVEX, True
+        return _as_promised(
+            outcome._replace(status=np.int32(Status.HEURISTIC)) if unbounded else outcome, kind
+        )
 
-    def _checked(self, outcome: Outcome, Q: Penalty) -> Outcome:
-        """A traced fit cannot raise. Where a concrete one would raise or change its method, it gives NaN."""
-        best, ridge = outcome.best, self.ridge
-        valid = holds(ridge.diagnosis, best.Ka + best.intercept[None]) & ~jnp.any(best.undefined)
-        for flag in (is_valid(Q) if is_traced(Q) else True, *(matrix.valid for matrix in ridge.matrices)):
-            valid &= flag
-        names = ("alpha", "intercept", "norm2", "objective", "gap")
-        best = best._replace(**{name: jnp.where(valid, getattr(best, name), jnp.nan) for name in names})
-        return outcome._replace(best=best, status=jnp.where(valid, outcome.status, Status.INVALID))
-
-    def anchor(self, outcome: Outcome, Q: Penalty, weight: Any) -> Anchor:
-        ridge = self.ridge
-        if ridge.convex and ridge.settings.optimiser is not None:
-            # Only the default method finds exactly which rows sit at kinks.
-            plain = Settings(ridge.settings.intercept, direct=ridge.settings.direct)
-            exact = Solver(ridge.diagnosis, ridge.matrices, plain)
-            return exact.anchor(exact.solve(Q, weight, outcome.best[:2], outcome.lam, False), Q, weight)
-        data, best = ridge.problem(outcome.lam).data, outcome.best
-        if ridge.matrices[0].operator.extra:
-            if ridge.convex and weight is None and not (ridge.vector and not ridge.parts):
-                # A blend of fits has no multipliers.
-                refit = lambda best: ridge.solve(outcome.lam, best[:2], ridge.goals).best
-                best = when(fetch(outcome.lam)[1] < np.inf, refit, best)
-            best = _on_points(data, best)
-        return Anchor(data, ridge.factors(), best, bool(ridge.parts))
+    def _rediagnose(self, z: np.ndarray) -> bool:
+        """Probe the loss round these predictions too. Whether that has changed its kind."""
+        self._visited += (z,)
+        ridge, basis = self.ridge, self.ridge.problem.basis
+        old, new = ridge.diagnosis, diagnose(ridge.problem.loss, bool(basis.intercept), self._visited)
+        if changed := (new.kind, len(new.parts)) != (old.kind, len(old.parts)):
+            self.ridge = RidgeSolver(new, basis, ridge.factors, ridge.settings)
+        return changed
 
 
-@jit
-def _on_points(data: Data, best: Iterate) -> Iterate:
-    """The same function with α = −C ℓ′, as the optimality condition has it. The centres make up the rest."""
-    dual = jnp.where(jnp.isnan(best.slope), best.alpha, -by_row(data.C, best.alpha) * best.slope)
-    shift = lambda K, v: jnp.zeros_like(v).at[-K.extra :].set(centre_weights(K, v))
-    K, rest = data.operator, best.alpha - dual
-    return best._replace(alpha=dual + (by_kernel(shift, K.parts, rest) if rest.ndim > 1 else shift(K, rest)))
+def _descending(lams: list[float | None]) -> list[int]:
+    return sorted(range(len(lams)), key=lambda i: -(lams[i] or 0))
+
+
+def _nan_unless_valid(outcome: Outcome, ridge: RidgeSolver, Q: Penalty, z: Array) -> Outcome:
+    """A traced fit cannot raise. Where a concrete one would raise or change its method, it gives NaN."""
+    best = outcome.best
+    valid = holds(ridge.diagnosis, z) & ~jnp.any(best.undefined) & is_valid(Q)
+    for each in ridge.factors:
+        valid &= each.valid
+    names = ("alpha", "beta", "norm2", "objective", "gap")
+    best = best._replace(**{name: jnp.where(valid, getattr(best, name), jnp.nan) for name in names})
+    return outcome._replace(best=best, status=jnp.where(valid, outcome.status, Status.INVALID))
 
 
 def _is_on_plateau(diagnosis: Diagnosis, outcome: Outcome, z: np.ndarray) -> bool:
@@ -134,11 +109,14 @@ def _is_on_plateau(diagnosis: Diagnosis, outcome: Outcome, z: np.ndarray) -> boo
     return above_floor and not np.any(np.asarray(row_derivatives(diagnosis.loss, z).slope))
 
 
-def _without_gap(outcome: Outcome, kind: Kind) -> Outcome:
+def _as_promised(outcome: Outcome, kind: Kind) -> Outcome:
+    """Only a convex loss keeps its gap, and with it the claim to have converged."""
+    if kind == Kind.CONVEX:
+        return outcome
     xp, (status, table) = fetch((outcome.status, outcome.log.table))
-    stalled = (kind == Kind.CREASED) & ((status == Status.STUCK) | (status == Status.PRECISION))
+    stalled = (kind == Kind.NONSMOOTH) & ((status == Status.STUCK) | (status == Status.PRECISION))
     status = xp.where(
-        status == Status.CONVERGED, Status.STATIONARY, xp.where(stalled, Status.HEURISTIC, status)
+        stalled, Status.HEURISTIC, xp.where(status == Status.CONVERGED, Status.STATIONARY, status)
     )
     log = outcome.log._replace(table=table * np.array([[1, 1, np.nan]], table.dtype))
     return outcome._replace(best=outcome.best._replace(gap=to_device(np.nan)), status=status, log=log)

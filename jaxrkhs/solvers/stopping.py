@@ -1,16 +1,29 @@
 """When a fit has converged, and how much further it is worth taking."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
+from jax import Array
 
+from ..core.aliases import Key, Optimiser, Scalar
 from ..core.arrays import working_dtype
-from ..core.control import fetch, namespace
-from ..objectives.survey import Survey
-from .iterate import Iterate
+from ..core.tracing import fetch, namespace
+from ..objectives.probe.survey import Survey
+from ..operators.factors import SMALL
+from ..problem.iterate import Iterate
 
+TOL = 1e-3  # By default.
+MAX_STEPS, MAX_OPTAX_STEPS = 200, 10_000  # By default, for each ridge fit.
 # If a constant fits y, tol has no scale. That constant's rounding may then cost this much, in absolute terms.
 SLIGHT = 1e-3
+PROGRESS = 0.8  # A gap that falls to this share of itself is still moving.
+_SMALL_GOAL = 1e-10  # A small problem's steps cost little beside the call, so it goes on to near rounding.
+_SMOOTH_GOAL = 1e-6  # Newton's method gains these digits in a step or two, unless rows sit at kinks.
+_ROUGH_TOL = 1e-2  # Enough for a trial fit, of whose gradient only the signs are read.
+_GAIN = 10  # With `within_gain`, the scale of the goal is at most this many times the gain over f = 0.
+_ROUNDINGS = 32  # A gap of this many roundings of the objective's range always counts as converged.
+_ROOM = 0.98  # Of tol, what a cautious gap may fill. The scale of tol is itself rounded.
 
 
 class Goals(NamedTuple):
@@ -19,38 +32,45 @@ class Goals(NamedTuple):
     tol: float
     smooth: float  # The goal while no row is at a kink.
     kinked: float
-    # Outliers can inflate a robust loss so far that f = 0 is within tol. If true, the gain counts too.
-    wary: bool
+    within_gain: bool  # Outliers can inflate a robust loss so far that f = 0 is within tol. This sees that.
     max_steps: int
-    cap: Any = np.inf  # On the gap that is aimed at, in the units of the objective.
+    cap: Scalar = np.inf  # On the gap that is aimed at, in the units of the objective.
+
+
+class Settings(NamedTuple):
+    """How to solve. The first six are arguments of `fit`."""
+
+    optimiser: Optimiser | None = None
+    tol: float | None = None
+    max_steps: int | None = None
+    key: Key = None
+    memory: float | None = None
+    progress: bool | None = False
+    rough: bool = False  # For a trial fit, whose result is only a guide.
+    direct: bool = True  # Whether a small problem's steps may be solved by a Cholesky factor.
+
+    def goals(self, rows: int, convex: bool) -> Goals:
+        usual = MAX_STEPS if convex and self.optimiser is None else MAX_OPTAX_STEPS
+        steps = usual if self.max_steps is None else self.max_steps
+        if self.tol is not None:
+            return Goals(self.tol, self.tol, self.tol, False, steps)
+        if self.rough:
+            return Goals(_ROUGH_TOL, _SMOOTH_GOAL, _ROUGH_TOL, True, steps)
+        if self.optimiser is not None:
+            return Goals(TOL, TOL, TOL, True, steps)
+        return Goals(
+            TOL, *((_SMALL_GOAL, _SMALL_GOAL) if rows <= SMALL else (_SMOOTH_GOAL, TOL)), True, steps
+        )
 
 
 class Verdict(NamedTuple):
-    required: Any  # The gap that counts as converged.
-    target: Any  # The gap to aim at.
-    converged: Any
-    finished: Any
+    required: Array  # The gap that counts as converged.
+    target: Array  # The gap to aim at.
+    converged: Array
+    finished: Array
 
 
-def allowance(survey: Survey, rounding: Any) -> Any:
-    """The gap that counts as rounding in the working precision, whatever `tol` is."""
-    xp = namespace(survey, rounding)
-    size = xp.where(
-        xp.isfinite(survey.floor), survey.start - survey.floor, xp.sum(survey.span * survey.slope)
-    )
-    # In a trivial problem, all that separates the start from the floor is the rounding of the constant.
-    trivial = 2 * (xp.minimum(size, SLIGHT + 4 * rounding) + rounding)
-    return xp.where(survey.trivial, trivial, 32 * np.finfo(working_dtype()).eps * size)
-
-
-def cautious_gap(survey: Survey, best: Iterate, required: Any) -> Any:
-    """The gap that users see: with more for rounding, the objective's own too, as far as tol has room."""
-    numbers = best.gap, best.margin, best.rounding, required
-    xp, (survey, (gap, margin, rounding, required)) = fetch((survey, numbers))
-    strict = required - allowance(survey, rounding)
-    room = xp.where(gap <= strict, strict, xp.where(gap <= required, required, np.inf))
-    room = xp.maximum(0.98 * room, gap)  # A little short, since tol's scale is itself rounded.
-    return xp.minimum(gap + xp.nan_to_num(margin + rounding), room).astype(working_dtype())
+Judge = Callable[[Iterate], Verdict]
 
 
 def judge(goals: Goals, survey: Survey, best: Iterate) -> Verdict:
@@ -60,7 +80,26 @@ def judge(goals: Goals, survey: Survey, best: Iterate) -> Verdict:
     scale = xp.where(bounded, xp.maximum(objective - survey.floor, 0), gain)
     required = goals.tol * scale + allowance(survey, rounding)
     goal = xp.where(kinked, goals.kinked, goals.smooth)
-    target = xp.minimum(goal * (xp.minimum(scale, 10 * gain) if goals.wary else scale), cap)
+    target = xp.minimum(goal * (xp.minimum(scale, _GAIN * gain) if goals.within_gain else scale), cap)
     converged = (gap <= required) & xp.isfinite(required)
     enough = survey.trivial | (gap <= xp.maximum(target, 2 * (noise + rounding)))
     return Verdict(required, target.astype(working_dtype()), converged, converged & enough)
+
+
+def allowance(survey: Survey, rounding: Array) -> Array:
+    """The gap that counts as rounding in the working precision, whatever `tol` is."""
+    xp, typical = namespace(survey, rounding), survey.distance * survey.slope
+    size = xp.where(xp.isfinite(survey.floor), survey.start - survey.floor, xp.sum(typical))
+    # In a trivial problem, all that separates the start from the floor is the rounding of the constant.
+    trivial = 2 * (xp.minimum(size, SLIGHT + 4 * rounding) + rounding)
+    return xp.where(survey.trivial, trivial, _ROUNDINGS * np.finfo(working_dtype()).eps * size)
+
+
+def cautious_gap(survey: Survey, best: Iterate, required: Array) -> Array:
+    """The gap that users see: with more for rounding, the objective's own too, as far as tol has room."""
+    numbers = best.gap, best.margin, best.rounding, required
+    xp, (survey, (gap, margin, rounding, required)) = fetch((survey, numbers))
+    strict = required - allowance(survey, rounding)
+    room = xp.where(gap <= strict, strict, xp.where(gap <= required, required, np.inf))
+    room = xp.maximum(_ROOM * room, gap)
+    return xp.minimum(gap + xp.nan_to_num(margin + rounding), room).astype(working_dtype())

@@ -7,20 +7,21 @@ import numpy as np
 from jax import Array
 
 from ..core.arithmetic import dot, safe_divide
-from ..core.arrays import is_traced, to_device
 from ..core.checks import as_count
-from ..core.compiling import is_staging, jit_briefly
-from ..core.control import frozen
+from ..core.compiling import jit_briefly
 from ..core.devices import on_one_device
 from ..core.errors import PrecisionWarning, warn
 from ..core.memory import apparent_rows
+from ..core.padding import take
 from ..core.progress import progress_bar
+from ..core.tracing import frozen, is_eager, is_traced, poisoned, surely
 from ..kernels.points import Points
 from ..kernels.rank import rank_bound
-from ..linalg.eigen import Eigenpairs, Scaled, eigenpairs, plan_eigenpairs, with_derivative
-from ..linalg.gram import diagonal, matvec
+from ..linalg.eigen import Eigenpairs, plan_eigenpairs
+from ..operators.gram import diagonal, matvec
 from .measures import Continuous, Measure
 from .mercer import Mercer
+from .spectral import WeightedGram, eigenpairs, with_derivative
 
 # The estimated error of quadrature, relative to an eigenvalue, that earns a warning.
 _COARSE = 0.05
@@ -49,7 +50,7 @@ def mercer(kernel: Any, measure: Any, rank: int | None = None, *, progress: bool
     rank = None if rank is None else as_count(rank, "rank")
     plan_eigenpairs(apparent_rows(measure.points), rank, _TOO_LARGE)
     kernel, points, weights = measure._prepare(kernel, "measure.points")
-    A, n = Scaled(kernel, points, jnp.sqrt(weights)), len(weights)
+    A, n = WeightedGram(kernel, points, jnp.sqrt(weights)), len(weights)
     if rank is not None and rank > n:
         raise ValueError(f"rank is {rank}, but the measure has {n} points. Ask for at most that many.")
     with progress_bar(progress, None, "mercer"):
@@ -61,11 +62,11 @@ def mercer(kernel: Any, measure: Any, rank: int | None = None, *, progress: bool
         pairs = _first(pairs, max(count, nonzero, 1))
     shown, bound = _first(pairs, count), exact_rank(A)
     errors = safe_divide(shown.cutoff, shown.values)
-    values = with_derivative(shown.values, shown.vectors, A) if is_traced(A) else shown.values
+    values = with_derivative(shown.values, shown.vectors, A)
     resolved = None
     if isinstance(measure, Continuous):
         other = frozen(measure._second_opinion(kernel, points))
-        if bound == n or bound != exact_rank(Scaled(kernel, *other)):
+        if bound == n or bound != exact_rank(WeightedGram(kernel, *other)):
             bound = None  # That is the rank on the nodes, and not of the operator.
         quadrature, resolved = _quadrature_errors(frozen(A), pairs, *other)
         errors += quadrature[:count]
@@ -74,22 +75,24 @@ def mercer(kernel: Any, measure: Any, rank: int | None = None, *, progress: bool
     return Mercer(values, errors, trace, A, pairs, resolved, bound, complete)
 
 
-def exact_rank(A: Scaled) -> int | None:
+def exact_rank(A: WeightedGram) -> int | None:
     """What the kernel's formula says of the rank. None if the values are traced."""
     kernel, points, _ = frozen(A)
-    if is_traced(kernel, points) or is_staging():
+    if not is_eager(kernel, points):
         return None
     # Points that differ only in the digits which the cast dropped are distinct too.
     return None if points.source.delicate else rank_bound(kernel, points.values)
 
 
 def _first(pairs: Eigenpairs, count: int) -> Eigenpairs:
-    cut = lambda a: a[..., :count] if is_traced(a) else to_device(np.asarray(a)[..., :count])
-    return Eigenpairs(cut(pairs.values), cut(pairs.vectors), pairs.cutoff)
+    values, vectors = take(pairs[:2], (..., slice(count)))
+    return Eigenpairs(values, vectors, pairs.cutoff)
 
 
 @jit_briefly
-def _quadrature_errors(A: Scaled, pairs: Eigenpairs, points: Points, weights: Array) -> tuple[Array, Array]:
+def _quadrature_errors(
+    A: WeightedGram, pairs: Eigenpairs, points: Points, weights: Array
+) -> tuple[Array, Array]:
     """How far each eigenfunction is from unit norm under other nodes; and how many leading ones to trust."""
     alpha = A.root[:, None] * safe_divide(pairs.vectors, pairs.values[None])
     squares = dot(weights, matvec(A.kernel, points, A.points, alpha) ** 2)
@@ -102,13 +105,11 @@ def _quadrature_errors(A: Scaled, pairs: Eigenpairs, points: Points, weights: Ar
 def _check_nodes(values: Array, errors: Array, pairs: Eigenpairs, count: int, nodes: int) -> Array:
     """Warn if the nodes are too few for the first `count` modes. Under jit, those eigenvalues are NaN."""
     coarse = (errors > _COARSE) & (pairs.values > 100 * pairs.cutoff) & (np.arange(len(errors)) < count)
-    if is_traced(coarse):
-        return values * jnp.where(coarse, np.nan, 1)
-    if np.any(coarse):
+    if surely(coarse.any()):
         j = int(np.argmax(coarse))
         warn(
             f"With nodes={nodes}, eigenvalues[{j}] may be off by {errors[j]:.0%} or more, as may later ones; "
             "see errors. Give the measure more nodes, or ask for a smaller rank or a longer lengthscale.",
             PrecisionWarning,
         )
-    return values
+    return poisoned(values, coarse)

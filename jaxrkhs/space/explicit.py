@@ -6,16 +6,17 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
+from ..core.aliases import PyTree
 from ..core.arithmetic import dot, safe_sqrt
-from ..core.arrays import PyTree, count_rows, is_traced
+from ..core.arrays import count_rows
 from ..core.checks import as_parameter
 from ..core.compiling import jit
 from ..core.padding import crop, rearrange, repeat_rows, size_for
+from ..core.tracing import fetch, is_traced, namespace
 from ..kernels.base import Kernel
 from ..kernels.explicit import features
 from ..kernels.overflow import warn_if_overflowed
@@ -68,7 +69,7 @@ class Explicit(Function):
         if not isinstance(other, Function):
             return NotImplemented
         weights = rearrange(lambda xp, a, b: a + b, self._weights, self._weights_of(other))
-        alpha = (jnp if is_traced(self, other) else np).concatenate([self.alpha, other.alpha])
+        alpha = namespace(self, other).concatenate([self.alpha, other.alpha])
         return Explicit(self.kernel, concatenate(self._points, other._points), alpha, weights)
 
     def __radd__(self, other: Any) -> Function:
@@ -78,7 +79,7 @@ class Explicit(Function):
         if callable(factor):
             return NotImplemented
         scale = as_parameter(factor, "The factor c in c * f", sign="finite")
-        alpha = (scale if is_traced(scale) else float(scale)) * self.alpha
+        alpha = fetch(scale)[1] * self.alpha
         return Explicit(self.kernel, self._points, alpha, scale * self._weights)
 
     __rmul__ = __mul__

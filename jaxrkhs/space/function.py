@@ -11,25 +11,26 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
+from ..core.aliases import PyTree
 from ..core.alignment import warn_if_misaligned
 from ..core.arithmetic import safe_sqrt
-from ..core.arrays import PyTree, count_rows, epsilon, is_traced
+from ..core.arrays import count_rows, epsilon, is_wide
 from ..core.checks import as_parameter, require_precision
 from ..core.compiling import jit
 from ..core.devices import on_one_device
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from ..core.module import Module, show
 from ..core.padding import crop, rearrange, repeat_rows, take, with_zeros
-from ..core.wide import is_wide
+from ..core.tracing import if_concrete, is_traced
 from ..kernels.base import Kernel
 from ..kernels.explicit import warn_if_cancelling
-from ..kernels.inputs import as_batch, prepare, prepare_like
+from ..kernels.inputs.padded import point_shapes
 from ..kernels.overflow import warn_if_overflowed
-from ..kernels.padded import point_shapes
 from ..kernels.points import Points, concatenate
+from ..kernels.prepare import as_batch, prepare, prepare_like
 from ..kernels.user import Precomputed
-from ..linalg.definite import require_valid_kernel
-from ..linalg.gram import as_coefficients, checked_matvec, diagonal, matvec, padded_shape
+from ..operators.definite import require_valid_kernel
+from ..operators.gram import as_coefficients, checked_matvec, diagonal, matvec, padded_shape
 
 
 class Function(Module):
@@ -118,19 +119,7 @@ class Function(Module):
 
     def norm(self) -> Array:
         """‖f‖ = √(αᵀKα), with the squares summed over the outputs."""
-        squared = inner(self, self)
-        if not is_traced(squared):
-            if squared < 0 and not self.kernel._proven():
-                require_valid_kernel(self.kernel, self._points)
-            terms = (
-                np.asarray(diagonal(self.kernel, self._points), float) @ np.asarray(self.alpha, float) ** 2
-            )
-            if squared < 10 * epsilon(squared) * np.sum(terms):
-                warn(
-                    f"‖f‖² is lost in the rounding of its terms, which add up to {np.sum(terms):.3g}. To "
-                    f"resolve it, {ENABLE_FLOAT64}.",
-                    PrecisionWarning,
-                )
+        _check_norm(self, squared := inner(self, self))
         return safe_sqrt(squared)
 
     def __add__(self, other: Function) -> Function:
@@ -231,6 +220,19 @@ class Stack(Module):
         return Stack(tuple(part / divisor for part in self.parts))
 
 
+@if_concrete
+def _check_norm(f: Function, squared: Array) -> None:
+    if squared < 0 and not f.kernel._proven():
+        require_valid_kernel(f.kernel, f._points)
+    terms = np.sum(np.asarray(diagonal(f.kernel, f._points), float) @ np.asarray(f.alpha, float) ** 2)
+    if squared < 10 * epsilon(squared) * terms:
+        warn(
+            f"‖f‖² is lost in the rounding of its terms, which add up to {terms:.3g}. To resolve it, "
+            f"{ENABLE_FLOAT64}.",
+            PrecisionWarning,
+        )
+
+
 def _columns(*arrays: Array) -> Array:
     if all(map(is_wide, arrays)):
         return np.stack(arrays, 1)  # type: ignore[return-value]
@@ -301,4 +303,4 @@ def _same_values(a: PyTree, b: PyTree) -> bool:
     if not same_form(a, b):
         return False
     pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
-    return all(x is y or (not is_traced(x, y) and np.array_equal(x, y)) for x, y in pairs)
+    return all(x is y or if_concrete(np.array_equal)(x, y) for x, y in pairs)

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from ..core.arrays import count_rows, is_traced, to_device
+from ..core.arrays import count_rows, to_device
 from ..core.checks import as_count, as_numeric, require_sign
-from ..core.control import namespace
 from ..core.errors import TooLargeError
 from ..core.module import show
+from ..core.tracing import namespace
 from ..kernels.base import Kernel
-from ..kernels.inputs import prepare, prepare_like
 from ..kernels.points import Points
+from ..kernels.prepare import prepare, prepare_like
 
 # Along each axis, by the number of dimensions.
 _NODES = {1: 1024, 2: 40, 3: 12, 4: 7}
@@ -165,4 +165,4 @@ def _vectors(**given: Any) -> list[Any]:
     for name, array in arrays.items():
         require_sign(array, name, "finite")
     xp, shape = namespace(arrays), shapes.pop() if shapes else (1,)
-    return [xp.broadcast_to(a if is_traced(a) else a.astype(float), shape) * 1.0 for a in arrays.values()]
+    return [xp.broadcast_to(a.astype(float), shape) * 1.0 for a in arrays.values()]

@@ -6,7 +6,7 @@ from jax import Array
 
 from ..core.arithmetic import dot, norm, safe_divide
 from ..core.compiling import jit_briefly
-from ..core.control import fetch, frozen
+from ..core.tracing import fetch, frozen
 from ..linalg.eigen import Eigenpairs
 
 
@@ -27,7 +27,7 @@ class Finding(NamedTuple):
     trusted: Any  # The number of modes that the verdict rests on.
 
 
-def judge(
+def judge_series(
     pairs: Eigenpairs, v: Array, grain: float, exact_rank: int | None, resolved: Array | None
 ) -> Finding:
     """v holds the values of g times the roots of the weights, with a relative rounding of `grain`.

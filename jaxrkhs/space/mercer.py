@@ -9,17 +9,18 @@ import numpy as np
 from jax import Array
 
 from ..core.arithmetic import dot, norm, safe_divide, safe_sqrt
-from ..core.arrays import epsilon, is_traced
+from ..core.arrays import epsilon
 from ..core.checks import as_count, as_parameter
-from ..core.control import frozen
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from ..core.module import Module, show
+from ..core.tracing import frozen, is_traced, namespace, poisoned, require_concrete, surely
 from ..kernels.base import Kernel
-from ..kernels.inputs import prepare_like
-from ..linalg.eigen import Eigenpairs, Scaled, without_derivative
-from ..linalg.gram import diagonal
+from ..kernels.prepare import prepare_like
+from ..linalg.eigen import Eigenpairs
+from ..operators.gram import diagonal
 from .function import Function
-from .membership import Finding, Membership, judge
+from .membership import Finding, Membership, judge_series
+from .spectral import WeightedGram, without_derivative
 from .values import values_at
 
 
@@ -32,7 +33,7 @@ class Mercer(Module):
     eigenvalues: Array  # Descending.
     errors: Array  # An estimate of each eigenvalue's relative error, from rounding and quadrature.
     _trace: Array
-    _operator: Scaled
+    _operator: WeightedGram
     _pairs: Eigenpairs  # All that were computed, which may be more than were asked for.
     _resolved: Array | None  # How many modes the nodes of a continuous measure can be trusted with.
     _exact_rank: int | None = eqx.field(static=True)
@@ -106,7 +107,7 @@ class Mercer(Module):
         """⟨g, h⟩ = Σ_j ⟨g, ψ_j⟩ ⟨h, ψ_j⟩ / λ_j, for members g and h of the space."""
         (a, first), (b, second) = self._coordinates(g, "g"), self._coordinates(h, "h")
         for name, blemish in (("g", first), ("h", second)):
-            if not is_traced(blemish) and blemish:
+            if surely(blemish):
                 raise ValueError(
                     f"{name} has infinite norm, so it has no inner products. Use project({name})."
                 )
@@ -115,8 +116,7 @@ class Mercer(Module):
     def membership(self, g: Any) -> Membership:
         """Whether g belongs to the space. For a continuous measure this is evidence, and not proof."""
         coordinates, found = self._examine(g, "g")
-        if is_traced(found):
-            raise TypeError("membership needs concrete values. Call it outside jit and vmap, or use norm.")
+        require_concrete("membership", found, remedy="Call it outside jit and vmap, or use norm.")
         verdict = "converging" if found.converging else "diverging" if found.diverging else "unresolved"
         return Membership(verdict, jnp.cumsum(coordinates**2)[: int(found.trusted)])
 
@@ -130,15 +130,13 @@ class Mercer(Module):
         unsure = jnp.where(exact, False, tail > 0.01 * level * found) | jnp.any(
             (errors > 0.2) & (values > level)
         )
-        if is_traced(unsure):
-            return dimension + jnp.where(unsure, np.nan, 0)
-        if unsure:
+        if surely(unsure):
             warn(
                 f"At lam = {level:.3g} the effective dimension depends on eigenvalues that are left out or "
                 f"inaccurate, so it may be over 1% too small. Raise lam, rank or nodes, or {ENABLE_FLOAT64}.",
                 PrecisionWarning,
             )
-        return dimension
+        return poisoned(dimension, unsure)
 
     def __repr__(self) -> str:
         return f"Mercer(kernel={self.kernel!r}, eigenvalues={show(self.eigenvalues)})"
@@ -163,7 +161,7 @@ class Mercer(Module):
                 f"A norm needs every mode, and only the first {len(pairs.values)} were computed. Leave out "
                 f"rank; or use project({name}).norm(), which is a lower bound."
             )
-        found = judge(pairs, v, grain, self._exact_rank, self._resolved)
+        found = judge_series(pairs, v, grain, self._exact_rank, self._resolved)
         if not self._complete:
             found = found._replace(settled=found.settled & (pairs.values[-1] == 0))
         return safe_divide(dot(v, pairs.vectors), jnp.sqrt(pairs.values)), found
@@ -171,13 +169,11 @@ class Mercer(Module):
     def _coordinates(self, g: Any, name: str) -> tuple[Array, Any]:
         """Those of g in an orthonormal basis of the space; and 0, or the inf or NaN to add to its norm."""
         coordinates, found = self._examine(g, name)
-        if is_traced(found):
-            return coordinates, jnp.where(found.settled, jnp.where(found.infinite, np.inf, 0), np.nan)
-        if not found.settled:
+        if surely(~found.settled):
             warn(
                 f"The norm of {name} is beyond this precision: it is at least about "
                 f"{norm(frozen(coordinates)):.4g}, and may be infinite. To see further, "
                 f"{'raise nodes, or ' * (self._resolved is not None)}{ENABLE_FLOAT64}.",
                 PrecisionWarning,
             )
-        return coordinates, np.inf if found.infinite else 0.0
+        return coordinates, poisoned(namespace(found).where(found.infinite, np.inf, 0), ~found.settled)

@@ -9,19 +9,20 @@ from jax import Array
 
 from ..core.alignment import warn_if_misaligned
 from ..core.arithmetic import dot, norm, safe_divide
-from ..core.arrays import epsilon, is_traced, take_rows
+from ..core.arrays import epsilon, take_rows
 from ..core.checks import as_numeric
 from ..core.compiling import jit
-from ..core.control import frozen
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from ..core.memory import apparent_rows
-from ..kernels.inputs import prepare
-from ..linalg.eigen import Eigenpairs, Scaled, eigenpairs, plan_eigenpairs
-from ..linalg.gram import as_coefficients, diagonal, matvec
+from ..core.tracing import frozen, if_concrete, poisoned, surely
+from ..kernels.prepare import prepare
+from ..linalg.eigen import Eigenpairs, plan_eigenpairs
+from ..operators.gram import as_coefficients, diagonal, matvec
 from .decompose import exact_rank
 from .function import Function
 from .measures import Continuous, Empirical, Measure
-from .membership import judge
+from .membership import judge_series
+from .spectral import WeightedGram, eigenpairs
 from .values import grain
 
 # The most nodes at which a mean embedding is checked, so that the check is not quadratic in a large grid.
@@ -39,16 +40,22 @@ def interpolate(kernel: Any, X: Any, y: Any) -> Function:
     kernel, points = prepare(kernel, X)
     warn_if_misaligned(X=X, y=y)
     targets = as_coefficients(y, "y", points)
-    A, Y = Scaled(kernel, points, jnp.ones(len(targets))), targets.reshape(len(targets), -1)
+    A, Y = WeightedGram(kernel, points, jnp.ones(len(targets))), targets.reshape(len(targets), -1)
     pairs = eigenpairs(A, None, advice)
     alpha = _solve(A, pairs, Y)
     misfit = _misfit(*frozen((A, alpha, Y)))
     rounding = grain(as_numeric(y, "y"))
     missed = ~(misfit <= rounding**0.4)
-    if is_traced(missed):
-        return Function(kernel, points, alpha.reshape(targets.shape) * jnp.where(missed, np.nan, 1))
+    _check_interpolant(*frozen((A, Y)), pairs, misfit, missed, rounding)
+    return Function(kernel, points, poisoned(alpha.reshape(targets.shape), missed))
+
+
+@if_concrete
+def _check_interpolant(
+    A: WeightedGram, Y: Array, pairs: Eigenpairs, misfit: Array, missed: Array, rounding: float
+) -> None:
     rank = exact_rank(A)
-    findings = [judge(pairs, column, rounding, rank, None) for column in frozen(Y).T]
+    findings = [judge_series(pairs, column, rounding, rank, None) for column in Y.T]
     if any(found.diverging for found in findings):
         raise ValueError(
             f"No function in the kernel's space takes the values y: K has rank {rank} on {len(Y)} points, "
@@ -56,23 +63,22 @@ def interpolate(kernel: Any, X: Any, y: Any) -> Function:
         )
     if missed or not all(found.converging for found in findings):
         warn(
-            f"The interpolant is beyond {targets.dtype}, if there is one: this function misses y by "
+            f"The interpolant is beyond {Y.dtype}, if there is one: this function misses y by "
             f"{misfit:.2g} of its size, and its norm may be too small. Shorten the lengthscale, use rk.fit, "
             f"or {ENABLE_FLOAT64}.",
             PrecisionWarning,
         )
-    return Function(kernel, points, alpha.reshape(targets.shape))
 
 
 @jit
-def _solve(A: Scaled, pairs: Eigenpairs, Y: Array) -> Array:
+def _solve(A: WeightedGram, pairs: Eigenpairs, Y: Array) -> Array:
     """K⁺Y. Its derivatives come from Kα = Y, and not through the eigenvectors."""
     inverse = lambda B: dot(pairs.vectors, safe_divide(dot(pairs.vectors.T, B), pairs.values[:, None]))
     return jax.lax.custom_linear_solve(A.times, Y, lambda _, B: inverse(B), symmetric=True)
 
 
 @jit
-def _misfit(A: Scaled, alpha: Array, Y: Array) -> Array:
+def _misfit(A: WeightedGram, alpha: Array, Y: Array) -> Array:
     return jnp.max(safe_divide(jnp.max(jnp.abs(A.times(alpha) - Y), 0), jnp.max(jnp.abs(Y), 0)))
 
 
@@ -84,8 +90,8 @@ def mean_embedding(kernel: Any, X: Any) -> Function:
     f = Function(*_as_measure(X)._prepare(kernel, "X"))
     if not isinstance(X, Continuous):
         return f
-    blemish = _check_nodes(_shuffled(f, _PROBES), f, _other_rule(f, X), "mean embedding")
-    return Function(f.kernel, f._points, f.alpha + blemish)
+    coarse = _check_nodes(_shuffled(f, _PROBES), f, _other_rule(f, X), "mean embedding")
+    return Function(f.kernel, f._points, poisoned(f.alpha, coarse))
 
 
 def mmd(kernel: Any, X: Any, Z: Any) -> Array:
@@ -100,7 +106,8 @@ def mmd(kernel: Any, X: Any, Z: Any) -> Array:
     f = _shuffled(first - second)
     if not isinstance(X, Continuous) and not isinstance(Z, Continuous):
         return f.norm()
-    return f.norm() + _check_nodes(f, f, _shuffled(_other_rule(first, X) - _other_rule(second, Z)), "MMD")
+    other = _shuffled(_other_rule(first, X) - _other_rule(second, Z))
+    return poisoned(f.norm(), _check_nodes(f, f, other, "MMD"))
 
 
 def _as_measure(X: Any) -> Measure:
@@ -117,18 +124,15 @@ def _other_rule(f: Function, X: Any) -> Function:
     return Function(f.kernel, *X._second_opinion(f.kernel, f._points)) if isinstance(X, Continuous) else f
 
 
-def _check_nodes(probe: Function, f: Function, other: Function, name: str) -> Any:
-    """Warn if f and its version by other nodes differ along `probe`. Under jit, return a NaN to add."""
-    coarse = _differ(*frozen((probe, f, other)))
-    if is_traced(coarse):
-        return jnp.where(coarse, np.nan, 0)
-    if coarse:
+def _check_nodes(probe: Function, f: Function, other: Function, name: str) -> Array:
+    """Whether f and its version by other nodes differ along `probe`; and if so, a warning."""
+    if surely(coarse := _differ(*frozen((probe, f, other)))):
         warn(
             f"The {name} may be off by over 1%, because the nodes are too few for this kernel. Give the "
             "measure more nodes, or lengthen the lengthscale.",
             PrecisionWarning,
         )
-    return 0.0
+    return coarse
 
 
 @jit

@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import PyTree, count_rows, is_traced, to_device, working_dtype
+from ..core.aliases import PyTree
+from ..core.arrays import count_rows, to_device, working_dtype
 from ..core.checks import as_numeric, require_finite, warn_if_underflowed
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from ..core.named import call_on_rows
+from ..core.tracing import is_traced
 from ..core.userfunction import explain_tracing, with_fewest_integers
 from ..kernels.base import Kernel
 from ..kernels.points import Points

@@ -1,4 +1,4 @@
-"""What the criteria share: warm-started fits, and gradients in the knobs."""
+"""What the criteria share: warm-started fits, and gradients in the hyperparameters."""
 
 import abc
 from collections.abc import Callable
@@ -11,16 +11,18 @@ from jax import Array
 
 from ..core.arrays import to_device, with_leaves, working_dtype
 from ..core.compiling import jit
-from ..objectives.diagnosis import Diagnosis, Kind
+from ..inference.optimum import Fitted, Optimum, locate
 from ..objectives.penalties import Ball, multiple, ridge_weight
-from ..objectives.rowloss import Rows
-from ..solvers.derivative import Anchor, Fitted, Model, summarise
-from ..solvers.matrices import Matrix
-from ..solvers.ridge import TOL, Settings
-from ..solvers.solution import Status
-from ..solvers.solve import Solver, examine_loss
-from ..solvers.stopping import judge
-from .knobs import Knobs
+from ..objectives.probe.assumed import examine_loss
+from ..objectives.probe.diagnosis import Diagnosis, Kind
+from ..objectives.term import DataTerm
+from ..operators.factors import Factors
+from ..problem.problem import Problem
+from ..problem.solution import Status
+from ..solvers.ridge import RidgeSolver
+from ..solvers.solve import Solver, Start
+from ..solvers.stopping import TOL, Settings, judge
+from .hyperparameters import Hyperparameters
 
 
 class Bias(NamedTuple):
@@ -48,37 +50,37 @@ class Schedule(NamedTuple):
 
 
 class Setup(NamedTuple):
-    knobs: Knobs
-    intercept: bool
-    tol: float | None
-    score: Rows | None
+    learnt: Hyperparameters
+    settings: Settings
+    score: DataTerm | None
     weight: float  # Σw of the rows in use.
     part: float  # Their share of all the rows'.
-    key: Any
-    memory: float | None
 
 
-def with_share(loss: Rows, share: Array) -> Rows:
+def with_share(loss: DataTerm, share: Array) -> DataTerm:
     return eqx.tree_at(lambda rows: rows.share, loss, share)
 
 
-def restricted(model: Model, share: Array, part: Any) -> Model:
+def on_part(problem: Problem, share: Array, part: Any) -> Problem:
     """The problem on a part of the data. What carries over between sizes is Q · Σw, not Q."""
-    return Model(model.space, with_share(model.loss, share), multiple(model.penalty, 1 / part))
+    return problem._replace(loss=with_share(problem.loss, share)).variables(
+        multiple(problem.penalty, 1 / part)
+    )
 
 
 class Fitter:
     """Fits on one set of rows. Each starts from the one before."""
 
     def __init__(self, setup: Setup, rows: np.ndarray | float = 1.0) -> None:
-        share = np.asarray(setup.knobs.model.loss.share, float) * rows
+        share = np.asarray(setup.learnt.problem.loss.share, float) * rows
         self.share, self.part = to_device(share / share.sum()), to_device(setup.part * share.sum())
-        self._settings, self._start = Settings(setup.intercept, tol=setup.tol), (None, None)
-        self._loss_moves = any(knob.name.startswith("loss.") for knob in setup.knobs.knobs)
-        self.diagnosis = self._diagnose(with_share(setup.knobs.model.loss, self.share))
+        self._settings, self._start = Settings(tol=setup.settings.tol), Start()
+        self._intercept = bool(setup.learnt.problem.basis.intercept)
+        self._loss_moves = any(parameter.name.startswith("loss.") for parameter in setup.learnt.parameters)
+        self.diagnosis = self._diagnose(with_share(setup.learnt.problem.loss, self.share))
 
-    def _diagnose(self, loss: Rows) -> Diagnosis:
-        if (diagnosis := examine_loss(loss, self._settings.intercept)).kind >= Kind.CREASED:
+    def _diagnose(self, loss: DataTerm) -> Diagnosis:
+        if (diagnosis := examine_loss(loss, self._intercept)).kind >= Kind.NONSMOOTH:
             raise ValueError(
                 "loss has no useful slope, or has kinks that tie outputs together, so its fit has no "
                 "derivative. Tune with a surrogate, such as rk.losses.Hinge() or rk.losses.Softmax()."
@@ -86,15 +88,15 @@ class Fitter:
         return diagnosis
 
     def __call__(
-        self, model: Model, matrices: tuple[Matrix, ...], rough: bool
-    ) -> tuple[Anchor, Fitted] | Status:
+        self, problem: Problem, factors: tuple[Factors, ...], rough: bool
+    ) -> tuple[Optimum, Fitted] | Status:
         """The fit; or the reason, if it did not converge, or only just."""
-        _, loss, Q = restricted(model, self.share, np.asarray(self.part))
+        _, loss, basis, (Q,), *_ = on_part(problem, self.share, np.asarray(self.part))
         diagnosis = self._diagnose(loss) if self._loss_moves else self.diagnosis
-        lam = ridge_weight(Q)
-        settings = self._settings._replace(rough=rough and lam is not None and diagnosis.kind == Kind.CONVEX)
-        solver = Solver(diagnosis, tuple(m.reweighted() for m in matrices), settings)
-        outcome = solver.solve(Q, lam, *self._start, False)
+        rough = rough and ridge_weight(Q) is not None and diagnosis.kind == Kind.CONVEX
+        factors, settings = tuple(each.reweighted() for each in factors), self._settings._replace(rough=rough)
+        solver = Solver(RidgeSolver(diagnosis, basis, factors, settings))
+        outcome = solver.solve(Q, self._start)
         if outcome.status not in (Status.CONVERGED, Status.STATIONARY):
             return Status.PRECISION if outcome.best.noise > outcome.required else Status(int(outcome.status))
         # Without a margin, a search that ends at the limit of precision leaves a final fit that misses tol.
@@ -102,22 +104,22 @@ class Fitter:
         if self._settings.tol is None and outcome.best.noise > final.required / 2:
             return Status.PRECISION
         if solver.ridge.convex:
-            self._start = outcome.best[:2], outcome.lam  # type: ignore[assignment]
-        return solver.anchor(outcome, Q, lam), summarise(outcome)
+            self._start = Start(outcome.best.point, outcome.lam)
+        return locate(solver.ridge, outcome, Q), Fitted.of(outcome)
 
-    def has_few_digits(self, anchor: Anchor) -> bool:
+    def has_few_digits(self, optimum: Optimum) -> bool:
         """Whether only the allowance for rounding lets this fit converge, as when its loss is nearly 0."""
-        above = float(anchor.optimum.objective) - float(self.diagnosis.survey.floor)
-        return float(anchor.optimum.noise) > (self._settings.tol or TOL) * above
+        above = float(optimum.best.objective) - float(self.diagnosis.survey.floor)
+        return float(optimum.best.noise) > (self._settings.tol or TOL) * above
 
 
 class Criterion(abc.ABC):
-    extra = 0  # Entries of θ beyond the knobs'.
+    extra = 0  # Entries of θ beyond the hyperparameters'.
     undefined = Status.DIVERGED  # The fault if the fits converge and yet the score is not finite.
 
     def __init__(self, setup: Setup) -> None:
-        self.setup, self.knobs = setup, setup.knobs
-        self.rows = int(np.count_nonzero(np.asarray(self.knobs.model.loss.share)))
+        self.setup, self.learnt = setup, setup.learnt
+        self.rows = int(np.count_nonzero(np.asarray(self.learnt.problem.loss.share)))
 
     @abc.abstractmethod
     def __call__(self, theta: np.ndarray, bias: Bias) -> Reading: ...
@@ -129,22 +131,22 @@ class Criterion(abc.ABC):
     def fitted(
         self, theta: np.ndarray, bias: Bias, fn: Callable[..., Any], parts: list[tuple[Fitter, Any]]
     ) -> Reading:
-        """The sum over the parts of fn(model, anchor, fitted, the part's data), a score and its optimism."""
-        model, totals, gradient = self.knobs.decode(theta), np.zeros(2), np.zeros(len(theta))
+        """The sum over the parts of fn(problem, optimum, fitted, its data), a score and its optimism."""
+        problem, totals, gradient = self.learnt.decode(theta), np.zeros(2), np.zeros(len(theta))
         if bias.silenced:
-            Q = model.penalty
-            model = model._replace(penalty=Ball(0.0) if isinstance(Q, Ball) else multiple(Q, 1e12))
-        matrices, fault = model.space.matrices(self.setup.key, self.setup.memory), None
+            Q = problem.penalty
+            problem = problem.variables(Ball(0.0) if isinstance(Q, Ball) else multiple(Q, 1e12))
+        factors, fault = problem.design.build(self.setup.settings.key, self.setup.settings.memory), None
         for fitter, data in parts:
-            if isinstance(fit := fitter(model, matrices, bias.rough), Status):
+            if isinstance(fit := fitter(problem, factors, bias.rough), Status):
                 return Reading(np.inf, np.inf, np.inf, gradient, fit)
             self.inspect(fit[0], fitter)
             fault = Status.PRECISION if fitter.has_few_digits(fit[0]) else fault
             numbers, gradients = _differentiate(
-                model, fitter.share, fitter.part, bias.caution, *fit, data, fn=fn, moving=self.knobs.moving
+                problem, fitter.share, fitter.part, bias.caution, *fit, data, fn=fn, moving=self.learnt.moving
             )
             totals += np.asarray(numbers)
-            gradient[: self.knobs.size] += self.knobs.pull_back(theta, gradients)
+            gradient[: self.learnt.size] += self.learnt.pull_back(theta, gradients)
         if not np.isfinite([*totals, *gradient]).all():
             return Reading(np.inf, np.inf, np.inf, gradient, self.undefined)
         value, score = totals
@@ -154,17 +156,17 @@ class Criterion(abc.ABC):
 
     def is_perfect(self, reading: Reading) -> bool:
         """Whether the score is above the least loss by no more than the rounding of a constant's loss."""
-        survey = examine_loss(self.setup.score or self.knobs.model.loss, True).survey
+        survey = examine_loss(self.setup.score or self.learnt.problem.loss, True).survey
         floor, constant = float(survey.floor), float(survey.start)
         return bool(reading.score - floor <= 4 * np.finfo(working_dtype()).eps * (constant - floor) < np.inf)
 
-    def inspect(self, anchor: Anchor, fitter: Fitter) -> None:  # noqa: B027
+    def inspect(self, optimum: Optimum, fitter: Fitter) -> None:  # noqa: B027
         """Raise if the fit shows that this criterion does not apply."""
 
 
 @jit
 def _differentiate(
-    model: Model,
+    problem: Problem,
     share: Array,
     part: Array,
     caution: float,
@@ -173,7 +175,7 @@ def _differentiate(
     moving: tuple[int, ...],
 ) -> tuple[Any, list[Array]]:
     def total(values: list[Array]) -> tuple[Array, Array]:
-        score, optimism = fn(restricted(with_leaves(model, moving, values), share, part), *rest)
+        score, optimism = fn(on_part(with_leaves(problem, moving, values), share, part), *rest)
         return score + caution * optimism, score
 
-    return jax.value_and_grad(total, has_aux=True)([jax.tree.leaves(model)[i] for i in moving])
+    return jax.value_and_grad(total, has_aux=True)([jax.tree.leaves(problem)[i] for i in moving])

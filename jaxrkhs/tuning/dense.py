@@ -11,26 +11,28 @@ from ..core.arithmetic import dot, safe_divide, safe_sqrt
 from ..core.arrays import epsilon, to_device
 from ..core.errors import TooLargeError
 from ..core.memory import available_bytes, show_bytes
-from ..linalg.gram import matrix
+from ..inference.derivative import attach, examine
+from ..inference.optimum import Fitted, Optimum
 from ..linalg.small import inverse_and_logdet
-from ..objectives.diagnosis import Kind
 from ..objectives.penalties import Ridge
-from ..objectives.rowloss import RowLoss, Rows, mean_loss, nudge, row_derivatives
-from ..solvers.derivative import Anchor, Fitted, Model, attach, examine
-from ..solvers.solution import Status
+from ..objectives.probe.diagnosis import Kind
+from ..objectives.term import DataTerm, ScalarTerm, mean_loss, nudge, row_derivatives
+from ..operators.gram import matrix
+from ..problem.problem import Problem
+from ..problem.solution import Status
 from .criterion import Bias, Criterion, Fitter, Reading, Schedule, Setup, with_share
 from .optimisers import quasi_newton
 
 
 def require_dense(setup: Setup, name: str) -> None:
-    model = setup.knobs.model
-    if not isinstance(model.penalty, Ridge):
+    problem = setup.learnt.problem
+    if not isinstance(problem.penalty, Ridge):
         raise ValueError(
             f'criterion="{name}" needs penalty to be a number λ. Use criterion="cv" for any other.'
         )
-    n = model.space.count
-    need = 8 * model.space.size**2 * model.loss.share.dtype.itemsize * len(model.space.kernels)
-    if need > (free := available_bytes() if setup.memory is None else setup.memory):
+    n = problem.design.count
+    need = 8 * problem.design.size**2 * problem.loss.share.dtype.itemsize * len(problem.design.kernels)
+    if need > (free := available_bytes() if setup.settings.memory is None else setup.settings.memory):
         raise TooLargeError(
             f'criterion="{name}" on {n} rows needs about {show_bytes(need)}, and memory allows '
             f'{show_bytes(free)}. Pass subset=2000, or use criterion="cv".'
@@ -44,17 +46,17 @@ class _Smooth(Criterion):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         require_dense(setup, self.name)
-        if not isinstance(self.knobs.model.loss, RowLoss):
+        if not isinstance(self.learnt.problem.loss, ScalarTerm):
             self._refuse("a single output")
         self.fitter = Fitter(setup)
         if self.fitter.diagnosis.kind != Kind.CONVEX:
             self._refuse("a convex loss")
 
     def default(self, theta: np.ndarray, steps: int) -> Schedule:
-        return Schedule(quasi_newton(self.knobs, theta), 4)
+        return Schedule(quasi_newton(self.learnt, theta), 4)
 
-    def inspect(self, anchor: Anchor, fitter: Fitter) -> None:
-        rows = examine(fitter.diagnosis.loss, Ridge(anchor.data.lam), anchor)[0]
+    def inspect(self, optimum: Optimum, fitter: Fitter) -> None:
+        rows = examine(fitter.diagnosis.loss, Ridge(optimum.problem.lam), optimum)[0]
         if np.any(np.asarray(rows.jump)):
             self._refuse("a loss without kinks, since it rests on the loss's curvature")
 
@@ -85,7 +87,7 @@ class Evidence(_Smooth):
         loss, _, survey, *_ = self.fitter.diagnosis
         if setup.weight < np.count_nonzero(np.asarray(loss.share)) / 2:
             self._refuse("weights that count repeats of each row, but their mean is below ½: rescale them")
-        places = float(survey.constant) + float(survey.span) * np.array([0.013, -1.7, 2.9, -1e3, 1e3])
+        places = float(survey.constant) + float(survey.distance) * np.array([0.013, -1.7, 2.9, -1e3, 1e3])
         curvatures = np.array(
             [row_derivatives(loss, to_device(np.full(len(loss.share), f))).curvature for f in places]
         )
@@ -116,44 +118,43 @@ def _factorise_jvp(primals: Any, tangents: Any) -> Any:
     return values, (by_diagonal, jnp.sum(inverse * A_dot), dot(inverse, S_dot - dot(A_dot, v)))
 
 
-def _curved(model: Model, anchor: Anchor, fitted: Fitted, least: float) -> tuple[Array, ...]:
+def _curved(problem: Problem, optimum: Optimum, fitted: Fitted, least: float) -> tuple[Array, ...]:
     """At the fit: z, ℓ″, D, the diagonal of B⁻¹ with the intercept allowed for, log det B, and SᵀB⁻¹S."""
-    K, loss = matrix(*model.space.pairs[0], None), model.loss
-    z = dot(K, fitted.alpha) + fitted.intercept
+    K, loss = matrix(*problem.design.pairs[0], None), problem.loss
+    z = dot(K, fitted.alpha) + problem.basis(fitted.beta)
     curvature = loss(z + nudge(jax.lax.stop_gradient(z))).curvature
-    size = jnp.mean(jnp.diagonal(K), where=model.space.real)
+    size = jnp.mean(jnp.diagonal(K), where=problem.design.real)
     D = jnp.maximum(loss.share * curvature / (2 * fitted.lam), least / size)
-    A = (S := safe_sqrt(D) * model.space.real)[:, None] * K * S[None]
+    A = (S := safe_sqrt(D) * problem.design.real)[:, None] * K * S[None]
     diagonal, logdet, v = _factorise(A, S)
     # Beyond this, rounding in A would swamp the identity.
     sound = jnp.where(epsilon(A) * jnp.max(jnp.sum(jnp.abs(A), 1)) < 0.1, 1, jnp.nan)
     level = dot(S, v)
-    return z, curvature, D, sound * (diagonal - anchor.data.intercept * v**2 / level), sound * logdet, level
+    return z, curvature, D, sound * (diagonal - problem.basis.intercept * v**2 / level), sound * logdet, level
 
 
-def _left_out(model: Model, anchor: Anchor, fitted: Fitted, score: Rows | None) -> tuple[Array, Array]:
-    fitted = attach(model, anchor, fitted)
-    z, _, D, kept, *_ = _curved(model, anchor, fitted, epsilon(fitted.lam) ** 0.5)
-    score = with_share(score or model.loss, model.loss.share)
+def _left_out(
+    problem: Problem, optimum: Optimum, fitted: Fitted, score: DataTerm | None
+) -> tuple[Array, Array]:
+    fitted = attach(problem, optimum, fitted)
+    z, _, D, kept, *_ = _curved(problem, optimum, fitted, epsilon(fitted.lam) ** 0.5)
+    score = with_share(score or problem.loss, problem.loss.share)
     held = mean_loss(score, z - fitted.alpha * safe_divide(1 - kept, D * kept))
     return held, held - mean_loss(score, z)
 
 
-def _laplace(model: Model, anchor: Anchor, fitted: Fitted, weight: Array) -> tuple[Array, Array]:
-    fitted = attach(model, anchor, fitted)
-    *_, logdet, level = _curved(model, anchor, fitted, 0.0)
-    score = (
-        weight * fitted.objective
-        + (logdet + anchor.data.intercept * jnp.log(fitted.lam * weight * level / np.pi)) / 2
-    )
-    return score, logdet
+def _laplace(problem: Problem, optimum: Optimum, fitted: Fitted, weight: Array) -> tuple[Array, Array]:
+    fitted = attach(problem, optimum, fitted)
+    *_, logdet, level = _curved(problem, optimum, fitted, 0.0)
+    volume = logdet + problem.basis.intercept * jnp.log(fitted.lam * weight * level / np.pi)
+    return weight * fitted.objective + volume / 2, logdet
 
 
-def _gaussian(model: Model, anchor: Anchor, fitted: Fitted, weight: Array) -> tuple[Array, Array]:
-    fitted, data = attach(model, anchor, fitted), anchor.data
-    _, curvature, _, _, logdet, level = _curved(model, anchor, fitted, 0.0)
-    unit, freedom = dot(model.loss.share, curvature) / 2, weight - data.intercept
-    variance = weight * (fitted.objective - data.survey.floor) / unit / freedom
-    volume = logdet + data.intercept * jnp.log(fitted.lam * weight * level / unit)
+def _gaussian(problem: Problem, optimum: Optimum, fitted: Fitted, weight: Array) -> tuple[Array, Array]:
+    fitted, intercept = attach(problem, optimum, fitted), problem.basis.intercept
+    _, curvature, _, _, logdet, level = _curved(problem, optimum, fitted, 0.0)
+    unit, freedom = dot(problem.loss.share, curvature) / 2, weight - intercept
+    variance = weight * (fitted.objective - optimum.problem.survey.floor) / unit / freedom
+    volume = logdet + intercept * jnp.log(fitted.lam * weight * level / unit)
     score = (freedom * (jnp.log(2 * np.pi * variance) + 1) + volume) / 2
     return score, logdet

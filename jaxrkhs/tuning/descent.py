@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import is_traced, to_device
-from ..solvers.adapter import adapt
+from ..core.arrays import to_device
+from ..core.tracing import is_traced
+from ..solvers.optax.adapter import adapt
 from .criterion import Reading, Schedule
-from .knobs import Knobs
+from .hyperparameters import Hyperparameters
 
 
 class Result(NamedTuple):
@@ -29,7 +30,7 @@ class _NeedsValues(Exception):
 
 def descend(
     read: Callable[[np.ndarray], Reading],
-    knobs: Knobs,
+    learnt: Hyperparameters,
     theta: np.ndarray,
     schedule: Schedule,
     max_steps: int,
@@ -39,11 +40,11 @@ def descend(
 
     def guarded(theta: Any) -> tuple[Array, Array]:
         """Where the fit fails, a higher value and a gradient that leads back."""
-        theta = knobs.clip(np.asarray(theta, float))
+        theta = learnt.clip(np.asarray(theta, float))
         value, _, _, gradient, _ = read(theta)
         if not np.isfinite(value):
             value, gradient = lowest.value + lowest.scale, (theta - best) * lowest.scale
-        pressing = (knobs.clip(theta - np.sign(gradient) * 1e-5) == theta) & (np.abs(theta) < 1e6)
+        pressing = (learnt.clip(theta - np.sign(gradient) * 1e-5) == theta) & (np.abs(theta) < 1e6)
         return to_device(value), to_device(np.where(pressing, 0, gradient))
 
     optimizer = adapt(optimizer, "optimizer")
@@ -54,7 +55,7 @@ def descend(
         change, state = update(*guarded(theta), state, to_device(theta))
         if not np.isfinite(np.asarray(change)).all():
             break
-        now = read(theta := knobs.clip(theta + np.asarray(change, float)))
+        now = read(theta := learnt.clip(theta + np.asarray(change, float)))
         best, lowest = (theta, now) if now.value < lowest.value else (best, lowest)
         gained = mark - lowest.value >= gain * lowest.scale
         mark, quiet = (lowest.value, 0) if gained else (mark, quiet + 1)

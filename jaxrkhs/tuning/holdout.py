@@ -6,11 +6,11 @@ import numpy as np
 from jax import Array
 
 from ..core.arrays import to_device
-from ..core.checks import as_count
-from ..objectives.rowloss import Rows, mean_loss
-from ..solvers.derivative import Anchor, Fitted, Model, attach
-from ..solvers.iterate import predictions
-from ..solvers.space import make_rng
+from ..core.checks import as_count, make_rng
+from ..inference.derivative import attach
+from ..inference.optimum import Fitted, Optimum
+from ..objectives.term import DataTerm, mean_loss
+from ..problem.problem import Problem
 from .criterion import Bias, Criterion, Fitter, Reading, Schedule, Setup, with_share
 from .optimisers import resilient
 
@@ -18,8 +18,10 @@ from .optimisers import resilient
 class CrossValidation(Criterion):
     def __init__(self, setup: Setup, folds: Any) -> None:
         super().__init__(setup)
-        share, n = np.asarray(self.knobs.model.loss.share, float), self.knobs.model.space.count
-        splits = np.pad(_splits(folds, share[:n], make_rng(setup.key)), [(0, 0), (0, 0), (0, len(share) - n)])
+        share, n = np.asarray(self.learnt.problem.loss.share, float), self.learnt.problem.design.count
+        splits = np.pad(
+            _splits(folds, share[:n], make_rng(setup.settings.key)), [(0, 0), (0, 0), (0, len(share) - n)]
+        )
         total = sum(share @ test for _, test in splits)
         self._parts = [
             (Fitter(setup, train), (setup.score, to_device(share * test / total))) for train, test in splits
@@ -30,16 +32,16 @@ class CrossValidation(Criterion):
 
     def default(self, theta: np.ndarray, steps: int) -> Schedule:
         # The score's own standard error is about 1 / √n of it, so a small part of that is no gain.
-        return Schedule(resilient(self.knobs, theta), 6, 0.03 / self.rows**0.5)
+        return Schedule(resilient(self.learnt, theta), 6, 0.03 / self.rows**0.5)
 
 
 def _held_out(
-    model: Model, anchor: Anchor, fitted: Fitted, data: tuple[Rows | None, Array]
+    problem: Problem, optimum: Optimum, fitted: Fitted, data: tuple[DataTerm | None, Array]
 ) -> tuple[Array, Array]:
-    fitted, (score, share) = attach(model, anchor, fitted), data
-    z = predictions(model.space.matvec(fitted.alpha), fitted.intercept)
+    fitted, (score, share) = attach(problem, optimum, fitted), data
+    z = problem.design.matvec(fitted.alpha) + problem.basis(fitted.beta)
     held, seen = (
-        mean_loss(with_share(score or model.loss, w), z) for w in (share, model.loss.share * share.sum())
+        mean_loss(with_share(score or problem.loss, w), z) for w in (share, problem.loss.share * share.sum())
     )
     return held, held - seen
 

@@ -17,32 +17,32 @@ from ..core.arithmetic import dot
 from ..core.arrays import epsilon, to_device, with_leaves
 from ..core.compiling import jit
 from ..kernels.algebra import Scaled
-from ..linalg.gram import diagonal, matrix
-from ..linalg.operators import by_kernel
-from ..objectives.rowloss import mean_loss
-from ..objectives.survey import Survey
-from ..solvers.derivative import Model
-from .criterion import Bias, Criterion, Fitter, Reading, Schedule, Setup, restricted
+from ..objectives.probe.survey import Survey
+from ..objectives.term import mean_loss
+from ..operators.gram import diagonal, matrix
+from ..operators.span import by_kernel
+from ..problem.problem import Problem
+from .criterion import Bias, Criterion, Fitter, Reading, Schedule, Setup, on_part
 from .dense import require_dense
 
 
 class Joint(Criterion):
     """θ ends in targets t, with α = (K + μI)⁻¹t. So f stays nearly in place when the kernel moves."""
 
-    def __init__(self, setup: Setup, whole: Model) -> None:
+    def __init__(self, setup: Setup, whole: Problem) -> None:
         super().__init__(setup)
         require_dense(setup, "joint")
         self._fitter, self._whole = Fitter(setup), whole
         self._survey = self._fitter.diagnosis.survey
-        self.extra = (len(self._fitter.share) + 1) * self._survey.span.size
-        self._sizes = to_device(_mean_diagonals(self.knobs.model))
+        self.extra = (len(self._fitter.share) + 1) * self._survey.distance.size
+        self._sizes = to_device(_mean_diagonals(self.learnt.problem))
 
     def __call__(self, theta: np.ndarray, bias: Bias) -> Reading:
-        fitter, survey, moving = self._fitter, self._survey, self.knobs.moving
-        free = to_device(theta[self.knobs.size :].reshape(-1, survey.span.size))
-        held = fitter.part, self._sizes, survey, self.setup.intercept
-        value, (by_knobs, by_free) = _objective(self.knobs.decode(theta), free, held, moving=moving)
-        gradient = np.concatenate([self.knobs.pull_back(theta, by_knobs), np.ravel(np.asarray(by_free))])
+        fitter, survey, moving = self._fitter, self._survey, self.learnt.moving
+        free = to_device(theta[self.learnt.size :].reshape(-1, survey.distance.size))
+        held = fitter.part, self._sizes, survey
+        value, (by_knobs, by_free) = _objective(self.learnt.decode(theta), free, held, moving=moving)
+        gradient = np.concatenate([self.learnt.pull_back(theta, by_knobs), np.ravel(np.asarray(by_free))])
         if not (np.isfinite(float(value)) and np.isfinite(gradient).all()):
             return Reading(np.inf, np.inf, 0.0, gradient, self.undefined)
         # With no scale the loop runs to its last step: a subgradient gains most as its rate decays.
@@ -51,36 +51,42 @@ class Joint(Criterion):
     def default(self, theta: np.ndarray, steps: int) -> Schedule:
         return Schedule(optax.adam(optax.cosine_decay_schedule(0.05, steps or 1)), steps + 1)
 
-    def rescale(self, model: Model) -> Model:
+    def rescale(self, problem: Problem) -> Problem:
         """The model on all the data, with each kernel's mean diagonal back where it began."""
-        ratios = _mean_diagonals(self._whole) / _mean_diagonals(model)
+        ratios = _mean_diagonals(self._whole) / _mean_diagonals(problem)
         kernels = tuple(
-            k if abs(c - 1) < 1e-6 else Scaled(k, c) for k, c in zip(model.space.kernels, ratios, strict=True)
+            k if abs(c - 1) < 1e-6 else Scaled(k, c)
+            for k, c in zip(problem.design.kernels, ratios, strict=True)
         )
-        return eqx.tree_at(lambda m: m.space.kernels, model, kernels)
+        return eqx.tree_at(lambda m: m.design.kernels, problem, kernels)
 
 
-def _mean_diagonals(model: Model) -> np.ndarray:
-    real = model.space.real
-    return np.array([np.asarray(diagonal(*pair), float).mean(where=real) for pair in model.space.pairs])
+def _mean_diagonals(problem: Problem) -> np.ndarray:
+    real = problem.design.real
+    return np.array([np.asarray(diagonal(*pair), float).mean(where=real) for pair in problem.design.pairs])
 
 
 @jit
 def _objective(
-    model: Model, free: Array, held: tuple[Array, Array, Survey, Any], *, moving: tuple[int, ...]
+    problem: Problem, free: Array, held: tuple[Array, Array, Survey], *, moving: tuple[int, ...]
 ) -> Any:
-    part, sizes, survey, intercept = held
-    n, span = len(model.loss.share), survey.span.reshape(1, -1)
+    part, sizes, survey = held
+    n, distance = len(problem.loss.share), survey.distance.reshape(1, -1)
 
     def total(values: list[Array], free: Array) -> Array:
-        space, loss, Q = restricted(with_leaves(model, moving, values), model.loss.share, part)
+        design, loss, basis, (Q,), *_ = on_part(
+            with_leaves(problem, moving, values), problem.loss.share, part
+        )
         lam = Q(jnp.ones_like(part))
-        mu = jnp.maximum(4 * lam * jnp.mean(survey.span / survey.slope), 100 * epsilon(lam) * sizes.max())
-        mu, Ks = mu * space.count, [jnp.outer(space.real, space.real) * matrix(*p, None) for p in space.pairs]
-        Ks = [K * (size * space.count / jnp.trace(K)) for K, size in zip(Ks, sizes, strict=True)]
-        alpha = by_kernel(lambda K, t: jnp.linalg.solve(K + mu * jnp.eye(n), t), Ks, span * free[1:])
+        mu = jnp.maximum(4 * lam * jnp.mean(survey.distance / survey.slope), 100 * epsilon(lam) * sizes.max())
+        mu, Ks = (
+            mu * design.count,
+            [jnp.outer(design.real, design.real) * matrix(*p, None) for p in design.pairs],
+        )
+        Ks = [K * (size * design.count / jnp.trace(K)) for K, size in zip(Ks, sizes, strict=True)]
+        alpha = by_kernel(lambda K, t: jnp.linalg.solve(K + mu * jnp.eye(n), t), Ks, distance * free[1:])
         Ka = by_kernel(dot, Ks, alpha)
-        z = Ka + survey.constant.reshape(1, -1) + intercept * span * free[:1]
-        return mean_loss(loss, z.reshape(n, *survey.span.shape)) + lam * jnp.sum(alpha * Ka)
+        z = Ka + survey.constant.reshape(1, -1) + basis.intercept * distance * free[:1]
+        return mean_loss(loss, z.reshape(n, *survey.distance.shape)) + lam * jnp.sum(alpha * Ka)
 
-    return jax.value_and_grad(total, (0, 1))([jax.tree.leaves(model)[i] for i in moving], free)
+    return jax.value_and_grad(total, (0, 1))([jax.tree.leaves(problem)[i] for i in moving], free)

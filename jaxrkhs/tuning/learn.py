@@ -7,8 +7,8 @@ import numpy as np
 from ..core.arrays import or_float64
 from ..core.errors import ConvergenceWarning, warn
 from ..core.progress import progress_bar
-from ..solvers.solution import Status
-from ..solvers.solve import examine_loss
+from ..objectives.probe.assumed import examine_loss
+from ..problem.solution import Status
 from .criterion import Bias, Criterion, Schedule
 from .descent import Result, descend
 from .holdout import CrossValidation
@@ -24,24 +24,24 @@ class _Search(NamedTuple):
     approximate: Status | None = None  # Why its score is still that of rough fits, if it is.
 
 
-def learn(judge: Criterion, optimizer: Any, max_steps: int | None, progress: bool | None) -> Result:
-    joint = isinstance(judge, Joint)
+def learn(criterion: Criterion, optimizer: Any, max_steps: int | None, progress: bool | None) -> Result:
+    joint = isinstance(criterion, Joint)
     steps = (1000 if joint or optimizer else 200) if max_steps is None else max_steps
     with progress_bar(progress, "steps", "tune") as bar:
-        search = _search(judge, Bias(), optimizer, steps, bar)
+        search = _search(criterion, Bias(), optimizer, steps, bar)
         if not np.isfinite(search.found.reading.score):
             raise ValueError(
                 "The criterion is not finite at these parameters. Raise the penalty, or use float64."
             )
-        if steps and not joint and _fits_noise(judge, search.found):
-            search = _search(judge, Bias(caution=1.0), optimizer, steps, bar)
+        if steps and not joint and _fits_noise(criterion, search.found):
+            search = _search(criterion, Bias(caution=1.0), optimizer, steps, bar)
 
     found, walls, blind, approximate = search
     # The default optimisers shorten their own steps.
     settled = found.settled and not (optimizer and found.overshot)
     taken, score = len(found.history) - 1, f"{found.reading.score:.5g}"
     if walls:
-        cause, remedy = explain(walls, judge.setup.tol)
+        cause, remedy = explain(walls, criterion.setup.settings.tol)
         warn(
             f"tune's search was stopped by {cause} at a score of {score}, which was still falling. {remedy}",
             ConvergenceWarning,
@@ -60,7 +60,7 @@ def learn(judge: Criterion, optimizer: Any, max_steps: int | None, progress: boo
             ConvergenceWarning,
         )
     if approximate is not None:
-        cause, remedy = explain([approximate], judge.setup.tol)
+        cause, remedy = explain([approximate], criterion.setup.settings.tol)
         warn(
             f"tune's score, {score}, is approximate: it is that of rough trial fits, since scoring again at "
             f"full accuracy was stopped by {cause}. {remedy}",
@@ -69,30 +69,31 @@ def learn(judge: Criterion, optimizer: Any, max_steps: int | None, progress: boo
     return found
 
 
-def _search(judge: Criterion, bias: Bias, optimizer: Any, steps: int, bar: Any) -> _Search:
-    setup, knobs = judge.setup, judge.knobs
+def _search(criterion: Criterion, bias: Bias, optimizer: Any, steps: int, bar: Any) -> _Search:
+    setup, learnt = criterion.setup, criterion.learnt
     # Rprop reads only the signs of the gradient, so its fits need few digits.
-    rough = isinstance(judge, CrossValidation) and optimizer is None and steps > 0
-    read, theta = Reader(judge, bias._replace(rough=rough)), knobs.encode(knobs.model)
+    rough = isinstance(criterion, CrossValidation) and optimizer is None and steps > 0
+    read, theta = Reader(criterion, bias._replace(rough=rough)), learnt.encode(learnt.problem)
     if steps:  # The training objective is no guide to a start, since it rewards memorising.
-        guide = Reader(CrossValidation(setup, 2), bias) if isinstance(judge, Joint) else read
-        theta = choose_start(knobs, guide, examine_loss(knobs.model.loss, setup.intercept).survey, setup.part)
-    schedule = Schedule(optimizer, 30) if optimizer else judge.default(theta, steps)
-    found = descend(read, knobs, np.append(theta, np.zeros(judge.extra)), schedule, steps, bar)
+        guide = Reader(CrossValidation(setup, 2), bias) if isinstance(criterion, Joint) else read
+        survey = examine_loss(learnt.problem.loss, bool(learnt.problem.basis.intercept)).survey
+        theta = choose_start(learnt, guide, survey, setup.part)
+    schedule = Schedule(optimizer, 30) if optimizer else criterion.default(theta, steps)
+    found = descend(read, learnt, np.append(theta, np.zeros(criterion.extra)), schedule, steps, bar)
     search = _Search(found, read.walls(found.theta, found.reading), steps > 0 and read.may_miss_columns())
     if not rough:
         return search
-    if not np.isfinite((exact := judge(found.theta, bias)).score):
+    if not np.isfinite((exact := criterion(found.theta, bias)).score):
         return search._replace(approximate=exact.fault)
     history = [exact.score if score == found.reading.score else score for score in found.history]
     return search._replace(found=found._replace(reading=exact, history=history))
 
 
-def _fits_noise(judge: Criterion, found: Result) -> bool:
+def _fits_noise(criterion: Criterion, found: Result) -> bool:
     """Whether the fit nearly memorises, and yet beats f = 0 by no more than a search can do by luck."""
-    (value, score, scale, *_), rows = found.reading, judge.rows
+    (value, score, scale, *_), rows = found.reading, criterion.rows
     if not (value - score) / Bias().caution > scale / 2:
         return False
-    null = judge(found.theta, Bias(silenced=True))
+    null = criterion(found.theta, Bias(silenced=True))
     # For normal noise this is the gain in log-likelihood.
     return bool(np.isfinite(null.score) and rows / 2 * (null.score - score) / null.scale < np.log(rows))

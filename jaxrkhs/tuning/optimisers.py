@@ -9,19 +9,19 @@ from jax import Array
 
 from ..core.arithmetic import dot
 from ..core.arrays import to_device
-from .knobs import Knobs
+from .hyperparameters import Hyperparameters
 
 
-def resilient(knobs: Knobs, theta: np.ndarray) -> optax.GradientTransformation:
+def resilient(learnt: Hyperparameters, theta: np.ndarray) -> optax.GradientTransformation:
     """Rprop: each entry has its own step, which grows while its gradient keeps its sign.
 
     It needs no learning rate, and a gradient that is tiny or jumps does not upset it. `optax.rprop` applies
     each step one update late.
     """
-    sizes, first = _sizes(knobs, theta), np.full_like(theta, 0.2)
-    for knob in knobs.knobs:
-        if knob.positive and not knob.name.startswith("loss."):  # A scale can be far from its best.
-            first[knob.entries] = 0.7
+    sizes, first = _sizes(learnt, theta), np.full_like(theta, 0.2)
+    for parameter in learnt.parameters:
+        if parameter.positive and not parameter.name.startswith("loss."):  # A scale can be far from its best.
+            first[parameter.entries] = 0.7
 
     def update(gradient: Any, state: Any, params: Any = None) -> Any:
         steps, before = state
@@ -33,27 +33,27 @@ def resilient(knobs: Knobs, theta: np.ndarray) -> optax.GradientTransformation:
     return optax.GradientTransformation(lambda _: (to_device(first), to_device(0 * theta)), update)
 
 
-def quasi_newton(knobs: Knobs, theta: np.ndarray) -> optax.GradientTransformationExtraArgs:
+def quasi_newton(learnt: Hyperparameters, theta: np.ndarray) -> optax.GradientTransformationExtraArgs:
     """L-BFGS that undoes part of a step that went uphill, so that each update needs one evaluation."""
-    lbfgs, sizes = optax.scale_by_lbfgs(), to_device(_sizes(knobs, theta))
+    lbfgs, sizes = optax.scale_by_lbfgs(), to_device(_sizes(learnt, theta))
 
     def update(gradient: Any, state: Any, params: Any = None, *, value: Array, **_: Any) -> Any:
-        memory, lowest, anchor = state
+        memory, lowest, optimum = state
         direction, following = lbfgs.update(gradient * sizes, memory, params / sizes)
         # Curvature that is negative would turn the direction uphill; the memory then starts afresh.
         sound = dot(direction, gradient * sizes) > 0
         direction = jnp.where(sound, direction, 0.2 * jnp.sign(gradient))
         following = optax.tree.where(sound, following, lbfgs.init(params))
         forward = -sizes * direction / jnp.maximum(jnp.max(jnp.abs(direction)), 1), (following, value, params)
-        return optax.tree.where(value <= lowest, forward, (0.7 * (anchor - params), state))
+        return optax.tree.where(value <= lowest, forward, (0.7 * (optimum - params), state))
 
     return optax.GradientTransformationExtraArgs(lambda at: (lbfgs.init(at), to_device(np.inf), at), update)  # type: ignore[arg-type]
 
 
-def _sizes(knobs: Knobs, theta: np.ndarray) -> np.ndarray:
+def _sizes(learnt: Hyperparameters, theta: np.ndarray) -> np.ndarray:
     """The longest step in each entry."""
     sizes = np.ones_like(theta)
-    for knob in knobs.knobs:
-        if not knob.positive:  # Such as a network's weights, which move in proportion to their size.
-            sizes[knob.entries] = 0.1 * (np.sqrt(np.mean(theta[knob.entries] ** 2)) or 0.1)
+    for parameter in learnt.parameters:
+        if not parameter.positive:  # Such as a network's weights, which move in proportion to their size.
+            sizes[parameter.entries] = 0.1 * (np.sqrt(np.mean(theta[parameter.entries] ** 2)) or 0.1)
     return sizes

@@ -6,43 +6,44 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ..core.arrays import PyTree, to_device
+from ..core.aliases import PyTree
+from ..core.arrays import to_device
 from ..core.errors import ENABLE_FLOAT64, ConvergenceWarning, warn
 from ..kernels.algebra import Combination, Sum
 from ..kernels.base import Kernel, flatten
 from ..kernels.standard import Laplacian, Periodic
 from ..kernels.stationary import Stationary
 from ..kernels.transforms import Mapped
-from ..linalg.gram import diagonal
 from ..objectives.penalties import Ridge
-from ..objectives.survey import Survey
-from ..solvers.derivative import Model
-from ..solvers.solution import Status
+from ..objectives.probe.survey import Survey
+from ..operators.gram import diagonal
+from ..problem.problem import Problem
+from ..problem.solution import Status
 from .criterion import Reading
-from .knobs import Knob, Knobs
+from .hyperparameters import Hyperparameter, Hyperparameters
 from .walls import approach
 
 
 def choose_start(
-    knobs: Knobs, read: Callable[[np.ndarray], Reading], survey: Survey, part: float
+    learnt: Hyperparameters, read: Callable[[np.ndarray], Reading], survey: Survey, part: float
 ) -> np.ndarray:
     """The best of the user's start and a few whose lengthscales and λ come from the data."""
-    model, candidates = knobs.model, [knobs.encode(knobs.model)]
+    problem, candidates = learnt.problem, [learnt.encode(learnt.problem)]
     for factor in (0.15, 0.5):
         kernels = tuple(
-            _fit_to(k, points.values, model.space.real, factor) for k, points in model.space.pairs
+            _fit_to(k, points.values, problem.design.real, factor) for k, points in problem.design.pairs
         )
-        candidates.append(knobs.encode(eqx.tree_at(lambda m: m.space.kernels, model, kernels)))
-    if isinstance(model.penalty, Ridge):
+        candidates.append(learnt.encode(eqx.tree_at(lambda m: m.design.kernels, problem, kernels)))
+    if isinstance(problem.penalty, Ridge):
         candidates[1:] = [
-            knobs.encode(_with_usual_lam(knobs.decode(each), survey, part)) for each in candidates
+            learnt.encode(_with_usual_lam(learnt.decode(each), survey, part)) for each in candidates
         ]
     best = lambda thetas: min(thetas, key=lambda theta: read(theta).value)
     theta, given = best(candidates), candidates[0]
-    for knob in (k for k in knobs.knobs if k.name == "penalty"):
+    for parameter in (k for k in learnt.parameters if k.name == "penalty"):
         for power in (2, 4, 6, 9, 12):
             if not np.isfinite(read(theta).value):
-                theta = best([_times(knobs, each, knob, 10.0**power) for each in candidates])
+                theta = best([_times(learnt, each, parameter, 10.0**power) for each in candidates])
     if not np.isfinite(read(theta).value):
         raise ValueError(
             "At the start, the fit does not converge or has no derivative; rk.fit and jax.grad on the same "
@@ -54,11 +55,15 @@ def choose_start(
         nearest = min(sound, key=lambda each: np.count_nonzero(np.abs(each - given) > 1e-3))
         theta = best([theta, approach(read, nearest, given)])
 
-    own = [k for k in knobs.knobs if k.name != "penalty" and not k.name.startswith("loss.")]
-    is_level = lambda knob: np.abs(read(theta).gradient[knob.entries]).max() <= 1e-6 * read(theta).scale
-    for knob in own:
-        if (knob.positive or not knob.shape) and is_level(knob):
-            theta = best([_times(knobs, theta, knob, 10.0**power) for power in sorted(range(-6, 7), key=abs)])
+    own = [k for k in learnt.parameters if k.name != "penalty" and not k.name.startswith("loss.")]
+    is_level = lambda parameter: (
+        np.abs(read(theta).gradient[parameter.entries]).max() <= 1e-6 * read(theta).scale
+    )
+    for parameter in own:
+        if (parameter.positive or not parameter.shape) and is_level(parameter):
+            theta = best(
+                [_times(learnt, theta, parameter, 10.0**power) for power in sorted(range(-6, 7), key=abs)]
+            )
     if own and all(map(is_level, own)):
         warn(
             f"The criterion does not change with {', '.join(k.name for k in own)} at any start that was "
@@ -68,17 +73,25 @@ def choose_start(
     return theta
 
 
-def _with_usual_lam(model: Model, survey: Survey, part: float) -> Model:
+def _with_usual_lam(problem: Problem, survey: Survey, part: float) -> Problem:
     """For the squared loss and a unit kernel, nλ = 0.2."""
-    size = np.mean([np.asarray(diagonal(*pair))[model.space.real] for pair in model.space.pairs])
-    lam = 0.05 * np.mean(np.asarray(survey.slope) / np.asarray(survey.span)) * size * part / model.space.count
-    return model._replace(penalty=Ridge(lam)) if 1e-30 < lam < 1e30 else model
+    size = np.mean([np.asarray(diagonal(*pair))[problem.design.real] for pair in problem.design.pairs])
+    lam = (
+        0.05
+        * np.mean(np.asarray(survey.slope) / np.asarray(survey.distance))
+        * size
+        * part
+        / problem.design.count
+    )
+    return problem.variables(Ridge(lam)) if 1e-30 < lam < 1e30 else problem
 
 
-def _times(knobs: Knobs, theta: np.ndarray, knob: Knob, factor: float) -> np.ndarray:
-    theta, own = theta.copy(), theta[knob.entries]
-    theta[knob.entries] = own + np.log(factor) if knob.positive else own * factor
-    return knobs.clip(theta)
+def _times(
+    learnt: Hyperparameters, theta: np.ndarray, parameter: Hyperparameter, factor: float
+) -> np.ndarray:
+    theta, own = theta.copy(), theta[parameter.entries]
+    theta[parameter.entries] = own + np.log(factor) if parameter.positive else own * factor
+    return learnt.clip(theta)
 
 
 def _fit_to(kernel: Kernel, X: PyTree, real: np.ndarray, factor: float) -> Kernel:

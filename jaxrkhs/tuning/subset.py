@@ -8,18 +8,18 @@ import numpy as np
 from ..core.arrays import to_device
 from ..core.checks import as_count
 from ..core.padding import take
-from ..objectives.rowloss import Rows
-from ..solvers.derivative import Model
+from ..objectives.term import DataTerm
+from ..problem.problem import Problem
 from .holdout import as_mask
 
 
 def take_subset(
-    model: Model, score: Rows | None, subset: Any, rng: np.random.Generator
-) -> tuple[Model, Rows | None, float]:
-    """The model and the score on those rows, and the rows' share of the whole."""
+    problem: Problem, score: DataTerm | None, subset: Any, rng: np.random.Generator
+) -> tuple[Problem, DataTerm | None, float]:
+    """The problem and the score on those rows, and the rows' share of the whole."""
     if subset is None:
-        return model, score, 1.0
-    share = np.asarray(model.loss.share, float)
+        return problem, score, 1.0
+    share = np.asarray(problem.loss.share, float)
     if not np.iterable(subset):
         rows = np.sort(rng.permutation(np.flatnonzero(share))[: as_count(subset, "subset", least=2)])
     else:
@@ -30,5 +30,8 @@ def take_subset(
     if not (part := float(share[rows].sum())):
         raise ValueError("subset has no row with any weight. Pass a number of rows, or other rows.")
     narrow = lambda loss: loss.replace_rows(to_device(share[rows] / part), lambda tree: take(tree, rows))
-    space = dataclasses.replace(model.space, points=take(model.space.points, rows), count=np.int32(len(rows)))
-    return Model(space, narrow(model.loss), model.penalty), score and narrow(score), part
+    design = dataclasses.replace(
+        problem.design, points=take(problem.design.points, rows), count=np.int32(len(rows))
+    )
+    sample = Problem(design, narrow(problem.loss), take(problem.basis, rows), problem.penalties)
+    return sample, score and narrow(score), part

@@ -11,7 +11,7 @@ from ..core.errors import ENABLE_FLOAT64
 from ..kernels.base import Kernel
 from ..kernels.points import Points
 from ..kernels.standard import Linear
-from ..solvers.solution import Status
+from ..problem.solution import Status
 from .criterion import Bias, Criterion, Reading
 
 # In θ, the longest step of the default optimisers: a factor of e in a positive parameter.
@@ -25,8 +25,8 @@ _LOPSIDED = 30
 class Reader:
     """The criterion as a function of θ. It remembers its last readings, and where any of them had a fault."""
 
-    def __init__(self, judge: Criterion, bias: Bias) -> None:
-        self._judge, self._bias = judge, bias
+    def __init__(self, criterion: Criterion, bias: Bias) -> None:
+        self._judge, self._bias = criterion, bias
         self._cached = functools.lru_cache(64)(self._read)
         self._faults: list[tuple[np.ndarray, Status]] = []
 
@@ -44,7 +44,9 @@ class Reader:
 
         The small columns then begin to count only at a λ far past the wall, and no slope points there.
         """
-        return bool(self._faults) and any(_is_lopsided(*pair) for pair in self._judge.knobs.model.space.pairs)
+        return bool(self._faults) and any(
+            _is_lopsided(*pair) for pair in self._judge.learnt.problem.design.pairs
+        )
 
     def walls(self, theta: np.ndarray, here: Reading) -> set[Status]:
         """The faults close to θ towards which the criterion still falls by enough to matter."""

@@ -88,7 +88,7 @@ def test_kernel_is_valid_and_its_gradient_matches_differences(name, float64):
     assert_allclose(slope, (moved(1e-6) - moved(-1e-6)) / 2e-6, rtol=1e-6, atol=1e-7)
 
 
-def test_case_5_periodic_is_semidefinite_in_two_dimensions():
+def test_periodic_is_semidefinite_in_two_dimensions():
     K = rk.gram(rk.Periodic(1.0, 1.0), [[0, 0], [1, 0], [0, 1]])
     assert_allclose(np.linalg.eigvalsh(K), [0, 0, 3], atol=1e-6)
 
@@ -99,13 +99,13 @@ def test_periodic_keeps_its_digits_many_periods_out():
 
 @pytest.mark.quick
 @pytest.mark.parametrize("padding", [0, 8])
-def test_case_9_matern_gradient_at_coincident_points(padding, float64):
+def test_matern_gradient_at_coincident_points(padding, float64):
     X = np.pad([[0.0, 0], [1, 0], [0, 2]], [(0, 0), (0, padding)])
     assert_allclose(jax.grad(lambda k: rk.gram(k, X).sum())(rk.Matern(1.0)).lengthscale, 2.436641, atol=1e-6)
 
 
 @pytest.mark.parametrize(("nu", "expected"), [(2.5, 5 / 3), (1.5, 3)])
-def test_case_10_mixed_derivative_at_coincident_points(nu, expected, float64):
+def test_mixed_derivative_at_coincident_points(nu, expected, float64):
     k = rk.Matern(1.0, nu)
     assert_allclose(jax.grad(jax.grad(k, 0), 1)(0.3, 0.3), expected)
     entry = lambda x, z: rk.gram(k, x[None], z[None])[0, 0]

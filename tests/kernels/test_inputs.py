@@ -18,12 +18,12 @@ TIMES = 1.7e9 + np.array([0, 30, 60])
 
 @pytest.mark.quick
 @pytest.mark.parametrize("times", [TIMES, TIMES.astype(np.int64), -TIMES, TIMES.tolist()])
-def test_case_3_timestamps_keep_their_digits(times):
+def test_timestamps_keep_their_digits(times):
     assert_allclose(rk.gram(rk.RBF(30.0), times)[0], [1, 0.606531, 0.135335], atol=1e-6)
     assert_allclose(rk.gram(2 * rk.RBF(30.0), times[1:], times[:1])[:, 0], [1.213061, 0.270671], atol=1e-6)
 
 
-def test_case_3_a_fit_on_timestamps_predicts_between_them():
+def test_a_fit_on_timestamps_predicts_between_them():
     y, K = np.array([1.0, 2, 4]), rbf(TIMES - 1.7e9, lengthscale=30)
     sol = rk.fit(rk.RBF(30.0), TIMES, y, loss=squared, penalty=0.01)
     expected = rbf([45], TIMES - 1.7e9, 30) @ np.linalg.solve(K + 0.03 * np.eye(3), y)
@@ -32,7 +32,7 @@ def test_case_3_a_fit_on_timestamps_predicts_between_them():
 
 
 @pytest.mark.parametrize(("k", "X"), [(gaussian, TIMES), (rk.Linear(), TIMES), (rk.RBF(30.0), [0, *TIMES])])
-def test_case_3_a_cast_that_must_merge_points_warns(k, X):
+def test_a_cast_that_must_merge_points_warns(k, X):
     with pytest.warns(rk.PrecisionWarning, match="Subtract an offset.*jax_enable_x64") as caught:
         rk.gram(k, X)
     assert caught[0].filename == __file__
@@ -45,7 +45,7 @@ def test_harmless_rounding_is_silent(k):
 
 @pytest.mark.parametrize("k", [rk.RBF(100.0), gaussian])
 @pytest.mark.parametrize("array", [np.array, jnp.array])
-def test_case_4_unsigned_integers_do_not_wrap(k, array):
+def test_unsigned_integers_do_not_wrap(k, array):
     assert_allclose(rk.gram(k, array([10, 200], "uint8")), [[1, 0.164474], [0.164474, 1]], atol=1e-6)
 
 
@@ -106,7 +106,7 @@ def test_encode_takes_strings_through_algebra_and_fits():
         (lambda: rk.gram_matvec(rk.RBF(), np.ones(4), np.ones(3), np.ones(4)), ["(4,)", "(3,)"]),
     ],
 )
-def test_case_6_mismatched_shapes_are_both_named(call, shapes):
+def test_mismatched_shapes_are_both_named(call, shapes):
     with pytest.raises(ValueError, match=".*".join(map(re.escape, shapes))):
         call()
 
@@ -178,7 +178,7 @@ def test_a_tuple_of_tuples_is_rows():
     assert_allclose(rk.gram_diag(rk.Linear(), ((0, 0), (1, 0), (0, 2))), [0, 1, 4])
 
 
-def test_case_3_under_transformations():
+def test_timestamps_keep_their_digits_under_transformations():
     f, expected = rk.Function(rk.RBF(30.0), TIMES, [1.0, 0, 0]), [1, 0.606531, 0.135335]
     assert_allclose(rk.Function(f.kernel, f.centers, f.alpha)(TIMES), expected, atol=1e-6)
     assert_allclose(jax.jit(rk.gram)(f.kernel, TIMES.astype(np.int32))[0], expected, atol=1e-6)
@@ -188,7 +188,7 @@ def test_case_3_under_transformations():
         jax.jit(lambda: rk.gram(gaussian, TIMES))()
 
 
-def test_case_3_nanoseconds_in_float64(float64):
+def test_nanoseconds_keep_their_digits_in_float64(float64):
     assert_allclose(rk.gram(rk.RBF(30.0), 17 * 10**17 + np.array([0, 30]))[0, 1], np.exp(-0.5))
 
 

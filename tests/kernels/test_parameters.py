@@ -73,7 +73,7 @@ def test_gradient_reaches_a_closed_over_value():
 
 @pytest.mark.parametrize("kind", [float, np.array, jnp.array])
 @pytest.mark.parametrize("style", ["kernel", "after"])
-def test_case_25_a_solution_keeps_what_its_kernel_read(kind, style):
+def test_a_solution_keeps_what_its_kernel_read(kind, style):
     X, y, _ = sample(n=12)
     width = kind(1.0)
     k = (
@@ -102,7 +102,7 @@ def test_an_unchanged_lambda_compiles_once(compilations):
     assert compilations == []
 
 
-def test_case_25_a_subclass_is_frozen_too():
+def test_a_subclass_is_frozen_too():
     class Louder(rk.RBF):
         def evaluate(self, x, z):
             return gain * super().evaluate(x, z)

@@ -39,7 +39,7 @@ def test_zero_one_counts_a_tie_as_an_error():
 
 @pytest.mark.quick
 @pytest.mark.parametrize("solver", [None, optax.lbfgs()])
-def test_case_15_a_wrong_slope_at_a_kink_of_the_formula(solver, dtype):
+def test_a_wrong_slope_at_a_kink_of_the_formula(solver, dtype):
     stable = lambda y, f: jnp.maximum(f, 0) - f * y + jnp.log1p(jnp.exp(-jnp.abs(f)))
     sol, expected = fit(y > 0, stable, solver=solver, tol=1e-6), fit(signs, rk.losses.Logistic())
     assert_allclose(sol.objective, expected.objective, rtol=1e-5)
@@ -77,13 +77,13 @@ def test_the_spelling_of_a_loss_does_not_matter(name):
 
 
 @pytest.mark.quick
-def test_case_18_a_changed_variable_changes_the_fit():
+def test_a_changed_variable_changes_the_fit():
     pinball = lambda y, f: jnp.maximum(tau * (y - f), (tau - 1) * (y - f))
     for tau in (0.1, 0.5, 0.9):
         assert_allclose(fit(y, pinball).objective, fit(y, rk.losses.Pinball(tau)).objective, rtol=1e-5)
 
 
-def test_case_19_targets_in_any_container():
+def test_targets_in_any_container():
     expected = rbf(X) @ np.linalg.solve(rbf(X) + N * 1e-2 * np.eye(N), y)
     for targets, loss in [
         (y[:, None], squared),
@@ -103,7 +103,7 @@ def test_case_19_targets_in_any_container():
     "loss",
     [lambda y, f: max(0, 1 - y * f), lambda y, f: y - f if y > f else f - y, lambda y, f: np.exp(f) - y * f],
 )
-def test_case_20_python_and_numpy_in_a_loss(loss):
+def test_python_and_numpy_in_a_loss(loss):
     with pytest.raises(TypeError, match=r"loss uses.*jnp.maximum.*jnp.where.*jnp.exp"):
         fit(y, loss)
 

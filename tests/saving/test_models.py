@@ -62,7 +62,7 @@ def test_the_format_knows_every_public_kernel_and_penalty():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("penalty", [rk.penalties.Norm(0.05), rk.penalties.Ball(1.0), lambda r: 0.01 * r**3])
-def test_other_penalties(path, penalty):
+def test_a_file_keeps_a_built_in_penalty_and_marks_a_function(path, penalty):
     sol = rk.fit(rk.RBF(1.0), X, y, loss=squared, penalty=penalty)
     loaded = again(path, sol)
     np.testing.assert_array_equal(loaded(X), sol(X))

@@ -17,8 +17,8 @@ import pytest
 import jaxrkhs as rk
 from jaxrkhs.objectives.penalties import as_penalty
 from jaxrkhs.sklearn import KernelRegressor
-from tests.estimators import data
 from tests.helpers import sample
+from tests.sklearn import data
 
 X, alpha = sample()[0], np.cos(np.arange(48))
 again = lambda model: pickle.loads(pickle.dumps(model))

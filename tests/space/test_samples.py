@@ -25,7 +25,7 @@ def test_an_interpolant_beyond_the_precision_warns():
         rk.interpolate(rk.RBF(50.0), X, y)
 
 
-def test_case_13_the_derivative_of_an_interpolant_where_eigenvalues_meet(float64):
+def test_the_derivative_of_an_interpolant_where_eigenvalues_meet(float64):
     X, y = np.array([[0.0, 0], [1, 0], [0, 1], [1, 1]]), np.array([1.0, 2, 3, 5])
     k = lambda scale: rk.RBF(scale) + (lambda x, z: 0.1 * (x == z).all())
     slopes = jit(jax.grad(lambda scale: rk.interpolate(k(scale), X, y).norm() ** 2))(np.ones(2))

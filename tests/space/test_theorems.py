@@ -7,8 +7,8 @@ from scipy.stats import norm
 
 import jaxrkhs as rk
 from tests.helpers import hinge, rbf
+from tests.kernels.inputs.test_sequences import DISCRETE, naive
 from tests.kernels.test_formulas import KERNELS
-from tests.kernels.test_sequences import DISCRETE, naive
 
 N = 4  # Of 9 points, this many are the data.
 

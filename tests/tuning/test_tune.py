@@ -44,7 +44,7 @@ def test_useless_inputs_get_the_longest_lengthscales():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("criterion", ["cv", "loo", "evidence", "joint"])
-def test_case_23_noise_is_not_interpolated(criterion):
+def test_noise_is_not_interpolated(criterion):
     for seed in range(3):
         points, noise = np.random.default_rng(seed).normal(size=(2, 20))
         sol = tune(1.0 * rk.RBF(), points, noise, criterion=criterion, penalty=0.05)

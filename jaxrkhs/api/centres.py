@@ -1,0 +1,51 @@
+"""The choice of centres for a Nyström fit."""
+
+from typing import Any
+
+import numpy as np
+
+from ..core.arrays import working_dtype
+from ..core.batches import batch_length, take_batch
+from ..core.checks import as_count, as_numeric, make_rng
+from ..core.devices import on_one_device
+from ..core.errors import TooLargeError
+from ..core.memory import available_bytes, show_bytes
+from ..core.tracing import is_traced, require_concrete
+from ..kernels.prepare import listed_points, prepare
+from ..linalg.lowrank import factorise, race_times
+from ..operators.nystrom import resolution
+from ..operators.span import exact_span
+
+
+@on_one_device
+def choose_centers(kernel: Any, X: Any, m: int, *, key: Any = None) -> Any:
+    """Up to m rows of X that span its features well, by randomly pivoted Cholesky. Pass them as `centers`.
+
+    Each is drawn in proportion to what the earlier ones leave unexplained, so small clusters get a centre
+    and repeated rows get only one. There are fewer than m if those explain X to within rounding. Of a large
+    X, a uniform sample of max(10 m, 20,000) rows is searched.
+    """
+    X, m, rng = listed_points([kernel], X), as_count(m, "m"), make_rng(key)
+    pool = take_batch(X, uniform_rows(batch_length(X, "X"), max(10 * m, 20_000), None, rng))
+    kernel, points = prepare(kernel, pool)
+    require_concrete("choose_centers", kernel, points)
+    n = batch_length(pool, "X")
+    if (need := 2 * n * min(m, n) * working_dtype().itemsize) > (free := available_bytes()):
+        raise TooLargeError(
+            f"Choosing {m} centres needs {show_bytes(need)}, and {show_bytes(free)} of memory is free. "
+            "Ask for fewer, or pass centers=m to fit for a uniform choice."
+        )
+    span, noise = exact_span(kernel, points, False), race_times(rng, n)
+    pivots = np.asarray(factorise(span, noise, rank=min(m, n), down_to=4 * resolution(m)).pivots)
+    return take_batch(pool, pivots[pivots >= 0] if pivots[0] >= 0 else np.zeros(1, int))
+
+
+def uniform_rows(n: int, m: int, weights: Any, rng: np.random.Generator) -> np.ndarray:
+    """m distinct row numbers, or all there are. A row of weight 0 is not among the data."""
+    live = None
+    if weights is not None and not is_traced(weights):
+        positive = np.ravel(as_numeric(weights, "weights")) > 0
+        live = np.flatnonzero(positive) if len(positive) == n and positive.any() else None
+    count = n if live is None else len(live)
+    chosen = np.sort(rng.choice(count, min(m, count), replace=False))
+    return chosen if live is None else live[chosen]

@@ -1,0 +1,183 @@
+"""`fit`, `path` and `objective`."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..core.aliases import Batch
+from ..core.arithmetic import safe_sqrt
+from ..core.checks import as_numeric
+from ..core.devices import on_one_device
+from ..core.tracing import if_concrete
+from ..kernels.explicit import warn_if_cancelling
+from ..kernels.points import Points
+from ..objectives.penalties import Ridge, as_penalty
+from ..objectives.term import mean_loss
+from ..operators.ondisk import OnDisk
+from ..operators.span import NotFinite
+from ..problem.problem import Problem
+from ..problem.solution import Solution
+from ..solvers.stopping import Settings
+from .arguments import Arguments, as_alpha, as_intercept, checked
+from .features import in_features
+from .placement import bring_home, budget_for
+from .refit import refit
+from .report import report
+from .rounding import as_returned
+from .solving import refuse_traced_memmap, solve
+
+
+def fit(
+    kernel: Any,
+    X: Any,
+    y: Any,
+    *,
+    loss: Any,
+    penalty: Any,
+    weights: Any = None,
+    intercept: bool = False,
+    outputs: int | None = None,
+    solver: Any = None,
+    centers: Any = None,
+    tol: float | None = None,
+    max_steps: int | None = None,
+    init: Any = None,
+    key: Any = None,
+    memory: float | None = None,
+    mesh: Any = None,
+    progress: bool | None = None,
+) -> Solution:
+    """Minimise J(f) = mean of loss(y_i, f(x_i)) + Q(‖f‖) over the kernel's space, and bound the error.
+
+    It works under jit and vmap, and has first derivatives in everything that it reads.
+
+    Args:
+        kernel: a kernel, or a function of one pair of points; or a list of them, one for each output.
+        X: the points, counted along the first axis.
+        y: an array with one row for each point, or a dict, tuple or DataFrame of such fields.
+        loss: `loss(y_i, f_i)` for one sample, written with jax.numpy. Or a list of n functions of
+            f_i, with `y=None`. It must be finite at f = 0. Kinks are allowed, and so is jnp.inf outside an
+            interval. A convex loss gets a gap; for any other, `status` says what was found.
+        penalty: a number λ for λ‖f‖², a nondecreasing function Q(r) of r = ‖f‖, or one of `rk.penalties`.
+        weights: turn the mean into Σ w_i ℓ_i / Σ w_i.
+        intercept: whether to fit an unpenalised constant as well.
+        outputs: c gives f values in R^c. The loss sees the whole vector, and ‖f‖² sums over the outputs.
+        solver: an optax optimiser, in place of the default method.
+        centers: restrict f to the span of these points, or of this many rows of X chosen uniformly. The gap
+            is then that of the restricted problem. X may then be a NumPy memmap, which stays on disk.
+        tol: stop once gap ≤ tol · (J − mean of inf ℓ_i), up to rounding. By default the fit has converged
+            at 1e-3, and the default method goes further on smooth losses and on small problems.
+        max_steps: for each ridge fit. By default 200, or 10,000 for an optax optimiser.
+        init: a warm start: a `Solution` or `Function` on as many centres, or coefficients α.
+        key: a JAX key or an integer seed for the preconditioner and the centres. The default is fixed.
+        memory: a budget in bytes on each device for K and its factor. If K does not fit, it is recomputed
+            at each use.
+        mesh: a `jax.sharding.Mesh`, whose devices share the rows of K. If it spans several processes, each
+            passes its own rows of X, y and weights.
+        progress: whether to show a bar. By default, long fits show one in a terminal or a notebook.
+
+    Returns:
+        A `Solution`. If it missed `tol`, `converged` is false and a `ConvergenceWarning` says why.
+    """
+    options = {"weights": weights, "intercept": intercept, "outputs": outputs, "solver": solver, "tol": tol}
+    options |= {"max_steps": max_steps, "init": init, "key": key, "memory": memory, "progress": progress}
+    return path(kernel, X, y, loss=loss, penalties=[penalty], centers=centers, mesh=mesh, **options)[0]
+
+
+@on_one_device
+def path(
+    kernel: Any,
+    X: Any,
+    y: Any,
+    *,
+    loss: Any,
+    penalties: Iterable[Any],
+    weights: Any = None,
+    intercept: bool = False,
+    outputs: int | None = None,
+    solver: Any = None,
+    centers: Any = None,
+    tol: float | None = None,
+    max_steps: int | None = None,
+    init: Any = None,
+    key: Any = None,
+    memory: float | None = None,
+    mesh: Any = None,
+    progress: bool | None = None,
+) -> list[Solution]:
+    """`fit` for each of the penalties, in the order given. The fits share K, its factor and warm starts."""
+    intercept, settings = (
+        as_intercept(intercept),
+        checked(Settings(solver, tol, max_steps, key, memory, progress)),
+    )
+    if not np.iterable(penalties) or not (given := list(penalties)):
+        raise TypeError(f"penalties is {penalties!r}. Pass a list of them, such as np.logspace(-6, -1, 20).")
+    settings = settings._replace(memory=budget_for(kernel, X, outputs, centers, mesh, memory))
+    arguments = Arguments(kernel, X, y, loss, weights, intercept, outputs, centers, mesh, key, given)
+    return solutions(arguments.pose(), settings, init, arguments)
+
+
+def solutions(
+    problem: Problem, settings: Settings, init: Batch = None, arguments: Arguments | None = None
+) -> list[Solution]:
+    """A fit that rounding has spoilt is made again. To do that in explicit features takes `arguments`."""
+    padded = problem.padded(settings.memory)
+    try:
+        fits = [as_returned(fit, padded) for fit in solve(problem, padded, settings, init)]
+    except NotFinite:
+        if not (fits := in_features(problem, padded, range(len(problem.penalties)), settings, arguments)):
+            raise
+    else:
+        fits = refit(fits, problem, padded, settings, arguments) or fits
+    reports = map(
+        partial(report, optimiser=settings.optimiser, design=problem.design), fits, problem.penalties
+    )
+    return bring_home(problem.design, list(reports))
+
+
+@on_one_device
+def objective(
+    kernel: Any,
+    X: Any,
+    y: Any,
+    alpha: Any,
+    *,
+    loss: Any,
+    penalty: Any,
+    weights: Any = None,
+    intercept: Any = 0.0,
+    centers: Any = None,
+) -> Array:
+    """J at f = Σ alpha[j] k(X[j], ·) + intercept, for any loss and any penalty Q(‖f‖).
+
+    It works under jit, vmap and grad. Here `intercept` is the value of the constant. An `alpha` of shape
+    (n, c) gives f values in R^c. With `centers`, alpha weights those points in place of X.
+    """
+    shape = as_numeric(alpha, "alpha").shape
+    if np.isscalar(centers):
+        raise TypeError(f"centers is {centers!r}. Pass the points themselves, such as sol.function.centers.")
+    outputs, offset = (
+        shape[1] if len(shape) == 2 else None,
+        not if_concrete(lambda b: not np.asarray(b).any())(intercept),
+    )
+    problem = Arguments(kernel, X, y, loss, weights, offset, outputs, centers).pose()
+    design, given, alpha = problem.design, alpha, as_alpha(problem, alpha, "alpha")
+    for j, points in enumerate(design.generators):
+        if isinstance(points, Points) and isinstance(given, np.ndarray):
+            own = given.reshape(len(given), -1)[:, j] if design.listed else given
+            warn_if_cancelling(design.kernels[j], points, own)
+    if isinstance(intercept, bool) or np.shape(intercept) not in ((), shape[1:]):
+        raise TypeError(f"intercept is {intercept!r}. Pass the value of the constant, such as sol.intercept.")
+    refuse_traced_memmap(problem, alpha, intercept, penalty)
+    Ka = design.evaluate(alpha)
+    Q, norm2 = as_penalty(penalty), jnp.sum(alpha * Ka)
+    # Ridge needs no root, which would lose its second derivative at α = 0.
+    cost = Q.lam * norm2 if isinstance(Q, Ridge) else Q(safe_sqrt(norm2))
+    b = jnp.asarray(problem.relative(intercept), Ka.dtype)
+    value = mean_loss(problem.loss, Ka + jnp.broadcast_to(b, Ka.shape)) + cost
+    # A memmap can be read only while this call holds it.
+    return value.block_until_ready() if isinstance(design.points[0], OnDisk) else value

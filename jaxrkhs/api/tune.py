@@ -1,0 +1,180 @@
+"""`tune`: check the arguments, learn the hyperparameters, and fit with them."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from ..core.arrays import to_device, with_leaves
+from ..core.checks import as_count, as_parameter, make_rng, require_optimiser
+from ..core.devices import on_one_device
+from ..core.threads import few_threads
+from ..core.tracing import is_eager
+from ..kernels.prepare import listed_points
+from ..objectives.losses import Expectile, Loss, Pinball
+from ..objectives.penalties import Ridge, as_penalty, ridge_weight
+from ..objectives.recording import record_loss, shifted
+from ..objectives.term import DataTerm, row_derivatives
+from ..problem.problem import Problem
+from ..problem.solution import Solution, Tuning
+from ..solvers.stopping import Settings
+from ..tuning.criterion import Criterion, Setup
+from ..tuning.dense import Evidence, LeaveOneOut
+from ..tuning.holdout import CrossValidation
+from ..tuning.hyperparameters import Hyperparameters
+from ..tuning.joint import Joint
+from ..tuning.learn import learn
+from ..tuning.subset import take_subset
+from .arguments import Arguments, as_intercept, checked
+from .fit import solutions
+from .placement import budget_for, make_design
+
+
+@on_one_device
+def tune(
+    kernel: Any,
+    X: Any,
+    y: Any,
+    *,
+    loss: Any,
+    penalty: Any,
+    criterion: str = "cv",
+    optimizer: Any = None,
+    freeze: str | Iterable[str] = (),
+    bounds: Mapping[str, Any] | None = None,
+    subset: Any = None,
+    folds: Any = None,
+    score: Any = None,
+    loss_parameters: Mapping[str, Any] | None = None,
+    max_steps: int | None = None,
+    weights: Any = None,
+    intercept: bool = False,
+    outputs: int | None = None,
+    centers: Any = None,
+    tol: float | None = None,
+    key: Any = None,
+    memory: float | None = None,
+    progress: bool | None = None,
+) -> Solution:
+    """Learn the kernel's parameters and the penalty's weight by gradient, then fit all the data with them.
+
+    Args:
+        criterion: "cv", "loo", "evidence" or "joint".
+        optimizer: any optax optimiser. It moves the logarithms of positive parameters. The default has
+            no learning rate.
+        freeze: names to hold fixed, from `rk.parameters(kernel)` and "penalty". A name covers all below it.
+        bounds: (low, high) by name, with None for no limit.
+        subset: tune on this many random rows, or on these rows.
+        folds: for "cv", a number (5 by default) or a list of (train, test) pairs of rows.
+        score: for "cv" and "loo", the loss on held-out rows; by default `loss`.
+        loss_parameters: starting values of the loss's own parameters, to learn those too: fields of a
+            built-in loss, or keyword arguments of a function. It needs `score`.
+        max_steps: of the optimiser.
+        centers: for the final fit only. The criterion uses exact fits, so on large data pass `subset` too.
+
+    The other arguments are those of `fit`.
+
+    Returns:
+        The refitted `Solution`. Its `tuning` holds the learnt `parameters`, the `score` and its `history`.
+    """
+    intercept, settings = as_intercept(intercept), checked(Settings(None, tol, None, key, memory, progress))
+    max_steps = None if max_steps is None else as_count(max_steps, "max_steps", least=0)
+    _check_choices(criterion, optimizer, folds, subset, score, loss_parameters)
+    budget_for(kernel, X, outputs, centers, None, None)
+    exposed, loss_leaves, limits = _expose(loss, loss_parameters or {})
+    problem = (arguments := Arguments(kernel, X, y, exposed, weights, intercept, outputs)).pose()
+    if loss_parameters and problem.origin is not None:
+        # The loss must be one of the residual at other values of its parameters too.
+        others = {name: 0.9 * np.asarray(value) + 0.013 for name, value in loss_parameters.items()}
+        if not np.all(arguments._replace(loss=_expose(loss, others)[0]).pose().origin == problem.origin):
+            problem = arguments._replace(intercept=False).pose()._replace(basis=problem.basis)
+    if not is_eager(problem, Q := as_penalty(penalty)):
+        raise TypeError("tune cannot run under jit, vmap or grad. Call it outside; rk.fit works under them.")
+    whole = problem.variables(Ridge(lam) if (lam := ridge_weight(Q)) else Q)
+    scorer = None if score is None else _record_score(score, y, weights, problem)
+    sample, scorer, part = take_subset(whole, scorer, subset, make_rng(key))
+    used, n = sample.padded(memory), sample.design.size
+    scorer = scorer and scorer.with_idle_rows(used.design.size - n, n)
+
+    held = [freeze] if isinstance(freeze, str) else list(freeze)
+    held += ["penalty"] * (criterion == "joint" and isinstance(whole.penalty, Ridge))
+    bounds = limits | dict(bounds) if isinstance(bounds, Mapping) else bounds or limits
+    learnt = Hyperparameters(used, loss_leaves, held, bounds)
+    weight = part * (whole.design.size if weights is None else float(np.sum(np.asarray(weights, float))))
+    setup = Setup(learnt, settings, scorer, weight, part)
+    measure: Criterion = {
+        "cv": lambda: CrossValidation(setup, 5 if folds is None else folds),
+        "loo": lambda: LeaveOneOut(setup),
+        "evidence": lambda: Evidence(setup),
+        "joint": lambda: Joint(setup, whole),
+    }[criterion]()
+
+    with few_threads(math.prod(used.loss.shape)):
+        found = learn(measure, optimizer, max_steps, progress)
+    values = learnt.values(found.theta)
+    final = with_leaves(whole, learnt.moving, list(values.values()))
+    final = measure.rescale(final) if isinstance(measure, Joint) else final
+    final = final._replace(origin=problem.origin, lost=problem.lost)
+    if centers is not None:
+        X = listed_points(kernels := list(final.design.kernels), X)
+        final = final.on(make_design(kernels, final.design.listed, X, (None, weights), centers, None, key)[0])
+    tuning = Tuning(values, to_device(found.reading.score), to_device(found.history))
+    return dataclasses.replace(solutions(final, settings)[0], tuning=tuning)
+
+
+def _check_choices(
+    criterion: Any, optimizer: Any, folds: Any, subset: Any, score: Any, loss_parameters: Any
+) -> None:
+    if criterion not in ("cv", "loo", "evidence", "joint"):
+        raise ValueError(f'criterion is {criterion!r}. Pass "cv", "loo", "evidence" or "joint".')
+    require_optimiser(optimizer, "optimizer")
+    for name, value, users in (("folds", folds, ["cv"]), ("score", score, ["cv", "loo"])):
+        if value is not None and criterion not in users:
+            raise ValueError(
+                f'criterion="{criterion}" has no use for {name}. Leave it out, or use criterion="cv".'
+            )
+    if subset is not None and np.iterable(folds):
+        raise ValueError("subset and a list of folds both choose rows. Pass only one of them.")
+    if loss_parameters and score is None:
+        raise ValueError(
+            "loss_parameters needs a separate score, since a loss can be made small by its own parameters "
+            'alone. Pass one, such as score=rk.losses.Absolute(), with criterion="cv" or "loo".'
+        )
+
+
+def _expose(loss: Any, given: Mapping[str, Any]) -> tuple[Any, dict[str, int], dict[str, Any]]:
+    """The loss with the given parameters as leaves; their positions among its leaves; and their ranges."""
+    if not given:
+        return loss, {}, {}
+    values = {name: as_parameter(value, name, sign="finite", vector=True) for name, value in given.items()}
+    values = {name: to_device(np.asarray(value)) for name, value in values.items()}
+    if not isinstance(loss, Loss):
+        loss = jax.tree_util.Partial(loss, **values)
+    elif unknown := set(values) - set(fields := vars(loss)):
+        raise ValueError(f"loss_parameters names {sorted(unknown)}, but {loss!r} has {sorted(fields)}.")
+    else:
+        loss = type(loss)(**(fields | values))
+        values = {name: getattr(loss, name) for name in values}
+    leaves = list(map(id, jax.tree.leaves(eqx.filter(loss, eqx.is_inexact_array))))
+    limits = {"loss.tau": (1e-3, 1 - 1e-3)} if isinstance(loss, Pinball | Expectile) else {}
+    return loss, {name: leaves.index(id(value)) for name, value in values.items()}, limits
+
+
+def _record_score(score: Any, y: Any, weights: Any, problem: Problem) -> DataTerm:
+    """The score of predictions that lack the problem's origin."""
+    (n, outputs, *_), shape = (*problem.loss.shape, None), problem.loss.shape
+    try:
+        rows, origin, _ = record_loss(score, y, weights, n, outputs, problem.origin is not None)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"score is not a valid loss: {error}") from error
+    places = (to_device(np.full(shape, f)) for f in (0.013, -1.7, 290))
+    if not any(np.any(np.asarray(row_derivatives(rows, f).slope)) for f in places):
+        raise ValueError("score has no slope, so it gives no gradient. Use a smooth one, such as Logistic().")
+    if problem.origin is None:
+        return rows
+    offset = problem.origin if origin is None else problem.origin - origin
+    return shifted(rows, offset) if offset.any() else rows

@@ -1,0 +1,1 @@
+"""What follows from an optimum: its derivatives, by the implicit function theorem."""

@@ -1,0 +1,76 @@
+"""The optimum that a fit has found, in the form in which its derivatives need it."""
+
+from typing import NamedTuple, cast
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..core.arrays import to_device
+from ..core.compiling import jit
+from ..core.tracing import fetch, when
+from ..linalg.lowrank import Factor
+from ..objectives.penalties import Penalty, ridge_weight
+from ..objectives.term import VectorTerm
+from ..operators.nystrom import CentreSpan
+from ..operators.span import by_kernel
+from ..problem.iterate import Iterate
+from ..problem.ridge import RidgeProblem
+from ..solvers.choice import low_rank
+from ..solvers.loop import Outcome
+from ..solvers.ridge import RidgeSolver
+from ..solvers.solve import Solver, Start
+from ..solvers.stopping import Settings
+
+
+class Fitted(NamedTuple):
+    """The results that have derivatives."""
+
+    alpha: Array
+    beta: Array
+    lam: Array
+    norm: Array
+    objective: Array
+
+    @classmethod
+    def of(cls, outcome: Outcome) -> "Fitted":
+        best, (xp, norm2) = outcome.best, fetch(outcome.best.norm2)
+        return cls(*best.point, to_device(outcome.lam), to_device(xp.sqrt(norm2)), best.objective)
+
+
+class Optimum(eqx.Module):
+    problem: RidgeProblem  # Bare, and at the λ of the fit.
+    factors: tuple[Factor, ...] | None  # To precondition a Newton step's system, unless it is small.
+    best: Iterate
+    separable: bool = eqx.field(static=True)  # Whether the loss is a sum over several outputs.
+
+    @property
+    def multiplier(self) -> Array:
+        """Each row's slope: the gap's, or the one that α implies where there is no gap."""
+        return jnp.where(jnp.isnan(self.best.slope), self.problem.slopes(self.best.alpha), self.best.slope)
+
+
+def locate(ridge: RidgeSolver, outcome: Outcome, Q: Penalty) -> Optimum:
+    if ridge.convex and ridge.settings.optimiser is not None:
+        # Only Newton's method finds exactly which rows sit at kinks.
+        plain = Settings(direct=ridge.settings.direct)
+        solver = Solver(RidgeSolver(ridge.diagnosis, ridge.problem.basis, ridge.factors, plain))
+        outcome, ridge = solver.solve(Q, Start(outcome.best.point, outcome.lam)), solver.ridge
+    problem, best = ridge.at(outcome.lam), outcome.best
+    if not problem.span.exact:
+        coupled = isinstance(problem.loss, VectorTerm) and not ridge.parts
+        if ridge.convex and ridge_weight(Q) is None and not coupled:  # A blend of fits has no multipliers.
+            refit = lambda best: ridge.solve(outcome.lam, best.point, ridge.goals).best
+            best = when(fetch(outcome.lam)[1] < np.inf, refit, best)
+        best = _on_points(problem.bare, best)
+    factors = low_rank(problem, ridge.convex, ridge.factors, ridge.settings)
+    return Optimum(problem.bare, factors, best, bool(ridge.parts))
+
+
+@jit
+def _on_points(problem: RidgeProblem, best: Iterate) -> Iterate:
+    """The same function with α = −C ℓ′, as the optimality condition has it. The centres make up the rest."""
+    dual = jnp.where(jnp.isnan(best.slope), best.alpha, problem.dual(best.slope))
+    spans = cast(tuple[CentreSpan, ...], problem.spans)
+    return best._replace(alpha=dual + by_kernel(CentreSpan.on_centres, spans, best.alpha - dual))

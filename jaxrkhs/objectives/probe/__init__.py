@@ -1,0 +1,1 @@
+"""What kind of loss a lambda is, and its scales, found by evaluating it."""

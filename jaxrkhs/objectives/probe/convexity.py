@@ -1,0 +1,133 @@
+"""A probe for the convexity on which the gap rests. It can find a violation, not prove that none exists."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ...core.arithmetic import dot
+from ...core.arrays import epsilon
+from ...core.checks import first_bad_row
+from ...core.compiling import jit_briefly
+from ...core.tracing import eagerly, fetch
+from ..term import DataTerm, ScalarTerm, nudge, row_values, sides
+
+_DISTANCES = 1.0471 * 2.0 ** np.arange(-40, 40, 0.5)
+_DENT, _HOLE = 1, 2
+
+
+def require_usable(loss: ScalarTerm) -> None:
+    zeros = np.zeros(len(loss.share), loss.share.dtype)
+    value, below, above = jax.device_get(sides(loss, zeros, zeros))
+    if (row := first_bad_row(~np.isfinite(value))) is not None:
+        raise ValueError(
+            f"loss returned {value[row]} for {loss.describe(row, 0)}. It must be finite at f = 0; if it "
+            "takes a logarithm or a root, check the range of y, or let f be the logarithm of the quantity."
+        )
+    if (row := first_bad_row(~np.isfinite(below) & ~np.isfinite(above))) is not None:
+        raise ValueError(
+            f"loss has slope {above[row]} on both sides of {loss.describe(row, 0)}. Autodiff fails on a root "
+            "or a logarithm of 0, even in a term that vanishes; guard that term with jnp.where."
+        )
+
+
+def centres(loss: ScalarTerm) -> list[np.ndarray]:
+    """Where losses tend to have their features: at 0, and at the first few fields of the rows' data."""
+    data = jax.tree.leaves((loss.y, loss.context))
+    fields = [column for leaf in fetch(data)[1] for column in leaf.reshape(len(leaf), -1).T[:4]]
+    return [field.astype(loss.share.dtype) for field in [np.zeros(len(loss.share)), *fields[:8]]]
+
+
+def is_convex(loss: ScalarTerm, centre: np.ndarray | Array) -> bool:
+    """Walk each row's loss from far below `centre` to far above it, to find a falling slope or a jump."""
+    fault, where = jax.device_get(faults(loss, centre))
+    if (row := first_bad_row(fault == _HOLE)) is not None:
+        raise ValueError(
+            f"loss returned nan or inf just below {loss.describe(row, where[row])}, between finite values. "
+            "It may be infinite only outside one interval; guard the formula there with jnp.where."
+        )
+    return not fault.any()
+
+
+@eagerly
+def require_dependence(loss: DataTerm) -> None:
+    """Raise if the loss is the same at 0 and far out on both sides, which makes f = 0 look optimal."""
+    at = lambda f: np.asarray(row_values(loss, np.full(loss.shape, f, loss.share.dtype)))
+    first, *others = map(at, (0, -1e12, 1e12))
+    if all(np.array_equal(first, other) for other in others):
+        raise ValueError(
+            "loss does not depend on f at any point that was tried. Check that it reads f; if it is flat "
+            "outside a narrow range, pass that range's centre as y."
+        )
+
+
+def require_defined(loss: DataTerm, undefined: Array, f: np.ndarray) -> None:
+    """Raise if a NaN has acted on the fit as if it were a constraint."""
+    if (row := first_bad_row(np.asarray(undefined))) is not None:
+        place = loss.describe(row, f[row].tolist())
+        raise ValueError(
+            f"loss or its slope becomes nan just beyond {place}, and the fit needs to "
+            "go there. Use a form that cannot overflow, such as jnp.logaddexp(0, t) for log(1 + exp(t)); "
+            "if you mean a constraint, return jnp.inf outside it."
+        )
+
+
+class _Walk(NamedTuple):
+    f: Array  # The last point with a finite value and slope; NaN before the first.
+    value: Array
+    slope: Array
+    top_slope: Array
+    top_secant: Array
+    left_domain: Array
+    fault: Array
+    where: Array
+
+
+@jit_briefly
+def faults(loss: ScalarTerm, centre: Array) -> tuple[Array, Array]:
+    """The first fault on each row's walk, or 0; and its place."""
+    eps, zero = epsilon(centre), jnp.zeros_like(centre)
+    # Terms that cancel inside the loss leave rounding on the scale of its values at 0, or near it.
+    near = jax.vmap(loss)(zero[None] + np.array([[0], [-1.047], [1.047]], centre.dtype))
+    at_zero = near.value[0]
+    means = dot(jnp.nan_to_num(jnp.abs(jnp.stack(near[:2])), posinf=0), loss.share)
+    typical, typical_slope = means[:, 0] + jnp.minimum(jnp.maximum(means[:, 1], means[:, 2]), 1)
+
+    def walk(last: _Walk, offset: Any) -> tuple[_Walk, None]:
+        f = centre + (offset + 4 * jnp.sign(offset) * nudge(centre))
+        value, slope, _ = loss(f)
+        step, rise = f - last.f, value - last.value
+        valid = jnp.isfinite(value) & jnp.isfinite(slope) & ~(step <= 0)
+        steep = jnp.maximum(jnp.abs(slope), jnp.abs(last.slope))
+        sizes = jnp.abs(value) + jnp.abs(last.value) + jnp.abs(at_zero) + typical
+        rounding = 16 * eps * (sizes + (steep + typical_slope) * (jnp.abs(f) + jnp.abs(last.f)))
+
+        # Far out, formulas lose either their values or their slopes to rounding, so both must testify.
+        bends = slope < last.top_slope - 64 * eps * (jnp.abs(last.top_slope) + typical_slope)
+        bends &= rise + rounding < last.top_secant * step
+        # Between two points, a convex function rises at a rate between its two slopes.
+        mismatch = jnp.maximum(last.slope * step - rise, rise - slope * step)
+        jumps = mismatch > 0.1 * (jnp.abs(rise) + steep * step) + rounding + 1e-3 * jnp.abs(at_zero) * (
+            steep > 0
+        )
+        jumps &= jnp.minimum(value, last.value) <= at_zero
+        fault = jnp.where(valid, jnp.where(last.left_domain, _HOLE, _DENT * (bends | jumps)), 0)
+
+        keep = lambda new, old: jnp.where(valid, new, old)
+        return _Walk(
+            keep(f, last.f),
+            keep(value, last.value),
+            keep(slope, last.slope),
+            keep(jnp.fmax(slope, last.top_slope), last.top_slope),
+            keep(jnp.fmax((rise - rounding) / step, last.top_secant), last.top_secant),
+            last.left_domain | (~jnp.isfinite(value) & ~jnp.isnan(last.f)),
+            jnp.where(last.fault > 0, last.fault, fault.astype(jnp.int32)),
+            jnp.where(last.fault > 0, last.where, f),
+        ), None
+
+    nan = zero + jnp.nan
+    first = _Walk(nan, nan, nan, nan, nan, zero > 0, zero.astype(jnp.int32), zero)
+    last, _ = jax.lax.scan(walk, first, np.concatenate([-_DISTANCES[::-1], _DISTANCES]).astype(centre.dtype))
+    return last.fault, last.where

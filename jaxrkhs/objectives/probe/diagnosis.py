@@ -1,0 +1,210 @@
+"""What kind of loss the user has written, which decides the method."""
+
+import enum
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from ...core.arrays import to_device
+from ...core.compiling import rehearsal
+from ...core.padding import take
+from ...core.tracing import eagerly, fetch, namespace
+from ..prox import line_search, shift_line
+from ..term import DataTerm, ScalarTerm, VectorTerm, mean_loss, row_values, sides
+from .convexity import centres, faults, is_convex, require_usable
+from .coupling import probe_outputs
+from .minimum import best_constant, lowest_mean, scales, typical_move
+from .survey import Survey, lowest_points, survey
+from .valleys import Valleys, explore
+
+
+class Kind(enum.IntEnum):
+    """In order of how little can be promised."""
+
+    CONVEX = 0
+    NONCONVEX = 1
+    NONSMOOTH = 2  # Convex, with kinks that tie several outputs together.
+    DISCONTINUOUS = 3  # It rises by jumps, of which its slope says nothing.
+
+
+class Diagnosis(NamedTuple):
+    loss: DataTerm
+    kind: Kind
+    survey: Survey
+    valleys: Valleys | None = None
+    parts: tuple["Diagnosis", ...] = ()  # One for each output, if the loss is a sum over them.
+
+
+@eagerly
+def diagnose(loss: DataTerm, intercept: bool, visited: tuple[np.ndarray, ...] = ()) -> Diagnosis:
+    """Probe the loss in the usual places, and round any predictions that a fit has `visited`."""
+    if isinstance(loss, VectorTerm):
+        return _diagnose_vector(loss, intercept, visited)
+    assert isinstance(loss, ScalarTerm)
+    _compile_probes(loss)
+    require_usable(loss)
+    if all(is_convex(loss, centre) for centre in [*centres(loss), *visited]):
+        found = survey(loss, intercept)
+        # A loss that looks flat may have valleys too narrow for the first probe.
+        if not found.trivial or not (terrain := explore(loss, intercept)).stepped:
+            return Diagnosis(loss, Kind.CONVEX, found)
+    else:
+        terrain = explore(loss, intercept)
+    kind = Kind.DISCONTINUOUS if terrain.stepped else Kind.NONCONVEX
+    return Diagnosis(loss, kind, _survey_by(terrain.valleys, loss, terrain.floor, intercept), terrain.valleys)
+
+
+@rehearsal
+def _compile_probes(loss: ScalarTerm) -> None:
+    column, number = loss.share, loss.share[0]
+    line_search(loss, column, column, column, number, shift_line(column, number))
+    faults(loss, column)
+    sides(loss, column, column)
+
+
+def is_confirmed(diagnosis: Diagnosis, z: np.ndarray) -> bool:
+    """Whether what was assumed of the loss also holds round the predictions z."""
+    loss, kind, _, _, parts = diagnosis
+    if isinstance(loss, ScalarTerm):
+        return kind != Kind.CONVEX or is_convex(loss, z)
+    assert isinstance(loss, VectorTerm)
+    found = probe_outputs(loss, z)
+    if parts:
+        return not found.coupled and all(map(is_confirmed, parts, z.T))
+    return kind != Kind.CONVEX or not found.nonconvex
+
+
+def _survey_by(valleys: Valleys, loss: ScalarTerm, floor: float, intercept: bool) -> Survey:
+    """The scales of the surrogate, with the values of the loss itself."""
+    surrogate, share = valleys.loss(loss.share), np.asarray(loss.share, float)
+    assert isinstance(surrogate, ScalarTerm)
+    found, steepest = survey(surrogate, intercept), np.maximum(valleys.left, valleys.right)
+    if weight := share @ (steepest > 0):
+        width = float(share * (steepest > 0) @ valleys.width / weight)
+        distance, slope = min(float(found.distance), 2 * width), share @ steepest / weight
+        found = found._replace(distance=to_device(distance), slope=to_device(slope))
+    start = mean_loss(loss, to_device(np.full(len(share), found.constant)))
+    yes, no = to_device(True, bool), to_device(False, bool)
+    return found._replace(start=start, floor=to_device(floor), sharp=yes, trivial=no, quadratic=no)
+
+
+def beside_zero(loss: VectorTerm) -> Array:
+    """Not 0 itself, where one output's undefined slope would spoil those of the others."""
+    return to_device(np.full((len(loss.share), loss.outputs), 64 * np.finfo(loss.share.dtype).tiny ** 0.5))
+
+
+def _diagnose_vector(loss: VectorTerm, intercept: bool, visited: tuple[np.ndarray, ...]) -> Diagnosis:
+    n, c = len(loss.share), loss.outputs
+    everywhere = lambda constant: to_device(np.broadcast_to(constant, (n, c)))
+    directions = list(map(to_device, np.eye(c)))
+    origin = beside_zero(loss)
+    for direction in directions:
+        require_usable(loss.section(origin, direction))
+    alike = [leaf for leaf in jax.tree.leaves((loss.y, loss.context)) if leaf.shape in ((n,), (n, c))]
+    around: list[Any] = [
+        origin,
+        *(everywhere(np.asarray(leaf).reshape(n, -1)) for leaf in alike[:2]),
+        *visited,
+    ]
+    coupled, nonconvex, kinked, sloped = np.any([probe_outputs(loss, centre, True) for centre in around], 0)
+    if not coupled:
+        return diagnose_separable(loss, intercept, visited, diagnose)
+
+    if sloped and not (nonconvex or kinked):
+        return Diagnosis(loss, Kind.CONVEX, survey_coupled(loss, intercept))
+
+    constant = best_constant(loss) if intercept else to_device(np.zeros(c))
+    start, floor, valleys = mean_loss(loss, everywhere(constant)), to_device(-np.inf), None
+    if not sloped:
+        kind, (valleys, floor) = Kind.DISCONTINUOUS, _one_against_all(loss)
+        parts = diagnose(valleys.loss(loss.share), intercept).parts
+    else:
+        kind = Kind.NONCONVEX if nonconvex else Kind.NONSMOOTH
+        few, base = _sample(loss, everywhere(np.asarray(constant) + np.asarray(origin)[0]))
+        if kinked:  # Outputs tie at a constant, and then no single one can move without meeting a kink.
+            jitter = np.random.default_rng(0).normal(size=base.shape) * float(typical_move(few, base))
+            allowed = np.isfinite(np.asarray(row_values(few, to_device(np.asarray(base) + jitter))))
+            base = to_device(np.asarray(base) + jitter * allowed[:, None])
+        parts = tuple(diagnose(few.section(base, direction), False) for direction in directions)
+    no = to_device(False, bool)
+    found = Survey(constant, start, floor, _each(parts, "distance"), _each(parts, "slope"), no, no, no)
+    return Diagnosis(loss, kind, found, valleys)
+
+
+def survey_coupled(loss: VectorTerm, intercept: bool) -> Survey:
+    """Of a smooth convex loss that ties its outputs together."""
+    _compile_survey(loss, intercept=intercept)
+    return _survey_coupled(loss, intercept=intercept)
+
+
+def _survey_coupled(loss: VectorTerm, *, intercept: bool) -> Survey:
+    constant = best_constant(loss) if intercept else to_device(np.zeros(loss.outputs))
+    floor, no = lowest_mean(loss, constant), to_device(False, bool)
+    start, distance, slope = scales(loss, beside_zero(loss), constant)
+    return Survey(constant, start, floor, distance, slope, no, no, no)
+
+
+_compile_survey = rehearsal(_survey_coupled)
+
+
+def diagnose_separable(
+    loss: VectorTerm, intercept: bool, visited: tuple[np.ndarray, ...], examine: Callable[..., Diagnosis]
+) -> Diagnosis:
+    xp, origin, directions = namespace(loss), beside_zero(loss), np.eye(loss.outputs)
+    # With the other outputs at their minima, their losses do not swamp the digits of this one's.
+    base = xp.stack([lowest_points(loss.section(origin, to_device(e))) for e in directions], 1) + np.asarray(
+        origin
+    )
+    sections = (loss.section(to_device(base * (1 - e[None])), to_device(e)) for e in directions)
+    parts = tuple(examine(own, intercept, tuple(z[:, j] for z in visited)) for j, own in enumerate(sections))
+    constant, rest = _each(parts, "constant"), xp.asarray(mean_loss(loss, to_device(base)), float)
+    found = Survey(
+        constant,
+        start=mean_loss(loss, to_device(xp.broadcast_to(constant, base.shape))),
+        floor=to_device(rest + xp.sum(xp.asarray(_each(parts, "floor")) - rest)),
+        distance=_each(parts, "distance"),
+        slope=_each(parts, "slope"),
+        sharp=to_device(xp.asarray(_each(parts, "sharp")).any(), bool),
+        trivial=to_device(xp.asarray(_each(parts, "trivial")).all(), bool),
+        quadratic=to_device(xp.asarray(_each(parts, "quadratic")).all(), bool),
+    )
+    kind, valleys = max(part.kind for part in parts), None
+    if kind == Kind.DISCONTINUOUS:
+        each = [part.valleys or explore(part.loss, intercept).valleys for part in parts]  # type: ignore[arg-type]
+        valleys = Valleys(*(np.stack(field, 1) for field in zip(*each, strict=True)))
+    return Diagnosis(loss, kind, found, valleys, parts)
+
+
+def _each(parts: tuple[Diagnosis, ...], field: str) -> Array:
+    xp, values = fetch([getattr(part.survey, field) for part in parts])
+    return to_device(xp.stack(values))
+
+
+def _sample(loss: VectorTerm, base: Array) -> tuple[VectorTerm, Array]:
+    """The loss on few enough rows that measuring the scales of every output is quick."""
+    share = np.asarray(loss.share, float)
+    if len(share) <= 512:
+        return loss, base
+    rows = np.random.default_rng(0).choice(len(share), 512, p=share / share.sum())
+    return loss.replace_rows(to_device(np.full(512, 1 / 512)), lambda tree: take(tree, rows)), take(
+        base, rows
+    )
+
+
+def _one_against_all(loss: VectorTerm) -> tuple[Valleys, Array]:
+    """For a loss that reads which output is largest: raise the cheapest choice, and lower the others."""
+    n, c = len(loss.share), loss.outputs
+    costs = np.stack([row_values(loss, to_device(np.tile(e, (n, 1)))) for e in np.eye(c)], 1).astype(float)
+    regret = costs - costs.min(1, keepdims=True)
+    if not (np.isfinite(regret).all() and regret.any()):
+        raise ValueError(
+            "loss has no slope, and does not depend on which output is largest, so nothing can guide the "
+            "fit. Fit a loss that has a slope, and keep this one for scoring."
+        )
+    ones, gain = np.ones((n, c)), regret.sum(1, keepdims=True) / (c - 1)
+    return Valleys(ones, -ones, gain * (regret == 0), regret, ones), to_device(
+        np.asarray(loss.share) @ costs.min(1)
+    )

@@ -1,0 +1,113 @@
+"""How a fit spends its memory."""
+
+from typing import Any, NamedTuple
+
+from ..core.arrays import working_dtype
+from ..core.devices import default_device
+from ..core.errors import TooLargeError
+from ..core.memory import LEAST_DEVICE_BYTES, available_bytes, show_bytes
+from .layout import Layout
+from .processes import exchange
+
+# Of the free memory, what K and its factors may take. The rest is for blocks and for compiling.
+_SHARE = 0.8
+# A factor of less than this rank is no help. It has this many working copies, as has a matrix of centres.
+_LEAST_RANK, _FACTOR_COPIES, _CENTRE_COPIES = 8, 4, 8
+# The solver's vectors for each output: what the simplest loss takes, and what to set aside for any.
+_FEWEST_VECTORS, _MOST_VECTORS = 80, 256
+# A loss that ties c outputs has a c × c curvature in each row, with this many working copies.
+_CURVATURE_COPIES = 8
+# Beyond a multiple of this, a larger rank is not worth compiling for.
+_RANK_STEP = 128
+
+
+class Size(NamedTuple):
+    """What the shapes of a fit's arguments tell."""
+
+    rows: int
+    centres: int
+    kernels: int
+    outputs: int = 1
+    data: int = 0  # Bytes that are still to be copied to the device.
+
+    @property
+    def least(self) -> int:
+        """Bytes for the centres' own matrices, and the smallest factor."""
+        n, m = self.rows, self.centres
+        numbers = _CENTRE_COPIES * m * m + _FACTOR_COPIES * min(m or n, _LEAST_RANK) * (n + m)
+        return working_dtype().itemsize * self.kernels * numbers
+
+    def besides(self, numbers: int) -> int:
+        """Bytes outside the budget, with that many numbers for each row and output."""
+        return self.data + working_dtype().itemsize * (self.rows + self.centres) * self.outputs * numbers
+
+    def __str__(self) -> str:
+        centres = f" and {self.centres} centres" if self.centres else ""
+        return f"A fit on {self.rows} rows{centres}" + f" with {self.outputs} outputs" * (self.outputs > 1)
+
+
+def default_memory(layout: Layout | None) -> float:
+    return _SHARE * _free(layout and layout.mesh, LEAST_DEVICE_BYTES)
+
+
+def choose_budget(size: Size, memory: float | None, mesh: Any) -> float:
+    """`memory`, or by default what the solver's vectors leave. It raises if no plan could fit."""
+    if memory is not None and memory < size.least:
+        raise _over_budget(size, memory)
+    if (need := size.least + size.besides(_FEWEST_VECTORS)) > (free := _free(mesh)):
+        raise TooLargeError(
+            f"{size} needs at least {show_bytes(need)}, and {show_bytes(free)} of memory is free. "
+            + (
+                "Use fewer centres."
+                if size.least > need / 2
+                else "Most of that is the solver's vectors, which centers, memory and mesh do not shrink. "
+                "Use a sample of the rows."
+            )
+        )
+    if memory is not None:
+        return memory
+    vectors = _MOST_VECTORS + _CURVATURE_COPIES * (size.outputs - 1)
+    free = _free(mesh, LEAST_DEVICE_BYTES)
+    return max(min(_SHARE * (free - size.data), free - size.besides(vectors)), size.least)
+
+
+def plan_memory(
+    n: int, m: int, kernels: int, memory: float | None, layout: Layout | None
+) -> tuple[bool, int]:
+    """Whether to store K, and the largest rank of a factor, counting its working copies.
+
+    m is the number of centres, or 0. `memory` is for each device.
+    """
+    size, mesh = Size(n, m, kernels, kernels), layout and layout.mesh
+    memory = choose_budget(size, None, mesh) if memory is None else memory
+    if layout and layout.mesh.is_multi_process:
+        memory = min(exchange(memory))
+    if memory < size.least:
+        raise _over_budget(size, memory)
+    numbers = memory / (working_dtype().itemsize * kernels) - _CENTRE_COPIES * m * m
+    own, per_rank = layout.size if layout else n, _FACTOR_COPIES * (n + m)
+    # To compile a product for a GPU, XLA times candidates on its own copy of the operands, beside ours.
+    tuned = _devices(mesh)[0].platform == "gpu"
+    stored = own * (m or n) * ((2 if m else 1) + tuned / kernels)
+    store = stored + per_rank * (min(m, _LEAST_RANK) or min(n, 1024)) <= numbers
+    rank = int(min((numbers - store * stored) / per_rank, m or 2**30))
+    return store, rank if rank >= (m or n) or rank < _RANK_STEP else rank - rank % _RANK_STEP
+
+
+def _devices(mesh: Any) -> list[Any]:
+    return mesh.local_devices if mesh else [default_device()]
+
+
+def _free(mesh: Any, *unknown: float) -> float:
+    """On each device. Those of a CPU share the host's memory."""
+    devices = _devices(mesh)
+    if devices[0].platform == "cpu":
+        return available_bytes(devices[0]) / len(devices)
+    return min(available_bytes(device, *unknown) for device in devices)
+
+
+def _over_budget(size: Size, memory: float) -> TooLargeError:
+    return TooLargeError(
+        f"{size} needs at least {show_bytes(size.least)}, and memory allows {show_bytes(memory)}. "
+        f"The unit of memory is bytes; raise it, or use fewer {'centres' if size.centres else 'rows'}."
+    )

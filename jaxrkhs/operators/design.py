@@ -1,0 +1,124 @@
+"""The kernels and the points of a fit. Its spans are built from them, and its derivatives flow into them."""
+
+import dataclasses
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..core.aliases import Key
+from ..core.arrays import count_rows
+from ..core.checks import make_rng
+from ..core.errors import TooLargeError
+from ..core.module import Module
+from ..core.padding import repeat_rows, size_for
+from ..kernels.base import Kernel
+from ..kernels.points import Points
+from ..kernels.rank import rank_bound
+from ..linalg.lowrank import race_times
+from .budget import default_memory, plan_memory
+from .factors import Factors
+from .gram import matvec
+from .layout import Layout
+from .nystrom import CentreSpan, centre_span
+from .slabs import count_points, make_slab, times
+from .span import Span, by_kernel, exact_span, require_finite_rows
+
+
+class Design(Module):
+    kernels: tuple[Kernel, ...]  # One that all outputs share, or one each.
+    points: tuple[Any, ...]  # As each kernel takes them. With centres, they may be any `PointSet`.
+    count: Any  # Of the user's points. Any beyond them are padding.
+    listed: bool = eqx.field(static=True)  # Whether the kernels came as a list.
+    centers: tuple[Points, ...] | None = None
+    layout: Layout | None = None
+    drawn: bool = eqx.field(static=True, default=False)  # Whether the user left the choice of centres to us.
+
+    @property
+    def pairs(self) -> list[tuple[Kernel, Points]]:
+        return list(zip(self.kernels, self.points, strict=True))
+
+    @property
+    def generators(self) -> tuple[Points, ...]:
+        """The points or centres that f is made of, for each kernel."""
+        return self.centers or self.points
+
+    @property
+    def size(self) -> int:
+        """The number of points, with the padding."""
+        return count_points(self.points[0], self.layout)
+
+    @property
+    def rows(self) -> int:
+        """The length of α: the points, and then any centres."""
+        return self.size + (count_rows(self.centers[0]) if self.centers else 0)
+
+    @property
+    def real(self) -> Any:
+        """Which rows of α are not padding."""
+        return (np.arange(self.rows) < self.count) | (np.arange(self.rows) >= self.size)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the points are plain arrays on one device."""
+        return not self.layout and isinstance(self.points[0], Points)
+
+    def padded(self, memory: float | None) -> "Design":
+        """The same span, on a number of points that other fits share. Padding never costs K its storage."""
+        if self.is_local and (size := min(map(size_for, self.points))) > self.size:
+            budget = default_memory(None) if memory is None else memory
+            with suppress(TooLargeError):
+                if self._plan(size, budget)[0] == self._plan(self.size, budget)[0]:
+                    return dataclasses.replace(self, points=repeat_rows(self.points, size))
+        return self
+
+    def _plan(self, size: int, memory: float | None) -> tuple[bool, int]:
+        return plan_memory(size, self.rows - self.size, len(self.kernels), memory, self.layout)
+
+    def build(self, key: Key, memory: float | None, quadratic: bool = False) -> tuple[Factors, ...]:
+        """Each kernel's span, checked. `quadratic` says that the loss is."""
+        rng, (store, room), built = make_rng(key), self._plan(self.size, memory), []
+        for (kernel, points), own in zip(self.pairs, self.generators, strict=True):
+            if self.centers:
+                noise = race_times(rng, count_rows(own))
+                span = require_finite_rows(centre_span(kernel, points, own, noise, self.layout, store=store))
+            else:
+                span = exact_span(kernel, points, store, self.layout)
+            built.append(
+                Factors(span, self.real, rng, room, partial(rank_bound, kernel, own.values), quadratic)
+            )
+            built[-1].check(kernel._proven())
+        return tuple(built)
+
+    def matvec(self, alpha: Array, spans: Sequence[Span] = ()) -> Array:
+        """Kα, in a form that can be differentiated without storing K. Centres need the fit's `spans`."""
+
+        def product(j: int, v: Array) -> Array:
+            if self.centers:
+                return self.following(j, spans[j]).matvec(v)
+            if self.layout:
+                return times(make_slab(*self.pairs[j], None, False, self.layout), v)
+            return matvec(*self.pairs[j], None, v)
+
+        return by_kernel(product, range(len(self.kernels)), alpha)
+
+    def evaluate(self, alpha: Array) -> Array:
+        """Kα, for an α that weights only the centres, if there are any."""
+        if not (centers := self.centers):
+            return self.matvec(alpha)
+
+        def product(j: int, v: Array) -> Array:
+            slab = make_slab(*self.pairs[j], centers[j], False, self.layout)
+            return jnp.concatenate([times(slab, v), matvec(self.kernels[j], centers[j], None, v)])
+
+        return by_kernel(product, range(len(self.kernels)), alpha[self.size :])
+
+    def following(self, j: int, span: Span) -> CentreSpan:
+        """The span of kernel j's centres, with derivatives in this design."""
+        assert self.centers and isinstance(span, CentreSpan)
+        return span.over(*self.pairs[j], self.centers[j], self.layout)

@@ -1,0 +1,193 @@
+"""The span of some centres Z: the Nyström method.
+
+That span is itself a kernel's space, with the features Φ(x) = T k(Z, x) where TᵀT inverts K_ZZ. So a fit
+within it is an exact fit with the matrix ΦΦᵀ, and every method and bound applies. The span's rows are the
+n points followed by the centres. Weights on those m extra rows express a function of the span directly, and
+avoid the rounding that T magnifies.
+
+Rounding hides K_ZZ's smallest eigenvalues. So a centre that the others explain to near that level is left
+out, and the diagonal of the rest is lifted to just above it. What the lift adds to ‖f‖² counts as an error of
+the product, and so it enters the gap.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from ..core.arithmetic import dot, norm, safe_divide, safe_sqrt
+from ..core.arrays import by_row, epsilon, working_dtype
+from ..core.compiling import jit
+from ..kernels.base import Kernel
+from ..kernels.points import Points
+from ..linalg.blocks import Visit, keep_rows, times_transpose
+from ..linalg.lowrank import Factor, factorise
+from .grid import make_grid
+from .layout import Layout
+from .slabs import PointSet, Slab, make_slab, times
+from .span import Evaluation, Span, Stored, root_mean_squares
+from .symmetry import whole
+
+
+class CentreSpan(Span):
+    """Its `diagonal` and `row_size` are estimates: the true ones would cost n m² operations."""
+
+    slab: Slab  # k(X, Z).
+    inner: Array  # k(Z, Z), with the lift.
+    lift: Array
+    kept: Array
+    T: Array  # The features come in order of importance.
+    F: Array  # The features of the centres.
+
+    @property
+    def centres(self) -> int:
+        return len(self.inner)
+
+    def sweep(self, visit: Visit, *vectors: Array) -> Any:
+        """visit(K, *vectors), where K is the kernel between all the rows and the centres."""
+        rows, total = self.slab.sweep(visit, *(v[: -self.centres] for v in vectors))
+        more, rest = visit(self.inner, *(v[-self.centres :] for v in vectors))
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts), rows, more), jax.tree.map(
+            jnp.add, total, rest
+        )
+
+    def pull(self, v: Array) -> Array:
+        """Φᵀv, for a v on the points alone."""
+        return dot(self.T, self.slab.sweep(lambda K, v: (None, times_transpose(K, v)), v)[1])
+
+    def coefficients(self, v: Array) -> Array:
+        """The function Σ v_i k(x_i, ·), projected on the span, as weights on the centres."""
+        v, own = v[: -self.centres], v[-self.centres :]
+        c = times_transpose(self.T, self.pull(v)) + keep_rows(self.kept, own)
+        # T has no derivative of its own. This term is 0, and carries the derivative of K_ZZ⁻¹.
+        change = dot(self.inner - jax.lax.stop_gradient(self.inner), c)
+        return c - times_transpose(self.T, dot(self.T, change))
+
+    def at_rows(self, c: Array) -> Array:
+        # The centres' own rows serve only to form inner products with c, whose derivative has K_ZZ's in it.
+        own = keep_rows(self.kept, dot(jax.lax.stop_gradient(self.inner), c))
+        return jnp.concatenate([times(self.slab, c), own])
+
+    def matvec(self, v: Array) -> Array:
+        return self.at_rows(self.coefficients(v))
+
+    def evaluate(self, v: Array, sparse: bool = False) -> Evaluation:
+        # The weights on the centres can be far larger than v, and their terms then cancel.
+        c = self.weights(v)
+        sizes = 2 * epsilon(v) * jnp.sqrt(jnp.sum(c**2, 0))
+        Kv, entries = self.at_rows(c), jnp.tensordot(self.row_size, sizes, 0, precision="highest")
+        own = 2 * epsilon(v) * (by_row(self.diagonal[-self.centres :], c) * jnp.abs(c))
+        errors = jnp.concatenate([v * entries, c * jnp.maximum(entries[-self.centres :], own)])
+        pulled = self.norm2_error(v.at[-self.centres :].set(0), jnp.sum(c * Kv[-self.centres :]))
+        error = jnp.hypot(norm(errors.ravel()), pulled) + self.lifted(c)
+        return Evaluation(Kv, jnp.maximum(entries, self.rounding(v)), error)
+
+    def norm2_error(self, v: Array, value: Array) -> Array:
+        # vᵀKv = ‖Φᵀv‖², so rounding that is large beside Φᵀv counts only by its square.
+        slip = 2 * epsilon(v) * norm(self.T.ravel()) * norm((by_row(self.row_size, v) * v).ravel())
+        return jnp.fmin(Span.norm2_error(self, v, value), slip * (2 * safe_sqrt(value) + slip))
+
+    def weights(self, v: Array) -> Array:
+        return _weights(self, v)
+
+    def is_primal(self, v: Array) -> Array:
+        return jnp.any(v[-self.centres :] != 0) & jnp.all(v[: -self.centres] == 0)
+
+    def on_centres(self, v: Array) -> Array:
+        """Coefficients of the same function that weight the centres alone."""
+        return jnp.zeros_like(v).at[-self.centres :].set(self.weights(v))
+
+    def lifted(self, c: Array) -> Array:
+        """What the lift adds to the squared norm of the function with these weights."""
+        return jnp.sum(dot(self.lift, c**2))
+
+    def rows(self, index: Array) -> Array:
+        n = len(self.diagonal) - self.centres
+        near = jnp.where(
+            (index < n)[:, None], self.slab.take(jnp.minimum(index, n - 1)), self.inner[index - n]
+        )
+        return self.at_rows(times_transpose(self.T, dot(self.T, near.T))).T
+
+    def kernel_matrix(self) -> Stored:
+        return Stored(
+            self.diagonal[-self.centres :], self.row_size[-self.centres :], self.inner - jnp.diag(self.lift)
+        )
+
+    def over(self, kernel: Kernel, X: PointSet, Z: Points, layout: Layout | None) -> "CentreSpan":
+        """The same span, recomputed at each use so that it has derivatives in the arguments."""
+        inner = whole(make_grid(kernel, Z, None)) + jnp.diag(self.lift)
+        return dataclasses.replace(self, slab=make_slab(kernel, X, Z, False, layout), inner=inner)
+
+
+@jit
+def centre_span(
+    kernel: Kernel, X: PointSet, Z: Points, noise: Array, layout: Layout | None, *, store: bool
+) -> CentreSpan:
+    """`noise` has the `race_times` of the centres."""
+    inner = whole(make_grid(kernel, Z, None))
+    own = jnp.diagonal(inner)
+
+    def measure(own: Array, K: Array) -> tuple[tuple[Array, Array], None]:
+        size, nearest = root_mean_squares(K), jnp.max(K * K * safe_divide(1, own)[None], 1)
+        return (jnp.maximum(nearest, size), size), None
+
+    lift, kept, T, F = _whiten(Stored(own, own, inner), noise)
+    span = CentreSpan(
+        own, own, make_slab(kernel, X, Z, store, layout), inner + jnp.diag(lift), lift, kept, T, F
+    )
+    diagonal, row_size = span.sweep(Partial(measure, own))[0]
+    return dataclasses.replace(span, diagonal=diagonal, row_size=row_size)
+
+
+@jit
+def _weights(span: CentreSpan, v: Array) -> Array:
+    """The value of span.coefficients(v). It spares the pass over the points if v is 0 there."""
+    m = span.centres
+    return jax.lax.cond(
+        jnp.any(v[:-m] != 0), lambda: span.coefficients(v), lambda: keep_rows(span.kept, v[-m:])
+    )
+
+
+def resolution(m: int) -> float:
+    """The least part of a centre's k(z, z) that must be its own, if it is to be one of m."""
+    return float(np.finfo(working_dtype()).eps) * max(2 * m**0.5, 64)
+
+
+def _whiten(inner: Stored, noise: Array) -> tuple[Array, Array, Array, Array]:
+    """The lift; which centres are kept; and, on those, F with FᵀF = K + diag(lift) and T = F⁻ᵀ."""
+    # Nearly greedy pivots leave the kept centres better conditioned.
+    m, pivots = (
+        len(noise),
+        factorise(inner, noise**0.1, rank=len(noise), down_to=resolution(len(noise))).pivots,
+    )
+    assert pivots is not None
+    steps = jnp.arange(m, dtype=jnp.int32)
+    places = jnp.full_like(steps, m).at[jnp.where(pivots < 0, m, pivots)].set(steps, mode="drop")
+    order, kept = jnp.argsort(places), places < m
+    scale = kept * safe_sqrt(inner.diagonal)
+    shrink, identity = safe_divide(1, scale), jnp.eye(m, dtype=scale.dtype)
+    unit = (shrink[:, None] * inner.K * shrink[None])[order][:, order]
+    root = lambda lift: jax.lax.linalg.cholesky(unit + lift * identity, symmetrize_input=False)
+
+    # The margin over a lift that just makes the matrix definite keeps T from magnifying its error.
+    least = jnp.asarray(epsilon(scale) * 0.5 * max(m**0.5, 4), scale.dtype)
+    lift = 1.5 * jax.lax.while_loop(
+        lambda lift: jnp.isnan(root(lift)[-1, -1]) & (lift < 1), lambda lift: 1.5 * lift, least
+    )
+    lower, back = root(lift), jnp.argsort(order)
+    inverse = jax.scipy.linalg.solve_triangular(lower, identity, lower=True)
+    return lift * scale**2, kept, inverse[:, back] * shrink[None], lower[back].T * scale[None]
+
+
+@jit
+def leading_features(span: CentreSpan, *, rank: int) -> Factor:
+    def split(T: Array, K: Array) -> tuple[tuple[Array, Array], None]:
+        features = dot(K, T.T)
+        return (features[:, :rank], jnp.sum(features[:, rank:] ** 2, 1)), None
+
+    F, residual = span.sweep(Partial(split, span.T))[0]
+    return Factor(F.T, residual, None)

@@ -1,0 +1,159 @@
+"""A kernel matrix that is used by rows, wherever it lives: stored, recomputed, on disk or over a mesh."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.tree_util import Partial
+
+from ..core.arithmetic import dot
+from ..core.arrays import count_rows, take_rows
+from ..core.module import Module
+from ..kernels.base import Kernel
+from ..kernels.points import Points
+from ..linalg.blocks import GROUP, Visit, keep_rows, sweep_rows
+from .grid import Grid, block, block_rows, make_grid
+from .layout import Layout
+from .ondisk import OnDisk
+
+
+class Placed(NamedTuple):
+    """Points that are stacked by device, so that no process holds them all."""
+
+    points: Points
+
+
+PointSet = Points | OnDisk | Placed
+
+
+class Slab(Module):
+    @abc.abstractmethod
+    def sweep(self, visit: Visit, *vectors: Array) -> Any:
+        """visit(K, *vectors), in one pass over K.
+
+        Bind any other array with `Partial`. On a mesh with explicit axes, JAX refuses a closure over one.
+        """
+
+    @abc.abstractmethod
+    def take(self, index: Array) -> Array:
+        """K[index]."""
+
+
+class _Dense(Slab):
+    K: Array  # Padded to whole groups of rows.
+    count: int = eqx.field(static=True)
+
+    def sweep(self, visit: Visit, *vectors: Array) -> Any:
+        pad = lambda v: jnp.pad(v, [(0, len(self.K) - len(v))] + [(0, 0)] * (v.ndim - 1))
+        rows, total = visit(self.K, *map(pad, vectors))
+        return take_rows(rows, slice(self.count)), total
+
+    def take(self, index: Array) -> Array:
+        return self.K[index]
+
+
+class _Computed(Slab):
+    """Its blocks are computed at each use."""
+
+    count: int = eqx.field(static=True)
+    size: int = eqx.field(static=True)  # Of a block.
+
+    @abc.abstractmethod
+    def _block(self, index: Array, finish: Callable[[Array], Any]) -> Any: ...
+
+    def sweep(self, visit: Visit, *vectors: Array) -> Any:
+        return sweep_rows(lambda *args: self._block(*args), self.count, self.size, visit, *vectors)
+
+    def take(self, index: Array) -> Array:
+        chosen = lambda places, finish: self._block(index[places].astype(jnp.int32), finish)
+        return sweep_rows(chosen, len(index), self.size, lambda K: (K, None))[0]
+
+
+class _Lazy(_Computed):
+    grid: Grid
+
+    def _block(self, index: Array, finish: Callable[[Array], Any]) -> Any:
+        return block(self.grid, index, finish)
+
+
+class _Read(_Computed):
+    kernel: Kernel
+    points: OnDisk
+    columns: Points
+    start: Array
+
+    def _block(self, index: Array, finish: Callable[[Array], Any]) -> Any:
+        grid = make_grid(self.kernel, self.points.read(self.start + index), self.columns)
+        return block(grid, jnp.arange(len(index), dtype=jnp.int32), finish)
+
+
+class _Sharded(Slab):
+    parts: Slab  # Its leaves are stacked by device.
+    layout: Layout
+
+    def sweep(self, visit: Visit, *vectors: Array) -> Any:
+        def local(part: Slab, shared: tuple[Visit, tuple[Array, ...]]) -> Any:
+            (visit, vectors), (index, real) = shared, self.layout.own_rows()
+            rows, total = part.sweep(visit, *(keep_rows(real, v[index]) for v in vectors))
+            return jax.tree.map(self.layout.join, rows), jax.lax.psum(total, self.layout.axes)
+
+        return self.layout.spread(
+            local, self.parts, (visit if isinstance(visit, Partial) else Partial(visit), vectors)
+        )
+
+    def take(self, index: Array) -> Array:
+        def local(part: Slab, index: Array) -> Array:
+            own, real = self.layout.own_rows()
+            mine = (index >= own[0]) & (index < own[0] + jnp.sum(real))
+            return jax.lax.psum(
+                keep_rows(mine, part.take(jnp.where(mine, index - own[0], 0))), self.layout.axes
+            )
+
+        return self.layout.spread(local, self.parts, index)
+
+
+def times(slab: Slab, v: Array) -> Array:
+    """K v."""
+    return slab.sweep(Partial(lambda v, K: (dot(K, v), None), v))[0]
+
+
+def make_slab(kernel: Kernel, X: PointSet, Z: Points | None, store: bool, layout: Layout | None) -> Slab:
+    """k(X, Z), with Z = X by default."""
+    count = layout.size if layout else count_points(X, None)
+
+    def computed(kernel: Kernel, own: PointSet, Z: Points | None) -> Slab:
+        if isinstance(own, OnDisk):
+            assert Z is not None
+            start = (
+                jnp.asarray(layout.local_starts(), jnp.int32)[jax.lax.axis_index(layout.axes)]
+                if layout
+                else 0
+            )
+            size = min(block_rows(make_grid(kernel, Z, None)), own.block_rows)
+            return _Read(count, size, kernel, own, Z, jnp.int32(start))
+        grid = make_grid(kernel, own.points if isinstance(own, Placed) else own, Z)
+        if layout and not isinstance(own, Placed):
+            index, _ = layout.own_rows()
+            rows, diagonal = take_rows((grid.rows, grid.diagonal), index)
+            grid = grid._replace(rows=rows, diagonal=diagonal, offset=index[0])
+        return _Lazy(count, block_rows(grid), grid)
+
+    def build(placed: Placed | None, shared: tuple[Kernel, Any, Points | None]) -> Slab:
+        (kernel, X, Z), padded = shared, jnp.arange(count + -count % GROUP, dtype=jnp.int32)
+        slab = computed(kernel, placed or X, Z)
+        return _Dense(slab.take(jnp.minimum(padded, count - 1)), count) if store else slab
+
+    if layout is None:
+        return build(None, (kernel, X, Z))
+    placed, shared = (X, None) if isinstance(X, Placed) else (None, X)
+    return _Sharded(layout.spread(build, placed, (kernel, shared, Z), stack=True), layout)
+
+
+def count_points(X: PointSet, layout: Layout | None) -> int:
+    if layout is not None:
+        return sum(layout.counts)
+    return X.count if isinstance(X, OnDisk) else count_rows(X)

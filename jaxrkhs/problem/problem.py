@@ -1,0 +1,52 @@
+"""The user's problem, once its arguments have been checked."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..core.aliases import Tensor
+from ..core.padding import idle_rows, take
+from ..core.tracing import fetch
+from ..objectives.penalties import Penalty
+from ..objectives.rounding import Lost
+from ..objectives.term import DataTerm
+from ..operators.design import Design
+from .basis import Basis
+
+
+class Problem(NamedTuple):
+    """For each of the penalties Q: minimise Σ share_i ℓ_i(f(x_i) + (Bβ)_i) + Q(‖f‖)."""
+
+    design: Design
+    loss: DataTerm
+    basis: Basis
+    penalties: tuple[Penalty, ...] = ()
+    origin: np.ndarray | None = None  # An offset that was taken out of y, and belongs to the intercept.
+    lost: Lost = ()  # What rounding took from y.
+
+    @property
+    def penalty(self) -> Penalty:
+        (only,) = self.penalties
+        return only
+
+    def variables(self, Q: Penalty) -> "Problem":
+        """The problem for one penalty, with only the parts that a fit can be differentiated in."""
+        return Problem(self.design, self.loss, self.basis, (Q,))
+
+    def on(self, design: Design) -> "Problem":
+        """The same problem on a design with more rows, be they padding or centres. They get no loss."""
+        n = len(self.loss.share)
+        if not (count := design.rows - n):
+            return self._replace(design=design)
+        basis = take(self.basis, idle_rows(n, count, self.design.size))
+        return self._replace(
+            design=design, loss=self.loss.with_idle_rows(count, self.design.size), basis=basis
+        )
+
+    def padded(self, memory: float | None) -> "Problem":
+        """The same problem on a number of rows that others share, and so share its compiled code."""
+        return self.on(self.design.padded(memory))
+
+    def relative(self, intercept: Tensor) -> Tensor:
+        """An intercept as the loss sees it."""
+        return intercept if self.origin is None else fetch(intercept)[1] - self.origin

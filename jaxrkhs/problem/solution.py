@@ -1,0 +1,116 @@
+"""The result of a fit."""
+
+import enum
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import numpy as np
+from jax import Array
+
+from ..core.arrays import is_wide
+from ..core.module import Module, show
+from ..core.padding import rearrange
+from ..core.tracing import fetch, is_traced
+from ..objectives.penalties import Penalty
+from ..operators.ondisk import slices
+from ..space.function import Function, Stack
+
+
+class Status(enum.IntEnum):
+    """Why a fit ended."""
+
+    CONVERGED = 0
+    MAX_STEPS = 1
+    PRECISION = 2
+    STUCK = 3
+    DIVERGED = 4
+    STATIONARY = 5
+    HEURISTIC = 6
+    NOT_ATTAINED = 7
+    INVALID = 8
+    RESTRICTED = 9
+
+    @property
+    def message(self) -> str:
+        return {
+            Status.CONVERGED: "The gap is within tol.",
+            Status.MAX_STEPS: "The fit reached max_steps before it was within tol.",
+            Status.PRECISION: "Rounding error keeps the fit from coming within tol.",
+            Status.STUCK: "The solver stopped moving before the fit was within tol.",
+            Status.DIVERGED: "The optimiser's iterates became nan or inf.",
+            Status.STATIONARY: "The loss is not convex. This is a stationary point; a lower one may exist.",
+            Status.HEURISTIC: "The result is heuristic: the best that was found, with no bound on its error.",
+            Status.NOT_ATTAINED: "The minimum is not attained: the objective keeps falling as f grows.",
+            Status.INVALID: "Traced arguments failed a check, so the result is nan. Fit outside jit and vmap "
+            "to see why.",
+            Status.RESTRICTED: "The gap is within tol for the problem restricted to the span of the centres. "
+            "The exact problem's optimum may be lower.",
+        }[self]
+
+
+class History(NamedTuple):
+    """The best objective and its gap after `step` steps.
+
+    The arrays have a fixed length. Unused entries are −1 in `step`, and NaN in the other two.
+    """
+
+    step: Array
+    objective: Array
+    gap: Array
+
+
+class Tuning(NamedTuple):
+    """What `tune` found. The score is the criterion's value, and lower is better."""
+
+    parameters: dict[str, Array]  # The learnt ones, by name.
+    score: Array
+    history: Array  # The score at each step.
+
+
+class Solution(Module):
+    """A fitted function and a bound on its error. `solution(X)` predicts function(X) + intercept."""
+
+    function: Function | Stack
+    intercept: Array
+    penalty: Penalty
+    lam: Array
+    norm: Array
+    objective: Array
+    gap: Array
+    converged: Array
+    steps: Array
+    history: History
+    _status: Array = eqx.field(repr=False)
+    tuning: Tuning | None = None
+
+    def __call__(self, X: Any) -> Array:
+        if isinstance(X, np.memmap) and X.size and len(parts := slices(X)) > 1:
+            values = rearrange(lambda xp, *f: xp.concatenate(f), *(self.function(X[part]) for part in parts))
+        else:
+            values = self.function(X)
+        if is_wide(self.intercept) and not is_traced(values):
+            return np.asarray(values) + self.intercept[None]  # type: ignore[return-value]
+        return rearrange(lambda xp, f, b: f + b[None], values, self.intercept)
+
+    def at(self, x: Any) -> Array:
+        """The prediction at one point."""
+        value = self.function.at(x)
+        return (fetch(value)[1] if is_wide(self.intercept) else value) + self.intercept
+
+    @property
+    def alpha(self) -> Array:
+        return self.function.alpha
+
+    @property
+    def kernel(self) -> Any:
+        return self.function.kernel
+
+    @property
+    def status(self) -> Any:
+        """A `Status`; under a JAX transformation, the integer that stands for it."""
+        return self._status if is_traced(self._status) or self._status.ndim else Status(int(self._status))
+
+    def __repr__(self) -> str:
+        names = ("kernel", "lam", "intercept", "norm", "objective", "gap", "converged", "steps")
+        fields = ", ".join(f"{name}={show(getattr(self, name))}" for name in names)
+        return f"Solution({fields}, status={getattr(self.status, 'name', None) or show(self.status)})"

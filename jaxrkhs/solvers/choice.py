@@ -1,0 +1,61 @@
+"""Which method solves a ridge problem. A new method gets its line in `choose_method`."""
+
+from ..core.compiling import rehearsal
+from ..linalg.lowrank import Factor
+from ..objectives.term import VectorTerm
+from ..operators.factors import SMALL, Factors
+from ..problem.certificate import certify
+from ..problem.ridge import Point, RidgeProblem
+from .loop import Method
+from .newton.cholesky import Cholesky
+from .newton.coupled import CoupledNewton
+from .newton.dual import DualCG
+from .newton.primal import PrimalCG
+from .newton.scalar import Newton
+from .optax.coordinates import spectrum
+from .optax.descent import CertifiedDescent, LocalDescent
+from .stopping import Settings, Verdict
+
+# The preconditioner of c outputs inverts one matrix of c times its rank, so the rank falls as c grows.
+_LEAST_RANK, _MOST_RANK = 8, 512
+
+
+def choose_method(
+    problem: RidgeProblem, convex: bool, factors: tuple[Factors, ...], settings: Settings
+) -> Method:
+    """It is chosen once, and then serves every λ. So `problem.lam` means nothing here."""
+    spectra = lambda: tuple(spectrum(each, problem) for each in factors)
+    if not convex:
+        return LocalDescent(spectra(), settings.optimiser)
+    newton: Method
+    if isinstance(problem.loss, VectorTerm):
+        newton = CoupledNewton(low_rank(problem, convex, factors, settings))
+    elif not problem.span.exact:
+        newton = Newton(PrimalCG.plan(factors[0]))
+    else:
+        preconditioning = low_rank(problem, convex, factors, settings)
+        newton = Newton(Cholesky() if preconditioning is None else DualCG(*preconditioning))
+    _compile_step(newton, problem, problem.zero)
+    return newton if settings.optimiser is None else CertifiedDescent(spectra(), settings.optimiser, newton)
+
+
+def is_direct(problem: RidgeProblem, convex: bool, factors: tuple[Factors, ...], settings: Settings) -> bool:
+    """Whether the system of a Newton step is solved by a Cholesky factor."""
+    return convex and settings.direct and all(each.is_small(problem.survey.constant.size) for each in factors)
+
+
+def low_rank(
+    problem: RidgeProblem, convex: bool, factors: tuple[Factors, ...], settings: Settings
+) -> tuple[Factor, ...] | None:
+    """The factors that precondition that system; or None, if it is solved directly."""
+    if is_direct(problem, convex, factors, settings):
+        return None
+    rank = max(min(SMALL // problem.survey.constant.size, _MOST_RANK), _LEAST_RANK)
+    return tuple(each.low_rank(rank if isinstance(problem.loss, VectorTerm) else None) for each in factors)
+
+
+@rehearsal
+def _compile_step(method: Method, problem: RidgeProblem, zero: Point) -> None:
+    method.step(
+        problem, method.init(problem, certify(problem, *zero)), lambda best: Verdict(*[best.gap] * 4), 1
+    )

@@ -1,0 +1,139 @@
+"""Newton's method for a smooth convex loss that ties several outputs together.
+
+In the eigenvectors of each row's Hessian the curvature is diagonal, so a step's system is that of a scalar
+loss on n · c rows.
+"""
+
+import dataclasses
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ...core.aliases import PyTree, Scalar
+from ...core.arithmetic import dot, select
+from ...core.arrays import epsilon, to_device
+from ...core.compiling import jit, jit_briefly, jit_pass
+from ...linalg.lowrank import Factor
+from ...linalg.small import eigh_each
+from ...objectives.term import Derivatives
+from ...problem.certificate import certify
+from ...problem.iterate import Iterate, better
+from ...problem.ridge import Point, RidgeProblem
+from ..loop import RUNNING, watch_progress
+from ..stopping import Judge
+from .cholesky import cholesky_direction
+from .dual import dual_direction
+from .linear import SMOOTH_FORCING, Accuracy, Direction, Quadratic, Stage, forcing_term, in_stages
+from .system import rotated_system
+
+
+class _State(NamedTuple):
+    best: Iterate
+    status: Array
+    current: Iterate
+    forcing: Array  # The relative accuracy of the next direction.
+    stalls: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class CoupledNewton:
+    factors: (
+        tuple[Factor, ...] | None
+    )  # For conjugate gradients. Without them, the system is solved directly.
+
+    stride = 1
+    damping = 1e-3  # A loss that is linear far out has no curvature there, and a step could have no end.
+    slack = 0.05  # Of the descent, what the line search may leave.
+    longest, trials = 4, 40  # Of the line search. It doubles, then bisects.
+    least_forcing = 1e-6
+    patience = 4  # Steps without progress.
+
+    def init(self, problem: RidgeProblem, start: Iterate) -> _State:
+        return _State(
+            start, to_device(RUNNING, np.int32), start, to_device(SMOOTH_FORCING), to_device(0, np.int32)
+        )
+
+    def step(self, problem: RidgeProblem, state: _State, verdict: Judge, count: Scalar) -> _State:
+        now, at = state.current, _derivatives(problem, state.current)
+        direction, _ = in_stages(
+            problem, partial(_stage, problem.bare, self.factors, now.alpha, at, state.forcing)
+        )
+        point, gained, forcing = _line_search(problem, now, at, direction)
+        return _adapt(state, certify(problem, *point), gained, forcing)
+
+
+@jit_pass
+def _derivatives(problem: RidgeProblem, now: Iterate) -> Derivatives:
+    return problem.loss.beside(problem.predictions(now.Ka, now.beta))
+
+
+@jit
+def _stage(
+    problem: RidgeProblem,
+    factors: tuple[Factor, ...] | None,
+    alpha: Array,
+    at: Derivatives,
+    forcing: Array,
+    stage: Stage,
+) -> PyTree:
+    curvatures, V = eigh_each(jnp.nan_to_num(at.curvature, posinf=0, neginf=0))
+    steepness = jnp.sqrt(jnp.sum(at.slope**2, 1, keepdims=True))
+    least = CoupledNewton.damping * forcing * steepness / jnp.max(problem.survey.distance)
+    D = problem.C[:, None] * jnp.maximum(curvatures, least)
+    system = rotated_system(problem, factors, V, D, stage.preconditioner)
+    accuracy = Accuracy(forcing, 0.0, jnp.zeros(D.size, D.dtype))
+    model = Quadratic(system.inward(alpha), system.inward(problem.dual(at.slope)), D.ravel(), accuracy)
+    if factors is None:
+        found, progress = cholesky_direction(system, model), None
+    else:
+        found, progress = dual_direction(system, problem.lam, model, stage)
+    delta, K_delta, dual = map(system.outward, (found.delta, found.K_delta, found.dual))
+    return Direction(delta, K_delta, found.beta.reshape(-1, D.shape[1]), dual), system.root, progress
+
+
+@jit_briefly
+def _line_search(
+    problem: RidgeProblem, now: Iterate, at: Derivatives, direction: Direction
+) -> tuple[Point, Array, Array]:
+    """The next α and β, the decrease, and how accurately to find the next direction."""
+    z, dz = problem.predictions(now.Ka, now.beta), problem.predictions(direction.K_delta, direction.beta)
+    weighted, pulls = 2 * problem.lam * direction.K_delta, problem.share[:, None] * dz
+    offset, quadratic = jnp.sum(now.alpha * weighted), jnp.maximum(jnp.sum(direction.delta * weighted), 0)
+    descent = -(jnp.sum(pulls * at.slope) + offset)
+    # Where the objective is flat to rounding, take the full step: it still aligns α with the slopes.
+    flat = descent <= 4 * epsilon(z) * jnp.sum(jnp.abs(pulls * at.slope))
+
+    def refine(search: PyTree) -> PyTree:
+        t, low, high, _, steps = search
+        value, slope, _ = problem.loss(z + t * dz)
+        rate = jnp.where(jnp.isfinite(value).all(), jnp.sum(pulls * slope) + offset + t * quadratic, jnp.nan)
+        done = (jnp.abs(rate) <= CoupledNewton.slack * descent) | (flat & jnp.isfinite(rate))
+        done |= (rate < 0) & (t >= CoupledNewton.longest)
+        low, high = jnp.where(rate < 0, t, low), jnp.where(rate < 0, high, t)
+        following = jnp.where(jnp.isinf(high), 2 * t, jnp.where(low > 0, (low + high) / 2, t / 4))
+        return jnp.where(done, t, following), low, high, done, steps + 1
+
+    one, going = jnp.ones_like(descent), lambda search: ~search[3] & (search[4] < CoupledNewton.trials)
+    t, low, _, done, _ = jax.lax.while_loop(
+        going, refine, (one, 0 * one, jnp.inf * one, one < 0, jnp.int32(0))
+    )
+    t = jnp.where(done, t, low)
+    point = select(t > 0, (now.alpha + t * direction.delta, now.beta + t * direction.beta), now.point)
+
+    change = problem.loss(z + t * dz).slope - at.slope
+    surprise = change - t * jnp.sum(at.curvature * dz[:, None], 2)
+    size = lambda v: jnp.sum(dot(problem.share, jnp.abs(v)))
+    misfit = jnp.nan_to_num(size(surprise) / size(change))
+    return point, t * descent / 2, forcing_term(misfit, CoupledNewton.least_forcing)
+
+
+@jit_pass
+def _adapt(state: _State, current: Iterate, gained: Array, forcing: Array) -> _State:
+    best, moving = better(state.best, current), gained > current.noise + current.rounding
+    stalls, status = watch_progress(state.best, best, moving, state.stalls, CoupledNewton.patience)
+    return _State(best, status, current, forcing, stalls)

@@ -1,0 +1,101 @@
+"""The linear system of a Newton step, and what its solvers have in common.
+
+With a = −C ℓ′(z) and the curvatures D = C ℓ″(z), the step (δ, δβ) solves
+
+    δ + D (Kδ + B δβ) = a − α,    Bᵀ(α + δ) = 0.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ...core.aliases import PyTree, Scalar
+from ...core.tracing import is_eager
+from ...linalg.cg import ConjugateGradients, Progress
+from ...linalg.lowrank import Preconditioner
+from ...problem.ridge import RidgeProblem
+
+# Ctrl-C ends Python's wait for a program but not the program, and all later work queues behind it. So on a
+# large K, conjugate gradients return to the host after this many entries: a few seconds of streaming on a
+# CPU. It is a count, and not a time, so that all the processes of a mesh agree.
+ENTRIES, _ACCELERATION = 2**31, 64
+_FEW_PRODUCTS = 4  # Going on needs a second compilation, which only stages this short repay.
+_DRIFT = 0.1  # A preconditioner is kept while no √D has moved by more than this share.
+_LEAST_LEFT = 1e-4  # However much of the objective a direction gains, this share is taken to be left.
+SMOOTH_FORCING = 1e-2  # The loosest accuracy of a direction for a smooth loss.
+
+
+class Accuracy(NamedTuple):
+    """The solve ends once what it forgoes, in units of the objective, meets either of the two bounds."""
+
+    relative: Array  # As a fraction of the decrease that the direction promises.
+    absolute: Array | float
+    price: Array  # The cost of a unit error in each prediction; at a kink it is of first order.
+    scale: Array | float = jnp.inf  # If `absolute` is in proportion to what is left of the objective, that.
+
+    def allowed(self, gain: Array) -> Array:
+        return self.absolute * jnp.clip(1 - gain / self.scale, _LEAST_LEFT, 1)
+
+
+def forcing_term(misfit: Array, least: float) -> Array:
+    """The better a model predicted the slopes, the more it pays to solve the next one accurately."""
+    return jnp.clip(misfit**2 / 10, least, SMOOTH_FORCING)
+
+
+class Quadratic(NamedTuple):
+    """The model of the objective that a direction minimises."""
+
+    alpha: Array
+    a: Array
+    D: Array
+    accuracy: Accuracy
+    sharp: Array | bool = False  # Whether the loss has corners, so that D can jump.
+
+
+class Direction(NamedTuple):
+    delta: Array
+    K_delta: Array
+    beta: Array
+    dual: Array  # The −C ℓ′ that the full step expects.
+
+
+class LinearSolver(Protocol):
+    """A pytree that solves the system for one output. It may keep a preconditioner from step to step."""
+
+    def blank(self, problem: RidgeProblem) -> Preconditioner | None:
+        """Zeros in the preconditioner's shapes, with S = −1."""
+
+    def solve(self, problem: RidgeProblem, model: Quadratic, old: PyTree) -> tuple[Direction, PyTree]: ...
+
+
+class Stage(NamedTuple):
+    """A run of conjugate gradients: how many products it may take, and where the last one paused."""
+
+    quota: Scalar | None
+    progress: Progress | None = None
+    preconditioner: PyTree = None
+
+    def run(self, solver: ConjugateGradients, x: PyTree, residual: Array) -> Progress:
+        return solver.run(self.progress or Progress.begin(x, residual), self.quota)
+
+    def renew(
+        self, old: Preconditioner, S: Array, build: Callable[[], Preconditioner], keep: Array | bool = False
+    ) -> Preconditioner:
+        keep |= jnp.all(jnp.abs(S - old.S) <= _DRIFT * S)
+        return self.preconditioner or jax.lax.cond(keep, lambda: old, build)
+
+
+def in_stages(problem: RidgeProblem, call: Callable[[Stage], PyTree]) -> tuple[Direction, PyTree]:
+    """The direction and the preconditioner. `call` returns those two, and its progress if it has any."""
+    speed = 1 if jax.default_backend() == "cpu" else _ACCELERATION
+    quota = speed * ENTRIES // sum(span.entries for span in problem.spans)
+    stage = Stage(np.int32(max(quota, 1)) if quota <= _FEW_PRODUCTS and is_eager(problem) else None)
+    while True:
+        direction, preconditioner, progress = call(stage)
+        if stage.quota is None or progress is None or progress.done:
+            return direction, preconditioner
+        stage = Stage(stage.quota, progress, preconditioner)

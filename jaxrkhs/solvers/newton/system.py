@@ -1,0 +1,96 @@
+"""A step's system in symmetric form, in coordinates in which the loss's curvature D is diagonal.
+
+Writing S = √D and δ = δ₀ + S u gives a system in u with the matrix I + S K S. That is nonsingular even when
+K is singular.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ...core.arithmetic import dot, safe_divide
+from ...core.arrays import epsilon
+from ...linalg.cg import Map
+from ...linalg.lowrank import Factor
+from ...linalg.small import inverse_root
+from ...operators.span import by_kernel
+from ...problem.ridge import RidgeProblem
+
+
+class System(NamedTuple):
+    matvec: Map
+    sparse_matvec: Map
+    diagonal: Array
+    trace: Array
+    matrix: Callable[[], Array]  # Of a stored K.
+    precondition: Any  # A map; or None, where the problem is small enough to do without.
+    basis: Array  # Bᵀ, with a row for each entry of β.
+    inward: Map = lambda v: v  # From the shape of α to these coordinates.
+    outward: Map = lambda v: v
+    root: Array | None = None  # The costly part of the preconditioner, for `rotated_system` to use again.
+
+    def precondition_rows(self, rows: Array) -> Array:
+        return jax.lax.map(self.precondition, rows) if len(rows) > 1 else self.precondition(rows[0])[None]
+
+    def split(self, D: Array, force: Array) -> tuple[Array, Array, Array]:
+        """For δ + D(…) = force: which rows are stiff; δ₀; and what is left for u, before K acts on δ₀.
+
+        δ₀ is the force, except that a stiff row needs so little of it that starting there would cancel.
+        """
+        stiff = jnp.abs(D) * self.trace > 1
+        left = safe_divide(jnp.sign(D) * force, jnp.sqrt(jnp.abs(D)))
+        return stiff, jnp.where(stiff, 0, force), jnp.where(stiff, left, 0)
+
+
+def scalar_system(problem: RidgeProblem, precondition: Map | None = None) -> System:
+    K: Any = problem.span
+    return System(
+        K.matvec, K.sparse_matvec, K.diagonal, K.trace, lambda: K.K, precondition, problem.basis.columns.T
+    )
+
+
+def rotated_system(
+    problem: RidgeProblem, factors: tuple[Factor, ...] | None, V: Array, D: Array, known: Array | None = None
+) -> System:
+    """For several outputs. Row i's curvature has the eigenvectors V[i] and the eigenvalues D[i]."""
+    (n, c), spans = D.shape, problem.spans
+    inward = lambda U, V=V: jnp.sum(V * U[:, :, None], 1)
+    outward = lambda u: jnp.sum(V * u.reshape(n, 1, c), 2)
+    each = lambda columns: jnp.broadcast_to(jnp.stack(columns, 1), (n, c))
+    diagonal = inward(each([part.diagonal for part in spans]), V**2)
+    matvec = lambda u: inward(problem.matvec(outward(u))).ravel()
+    basis = (problem.basis.columns.T[:, None, :, None] * V.transpose(1, 0, 2)[None]).reshape(-1, n * c)
+    trace, flat = jnp.sum(diagonal) / c, lambda U: inward(U).ravel()
+
+    def matrix() -> Array:
+        # Row (i, e) of `own` holds the part of eigenvector e of row i that one kernel sees.
+        owns = jnp.split(V.transpose(0, 2, 1).reshape(n * c, c), len(spans), 1)
+        terms = [
+            part.K[:, None, :, None] * dot(own, own.T).reshape(n, c, n, c)
+            for part, own in zip(spans, owns, strict=True)
+        ]
+        return sum(terms[1:], terms[0]).reshape(n * c, n * c)
+
+    system = System(matvec, matvec, diagonal.ravel(), trace, matrix, None, basis, flat, outward)
+    if factors is None:
+        return system
+
+    # Woodbury's identity, with one core for all the outputs.
+    missed = inward(each([jnp.maximum(factor.residual, 0) for factor in factors]), V**2)
+    S, rest = jnp.sqrt(D), 1 + D * missed + 4 * epsilon(D) * jnp.sum(D * diagonal)
+    W = jnp.einsum("ije,ie,ike->jki", V, D / rest, V, precision="highest")
+    F, rank = jnp.stack([factor.F for factor in factors]), len(factors[0].F)
+    block = lambda j: dot(F[j % len(F)], (W[j][:, None] * F).reshape(c * rank, n).T)
+    root = inverse_root(jax.lax.map(block, jnp.arange(c)).reshape(c * rank, -1)) if known is None else known
+
+    def precondition(v: Array) -> Array:
+        v = v.reshape(n, c) / rest
+        low = by_kernel(lambda factor, U: dot(factor.F, U), factors, outward(S * v)).T.ravel()
+        low = dot(dot(root, low), root).reshape(c, rank).T
+        back = by_kernel(lambda factor, U: dot(U.T, factor.F).T, factors, low)
+        return (v - S * inward(back) / rest).ravel()
+
+    return system._replace(precondition=precondition, root=root)

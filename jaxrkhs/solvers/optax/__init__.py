@@ -1,0 +1,1 @@
+"""Any optax optimiser as a method."""
