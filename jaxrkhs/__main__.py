@@ -17,9 +17,8 @@ def main() -> None:
     rng = np.random.default_rng(0)
     (x, y), (x_test, y_test) = sample(rng, 1000), sample(rng, 5000)
     device = jax.devices()[0]
-    print(
-        f"jaxrkhs {rk.__version__}, JAX {jax.__version__}, device: {device.platform} ({device.device_kind})"
-    )
+    name = f"{device.platform} ({device.device_kind})"
+    print(f"jaxrkhs {rk.__version__}, JAX {jax.__version__}, device: {name}")
     print(f"Fitting three quantiles to {len(x)} points. The first fit includes compilation.\n")
     print("quantile  objective       gap  converged  held-out share below")
 
@@ -28,9 +27,8 @@ def main() -> None:
         pinball = lambda y, f, tau=tau: jnp.maximum(tau * (y - f), (tau - 1) * (y - f))
         sol = rk.fit(rk.RBF(0.7), x, y, loss=pinball, penalty=1e-4, intercept=True)
         below[tau] = np.mean(y_test < np.asarray(sol(x_test)))
-        print(
-            f"{tau:8}  {sol.objective:9.6f}  {sol.gap:8.1e}  {bool(sol.converged)!s:>9}  {below[tau]:20.3f}"
-        )
+        figures = f"{sol.objective:9.6f}  {sol.gap:8.1e}  {bool(sol.converged)!s:>9}"
+        print(f"{tau:8}  {figures}  {below[tau]:20.3f}")
     print(f"\nHeld-out coverage of the 80% band: {below[0.9] - below[0.1]:.3f}")
 
 

@@ -15,6 +15,7 @@ _MOVES = {
     "solvers.solution.Solution": "problem.solution.Solution",
     "solvers.solution.Status": "problem.solution.Status",
     "solvers.solution.Tuning": "problem.solution.Tuning",
+    "space.function.Stack": "space.stack.Stack",
 }
 
 for _paths in _MOVES.items():

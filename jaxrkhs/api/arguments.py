@@ -8,24 +8,19 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from ..core.aliases import Batch, Key
-from ..core.alignment import warn_if_misaligned
-from ..core.arrays import to_device
+from ..core import Batch, Key, Tensor, fetch, to_device
+from ..core.batches import warn_if_misaligned
 from ..core.checks import as_count, as_numeric, require_optimiser
 from ..core.padding import rearrange, with_zeros
-from ..core.tracing import fetch
-from ..kernels.prepare import listed_points
-from ..kernels.user import Kernels
+from ..kernels import Kernels, listed_points
 from ..objectives.losses import LossLike
 from ..objectives.penalties import PenaltyLike, as_penalty
 from ..objectives.recording import record_loss
 from ..operators.gram import as_coefficients
-from ..problem.basis import Basis
-from ..problem.problem import Problem
-from ..problem.solution import Solution
-from ..solvers.solve import Start
+from ..problem import Basis, Problem, Solution, Start
 from ..solvers.stopping import Settings
-from ..space.function import Function, Stack
+from ..space.function import Function
+from ..space.stack import Stack
 from .placement import make_design
 
 
@@ -57,10 +52,9 @@ class Arguments(NamedTuple):
             outputs = len(kernels)
         X = listed_points(kernels, self.X)
         warn_if_misaligned(X=X, y=self.y, weights=self.weights)
-        design, rest = make_design(
-            kernels, listed, X, (self.y, self.weights), self.centers, self.mesh, self.key
-        )
-        loss, origin, lost = record_loss(self.loss, *rest, design.size, outputs, self.intercept)
+        rest = self.y, self.weights
+        design, (y, weights) = make_design(kernels, X, rest, self.centers, self.mesh, self.key, listed)
+        loss, origin, lost = record_loss(self.loss, y, weights, design.size, outputs, self.intercept)
         basis = Basis.constant(design.size, self.intercept)
         return Problem(design, loss, basis, penalties, origin, lost).on(design)
 
@@ -94,10 +88,8 @@ def as_start(problem: Problem, padded: Problem, init: Batch) -> Start:
     if init is None:
         return Start()
     given = init.alpha if isinstance(init, Solution | Function | Stack) else init
-    alpha = with_zeros(
-        as_alpha(padded if problem.design.centers else problem, given, "init"), padded.design.rows
-    )
-    beta, solved = np.zeros((1, *alpha.shape[1:])), isinstance(init, Solution)
-    if solved and problem.basis.intercept:
+    alpha = as_alpha(padded if problem.design.centers else problem, given, "init")
+    beta: Tensor = np.zeros((1, *alpha.shape[1:]))
+    if (solved := isinstance(init, Solution)) and problem.basis.intercept:
         beta = problem.relative(fetch(init.intercept)[1].reshape(beta.shape[1:]))[None]
-    return Start((alpha, to_device(beta)), init.lam if solved else None)
+    return Start((with_zeros(alpha, padded.design.rows), to_device(beta)), init.lam if solved else None)

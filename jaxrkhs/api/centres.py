@@ -4,21 +4,20 @@ from typing import Any
 
 import numpy as np
 
-from ..core.arrays import working_dtype
+from ..core import Batch, Key, if_concrete, require_concrete, working_dtype
 from ..core.batches import batch_length, take_batch
 from ..core.checks import as_count, as_numeric, make_rng
 from ..core.devices import on_one_device
 from ..core.errors import TooLargeError
 from ..core.memory import available_bytes, show_bytes
-from ..core.tracing import is_traced, require_concrete
-from ..kernels.prepare import listed_points, prepare
+from ..kernels import KernelLike, listed_points, prepare
 from ..linalg.lowrank import factorise, race_times
 from ..operators.nystrom import resolution
 from ..operators.span import exact_span
 
 
 @on_one_device
-def choose_centers(kernel: Any, X: Any, m: int, *, key: Any = None) -> Any:
+def choose_centers(kernel: KernelLike, X: Batch, m: int, *, key: Key = None) -> Any:
     """Up to m rows of X that span its features well, by randomly pivoted Cholesky. Pass them as `centers`.
 
     Each is drawn in proportion to what the earlier ones leave unexplained, so small clusters get a centre
@@ -40,12 +39,10 @@ def choose_centers(kernel: Any, X: Any, m: int, *, key: Any = None) -> Any:
     return take_batch(pool, pivots[pivots >= 0] if pivots[0] >= 0 else np.zeros(1, int))
 
 
-def uniform_rows(n: int, m: int, weights: Any, rng: np.random.Generator) -> np.ndarray:
+def uniform_rows(n: int, m: int, weights: Batch, rng: np.random.Generator) -> np.ndarray:
     """m distinct row numbers, or all there are. A row of weight 0 is not among the data."""
-    live = None
-    if weights is not None and not is_traced(weights):
-        positive = np.ravel(as_numeric(weights, "weights")) > 0
-        live = np.flatnonzero(positive) if len(positive) == n and positive.any() else None
+    w = None if weights is None else if_concrete(np.ravel)(as_numeric(weights, "weights"))
+    live = np.flatnonzero(w > 0) if w is not None and len(w) == n and np.any(w > 0) else None
     count = n if live is None else len(live)
     chosen = np.sort(rng.choice(count, min(m, count), replace=False))
     return chosen if live is None else live[chosen]

@@ -13,23 +13,20 @@ import jax
 import numpy as np
 import scipy.linalg
 
-from ..core.arrays import count_rows, in_precision, to_device, working_dtype
+from ..core import count_rows, in_precision, is_eager, to_device, working_dtype
 from ..core.errors import TooLargeError
 from ..core.padding import padded_size, repeat_rows, size_for
-from ..core.tracing import is_eager
-from ..kernels.base import Kernel
+from ..kernels import Kernel, Linear, Points
 from ..kernels.explicit import features, has_features
-from ..kernels.points import Points
-from ..kernels.standard import Linear
 from ..objectives.penalties import Penalty, tabulate
 from ..objectives.probe.diagnosis import Kind
 from ..objectives.term import DataTerm, mean_loss
 from ..operators.span import NotFinite
-from ..problem.problem import Problem
-from ..problem.solution import Status
+from ..problem import Problem, Status
 from ..solvers.stopping import Settings, allowance
 from ..space.explicit import Explicit
-from ..space.function import Function, Stack
+from ..space.function import Function
+from ..space.stack import Stack
 from .arguments import Arguments
 from .rounding import Fit, as_returned
 from .solving import solve
@@ -113,9 +110,8 @@ def in_features(
 def _stretched(fit: Fit, loss: DataTerm, Q: Penalty, factor: float) -> Fit:
     """The fit's numbers, with f + b larger by this factor."""
     best, norm = fit.outcome.best, factor * fit.norm
-    objective = (
-        np.asarray(mean_loss(loss, to_device(factor * (best.Ka + best.beta)))) + tabulate(Q, [norm])[0]
-    )
+    mean = mean_loss(loss, to_device(factor * (best.Ka + best.beta)))
+    objective = np.asarray(mean) + tabulate(Q, [norm])[0]
     gap = best.gap + np.maximum(objective - fit.objective, 0)
     status = Status.PRECISION if gap > fit.outcome.required else fit.outcome.status
     fit = fit.revised({"objective": objective, "gap": gap}, status=status)

@@ -1,27 +1,25 @@
 """`fit`, `path` and `objective`."""
 
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
-from ..core.aliases import Batch
-from ..core.arithmetic import safe_sqrt
+from ..core import Batch, Key, Numbers, if_concrete, safe_sqrt
 from ..core.checks import as_numeric
 from ..core.devices import on_one_device
-from ..core.tracing import if_concrete
+from ..kernels import Kernels, Points
 from ..kernels.explicit import warn_if_cancelling
-from ..kernels.points import Points
-from ..objectives.penalties import Ridge, as_penalty
+from ..objectives.losses import LossLike
+from ..objectives.penalties import PenaltyLike, Ridge, as_penalty
 from ..objectives.term import mean_loss
 from ..operators.ondisk import OnDisk
 from ..operators.span import NotFinite
-from ..problem.problem import Problem
-from ..problem.solution import Solution
-from ..solvers.stopping import Settings
+from ..problem import Problem, Solution
+from ..solvers.stopping import Optimiser, Settings
 from .arguments import Arguments, as_alpha, as_intercept, checked
 from .features import in_features
 from .placement import bring_home, budget_for
@@ -32,23 +30,23 @@ from .solving import refuse_traced_memmap, solve
 
 
 def fit(
-    kernel: Any,
-    X: Any,
-    y: Any,
+    kernel: Kernels,
+    X: Batch,
+    y: Batch,
     *,
-    loss: Any,
-    penalty: Any,
-    weights: Any = None,
+    loss: LossLike,
+    penalty: PenaltyLike,
+    weights: Batch = None,
     intercept: bool = False,
     outputs: int | None = None,
-    solver: Any = None,
-    centers: Any = None,
+    solver: Optimiser | None = None,
+    centers: Batch = None,
     tol: float | None = None,
     max_steps: int | None = None,
-    init: Any = None,
-    key: Any = None,
+    init: Batch = None,
+    key: Key = None,
     memory: float | None = None,
-    mesh: Any = None,
+    mesh: Mesh | None = None,
     progress: bool | None = None,
 ) -> Solution:
     """Minimise J(f) = mean of loss(y_i, f(x_i)) + Q(‖f‖) over the kernel's space, and bound the error.
@@ -90,30 +88,28 @@ def fit(
 
 @on_one_device
 def path(
-    kernel: Any,
-    X: Any,
-    y: Any,
+    kernel: Kernels,
+    X: Batch,
+    y: Batch,
     *,
-    loss: Any,
-    penalties: Iterable[Any],
-    weights: Any = None,
+    loss: LossLike,
+    penalties: Iterable[PenaltyLike],
+    weights: Batch = None,
     intercept: bool = False,
     outputs: int | None = None,
-    solver: Any = None,
-    centers: Any = None,
+    solver: Optimiser | None = None,
+    centers: Batch = None,
     tol: float | None = None,
     max_steps: int | None = None,
-    init: Any = None,
-    key: Any = None,
+    init: Batch = None,
+    key: Key = None,
     memory: float | None = None,
-    mesh: Any = None,
+    mesh: Mesh | None = None,
     progress: bool | None = None,
 ) -> list[Solution]:
     """`fit` for each of the penalties, in the order given. The fits share K, its factor and warm starts."""
-    intercept, settings = (
-        as_intercept(intercept),
-        checked(Settings(solver, tol, max_steps, key, memory, progress)),
-    )
+    intercept = as_intercept(intercept)
+    settings = checked(Settings(solver, tol, max_steps, key, memory, progress))
     if not np.iterable(penalties) or not (given := list(penalties)):
         raise TypeError(f"penalties is {penalties!r}. Pass a list of them, such as np.logspace(-6, -1, 20).")
     settings = settings._replace(memory=budget_for(kernel, X, outputs, centers, mesh, memory))
@@ -133,24 +129,22 @@ def solutions(
             raise
     else:
         fits = refit(fits, problem, padded, settings, arguments) or fits
-    reports = map(
-        partial(report, optimiser=settings.optimiser, design=problem.design), fits, problem.penalties
-    )
-    return bring_home(problem.design, list(reports))
+    reports = [report(*pair, settings, problem.design) for pair in zip(fits, problem.penalties, strict=True)]
+    return bring_home(problem.design, reports)
 
 
 @on_one_device
 def objective(
-    kernel: Any,
-    X: Any,
-    y: Any,
-    alpha: Any,
+    kernel: Kernels,
+    X: Batch,
+    y: Batch,
+    alpha: Numbers,
     *,
-    loss: Any,
-    penalty: Any,
-    weights: Any = None,
+    loss: LossLike,
+    penalty: PenaltyLike,
+    weights: Batch = None,
     intercept: Any = 0.0,
-    centers: Any = None,
+    centers: Batch = None,
 ) -> Array:
     """J at f = Σ alpha[j] k(X[j], ·) + intercept, for any loss and any penalty Q(‖f‖).
 
@@ -160,11 +154,8 @@ def objective(
     shape = as_numeric(alpha, "alpha").shape
     if np.isscalar(centers):
         raise TypeError(f"centers is {centers!r}. Pass the points themselves, such as sol.function.centers.")
-    outputs, offset = (
-        shape[1] if len(shape) == 2 else None,
-        not if_concrete(lambda b: not np.asarray(b).any())(intercept),
-    )
-    problem = Arguments(kernel, X, y, loss, weights, offset, outputs, centers).pose()
+    outputs, is_zero = shape[1] if len(shape) == 2 else None, if_concrete(lambda b: not np.asarray(b).any())
+    problem = Arguments(kernel, X, y, loss, weights, not is_zero(intercept), outputs, centers).pose()
     design, given, alpha = problem.design, alpha, as_alpha(problem, alpha, "alpha")
     for j, points in enumerate(design.generators):
         if isinstance(points, Points) and isinstance(given, np.ndarray):

@@ -6,23 +6,20 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
-from ..core.aliases import PyTree
-from ..core.arrays import count_rows, is_placed, working_dtype
+from ..core import Batch, Key, PyTree, count_rows, is_eager, is_placed, require_concrete, working_dtype
 from ..core.batches import batch_length, join_batches, take_batch
 from ..core.checks import as_count, make_rng
 from ..core.devices import unplaced
 from ..core.memory import apparent_rows, copy_bytes, require_room
-from ..core.tracing import is_eager, is_traced
+from ..kernels import KernelLike, as_kernel, prepare, prepare_like
 from ..kernels.inputs.tables import in_order_of
 from ..kernels.points import Source
-from ..kernels.prepare import prepare, prepare_like
-from ..kernels.user import as_kernel
 from ..operators.budget import Size, choose_budget
 from ..operators.design import Design
-from ..operators.layout import Layout, flatten_mesh, working_mesh
+from ..operators.layout import Layout, exchange, flatten_mesh, together, working_mesh
 from ..operators.ondisk import is_on_disk, open_points
-from ..operators.processes import exchange, together
 from ..operators.slabs import Placed, count_points
 from .centres import uniform_rows
 
@@ -30,7 +27,9 @@ from .centres import uniform_rows
 _VECTORS = 8
 
 
-def budget_for(kernel: Any, X: Any, outputs: Any, centers: Any, mesh: Any, memory: float | None) -> float:
+def budget_for(
+    kernel: object, X: Batch, outputs: object, centers: Batch, mesh: Mesh | None, memory: float | None
+) -> float:
     """The memory for K and its factors. From shapes alone, it refuses a fit that is too large.
 
     Faulty arguments count as small here, and meet their own errors later.
@@ -46,13 +45,13 @@ def budget_for(kernel: Any, X: Any, outputs: Any, centers: Any, mesh: Any, memor
     return together(choose) if several else choose()
 
 
-def _incoming(X: Any, centers: Any) -> int:
+def _incoming(X: Batch, centers: Batch) -> int:
     return 0 if centers is not None and isinstance(X, np.memmap) else copy_bytes(X)
 
 
 def make_design(
-    kernels: list[Any], listed: bool, X: Any, rest: tuple[Any, Any], centers: Any, mesh: Any, key: Any
-) -> tuple[Design, tuple[Any, Any]]:
+    kernels: list[Any], X: Batch, rest: PyTree, centers: Batch, mesh: Any, key: Key, listed: bool
+) -> tuple[Design, PyTree]:
     """`rest` is y and the weights. They come back with the rows of every process."""
     need = _incoming(X, centers) + _VECTORS * (n := apparent_rows(X)) * working_dtype().itemsize
     require_room(f"X and the vectors on its {n} rows need", "Use a sample of the rows.", device=need)
@@ -71,11 +70,9 @@ def make_design(
         return Design(bound, points, np.int32(count_rows(points[0])), listed, None, layout), rest
 
     if drawn := np.isscalar(centers) or getattr(centers, "shape", None) == ():
-        if is_traced(centers, key):
-            raise TypeError(
-                "The number of centres and the key that draws them cannot be traced. Choose the points "
-                "yourself, as in centers=X[jax.random.choice(key, n, (m,), replace=False)]."
-            )
+        remedy = "The number of centres and the key that draws them cannot be traced. Choose the points "
+        remedy += "yourself, as in centers=X[jax.random.choice(key, n, (m,), replace=False)]."
+        require_concrete("centers", centers, key, remedy=remedy)
         centers = _sample(X, as_count(np.asarray(centers).item(), "centers"), counts, rest[1], key)
     if counts:
         owners = [device.process_index for device in mesh.devices.flat]
@@ -85,12 +82,11 @@ def make_design(
         layout = mesh and Layout.even(mesh, [(batch_length(X, "X"), mesh.size)])
         parts = [_restrict(kernel, X, centers, None) for kernel in kernels]
     bound, points, spans = zip(*parts, strict=True)
-    return Design(
-        bound, points, np.int32(count_points(points[0], layout)), listed, spans, layout, drawn
-    ), rest
+    count = np.int32(count_points(points[0], layout))
+    return Design(bound, points, count, listed, spans, layout, drawn), rest
 
 
-def _sample(X: Any, m: int, counts: list[int] | None, weights: Any, key: Any) -> Any:
+def _sample(X: Batch, m: int, counts: list[int] | None, weights: Batch, key: Key) -> Any:
     rows = uniform_rows(sum(counts) if counts else batch_length(X, "X"), m, weights, make_rng(key))
     if not counts:
         return take_batch(X, rows)
@@ -98,7 +94,7 @@ def _sample(X: Any, m: int, counts: list[int] | None, weights: Any, key: Any) ->
     return join_batches(exchange(take_batch(X, rows[(rows >= 0) & (rows < counts[jax.process_index()])])))
 
 
-def _restrict(kernel: Any, X: Any, centers: Any, layout: Layout | None) -> tuple[Any, Any, Any]:
+def _restrict(kernel: KernelLike, X: Batch, centers: Batch, layout: Layout | None) -> tuple[Any, Any, Any]:
     """The kernel, the points and the centres. With a `layout`, X holds this process's rows only."""
     kernel, span = prepare(kernel, in_order_of(centers, X), "centers")
     if hasattr(X, "columns") and span.source.columns is None and not isinstance(span.values, dict):
@@ -111,7 +107,7 @@ def _restrict(kernel: Any, X: Any, centers: Any, layout: Layout | None) -> tuple
     return kernel, Placed(jax.tree.map(layout.place, points._replace(source=Source()))), span
 
 
-def _count_own_rows(X: Any, y: Any, weights: Any) -> int:
+def _count_own_rows(X: Batch, y: Batch, weights: Batch) -> int:
     if not is_eager(X, y, weights):
         raise TypeError("A fit over several processes cannot trace X, y or weights, or run under jit.")
     if y is None:

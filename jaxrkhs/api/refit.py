@@ -10,18 +10,17 @@ from contextlib import suppress
 import jax
 import numpy as np
 
-from ..core.arrays import working_dtype
+from ..core import if_concrete, working_dtype
 from ..core.errors import TooLargeError
 from ..core.padding import fold
-from ..core.tracing import if_concrete
-from ..kernels.rank import count_distinct
+from ..kernels.explicit import count_distinct
 from ..objectives.penalties import Penalty, ridge_weight, tabulate
 from ..objectives.probe.diagnosis import Kind
 from ..operators.design import Design
-from ..problem.problem import Problem
-from ..problem.solution import Status
+from ..problem import Problem, Status
 from ..solvers.stopping import Settings
-from ..space.function import Function, Stack
+from ..space.function import Function
+from ..space.stack import Stack
 from .arguments import Arguments
 from .features import in_features
 from .rounding import Fit, as_returned

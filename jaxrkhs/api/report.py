@@ -1,21 +1,19 @@
 """A solver's outcome as a `Solution`, with a warning if it fell short."""
 
-from typing import Any
-
 import numpy as np
 
-from ..core.arrays import to_device, working_dtype
+from ..core import fetch, frozen, surely, to_device, working_dtype
 from ..core.errors import ENABLE_FLOAT64, ConvergenceWarning, PrecisionWarning, warn
-from ..core.tracing import fetch, frozen, surely
 from ..objectives.penalties import Penalty, ridge_weight, tabulate
 from ..objectives.probe.diagnosis import Kind
 from ..operators.design import Design
-from ..problem.solution import History, Solution, Status
+from ..problem import History, Solution, Status
 from ..solvers.loop import Outcome
+from ..solvers.stopping import Optimiser, Settings
 from .rounding import Fit
 
 
-def report(fit: Fit, Q: Penalty, optimiser: Any, design: Design) -> Solution:
+def report(fit: Fit, Q: Penalty, settings: Settings, design: Design) -> Solution:
     outcome, restricted = fit.outcome, bool(design.centers)
     if fit.unresolved and not design.drawn:
         warn(
@@ -25,9 +23,10 @@ def report(fit: Fit, Q: Penalty, optimiser: Any, design: Design) -> Solution:
             PrecisionWarning,
         )
     if surely(~fit.converged):
-        _warn_short(fit, frozen(Q), optimiser, design)
+        _warn_short(fit, frozen(Q), settings.optimiser, design)
     ending = frozen((fit.objective, gap := fit.gap))
     xp, (status, table, ending) = fetch((outcome.status, outcome.log.table, ending))
+    status = xp.where(restricted & (status == Status.CONVERGED), Status.RESTRICTED, status)
     last = np.arange(len(table)) == xp.sum(table[:, 0] >= 0) - 1
     objectives, gaps = (to_device(xp.where(last, end, table[:, i])) for i, end in enumerate(ending, 1))
     return Solution(
@@ -41,13 +40,11 @@ def report(fit: Fit, Q: Penalty, optimiser: Any, design: Design) -> Solution:
         converged=to_device(fit.converged, bool),
         steps=to_device(outcome.steps, np.int32),
         history=History(to_device(table[:, 0], np.int32), objectives, gaps),
-        _status=to_device(
-            xp.where(restricted & (status == Status.CONVERGED), Status.RESTRICTED, status), np.int32
-        ),
+        _status=to_device(status, np.int32),
     )
 
 
-def _warn_short(fit: Fit, Q: Penalty, optimiser: Any, design: Design) -> None:
+def _warn_short(fit: Fit, Q: Penalty, optimiser: Optimiser | None, design: Design) -> None:
     outcome, kind, restricted = fit.outcome, fit.kind, bool(design.centers)
     status, best = Status(int(outcome.status)), outcome.best
     figures = f"After {outcome.steps} steps the objective is {float(best.objective):.6g}"
@@ -63,14 +60,13 @@ def _warn_short(fit: Fit, Q: Penalty, optimiser: Any, design: Design) -> None:
     warn(f"{status.message}{local} {figures}. {remedy}", ConvergenceWarning)
 
 
-def _remedy(fit: Fit, Q: Penalty, optimiser: Any) -> str:
+def _remedy(fit: Fit, Q: Penalty, optimiser: Optimiser | None) -> str:
     outcome = fit.outcome
     status, best, dtype = Status(int(outcome.status)), outcome.best, working_dtype()
     otherwise = f", or {ENABLE_FLOAT64 if dtype != np.float64 else 'raise tol'}."
     norm = float(best.norm2) ** 0.5
-    precision = (
-        f"At λ = {float(outcome.lam):.3g} the problem needs more digits than {dtype} has. Raise λ{otherwise}"
-    )
+    precision = f"At λ = {float(outcome.lam):.3g} the problem needs more digits than {dtype} has. "
+    precision += f"Raise λ{otherwise}"
     if not ridge_weight(Q) and not np.diff(tabulate(Q, [norm, 2 * norm]))[0] > np.nan_to_num(float(best.gap)):
         precision = (
             f"The optimum may lie at a norm beyond {norm:.3g}, and beyond the precision of {dtype}. "

@@ -6,16 +6,12 @@ import numpy as np
 from jax import Array
 from numpy.typing import DTypeLike
 
-from ..core.aliases import Scalar
-from ..core.arrays import is_wide, to_device, working_dtype
-from ..core.tracing import fetch, if_concrete, surely
+from ..core import Scalar, fetch, if_concrete, is_wide, surely, to_device, working_dtype
 from ..objectives.probe.diagnosis import Kind
 from ..objectives.probe.survey import Survey
 from ..objectives.rounding import cost_of_rounding
 from ..objectives.term import DataTerm, mean_loss
-from ..problem.iterate import loss_with_noise
-from ..problem.problem import Problem
-from ..problem.solution import Status
+from ..problem import Problem, Status, loss_with_noise
 from ..solvers.loop import Outcome
 from ..solvers.stopping import SLIGHT, cautious_gap
 

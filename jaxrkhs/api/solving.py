@@ -6,18 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.aliases import Batch
-from ..core.arrays import take_rows
+from ..core import Batch, fetch, frozen, is_eager, is_traced, jit, jit_briefly, surely, take_rows
 from ..core.checks import make_rng
-from ..core.compiling import jit, jit_briefly
 from ..core.padding import fold, take
 from ..core.progress import progress_bar
 from ..core.threads import few_threads
-from ..core.tracing import fetch, frozen, is_eager, is_traced, surely
 from ..inference.derivative import attach
 from ..inference.optimum import Fitted, locate
+from ..kernels import Points
 from ..kernels.parameters import check_parameters
-from ..kernels.points import Points
 from ..objectives.penalties import Penalty, radii, ridge_weight, tabulate
 from ..objectives.probe.assumed import examine_loss
 from ..objectives.probe.diagnosis import Kind
@@ -25,11 +22,12 @@ from ..operators.design import Design
 from ..operators.nystrom import CentreSpan
 from ..operators.ondisk import OnDisk
 from ..operators.span import Span
-from ..problem.problem import Problem
+from ..problem import Problem, Start
 from ..solvers.ridge import RidgeSolver
-from ..solvers.solve import Solver, Start
+from ..solvers.solve import Solver
 from ..solvers.stopping import Settings
-from ..space.function import Function, Stack
+from ..space.function import Function
+from ..space.stack import Stack
 from .arguments import as_start
 from .placement import require_agreement
 from .rounding import Fit

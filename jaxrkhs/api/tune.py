@@ -9,26 +9,23 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ..core.arrays import to_device, with_leaves
+from ..core import Batch, Key, Numbers, is_eager, to_device, with_leaves
 from ..core.checks import as_count, as_parameter, make_rng, require_optimiser
 from ..core.devices import on_one_device
 from ..core.threads import few_threads
-from ..core.tracing import is_eager
-from ..kernels.prepare import listed_points
-from ..objectives.losses import Expectile, Loss, Pinball
-from ..objectives.penalties import Ridge, as_penalty, ridge_weight
+from ..kernels import Kernels, listed_points
+from ..objectives.losses import Expectile, Loss, LossLike, Pinball
+from ..objectives.penalties import PenaltyLike, Ridge, as_penalty, ridge_weight
 from ..objectives.recording import record_loss, shifted
 from ..objectives.term import DataTerm, row_derivatives
-from ..problem.problem import Problem
-from ..problem.solution import Solution, Tuning
-from ..solvers.stopping import Settings
+from ..problem import Problem, Solution, Tuning
+from ..solvers.stopping import Optimiser, Settings
 from ..tuning.criterion import Criterion, Setup
 from ..tuning.dense import Evidence, LeaveOneOut
-from ..tuning.holdout import CrossValidation
-from ..tuning.hyperparameters import Hyperparameters
+from ..tuning.holdout import CrossValidation, take_subset
 from ..tuning.joint import Joint
 from ..tuning.learn import learn
-from ..tuning.subset import take_subset
+from ..tuning.parameters import Parameters
 from .arguments import Arguments, as_intercept, checked
 from .fit import solutions
 from .placement import budget_for, make_design
@@ -36,27 +33,27 @@ from .placement import budget_for, make_design
 
 @on_one_device
 def tune(
-    kernel: Any,
-    X: Any,
-    y: Any,
+    kernel: Kernels,
+    X: Batch,
+    y: Batch,
     *,
-    loss: Any,
-    penalty: Any,
+    loss: LossLike,
+    penalty: PenaltyLike,
     criterion: str = "cv",
-    optimizer: Any = None,
+    optimizer: Optimiser | None = None,
     freeze: str | Iterable[str] = (),
     bounds: Mapping[str, Any] | None = None,
-    subset: Any = None,
-    folds: Any = None,
-    score: Any = None,
-    loss_parameters: Mapping[str, Any] | None = None,
+    subset: Batch = None,
+    folds: Batch = None,
+    score: LossLike | None = None,
+    loss_parameters: Mapping[str, Numbers] | None = None,
     max_steps: int | None = None,
-    weights: Any = None,
+    weights: Batch = None,
     intercept: bool = False,
     outputs: int | None = None,
-    centers: Any = None,
+    centers: Batch = None,
     tol: float | None = None,
-    key: Any = None,
+    key: Key = None,
     memory: float | None = None,
     progress: bool | None = None,
 ) -> Solution:
@@ -83,7 +80,8 @@ def tune(
     """
     intercept, settings = as_intercept(intercept), checked(Settings(None, tol, None, key, memory, progress))
     max_steps = None if max_steps is None else as_count(max_steps, "max_steps", least=0)
-    _check_choices(criterion, optimizer, folds, subset, score, loss_parameters)
+    require_optimiser(optimizer, "optimizer")
+    _check_choices(criterion, folds, subset, score, loss_parameters)
     budget_for(kernel, X, outputs, centers, None, None)
     exposed, loss_leaves, limits = _expose(loss, loss_parameters or {})
     problem = (arguments := Arguments(kernel, X, y, exposed, weights, intercept, outputs)).pose()
@@ -103,7 +101,7 @@ def tune(
     held = [freeze] if isinstance(freeze, str) else list(freeze)
     held += ["penalty"] * (criterion == "joint" and isinstance(whole.penalty, Ridge))
     bounds = limits | dict(bounds) if isinstance(bounds, Mapping) else bounds or limits
-    learnt = Hyperparameters(used, loss_leaves, held, bounds)
+    learnt = Parameters(used, loss_leaves, held, bounds)
     weight = part * (whole.design.size if weights is None else float(np.sum(np.asarray(weights, float))))
     setup = Setup(learnt, settings, scorer, weight, part)
     measure: Criterion = {
@@ -121,17 +119,16 @@ def tune(
     final = final._replace(origin=problem.origin, lost=problem.lost)
     if centers is not None:
         X = listed_points(kernels := list(final.design.kernels), X)
-        final = final.on(make_design(kernels, final.design.listed, X, (None, weights), centers, None, key)[0])
+        final = final.on(make_design(kernels, X, (None, weights), centers, None, key, final.design.listed)[0])
     tuning = Tuning(values, to_device(found.reading.score), to_device(found.history))
     return dataclasses.replace(solutions(final, settings)[0], tuning=tuning)
 
 
 def _check_choices(
-    criterion: Any, optimizer: Any, folds: Any, subset: Any, score: Any, loss_parameters: Any
+    criterion: str, folds: Batch, subset: Batch, score: object, loss_parameters: object
 ) -> None:
     if criterion not in ("cv", "loo", "evidence", "joint"):
         raise ValueError(f'criterion is {criterion!r}. Pass "cv", "loo", "evidence" or "joint".')
-    require_optimiser(optimizer, "optimizer")
     for name, value, users in (("folds", folds, ["cv"]), ("score", score, ["cv", "loo"])):
         if value is not None and criterion not in users:
             raise ValueError(
@@ -146,7 +143,7 @@ def _check_choices(
         )
 
 
-def _expose(loss: Any, given: Mapping[str, Any]) -> tuple[Any, dict[str, int], dict[str, Any]]:
+def _expose(loss: Any, given: Mapping[str, Numbers]) -> tuple[Any, dict[str, int], dict[str, Any]]:
     """The loss with the given parameters as leaves; their positions among its leaves; and their ranges."""
     if not given:
         return loss, {}, {}
@@ -164,7 +161,7 @@ def _expose(loss: Any, given: Mapping[str, Any]) -> tuple[Any, dict[str, int], d
     return loss, {name: leaves.index(id(value)) for name, value in values.items()}, limits
 
 
-def _record_score(score: Any, y: Any, weights: Any, problem: Problem) -> DataTerm:
+def _record_score(score: LossLike, y: Batch, weights: Batch, problem: Problem) -> DataTerm:
     """The score of predictions that lack the problem's origin."""
     (n, outputs, *_), shape = (*problem.loss.shape, None), problem.loss.shape
     try:

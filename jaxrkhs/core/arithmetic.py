@@ -1,12 +1,10 @@
 """Arithmetic that keeps its digits and its derivatives."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .aliases import T
+from .aliases import Scalar, T
 
 TINY = 1e-30  # A divisor that stands in for 0. Its inverse is well within float32.
 
@@ -34,7 +32,7 @@ def safe_sqrt(x: Array) -> Array:
     return jnp.where(at_zero, 0, jnp.sqrt(jnp.where(at_zero, 1, x)))
 
 
-def safe_divide(a: Any, b: Array) -> Array:
+def safe_divide(a: Scalar, b: Array) -> Array:
     """a / b, and 0 where b is 0."""
     return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .aliases import PyTree
+from .aliases import Index, Numbers, PyTree
 from .devices import gathered, is_sharded
 from .errors import ENABLE_FLOAT64
 
@@ -29,7 +29,7 @@ def epsilon(like: Array) -> float:
     return float(jnp.finfo(like.dtype).eps)
 
 
-def is_placed(array: Any) -> bool:
+def is_placed(array: object) -> bool:
     """Whether the user has tied the array to some devices, where results must then lie too."""
     return isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer) and array.committed
 
@@ -38,11 +38,11 @@ def count_rows(tree: PyTree) -> int:
     return jax.tree.leaves(tree)[0].shape[0]
 
 
-def take_rows(tree: PyTree, index: Any) -> PyTree:
+def take_rows(tree: PyTree, index: Index) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
-def with_leaves(tree: PyTree, positions: Sequence[int], values: Sequence[Any]) -> PyTree:
+def with_leaves(tree: PyTree, positions: Sequence[int], values: Sequence[PyTree]) -> PyTree:
     leaves, structure = jax.tree.flatten(tree)
     given = dict(zip(positions, values, strict=True))
     return jax.tree.unflatten(structure, [given.get(i, leaf) for i, leaf in enumerate(leaves)])
@@ -57,7 +57,7 @@ def show_shapes(tree: PyTree) -> str:
     return str(jax.tree.map(lambda leaf: tuple(leaf.shape), tree))
 
 
-def to_device(array: Any, dtype: Any = None) -> Array:
+def to_device(array: Numbers, dtype: jax.typing.DTypeLike | None = None) -> Array:
     """`array` whole, in the working precision or in `dtype`, sharing no memory that the user can change."""
     dtype = dtype or working_dtype()
     if isinstance(array, jax.Array):
@@ -67,13 +67,13 @@ def to_device(array: Any, dtype: Any = None) -> Array:
         return jax.device_put(np.array(array, dtype=dtype, order="C"))
 
 
-def in_precision(dtype: Any) -> AbstractContextManager[Any]:
+def in_precision(dtype: jax.typing.DTypeLike) -> AbstractContextManager[Any]:
     """Within it, and in this thread alone, that is the working precision."""
     home = jax if hasattr(jax, "enable_x64") else jax.experimental  # It moved in JAX 0.8.
     return home.enable_x64(bool(dtype == np.float64))
 
 
-def is_wide(array: Any) -> bool:
+def is_wide(array: object) -> bool:
     """Whether this is a host array with more digits than a device array would have."""
     return isinstance(array, np.ndarray) and array.dtype == np.float64 != working_dtype()
 
@@ -81,3 +81,8 @@ def is_wide(array: Any) -> bool:
 def by_row(v: Array, like: Array) -> Array:
     """v with further axes of length 1, so that it broadcasts along the first axes of `like`."""
     return v.reshape(v.shape + (1,) * (like.ndim - v.ndim))
+
+
+def as_table(tree: PyTree) -> np.ndarray:
+    """All the fields side by side, on the host and in float64."""
+    return np.hstack([np.asarray(leaf, float).reshape(len(leaf), -1) for leaf in jax.tree.leaves(tree)])

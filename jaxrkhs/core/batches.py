@@ -1,17 +1,18 @@
-"""Rows of users' data, chosen and joined in the user's own containers, before any kernel encodes them."""
+"""Rows of users' data in the user's own containers: chosen, joined, and checked for alignment."""
 
 import itertools
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from .checks import has_fields
+from .aliases import Batch
+from .errors import warn
 from .memory import densified, is_sparse
 
 
-def _map_fields(fn: Any, *batches: Any) -> Any:
+def _map_fields(fn: Callable[..., Batch], *batches: Batch) -> Any:
     first = batches[0]
     if has_fields(first) and isinstance(first, Mapping):
         return {key: _map_fields(fn, *(batch[key] for batch in batches)) for key in first}
@@ -21,12 +22,10 @@ def _map_fields(fn: Any, *batches: Any) -> Any:
     return fn(*batches)
 
 
-def batch_length(batch: Any, name: str) -> int:
+def batch_length(batch: Batch, name: str) -> int:
     lengths: set[int] = set()
     try:
-        _map_fields(
-            lambda field: lengths.add(field.shape[0] if hasattr(field, "shape") else len(field)), batch
-        )
+        _map_fields(lambda v: lengths.add(v.shape[0] if hasattr(v, "shape") else len(v)), batch)
     except (TypeError, IndexError):
         raise TypeError(f"{name} is {batch!r:.80}. Pass an array or a list with one entry per row.") from None
     if len(lengths) > 1:
@@ -39,8 +38,8 @@ def batch_length(batch: Any, name: str) -> int:
     return lengths.pop()
 
 
-def take_batch(batch: Any, index: np.ndarray) -> Any:
-    def take(field: Any) -> Any:
+def take_batch(batch: Batch, index: np.ndarray) -> Any:
+    def take(field: Batch) -> Any:
         if hasattr(field, "iloc"):
             return field.iloc[index]
         if is_sparse(field):  # Not every format can be indexed.
@@ -52,8 +51,8 @@ def take_batch(batch: Any, index: np.ndarray) -> Any:
     return _map_fields(take, batch)
 
 
-def join_batches(batches: list[Any]) -> Any:
-    def join(*fields: Any) -> Any:
+def join_batches(batches: list[Batch]) -> Any:
+    def join(*fields: Batch) -> Any:
         if hasattr(fields[0], "iloc"):
             return sys.modules["pandas"].concat(fields)
         if isinstance(fields[0], list | tuple):
@@ -61,3 +60,58 @@ def join_batches(batches: list[Any]) -> Any:
         return None if fields[0] is None else np.concatenate([densified(f, "X") for f in fields])
 
     return _map_fields(join, *batches)
+
+
+def has_fields(data: Batch) -> bool:
+    """Whether this is a dict or a tuple of columns, and not of rows."""
+    if isinstance(data, Mapping):
+        return not is_sparse(data)  # One sparse format is a dict.
+    return isinstance(data, tuple) and any(map(_is_column, data))
+
+
+def _is_column(item: Batch) -> bool:
+    """Whether an item of a tuple has an entry for each row. A number, plain tuple or object is a row."""
+    if type(item) is tuple or np.isscalar(item):
+        return False
+    if hasattr(item, "shape"):
+        return bool(item.shape)
+    if isinstance(item, Mapping | tuple):
+        fields = item.values() if isinstance(item, Mapping) else item
+        return any(type(field) is tuple or _is_column(field) for field in fields)
+    return isinstance(item, Sequence) or hasattr(item, "__array__")
+
+
+def warn_if_misaligned(**arguments: Batch) -> None:
+    """Warn if two of the arguments, or of their fields, hold the same index in different orders.
+
+    Rows are matched by position. Indexes with other labels say nothing: one was reset, or shifted on purpose.
+    """
+    seen: list[tuple[str, Any]] = []
+    for name, index in (pair for key, data in arguments.items() for pair in _indexes(data, key)):
+        if any(index.equals(known) for _, known in seen):
+            continue
+        for other, known in seen:
+            if _is_reordering(index, known):
+                warn(
+                    f"The indexes of {other} and {name} differ: they hold the same labels in another order. "
+                    f"Rows are matched by position. To match them by label, pass {name}.loc[{other}.index]; "
+                    f"if the positions are right, pass {name}.to_numpy().",
+                    UserWarning,
+                )
+                break
+        seen.append((name, index))
+
+
+def _indexes(data: Batch, name: str) -> Iterator[tuple[str, Any]]:
+    if hasattr(data, "iloc"):
+        yield name, data.index
+    elif has_fields(data):
+        for key, field in data.items() if isinstance(data, Mapping) else enumerate(data):
+            yield from _indexes(field, f"{name}[{key!r}]")
+
+
+def _is_reordering(index: Any, other: Any) -> bool:
+    if len(index) != len(other):
+        return False
+    mine, theirs = np.split(index.to_flat_index().append(other.to_flat_index()).factorize()[0], 2)
+    return not np.array_equal(mine, theirs) and np.array_equal(np.sort(mine), np.sort(theirs))

@@ -14,11 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import Literal
+from jax.extend.core import Jaxpr, Literal
 
 from .aliases import PyTree
 from .arrays import show_shapes, to_device
-from .jaxprs import content, form, lift, literals, replace_literals, rules
+from .jaxprs import Atom, content, form, lift, literals, replace_literals, rules
 from .module import Module
 from .precision import evaluate_precisely, trace_precisely
 from .tracing import is_traced
@@ -27,7 +27,7 @@ from .tracing import is_traced
 class Program:
     """A traced function, equal to any other that computes the same thing from the same constants."""
 
-    def __init__(self, jaxpr: Any, constants: list[Array], inputs: PyTree, outputs: PyTree) -> None:
+    def __init__(self, jaxpr: Jaxpr, constants: list[Array], inputs: PyTree, outputs: PyTree) -> None:
         self.inputs = inputs
         # Equal programs may differ in what these rules read, and so in their derivatives.
         self.rules = rules(jaxpr)
@@ -53,7 +53,7 @@ class Program:
         results = self._run(merged, *jax.tree.leaves(leaves))
         return jax.tree.unflatten(self._outputs, results)
 
-    def __deepcopy__(self, memo: Any) -> "Program":
+    def __deepcopy__(self, memo: object) -> "Program":
         return self
 
     def __reduce__(self) -> Any:
@@ -107,7 +107,7 @@ def with_numbers_as_data(fn: Callable[..., Array], *examples: PyTree) -> Callabl
     return call if atoms else fn
 
 
-def _is_number(atom: Any) -> bool:
+def _is_number(atom: Atom) -> bool:
     """Whether the literal is a real number, or a Python integer that float32 holds."""
     if atom.aval.shape:
         return False
@@ -127,7 +127,7 @@ def _is_leaf(constant: Array) -> bool:
     return eqx.is_inexact_array(constant) or is_traced(constant)
 
 
-def _detach(atom: Any) -> Any:
+def _detach(atom: Atom) -> Any:
     """A copy of a literal that is a 0-d NumPy array.
 
     It may share memory with the user's. And while it lives, JAX reuses it in place of the user's array,

@@ -3,22 +3,24 @@
 Concrete data are handled with NumPy, because each eager JAX operation costs a compilation.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import DTypeLike
 
-from .aliases import Key, PyTree, Tensor
+from .aliases import Batch, Key, Numbers, PyTree, Scalar, Tensor
 from .arrays import or_float64, to_device, working_dtype
+from .batches import has_fields
 from .errors import ENABLE_FLOAT64, PrecisionWarning, Refusal, warn
-from .memory import densified, is_sparse, require_room_for
+from .memory import densified, require_room_for
 from .tracing import eagerly, if_concrete, is_traced
 
 
-def as_numeric(value: Any, name: str) -> Any:
+def as_numeric(value: Batch, name: str) -> Any:
     """`value` as a real NumPy array in its own precision. Traced values pass through."""
     if is_traced(value):
         return jnp.asarray(value)
@@ -67,7 +69,7 @@ def _is_loose(array: np.ndarray) -> bool:
     return array.dtype.kind in "OSUT"
 
 
-def _table_as_numeric(table: Any, name: str) -> np.ndarray:
+def _table_as_numeric(table: Batch, name: str) -> np.ndarray:
     array = np.asarray(table)
     if array.size == 0 or (array.dtype.kind in "biuf" and np.isfinite(array).all()):
         return array if array.size else np.zeros(array.shape)
@@ -80,12 +82,10 @@ def _table_as_numeric(table: Any, name: str) -> np.ndarray:
     return np.stack(columns, 1)
 
 
-def as_rows(data: Any, name: str) -> PyTree:
+def as_rows(data: Batch, name: str) -> PyTree:
     """An array, or a dict or tuple of arrays, as finite arrays with one common, nonzero length."""
     tree = _as_fields(data, name)
-    fields = {
-        name + jax.tree_util.keystr(path): leaf for path, leaf in jax.tree_util.tree_leaves_with_path(tree)
-    }
+    fields = {name + jax.tree_util.keystr(path): v for path, v in jax.tree_util.tree_leaves_with_path(tree)}
     if not fields:
         raise ValueError(f"{name} is empty. Pass at least one row.")
     for label, leaf in fields.items():
@@ -103,26 +103,7 @@ def as_rows(data: Any, name: str) -> PyTree:
     return tree
 
 
-def has_fields(data: Any) -> bool:
-    """Whether this is a dict or a tuple of columns, and not of rows."""
-    if isinstance(data, Mapping):
-        return not is_sparse(data)  # One sparse format is a dict.
-    return isinstance(data, tuple) and any(map(_is_column, data))
-
-
-def _is_column(item: Any) -> bool:
-    """Whether an item of a tuple has an entry for each row. A number, plain tuple or object is a row."""
-    if type(item) is tuple or np.isscalar(item):
-        return False
-    if hasattr(item, "shape"):
-        return bool(item.shape)
-    if isinstance(item, Mapping | tuple):
-        fields = item.values() if isinstance(item, Mapping) else item
-        return any(type(field) is tuple or _is_column(field) for field in fields)
-    return isinstance(item, Sequence) or hasattr(item, "__array__")
-
-
-def _as_fields(data: Any, name: str) -> PyTree:
+def _as_fields(data: Batch, name: str) -> PyTree:
     if has_fields(data) and isinstance(data, Mapping):
         return {key: _as_fields(field, f"{name}[{key!r}]") for key, field in data.items()}
     if has_fields(data):
@@ -145,7 +126,7 @@ def first_nonfinite_row(array: Tensor) -> int | None:
 
 
 @if_concrete
-def require_finite(array: Any, name: str) -> None:
+def require_finite(array: Tensor, name: str) -> None:
     """Raise unless every entry is finite in the working precision."""
     if array.dtype.kind != "f" or array.size == 0:
         return
@@ -168,11 +149,11 @@ def warn_if_underflowed(rows: PyTree, name: str, squared: bool = False) -> None:
     With `squared`, that goes for the squares of a thousandth of it, which a loss may take.
     """
     least = 1e3 * float(np.finfo(working_dtype()).tiny) ** (0.5 if squared else 1) * (30 if squared else 1)
+    begins_small = if_concrete(lambda array: not np.all(np.abs(array[0], dtype=float) >= least))
     what = "such values or their squares" if squared else "such values"
     for path, array in jax.tree_util.tree_leaves_with_path(rows):
-        if is_traced(array) or array.dtype.kind != "f" or not array.size:
-            continue
-        if np.all(np.abs(array[0], dtype=float) >= least):  # The usual case needs no pass over the rows.
+        # The usual case needs no pass over the rows.
+        if array.dtype.kind != "f" or not array.size or not begins_small(array):
             continue
         size = np.maximum(-array.min(0), array.max(0)).astype(float).ravel()
         if (lost := np.flatnonzero((size > 0) & (size < least))).size:
@@ -185,21 +166,19 @@ def warn_if_underflowed(rows: PyTree, name: str, squared: bool = False) -> None:
 
 
 @if_concrete
-def is_coarse(array: Any) -> bool:
+def is_coarse(array: Tensor) -> Scalar:
     """Whether the working precision moves some column of `array` by over 0.1% of its range."""
     if array.dtype.kind == "b":
         return False
-    low, high = array.min(0), array.max(0)
+    low, high, dtype = array.min(0), array.max(0), working_dtype()
     size = np.maximum(np.abs(low.astype(float)), np.abs(high.astype(float)))
     spread = np.maximum((high - low).astype(float), high.astype(float) - low)
-    suspect = (spread > 0) & (np.finfo(working_dtype()).eps * size > 2e-3 * spread)
+    suspect = (spread > 0) & (np.finfo(dtype).eps * size > 2e-3 * spread)
     with np.errstate(invalid="ignore"):
-        return bool(
-            suspect.any() and (suspect & (array.astype(working_dtype()).astype(array.dtype) != array)).any()
-        )
+        return suspect.any() and (suspect & (array.astype(dtype).astype(array.dtype) != array)).any()
 
 
-def as_parameter(value: Any, name: str, *, sign: str = "positive", vector: bool = False) -> Array:
+def as_parameter(value: Numbers, name: str, *, sign: str = "positive", vector: bool = False) -> Array:
     """A checked parameter. `sign` is "positive", "nonnegative" or "finite"."""
     array = as_numeric(value, name)
     if array.ndim and not vector:
@@ -209,7 +188,7 @@ def as_parameter(value: Any, name: str, *, sign: str = "positive", vector: bool 
 
 
 @if_concrete
-def require_sign(array: Any, name: str, sign: str) -> None:
+def require_sign(array: Numbers, name: str, sign: str) -> None:
     given = np.asarray(array)
     limits = np.finfo(working_dtype())
     lowest = {"positive": float(limits.tiny), "nonnegative": 0.0, "finite": -float(limits.max)}[sign]
@@ -228,7 +207,7 @@ def as_count(value: Any, name: str, least: int = 1) -> int:
     return int(value)
 
 
-def require_precision(dtype: Any, name: str) -> None:
+def require_precision(dtype: DTypeLike, name: str) -> None:
     """Raise if a model of this dtype would be rounded."""
     if np.dtype(dtype).itemsize > working_dtype().itemsize:
         raise Refusal(
@@ -237,7 +216,7 @@ def require_precision(dtype: Any, name: str) -> None:
         )
 
 
-def require_optimiser(value: Any, name: str) -> None:
+def require_optimiser(value: object, name: str) -> None:
     if value is not None and not (hasattr(value, "init") and hasattr(value, "update")):
         raise TypeError(f"{name} is {value!r}. Pass None, or an optax optimiser such as optax.adam(0.05).")
 

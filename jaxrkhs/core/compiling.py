@@ -14,7 +14,9 @@ from contextvars import ContextVar
 from typing import Any
 
 import jax
+from jax import Array
 
+from .aliases import PyTree
 from .arrays import is_placed
 from .tracing import is_eager
 
@@ -23,18 +25,12 @@ _Options = tuple[tuple[str, Any], ...]
 
 # XLA stops at 256 bits unless asked. With AVX-512, K·v is 1.5 times as fast.
 # It also compiles a program in 32 parts, which is a fifth more work than one part for each core.
-_FULL: _Options = (
-    ("xla_cpu_prefer_vector_width", 512),
-    ("xla_cpu_parallel_codegen_split_count", min(os.cpu_count() or 1, 32)),
-)
+_PARTS = "xla_cpu_parallel_codegen_split_count"
+_FULL: _Options = ("xla_cpu_prefer_vector_width", 512), (_PARTS, min(os.cpu_count() or 1, 32))
 # Where the older code generator still exists, it compiles in half the time, but builds K more slowly.
 _BRIEF: _Options = (*_FULL, ("xla_cpu_use_fusion_emitters", False))
 # Without LLVM's optimiser that takes a quarter again, and each entry of an array costs ten times as much.
-_UNOPTIMISED: _Options = (
-    *_BRIEF,
-    ("xla_backend_optimization_level", 0),
-    ("xla_cpu_parallel_codegen_split_count", 1),
-)
+_UNOPTIMISED: _Options = *_BRIEF, ("xla_backend_optimization_level", 0), (_PARTS, 1)
 
 # Lengths up to which the cost of a call from Python hides the slower code: in a loop, and in a single pass.
 _SHORT_LOOP, _SHORT_PASS = 64, 1024
@@ -71,13 +67,13 @@ def _jit(fn: _Function, effort: Callable[[int], _Options]) -> _Function:
     def tuned(options: _Options) -> _Function:
         return jax.jit(fn, static_argnames=static, compiler_options=dict(filter(_is_supported, options)))
 
-    def suited(leaves: list[Any]) -> Any:
+    def suited(leaves: list[object]) -> Any:
         return tuned(effort(_longest(leaves))) if jax.default_backend() == "cpu" else plain
 
     started: list[futures.Future[Any]] = []
 
     @functools.wraps(fn)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: PyTree, **kwargs: PyTree) -> Any:
         leaves = jax.tree.leaves(args)
         if _REHEARSING.get():
             with _rehearsing(False):
@@ -103,11 +99,11 @@ def rehearsal(fn: _Function) -> _Function:
     """
 
     @functools.partial(jax.jit, static_argnames=_keywords(fn))
-    def traced(*args: Any, **kwargs: Any) -> None:
+    def traced(*args: PyTree, **kwargs: PyTree) -> None:
         with _rehearsing(True):
             fn(*args, **kwargs)
 
-    def start(*args: Any, **kwargs: Any) -> None:
+    def start(*args: PyTree, **kwargs: PyTree) -> None:
         leaves, unjitted = jax.tree.leaves(args), jax.config.jax_disable_jit  # type: ignore[attr-defined]
         usual = is_eager(leaves) and not (unjitted or any(map(is_placed, leaves)))
         if usual and _longest(leaves) <= _REHEARSED:
@@ -116,7 +112,7 @@ def rehearsal(fn: _Function) -> _Function:
     return start
 
 
-def _longest(leaves: list[Any]) -> int:
+def _longest(leaves: list[object]) -> int:
     return max(itertools.chain([1], *{getattr(leaf, "shape", ()) for leaf in leaves}))
 
 
@@ -133,13 +129,13 @@ def _rehearsing(flag: bool) -> Iterator[None]:
         _REHEARSING.reset(token)
 
 
-def _abstract(leaf: Any) -> jax.ShapeDtypeStruct:
+def _abstract(leaf: Array) -> jax.ShapeDtypeStruct:
     kind = jax.typeof(leaf)
     return jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
 
 
 @functools.cache
-def _is_supported(option: tuple[str, Any]) -> bool:
+def _is_supported(option: tuple[str, object]) -> bool:
     try:
         jax.jit(lambda: 0, compiler_options=dict([option])).lower().compile()
     except jax.errors.JaxRuntimeError:

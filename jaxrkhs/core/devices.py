@@ -10,10 +10,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from .aliases import T
-from .tracing import P
+from .aliases import P, PyTree, T
 
 
 def default_device() -> Any:
@@ -24,7 +24,7 @@ def default_device() -> Any:
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str) else chosen
 
 
-def is_sharded(leaf: Any) -> bool:
+def is_sharded(leaf: object) -> bool:
     """Whether it lies on a mesh or on several devices; if it is traced, whether its type divides an axis."""
     if isinstance(leaf, jax.core.Tracer):
         return any(axis is not None for axis in jax.typeof(leaf).sharding.spec)
@@ -46,7 +46,7 @@ def unplaced(array: jax.Array) -> jax.Array:
 def gathered(tree: T) -> T:
     """The tree with each sharded array whole: on the default device, or if it is traced, on every device."""
 
-    def gather(leaf: Any) -> Any:
+    def gather(leaf: Array) -> Any:
         if not is_sharded(leaf):
             return leaf
         if not isinstance(leaf, jax.core.Tracer):
@@ -64,9 +64,7 @@ def on_one_device(fn: Callable[P, T]) -> Callable[P, T]:
         with ExitStack() as stack:
             stack.enter_context(_outside_mesh())
             args, kwargs = tuple(map(gathered, args)), {key: gathered(arg) for key, arg in kwargs.items()}
-            arrays = (
-                leaf for leaf in _arrays([args, *kwargs.values()]) if not isinstance(leaf, jax.core.Tracer)
-            )
+            arrays = [a for a in _arrays([args, *kwargs.values()]) if not isinstance(a, jax.core.Tracer)]
             devices = {device for array in arrays if array.committed for device in array.devices()}
             if len(devices) == 1 and devices != {default_device()}:
                 stack.enter_context(jax.default_device(*devices))
@@ -75,7 +73,7 @@ def on_one_device(fn: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-def _arrays(tree: Any) -> list[jax.Array]:
+def _arrays(tree: PyTree) -> list[jax.Array]:
     try:
         leaves = jax.tree.leaves(tree)
     except (TypeError, ValueError):  # A dict whose keys have no order.

@@ -11,7 +11,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 ENABLE_FLOAT64 = 'call jax.config.update("jax_enable_x64", True) at start-up'
 
-_STAND_IN: ContextVar[type[Warning] | None] = ContextVar("stand_in", default=None)
+_STAND_IN: ContextVar[type[Warning]] = ContextVar("stand_in", default=Warning)
 
 
 class ConvergenceWarning(UserWarning):
@@ -39,9 +39,7 @@ def warn(message: str, category: type[Warning]) -> None:
     ):
         frame, level = frame.f_back, level + 1
     stand_in = _STAND_IN.get()
-    warnings.warn(
-        message, stand_in if stand_in and issubclass(stand_in, category) else category, stacklevel=level
-    )
+    warnings.warn(message, stand_in if issubclass(stand_in, category) else category, stacklevel=level)
 
 
 @contextmanager

@@ -7,21 +7,29 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
+from .aliases import Tensor
 from .tracing import is_traced
 
+Atom = Any  # A `Var` or a `Literal`.
+Traced = Any  # A `Jaxpr`, or a closed one. Recent JAX has one class for both.
 
-def form(program: Any, values: bool = True) -> Hashable:
+
+def _open(program: Traced) -> Traced:
+    return getattr(program, "jaxpr", program)
+
+
+def form(program: Traced, values: bool = True) -> Hashable:
     """What a jaxpr computes, with or without the values of its constants. Nested ones always keep theirs."""
-    jaxpr, numbers = getattr(program, "jaxpr", program), dict[Any, int]()
+    jaxpr, numbers = _open(program), dict[Atom, int]()
 
-    def name(atom: Any) -> Hashable:
+    def name(atom: Atom) -> Hashable:
         shape, dtype, fixed = atom.aval.shape, atom.aval.dtype, isinstance(atom, Literal)
         own = (values and content(atom.val),) if fixed else numbers.setdefault(atom, len(numbers))
         return own, shape, dtype
 
-    def step(equation: Any) -> Hashable:
+    def step(equation: JaxprEqn) -> Hashable:
         custom = equation.primitive.name.startswith(("custom_jvp", "custom_vjp"))
         # A reduction holds its Python function beside the jaxpr of it.
         given = ((key, p) for key, p in equation.params.items() if key != "computation")
@@ -33,7 +41,7 @@ def form(program: Any, values: bool = True) -> Hashable:
     return inputs, constants, tuple(map(step, jaxpr.eqns)), tuple(map(name, jaxpr.outvars))
 
 
-def _parameter(value: Any) -> Hashable:
+def _parameter(value: object) -> Hashable:
     if hasattr(value, "eqns"):
         return form(value)
     if isinstance(value, tuple | list):
@@ -43,16 +51,16 @@ def _parameter(value: Any) -> Hashable:
     return value if isinstance(value, Hashable) else id(value)
 
 
-def _rule(value: Any) -> Hashable:
+def _rule(value: object) -> Hashable:
     """A custom derivative's rule is a new object at each trace, so it is known by its place in the source."""
     return _source(value), hasattr(value, "eqns") and form(value)
 
 
-def _source(value: Any) -> str | None:
-    return getattr(getattr(getattr(value, "jaxpr", value), "debug_info", None), "func_src_info", None)
+def _source(value: object) -> str | None:
+    return getattr(getattr(_open(value), "debug_info", None), "func_src_info", None)
 
 
-def rule(equation: Any) -> str | None:
+def rule(equation: JaxprEqn) -> str | None:
     """The equation's kind of custom derivative, if any: "vjp", "jvp", or "jax" for JAX's own jvp."""
     if equation.primitive.name.startswith("custom_vjp"):
         return "vjp"
@@ -62,14 +70,14 @@ def rule(equation: Any) -> str | None:
     return "jax" if all(jax.__path__[0] + os.sep in source for source in sources) else "jvp"
 
 
-def rules(jaxpr: Any) -> set[str]:
+def rules(jaxpr: Traced) -> set[str]:
     """Each kind of `rule` in a jaxpr, at any depth."""
     parts = jax.tree.leaves([list(equation.params.values()) for equation in jaxpr.eqns])
     nested = (rules(part) for part in parts if hasattr(part, "eqns"))
     return set(filter(None, map(rule, jaxpr.eqns))).union(*nested)
 
 
-def content(constant: Any) -> Hashable:
+def content(constant: Tensor) -> Hashable:
     """An array's bytes; or its identity, if it is traced."""
     if is_traced(constant):
         return id(constant)
@@ -77,13 +85,13 @@ def content(constant: Any) -> Hashable:
     return np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes()
 
 
-def literals(jaxpr: Any) -> list[Any]:
+def literals(jaxpr: Jaxpr) -> list[Any]:
     """The numbers that are written in the jaxpr itself, in order."""
     atoms = [*(atom for equation in jaxpr.eqns for atom in equation.invars), *jaxpr.outvars]
     return [atom for atom in atoms if isinstance(atom, Literal)]
 
 
-def replace_literals(jaxpr: Any, change: Callable[[Any], Any]) -> Any:
+def replace_literals(jaxpr: Jaxpr, change: Callable[[Atom], Atom]) -> Any:
     """The jaxpr with change(literal) in place of each of its `literals`, and no values for its constants."""
     each = lambda atoms: [change(atom) if isinstance(atom, Literal) else atom for atom in atoms]
     equations = [equation.replace(invars=each(equation.invars)) for equation in jaxpr.eqns]
@@ -91,11 +99,11 @@ def replace_literals(jaxpr: Any, change: Callable[[Any], Any]) -> Any:
     return jaxpr.replace(constvars=jaxpr.constvars, eqns=equations, outvars=each(jaxpr.outvars))
 
 
-def lift(jaxpr: Any, chosen: Callable[[Any], bool] = lambda _: True) -> Any:
+def lift(jaxpr: Jaxpr, chosen: Callable[[Atom], bool] = lambda _: True) -> Any:
     """The jaxpr with the chosen `literals` as constants, ahead of its own."""
     lifted = []
 
-    def variable(atom: Any) -> Any:
+    def variable(atom: Atom) -> Any:
         if chosen(atom):
             lifted.append(atom := Var(atom.aval))
         return atom
@@ -104,14 +112,14 @@ def lift(jaxpr: Any, chosen: Callable[[Any], bool] = lambda _: True) -> Any:
     return changed.replace(constvars=[*lifted, *changed.constvars])
 
 
-def replace_equations(program: Any, change: Callable[[Any, Any], Any]) -> Any:
+def replace_equations(program: Traced, change: Callable[[Jaxpr, JaxprEqn], JaxprEqn | None]) -> Any:
     """The jaxpr with change(its jaxpr, equation) in place of each equation, at any depth, unless it is None.
 
     What has no change stays the same object, so that JAX's caches still know it.
     """
-    jaxpr = getattr(program, "jaxpr", program)
+    jaxpr = _open(program)
 
-    def within(equation: Any) -> Any:
+    def within(equation: JaxprEqn) -> Any:
         parts, structure = jax.tree.flatten(equation.params)
         new = [replace_equations(part, change) if hasattr(part, "eqns") else part for part in parts]
         same = all(map(operator.is_, new, parts))
@@ -124,7 +132,7 @@ def replace_equations(program: Any, change: Callable[[Any, Any], Any]) -> Any:
     return changed if jaxpr is program else program.replace(jaxpr=changed)
 
 
-def alone(jaxpr: Any, equation: Any) -> Any:
+def alone(jaxpr: Jaxpr, equation: Any) -> Any:
     """One of the jaxpr's equations, as a jaxpr with the same inputs and outputs."""
     inputs, outputs = ([Var(atom.aval) for atom in atoms] for atoms in (equation.invars, equation.outvars))
     own = equation.replace(invars=inputs, outvars=outputs)

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from .aliases import Batch
 from .arrays import working_dtype
 from .devices import default_device
 from .errors import TooLargeError
@@ -35,9 +36,8 @@ def host_bytes() -> float:
 
 def device_size(device: Any) -> int | None:
     """What JAX may use of an accelerator. Some allocators, such as "platform", keep no statistics."""
-    limit = (device.memory_stats() or {}).get("bytes_limit") or getattr(
-        device, "device_memory_bytes_limit", 0
-    )
+    reported = getattr(device, "device_memory_bytes_limit", 0)
+    limit = (device.memory_stats() or {}).get("bytes_limit") or reported
     return limit if limit > 0 else None
 
 
@@ -65,14 +65,14 @@ def require_room(what: str, advice: str, *, host: float = 0, device: float = 0) 
             )
 
 
-def require_room_for(data: Any, name: str) -> None:
+def require_room_for(data: Batch, name: str) -> None:
     """Raise unless a copy of the data fits. Its shape decides, since reading a huge view takes minutes."""
     # The copy in the working precision is made on the host, and then moved.
     size = copy_bytes(data)
     require_room(f"A copy of {name} takes", "Pass it in slices, or use fewer rows.", host=size, device=size)
 
 
-def copy_bytes(data: Any) -> int:
+def copy_bytes(data: Batch) -> int:
     """What the user's dense arrays will take on the device, unless they are there already."""
     if isinstance(data, Mapping):
         return sum(map(copy_bytes, data.values()))
@@ -82,7 +82,7 @@ def copy_bytes(data: Any) -> int:
     return count * working_dtype().itemsize
 
 
-def apparent_rows(data: Any) -> int:
+def apparent_rows(data: Batch) -> int:
     """How many rows the user's data seem to have, unread and unchecked; 0 where that is not plain."""
     if isinstance(data, Mapping):
         return min(map(apparent_rows, data.values()), default=0)
@@ -114,12 +114,12 @@ def show_bytes(count: float) -> str:
     return f"{count / 1000**power:.1f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
-def is_sparse(value: Any) -> bool:
+def is_sparse(value: object) -> bool:
     """SciPy's sparse matrices and arrays stand for their dense form."""
     return hasattr(value, "toarray")
 
 
-def densified(value: Any, name: str) -> Any:
+def densified(value: Batch, name: str) -> Any:
     """A sparse value as a NumPy array, if that fits in memory. Any other value as it is."""
     if not is_sparse(value):
         return value

@@ -1,7 +1,7 @@
 """A pytree base class whose repr shows values."""
 
 import dataclasses
-from typing import Any
+from typing import Any, SupportsIndex
 
 import equinox as eqx
 import jax
@@ -18,7 +18,7 @@ class Module(eqx.Module):
         # By identity, since arrays have no hash. jax.jit(model) needs one.
         return id(self)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return reduce_by_value(self) if self._holds_code() else object.__reduce_ex__(self, protocol)
 
     def _holds_code(self) -> bool:
@@ -30,7 +30,7 @@ class Module(eqx.Module):
         return f"{type(self).__name__}({', '.join(fields)})"
 
 
-def show(value: Any) -> str:
+def show(value: object) -> str:
     """Small arrays by value, large ones by shape."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key!r}: {show(item)}" for key, item in value.items()) + "}"

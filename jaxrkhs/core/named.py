@@ -1,6 +1,6 @@
 """Rows that a user's function may read by name, as row["age"] or row.age."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -15,11 +15,11 @@ class _Row(dict[Any, Any]):
 
     _read = False
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Hashable) -> Any:
         self._read |= isinstance(key, str)
         return super().__getitem__(key)
 
-    def __missing__(self, key: Any) -> Any:
+    def __missing__(self, key: Hashable) -> Any:
         raise KeyError(f"A row has no field {key!r}. Its fields are {list(self)}.")
 
     def __getattribute__(self, name: str) -> Any:
@@ -36,7 +36,7 @@ jax.tree_util.register_pytree_node(
 )
 
 
-def call_on_rows(fn: Callable[..., Any], columns: Columns, /, *rows: PyTree, **options: Any) -> Any:
+def call_on_rows(fn: Callable[..., PyTree], columns: Columns, /, *rows: PyTree, **options: PyTree) -> Any:
     """fn(*rows), on traced rows. They come as plain vectors or dicts, unless `fn` needs their names."""
     try:
         return fn(*rows, **options)

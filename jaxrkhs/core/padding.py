@@ -5,14 +5,13 @@ one. Whoever pads gives the repeats no weight, and crops the result.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .aliases import PyTree
+from .aliases import Index, PyTree, Tensor
 from .arrays import count_rows, is_placed, to_device
 from .tracing import is_eager, is_traced
 
@@ -56,7 +55,7 @@ def idle_rows(n: int, count: int, at: int) -> np.ndarray:
     return np.insert(np.arange(n), at, np.arange(count) % at)
 
 
-def take(tree: PyTree, index: Any) -> PyTree:
+def take(tree: PyTree, index: Index) -> PyTree:
     return jax.tree.map(lambda leaf: rearrange(lambda xp, a: a[index], leaf), tree)
 
 
@@ -77,7 +76,7 @@ def fold(v: Array, n: int) -> Array:
     return rearrange(lambda xp, v: v.reshape(-1, n, *v.shape[1:]).sum(0), whole)
 
 
-def rearrange(fn: Callable[..., Any], *arrays: Any) -> Array:
+def rearrange(fn: Callable[..., Array], *arrays: Tensor) -> Array:
     """fn(xp, *arrays), for light work on any shapes. Where NumPy can do it, nothing is compiled."""
     far = jax.default_backend() != "cpu" and any(np.size(array) > _CHEAP for array in arrays)
     if far or is_traced(arrays) or any(map(is_placed, arrays)):

@@ -32,7 +32,7 @@ class ByValue:
         return pickle.loads, (file.getvalue(),)
 
 
-def reduce_by_value(instance: Any) -> tuple[Any, ...]:
+def reduce_by_value(instance: object) -> tuple[Any, ...]:
     """A `__reduce__` for an instance whose class or attributes may be a user's code."""
     return _instance, (ByValue(object.__reduce_ex__(instance, 2)),)
 
@@ -45,7 +45,7 @@ def _instance(reduced: ByValue) -> Any:
     return instance
 
 
-def is_importable(code: Any) -> bool:
+def is_importable(code: object) -> bool:
     """Whether another process would find this function or class by its name."""
     home = getattr(code, "__module__", "__main__")
     found = None if home == "__main__" else sys.modules.get(home)
@@ -71,16 +71,10 @@ def _reduce_class(cls: Any) -> tuple[Any, ...]:
     _CLASSES[token] = cls
     generated = {"_abc_impl", *["__init__"] * cls.__dataclass_params__.init}
     written = lambda name, value: not name.startswith("__") or isinstance(value, types.FunctionType)
-    body = {
-        name: value for name, value in vars(cls).items() if name not in generated and written(name, value)
-    }
+    body = {name: v for name, v in vars(cls).items() if name not in generated and written(name, v)}
     body |= {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
-    fields = {
-        field.name: {
-            key: v for key in _FIELD_OPTIONS if (v := getattr(field, key)) is not dataclasses.MISSING
-        }
-        for field in dataclasses.fields(cls)
-    }
+    options = lambda f: {k: v for k in _FIELD_OPTIONS if (v := getattr(f, k)) is not dataclasses.MISSING}
+    fields = {field.name: options(field) for field in dataclasses.fields(cls)}
     return _define_class, (token, cls.__name__, cls.__bases__, body, fields)
 
 

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from .aliases import PyTree
 from .jaxprs import alone, replace_equations, rule
@@ -27,7 +28,7 @@ def trace_precisely(fn: Callable[..., PyTree], *args: PyTree) -> tuple[Any, PyTr
         return jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*args)
 
 
-def evaluate_precisely(jaxpr: Any, constants: list[Array], *args: Array) -> list[Array]:
+def evaluate_precisely(jaxpr: Jaxpr, constants: list[Array], *args: Array) -> list[Array]:
     """The outputs of a jaxpr, with derivatives of any order in full precision."""
     return jax.core.eval_jaxpr(replace_equations(jaxpr, _guard), constants, *args)
 
@@ -38,7 +39,7 @@ def call_precisely(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(outputs), results)
 
 
-def _guard(jaxpr: Any, equation: Any) -> Any:
+def _guard(jaxpr: Jaxpr, equation: JaxprEqn) -> Any:
     """The equation that stands in for a call with a user's rule; None for any other."""
     if (kind := rule(equation)) not in ("jvp", "vjp"):
         return None
@@ -54,7 +55,7 @@ def _of_moving(fn: Flat, args: Sequence[Array]) -> Callable[[dict[int, Array]], 
 
 
 def _forward(fn: Flat) -> Flat:
-    def derivative(args: Sequence[Array], tangents: Sequence[Any]) -> PyTree:
+    def derivative(args: Sequence[Array], tangents: Sequence[Array]) -> PyTree:
         moves = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)}
         return call_precisely(partial(jax.jvp, _of_moving(fn, args)), [{i: args[i] for i in moves}], [moves])
 
@@ -68,7 +69,7 @@ def _reverse(fn: Flat, count: int) -> Flat:
         moving = {i: arg.value for i, arg in enumerate(args) if arg.perturbed}
         return call_precisely(partial(jax.vjp, _of_moving(fn, [arg.value for arg in args])), moving)
 
-    def back(pull: Callable[..., PyTree], cotangents: list[Any]) -> PyTree:
+    def back(pull: Callable[..., PyTree], cotangents: list[Array]) -> PyTree:
         dense = [np.zeros(c.shape, c.dtype) if isinstance(c, SymbolicZero) else c for c in cotangents]
         (pulled,) = call_precisely(lambda pull, dense: pull(dense), pull, dense)
         return tuple(map(pulled.get, range(count)))

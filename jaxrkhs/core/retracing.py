@@ -13,14 +13,14 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax.extend.core import Literal, Primitive
+from jax.extend.core import Jaxpr, Literal, Primitive
 
 from .aliases import PyTree
 from .arrays import in_precision, working_dtype
 from .capture import Captured, Program, _is_leaf, _trace
 from .checks import require_precision
 from .errors import Refusal
-from .jaxprs import content, form, literals, replace_literals
+from .jaxprs import Atom, content, form, literals, replace_literals
 from .pickling import ByValue, is_importable
 from .tracing import is_traced
 
@@ -41,7 +41,7 @@ class _Record(NamedTuple):
 
 
 class _Retraceable(Program):
-    def __init__(self, source: _Source | None, jaxpr: Any, *rest: Any) -> None:
+    def __init__(self, source: _Source | None, jaxpr: Jaxpr, *rest: PyTree) -> None:
         super().__init__(jaxpr, *rest)
         self._source, self._jaxpr = source, jaxpr
 
@@ -116,7 +116,7 @@ def _retrace(record: _Record) -> Program | None:
         return None
     numbers = iter(record.literals)
 
-    def as_recorded(atom: Any) -> Any:
+    def as_recorded(atom: Atom) -> Any:
         same = content(number := next(numbers)) == content(atom.val)
         return atom if same else Literal(number.astype(atom.aval.dtype)[()], atom.aval)
 
@@ -124,10 +124,10 @@ def _retrace(record: _Record) -> Program | None:
     return _Retraceable(record.source, replace_literals(jaxpr, as_recorded), constants, *shapes)
 
 
-def _digest(jaxpr: Any) -> str:
+def _digest(jaxpr: Jaxpr) -> str:
     """Of the program's form, without what differs between processes: addresses and places in the source."""
 
-    def plain(part: Any) -> Any:
+    def plain(part: object) -> Any:
         if isinstance(part, tuple):
             return tuple(map(plain, part))
         if isinstance(part, str | np.dtype | Primitive):

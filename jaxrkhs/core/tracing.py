@@ -7,7 +7,7 @@ skipped (`if_concrete`, `surely`) or turns the result into NaN (`poisoned`).
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import Any
 
 import jax
 import jax.extend.core
@@ -15,9 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .aliases import PyTree, Scalar, T
-
-P = ParamSpec("P")
+from .aliases import P, PyTree, Scalar, T
 
 _HOME: Any = jax.extend.core if hasattr(jax.extend.core, "get_opaque_trace_state") else jax.core  # It moved.
 with jax.core.eval_context():
@@ -64,7 +62,7 @@ def eagerly(fn: Callable[..., T]) -> Callable[..., T]:
     """Run `fn` at once, even inside jit. It must touch no traced value."""
 
     @functools.wraps(fn)
-    def call(*args: Any, **kwargs: Any) -> T:
+    def call(*args: PyTree, **kwargs: PyTree) -> T:
         with jax.core.eval_context():
             return fn(*args, **kwargs)
 
@@ -87,7 +85,7 @@ def fetch(tree: T) -> tuple[Any, T]:
     return np, jax.tree.unflatten(structure, [np.asarray(x) if hasattr(x, "shape") else x for x in leaves])
 
 
-def while_loop(going: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:
+def while_loop(going: Callable[[T], Scalar], step: Callable[[T], T], state: T) -> T:
     while not is_traced(flag := going(state), state):
         if not flag:
             return state
@@ -95,14 +93,14 @@ def while_loop(going: Callable[[T], Any], step: Callable[[T], T], state: T) -> T
     return jax.lax.while_loop(going, lambda state: _like(state, step(state)), state)
 
 
-def when(flag: Any, change: Callable[[T], T], state: T) -> T:
+def when(flag: Scalar, change: Callable[[T], T], state: T) -> T:
     """change(state) if `flag`, and otherwise the state as it is."""
     if is_traced(flag):
         return jax.lax.cond(flag, lambda: _like(state, change(state)), lambda: _like(state, state))
     return change(state) if flag else state
 
 
-def choose(flag: Any, first: T, second: T) -> T:
+def choose(flag: Scalar, first: T, second: T) -> T:
     return when(flag, lambda _: first, second)
 
 

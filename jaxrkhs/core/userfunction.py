@@ -8,6 +8,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
+from jax import Array
 
 from .aliases import PyTree
 from .arrays import working_dtype
@@ -81,7 +82,7 @@ class UserFunction(Module):
 
 
 def _apply(
-    skeleton: _Skeleton, like: PyTree, columns: Columns, leaves: list[Any], rows: PyTree, kwargs: PyTree
+    skeleton: _Skeleton, like: PyTree, columns: Columns, leaves: list[Array], rows: PyTree, kwargs: PyTree
 ) -> PyTree:
     return call_on_rows(partial(skeleton, filled(like, leaves)), columns, *rows, **kwargs)
 
@@ -95,23 +96,20 @@ def filled(like: PyTree, leaves: list[Any]) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
-def with_fewest_integers(trace: Callable[[PyTree], Any], rows: PyTree) -> tuple[Any, PyTree]:
+def with_fewest_integers(trace: Callable[[PyTree], object], rows: PyTree) -> tuple[Any, PyTree]:
     """`trace` of the shapes and dtypes of one row; and those dtypes.
 
     Each field becomes floats, which cannot wrap round, unless the traced function refuses that, as it
     does if it indexes with the field or takes its bits.
     """
-    leaves, structure = jax.tree.flatten(rows)
+    leaves = jax.tree.leaves(rows)
     whole = [i for i, leaf in enumerate(leaves) if leaf.dtype.kind != "f"]
 
     def attempt(kept: list[int]) -> tuple[Any, PyTree]:
         own = [np.dtype(jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf in leaves]
-        dtypes = jax.tree.unflatten(
-            structure, [t if i in kept else working_dtype() for i, t in enumerate(own)]
-        )
-        return trace(
-            jax.tree.map(lambda leaf, t: jax.ShapeDtypeStruct(leaf.shape[1:], t), rows, dtypes)
-        ), dtypes
+        dtypes = filled(rows, [t if i in kept else working_dtype() for i, t in enumerate(own)])
+        row = jax.tree.map(lambda leaf, t: jax.ShapeDtypeStruct(leaf.shape[1:], t), rows, dtypes)
+        return trace(row), dtypes
 
     try:
         return attempt([])
@@ -141,3 +139,10 @@ def explain_tracing(name: str) -> Iterator[None]:
             "jnp.maximum(a, b) for max(a, b), jnp.where(c, a, b) for if and else, "
             "jnp.exp for np.exp or math.exp, and jnp.asarray(table)[i] for table[i]."
         ) from error
+
+
+def require_instance(value: object, name: str, arguments: str = "") -> None:
+    if isinstance(value, type):
+        raise TypeError(
+            f"{name} is the class {value.__name__}. Pass an instance: {value.__name__}({arguments})."
+        )

@@ -7,12 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.arithmetic import safe_divide
-from ..core.arrays import epsilon
+from ..core import epsilon, safe_divide
 from ..core.capture import Captured
 from ..objectives.penalties import Ball, Penalty, Ridge
-from ..problem.iterate import Iterate
-from ..problem.ridge import RidgeProblem
+from ..problem import Iterate, RidgeProblem
 
 _NEAR = 1e-3  # Q is read at this share of the norm to either side.
 _PRESSING, _ABOVE_GAP = 0.1, 100  # A pull counts if Q's slope leaves this share of it, and beside the gap.

@@ -13,15 +13,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from ..core.aliases import PyTree
-from ..core.arithmetic import safe_divide
-from ..core.arrays import by_row, epsilon, with_leaves
-from ..core.compiling import jit, jit_briefly
-from ..core.tracing import poisoned, surely
+from ..core import PyTree, by_row, epsilon, jit, jit_briefly, poisoned, safe_divide, surely, with_leaves
 from ..objectives.penalties import Penalty, Ridge
 from ..objectives.term import DataTerm
-from ..problem.problem import Problem
-from ..problem.ridge import RidgeProblem
+from ..problem import Problem, RidgeProblem
 from .corners import find_corner, penalty_slope, penalty_terms, tension
 from .linearised import Linearised, linearise
 from .optimum import Fitted, Optimum
@@ -62,7 +57,7 @@ def _once(x: Array) -> Array:
 
 
 @_once.defjvp
-def _refuse(primals: Any, tangents: Any) -> Any:
+def _refuse(primals: PyTree, tangents: PyTree) -> Any:
     raise NotImplementedError(
         "fit has first derivatives only. For a Hessian, take finite differences of them."
     )
@@ -84,9 +79,9 @@ def _tangent(
     """`dots` has the tangents of the problem's moving leaves, by position. x_dot is the change in x."""
     best, Q, kink = optimum.best, problem.penalty, rows.jump > 0
     r, zero = jnp.sqrt(best.norm2), best.norm2 == 0
-    ridge, multiplier = (
-        (optimum.problem, optimum.multiplier) if isinstance(Q, Ridge) else _at_zero(optimum, rows)
-    )
+    ridge, multiplier = optimum.problem, optimum.multiplier
+    if not isinstance(Q, Ridge):
+        ridge, multiplier = _at_zero(optimum, rows)
     lam, radius = ridge.lam, jnp.where(zero, 1, r)
 
     # 1. How K, the losses and Q change while α stays fixed.
@@ -95,10 +90,8 @@ def _tangent(
         Ka = moved.design.matvec(best.alpha, ridge.spans)
         return Ka, rows.terms(moved.loss), penalty_terms(moved.penalty, radius, lam)
 
-    leaves = jax.tree.leaves(problem)
-    Ka_dot, (loss_dot, pull_dot, away_dot), Q_dot = jax.jvp(
-        terms, [leaves[i] for i in dots], [*dots.values()]
-    )[1]
+    moving = [jax.tree.leaves(problem)[i] for i in dots]
+    Ka_dot, (loss_dot, pull_dot, away_dot), Q_dot = jax.jvp(terms, moving, list(dots.values()))[1]
     norm2_dot = jnp.sum(best.alpha * Ka_dot)
     norm_change = lambda alpha_dot, own: safe_divide(jnp.sum(best.Ka * alpha_dot) + own / 2, r)
 
@@ -134,10 +127,8 @@ def _at_zero(optimum: Optimum, rows: Linearised) -> tuple[RidgeProblem, Array]:
     Only the intercept moves then. A very large λ gives its derivative, and the rows at kinks balance it.
     """
     ridge, zero, kink = optimum.problem, optimum.best.norm2 == 0, rows.jump > 0
-    share, stiffest = (
-        by_row(ridge.share, kink),
-        jnp.max(ridge.survey.curvature) * jnp.max(mean_diagonals(ridge)),
-    )
+    share = by_row(ridge.share, kink)
+    stiffest = jnp.max(ridge.survey.curvature) * jnp.max(mean_diagonals(ridge))
     balance = -safe_divide(jnp.sum(share * ~kink * rows.slope, 0), jnp.sum(share * kink, 0))
     multiplier = jnp.where(zero, (ridge.basis.intercept * balance)[None], optimum.multiplier)
     return ridge._replace(lam=jnp.where(zero, stiffest / epsilon(share), ridge.lam)), multiplier

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.arithmetic import safe_divide
-from ..core.arrays import by_row, take_rows
+from ..core import PyTree, by_row, safe_divide, take_rows
 from ..objectives.probe.survey import Survey
 from ..objectives.prox import prox
 from ..objectives.term import DataTerm, ScalarTerm, VectorTerm, nudge
@@ -53,9 +52,7 @@ def linearise(loss: DataTerm, survey: Survey, z: Array, multiplier: Array, separ
     rows = jnp.where(jnp.isfinite(_every_row(loss, own)(z).value), own, jnp.argmax(loss.share))
     every, beside = _every_row(loss, rows), beside[rows]
 
-    def kinks(
-        loss: ScalarTerm, z: Array, multiplier: Array, slope: Array, distance: Array
-    ) -> tuple[Array, ...]:
+    def kinks(loss: DataTerm, z: Array, multiplier: Array, slope: Array, distance: Array) -> PyTree:
         cut = prox(loss, z, multiplier, _RHO * slope / distance, slope)
         jump = jnp.where(jnp.isinf(cut.curvature) & (loss.share > 0), cut.high - cut.low, 0)
         return cut.point, cut.point + jnp.where(cut.wall == 0, cut.width, 0), jump

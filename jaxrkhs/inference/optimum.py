@@ -7,20 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import to_device
-from ..core.compiling import jit
-from ..core.tracing import fetch, when
+from ..core import fetch, jit, to_device, when
 from ..linalg.lowrank import Factor
 from ..objectives.penalties import Penalty, ridge_weight
 from ..objectives.term import VectorTerm
 from ..operators.nystrom import CentreSpan
 from ..operators.span import by_kernel
-from ..problem.iterate import Iterate
-from ..problem.ridge import RidgeProblem
+from ..problem import Iterate, RidgeProblem, Start
 from ..solvers.choice import low_rank
 from ..solvers.loop import Outcome
 from ..solvers.ridge import RidgeSolver
-from ..solvers.solve import Solver, Start
+from ..solvers.solve import Solver
 from ..solvers.stopping import Settings
 
 

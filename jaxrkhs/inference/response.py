@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.arithmetic import dot
-from ..core.arrays import by_row, epsilon
+from ..core import by_row, dot, epsilon
 from ..linalg.cg import Map
 from ..linalg.lowrank import Factor, precondition
 from ..linalg.minres import minres
 from ..linalg.small import eigh_each, pseudo_inverse
-from ..problem.ridge import Point, RidgeProblem
+from ..problem import Point, RidgeProblem
 from ..solvers.newton.cholesky import saddle_solver
 from ..solvers.newton.system import rotated_system, scalar_system
 from .linearised import Linearised
@@ -67,9 +66,8 @@ def responder(
 
     def respond(g: Array, w: Array) -> Point:
         _, start, left = system.split(D, -ratio * system.inward(g))
-        right = jnp.concatenate(
-            [left - S * (system.matvec(start) + system.inward(w)), -dot(system.basis, start)]
-        )
+        left -= S * (system.matvec(start) + system.inward(w))
+        right = jnp.concatenate([left, -dot(system.basis, start)])
         x = jax.lax.custom_linear_solve(matrix, right, solve, symmetric=True)
         return system.outward(start + S * x[:size]), x[size:].reshape(-1, *shape[1:])
 

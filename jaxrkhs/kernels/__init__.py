@@ -1,16 +1,17 @@
 """Kernel formulas, their algebra and their inputs. Nothing here knows of blocks or devices.
 
-A class in `__all__` is exported as `rk.Name`, and `rk.save` can write it.
+A class in `__all__` is exported as `rk.Name`, and `rk.save` can write it. Other layers use the rest.
 """
 
 from .algebra import Constant, Power, add, multiply
-from .base import Kernel, Operations
+from .base import Kernel, KernelLike, Kernels, Operations
 from .inputs.graphs import WeisfeilerLehman
+from .inputs.prepare import evaluate_pair, listed_points, prepare, prepare_like
 from .inputs.strings import KmerSpectrum, WeightedDegree
-from .prepare import evaluate_pair
+from .points import Points
 from .standard import RBF, Brownian, Laplacian, Linear, Matern, Periodic, Polynomial, RationalQuadratic
 from .transforms import After, Normalized, On
-from .user import Precomputed, Subclassed
+from .user import Precomputed, Subclassed, as_kernel
 
 Operations.call, Operations.freeze = evaluate_pair, Subclassed
 Operations.add, Operations.multiply, Operations.power = add, multiply, Power

@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.aliases import PyTree
-from ..core.arrays import count_rows
+from ..core import Batch, Numbers, PyTree, count_rows
 from ..core.checks import as_count, as_parameter
 from ..core.named import Columns
 from .base import NONNEGATIVE, Kernel, encoded_rows
@@ -24,7 +23,7 @@ class Constant(Kernel):
 
     value: Array = eqx.field(metadata=NONNEGATIVE)
 
-    def __init__(self, value: Any = 1.0) -> None:
+    def __init__(self, value: Numbers = 1.0) -> None:
         self.value = as_parameter(value, "value", sign="nonnegative")
 
     def evaluate(self, x: PyTree, z: PyTree) -> Array:
@@ -52,7 +51,7 @@ class Combination(Kernel):
     @abc.abstractmethod
     def _rebuild(self, parts: list[Kernel]) -> Kernel: ...
 
-    def encode(self, X: Any) -> Any:
+    def encode(self, X: Batch) -> Any:
         if not self._encodes():
             return X
         # A dict, because nested tuples would be taken for rows.
@@ -102,7 +101,7 @@ class Combination(Kernel):
         return max(part._width(features[i]) for i, part in enumerate(self._parts()))
 
 
-def _fields_for(part: Kernel, X: Any) -> Any:
+def _fields_for(part: Kernel, X: Batch) -> Any:
     """X without the fields that only other parts read, which need not be numbers."""
     keys = part._reads()
     if keys is None or not isinstance(X, Mapping) or not keys <= set(X):
@@ -161,7 +160,7 @@ class Scaled(OfOne):
 
     scale: Array = eqx.field(metadata=NONNEGATIVE)
 
-    def __init__(self, kernel: Kernel, scale: Any) -> None:
+    def __init__(self, kernel: Kernel, scale: Numbers) -> None:
         self.kernel = kernel
         self.scale = as_parameter(scale, "The scale c in c * kernel", sign="nonnegative")
 

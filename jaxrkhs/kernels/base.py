@@ -11,9 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.aliases import PyTree
+from ..core import Batch, Index, Module, Numbers, PyTree
 from ..core.checks import as_rows
-from ..core.module import Module
 from ..core.named import Columns
 
 # Metadata for the fields that `unconstrain` maps to logarithms.
@@ -52,30 +51,30 @@ class Kernel(Module):
     def evaluate(self, x: PyTree, z: PyTree) -> Array:
         """k(x, z) for one pair of encoded points."""
 
-    def encode(self, X: Any) -> Any:
+    def encode(self, X: Batch) -> Any:
         """Turn a batch of inputs into arrays whose first axis counts points. Runs on the host."""
         return X
 
-    def __call__(self, x: Any, z: Any) -> Array:
+    def __call__(self, x: Batch, z: Batch) -> Array:
         """k(x, z) for one pair of points."""
         return Operations.call(self, x, z)
 
-    def __add__(self, other: Any) -> Kernel:
+    def __add__(self, other: KernelLike | Numbers) -> Kernel:
         return Operations.add(self, other)
 
-    def __radd__(self, other: Any) -> Kernel:
+    def __radd__(self, other: KernelLike | Numbers) -> Kernel:
         return Operations.add(other, self)
 
-    def __mul__(self, other: Any) -> Kernel:
+    def __mul__(self, other: KernelLike | Numbers) -> Kernel:
         return Operations.multiply(self, other)
 
-    def __rmul__(self, other: Any) -> Kernel:
+    def __rmul__(self, other: KernelLike | Numbers) -> Kernel:
         return Operations.multiply(other, self)
 
     def __pow__(self, exponent: int) -> Kernel:
         return Operations.power(self, exponent)
 
-    def on(self, columns: Any) -> Kernel:
+    def on(self, columns: Index | str) -> Kernel:
         """This kernel on some columns only: positions, a slice, a mask, or names in a dict or a table."""
         return Operations.on(self, columns)
 
@@ -140,7 +139,11 @@ class Kernel(Module):
         return sum(int(np.prod(leaf.shape[1:])) for leaf in jax.tree.leaves(features))
 
 
-def encoded_rows(kernel: Kernel, X: Any, name: str) -> PyTree:
+def encoded_rows(kernel: Kernel, X: Batch, name: str) -> PyTree:
     """X as checked host arrays. A 1-D array becomes one column."""
     rows = as_rows(kernel.encode(X), name)
     return rows[:, None] if getattr(rows, "ndim", None) == 1 else rows
+
+
+KernelLike = Kernel | Callable[..., Any]  # A function of one pair of points will do.
+Kernels = KernelLike | list[Any] | tuple[Any, ...]  # One that all outputs share, or one each.

@@ -1,20 +1,16 @@
-"""Φ with k(x, z) = Φ(x)·Φ(z), for kernels that are built from polynomials."""
+"""What a kernel's formula tells of its features Φ, with k(x, z) = Φ(x)·Φ(z): their values, and their rank."""
 
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.aliases import PyTree
-from ..core.arrays import count_rows
-from ..core.compiling import jit
+from ..core import Batch, PyTree, as_table, count_rows, is_eager, jit, working_dtype
 from ..core.errors import PrecisionWarning, warn
-from ..core.tracing import is_eager
-from .algebra import Constant, Power, Product, Scaled, Sum
+from .algebra import Constant, OfOne, Power, Product, Scaled, Sum
 from .base import Kernel, flatten
 from .monomials import monomials
 from .points import Points
@@ -37,7 +33,7 @@ def has_features(kernel: Kernel, X: PyTree) -> bool:
     return True
 
 
-def warn_if_cancelling(kernel: Kernel, X: Points, alpha: Any) -> None:
+def warn_if_cancelling(kernel: Kernel, X: Points, alpha: Batch) -> None:
     """Warn if these are float64 coefficients whose terms cancel beyond the working precision."""
     host = isinstance(alpha, np.ndarray) and alpha.dtype == np.float64 and is_eager(kernel, X)
     if not host or kernel._stationary() or not has_features(kernel, X.values):
@@ -91,10 +87,38 @@ def _outer(left: Array, right: Array) -> Array:
 
 
 def _power(base: Array, degree: int) -> Array:
-    _require_few(math.comb(base.shape[1] + degree - 1, degree))
+    _require_few(_count_monomials(base.shape[1], degree))
     return monomials(base, degree, 0.0)
 
 
 def _require_few(count: int) -> None:
     if count > _MOST:
         raise _TooMany
+
+
+def rank_bound(kernel: Kernel, X: PyTree) -> int:
+    """An upper bound on the rank of K in exact arithmetic."""
+    bound = distinct = count_distinct(X)
+    if isinstance(kernel, Constant):
+        bound = 1
+    elif isinstance(kernel, Linear | Polynomial):
+        table = as_table(X)
+        unit = table / np.maximum(np.linalg.norm(table, axis=0), np.finfo(float).tiny)
+        bound = int(np.linalg.matrix_rank(unit, rtol=8 * np.finfo(working_dtype()).eps))
+        if isinstance(kernel, Polynomial):
+            bound = _count_monomials(bound + bool(kernel.offset), kernel.degree)
+    elif isinstance(kernel, Mapped):
+        bound = rank_bound(kernel.kernel, jax.vmap(lambda x: kernel._map(x))(X))
+    elif isinstance(kernel, Sum | Product | OfOne):
+        parts = [rank_bound(part, own) for part, own in kernel._each(X)]
+        bound = math.prod(parts) if isinstance(kernel, Product) else sum(parts)
+        bound = _count_monomials(bound, kernel.exponent) if isinstance(kernel, Power) else bound
+    return min(bound, distinct)
+
+
+def count_distinct(X: PyTree) -> int:
+    return len(np.unique(as_table(X), axis=0))
+
+
+def _count_monomials(variables: int, degree: int) -> int:
+    return math.comb(variables + degree - 1, degree)

@@ -9,11 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.aliases import PyTree
+from ..core import PyTree, fetch, jit, surely
 from ..core.checks import first_nonfinite_row
-from ..core.compiling import jit
 from ..core.errors import TooLargeError
-from ..core.tracing import fetch, surely
 from .base import flatten
 
 # Listing the monomials takes the host a few seconds for each million.
@@ -30,10 +28,8 @@ def monomials(X: PyTree, degree: int, offset: Array | float) -> Array:
             f"Degree {degree} in {d} dimensions has {count} features. Use the kernel itself, or the leading "
             "features of rk.mercer."
         )
-    terms = sorted(
-        itertools.combinations_with_replacement(range(variables), degree),
-        key=lambda term: (term.count(d), len(set(term))),
-    )
+    terms = list(itertools.combinations_with_replacement(range(variables), degree))
+    terms.sort(key=lambda term: (term.count(d), len(set(term))))
     ways = [math.factorial(degree) // math.prod(map(math.factorial, Counter(t).values())) for t in terms]
     features = _products(X, offset, np.array(terms, np.int32).T, np.sqrt(np.array(ways, float)))
     if (row := first_nonfinite_row(features)) is not None:

@@ -2,11 +2,9 @@
 
 import jax
 
-from ..core.aliases import PyTree
-from ..core.arrays import or_float64, working_dtype
+from ..core import PyTree, if_concrete, or_float64, surely, working_dtype
 from ..core.errors import PrecisionWarning, warn
 from ..core.padding import rearrange
-from ..core.tracing import if_concrete, surely
 from .base import Kernel
 
 

@@ -1,14 +1,16 @@
 """A kernel's parameters by name, and the map that frees them from their constraints."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.aliases import T
+from ..core import PyTree, T
 from ..core.checks import require_sign
+from .base import Kernel, KernelLike
 from .user import as_kernel
 
 
@@ -19,7 +21,7 @@ class _Leaf(NamedTuple):
     fixed: bool
 
 
-def describe(root: Any) -> list[_Leaf]:
+def describe(root: PyTree) -> list[_Leaf]:
     """Every leaf, with what the metadata of the fields above it say."""
     leaves = []
     for path, value in jax.tree_util.tree_leaves_with_path(root):
@@ -37,11 +39,11 @@ def describe(root: Any) -> list[_Leaf]:
     return leaves
 
 
-def _is_not(node: Any) -> Any:
+def _is_not(node: object) -> Any:
     return lambda other: other is not node
 
 
-def parameters(kernel: Any) -> dict[str, Array]:
+def parameters(kernel: KernelLike) -> dict[str, Array]:
     """The learnable parameters by dotted path, such as "kernels.0.lengthscale"."""
     return {leaf.name: leaf.value for leaf in describe(as_kernel(kernel)) if not leaf.fixed}
 
@@ -61,13 +63,13 @@ def constrain(kernel: T) -> T:
     return _map_signed(jnp.exp, kernel)
 
 
-def _map_signed(fn: Any, tree: T) -> T:
+def _map_signed(fn: Callable[[Array], Array], tree: T) -> T:
     free = lambda leaf: jax.lax.stop_gradient(leaf.value) if leaf.fixed else leaf.value
     values = [fn(leaf.value) if leaf.sign else free(leaf) for leaf in describe(tree)]
     return jax.tree.unflatten(jax.tree.structure(tree), values)
 
 
-def check_parameters(kernel: Any) -> None:
+def check_parameters(kernel: Kernel) -> None:
     """Raise if a parameter has left its range, as an optimiser's update can make it do."""
     for leaf in describe(kernel):
         if not leaf.fixed:

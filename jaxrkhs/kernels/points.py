@@ -8,12 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.aliases import PyTree
-from ..core.arrays import to_device
+from ..core import PyTree, Tensor, is_traced, jit_pass, surely, to_device
 from ..core.checks import is_coarse
-from ..core.compiling import jit_pass
+from ..core.named import Columns
 from ..core.padding import repeat_rows, size_for
-from ..core.tracing import is_traced, surely
 from .base import Kernel
 from .inputs.padded import join
 
@@ -33,7 +31,7 @@ class Points(NamedTuple):
     source: Source
 
 
-def make_points(rows: PyTree, dtypes: PyTree, columns: tuple[Any, ...] | None) -> Points:
+def make_points(rows: PyTree, dtypes: PyTree, columns: Columns) -> Points:
     values = jax.tree.map(to_device, rows, dtypes)
     pairs = list(zip(jax.tree.leaves(rows), jax.tree.leaves(dtypes), strict=True))
     if not any(_can_round(*pair) for pair in pairs):
@@ -43,24 +41,19 @@ def make_points(rows: PyTree, dtypes: PyTree, columns: tuple[Any, ...] | None) -
     return Points(values, jax.tree.map(to_device, remainder), Source(columns, delicate))
 
 
-def _can_round(leaf: Any, dtype: np.dtype) -> bool:
+def _can_round(leaf: Tensor, dtype: np.dtype) -> bool:
     if dtype.kind != "f":
         return False
-    return (
-        leaf.dtype.itemsize > dtype.itemsize
-        if leaf.dtype.kind == "f"
-        else leaf.dtype.itemsize >= dtype.itemsize
-    )
+    return leaf.dtype.itemsize >= dtype.itemsize + (leaf.dtype.kind == "f")  # Integers need no exponent.
 
 
-def _dropped(leaf: Any, dtype: np.dtype) -> Any:
+def _dropped(leaf: Tensor, dtype: np.dtype) -> Any:
     if not _can_round(leaf, dtype):
         return np.zeros(leaf.shape)
     with np.errstate(invalid="ignore"):
         rounded = leaf.astype(dtype).astype(leaf.dtype)
-    return (
-        (leaf - rounded).astype(f"int{8 * leaf.dtype.itemsize}") if leaf.dtype.kind == "u" else leaf - rounded
-    )
+    lost = leaf - rounded
+    return lost.astype(f"int{8 * leaf.dtype.itemsize}") if leaf.dtype.kind == "u" else lost
 
 
 def concatenate(first: Points, second: Points) -> Points:

@@ -2,7 +2,6 @@
 
 import abc
 from functools import partial
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -10,22 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.aliases import PyTree
-from ..core.arithmetic import dot, safe_sqrt
+from ..core import Batch, Numbers, PyTree, dot, safe_sqrt
 from ..core.checks import as_count, as_parameter, first_bad_row
 from .base import NONNEGATIVE, POSITIVE, Kernel, flatten
-from .differences import sum_differences
+from .inputs.prepare import prepare
 from .monomials import monomials
 from .overflow import warn_if_overflowed
-from .prepare import prepare
-from .stationary import Radial, Stationary
+from .stationary import Radial, Stationary, sum_differences
 
 
 class RBF(Radial):
     """k(x, z) = exp(−r² / 2). scikit-learn's gamma is 1 / (2 lengthscale²)."""
 
-    def __init__(self, lengthscale: Any = 1.0) -> None:
-        super().__init__(lengthscale)
+    def __init__(self, lengthscale: Numbers = 1.0) -> None:
+        Stationary.__init__(self, lengthscale)
 
     def profile(self, r2: Array) -> Array:
         return jnp.exp(-0.5 * r2)
@@ -42,10 +39,10 @@ class Matern(Radial):
 
     nu: float = eqx.field(static=True)
 
-    def __init__(self, lengthscale: Any = 1.0, nu: float = 1.5) -> None:
+    def __init__(self, lengthscale: Numbers = 1.0, nu: float = 1.5) -> None:
         if nu not in (0.5, 1.5, 2.5):
             raise ValueError(f"nu is {nu!r}. It must be 0.5, 1.5 or 2.5; the limit of large nu is RBF.")
-        super().__init__(lengthscale)
+        Stationary.__init__(self, lengthscale)
         self.nu = float(nu)
 
     def profile(self, r2: Array) -> Array:
@@ -77,8 +74,8 @@ class RationalQuadratic(Radial):
 
     alpha: Array = eqx.field(metadata=POSITIVE)
 
-    def __init__(self, lengthscale: Any = 1.0, alpha: Any = 1.0) -> None:
-        super().__init__(lengthscale)
+    def __init__(self, lengthscale: Numbers = 1.0, alpha: Numbers = 1.0) -> None:
+        Stationary.__init__(self, lengthscale)
         self.alpha = as_parameter(alpha, "alpha")
 
     def profile(self, r2: Array) -> Array:
@@ -96,8 +93,8 @@ class Periodic(RBF):
 
     period: Array = eqx.field(metadata=POSITIVE)
 
-    def __init__(self, lengthscale: Any = 1.0, period: Any = 1.0) -> None:
-        super().__init__(lengthscale)
+    def __init__(self, lengthscale: Numbers = 1.0, period: Numbers = 1.0) -> None:
+        Stationary.__init__(self, lengthscale)
         self.period = as_parameter(period, "period")
 
     def _embed(self, x: PyTree) -> Array:
@@ -113,8 +110,8 @@ class Periodic(RBF):
 class Laplacian(Stationary):
     """k(x, z) = exp(−‖(x − z) / lengthscale‖₁)."""
 
-    def __init__(self, lengthscale: Any = 1.0) -> None:
-        super().__init__(lengthscale)
+    def __init__(self, lengthscale: Numbers = 1.0) -> None:
+        Stationary.__init__(self, lengthscale)
 
     def evaluate(self, x: PyTree, z: PyTree) -> Array:
         return jnp.exp(-jnp.sum(jnp.abs((flatten(x) - flatten(z)) * self._scale())))
@@ -155,7 +152,7 @@ class Linear(DotProduct):
     def profile(self, product: Array) -> Array:
         return product
 
-    def features(self, X: Any) -> Array:
+    def features(self, X: Batch) -> Array:
         """Φ(x) = x as a vector, for each point."""
         return _monomials(self, X, 1, 0.0)
 
@@ -166,19 +163,19 @@ class Polynomial(DotProduct):
     degree: int = eqx.field(static=True)
     offset: Array = eqx.field(metadata=NONNEGATIVE)
 
-    def __init__(self, degree: int, offset: Any = 1.0) -> None:
+    def __init__(self, degree: int, offset: Numbers = 1.0) -> None:
         self.degree = as_count(degree, "degree")
         self.offset = as_parameter(offset, "offset", sign="nonnegative")
 
     def profile(self, product: Array) -> Array:
         return (product + self.offset) ** self.degree
 
-    def features(self, X: Any) -> Array:
+    def features(self, X: Batch) -> Array:
         """Weighted monomials with Φ(x)·Φ(z) = k(x, z), such as x₁², x₂², √2 x₁x₂, √2 x₁, √2 x₂, 1."""
         return _monomials(self, X, self.degree, self.offset)
 
 
-def _monomials(kernel: Kernel, X: Any, degree: int, offset: Array | float) -> Array:
+def _monomials(kernel: Kernel, X: Batch, degree: int, offset: Array | float) -> Array:
     warn_if_overflowed(kernel, features := monomials(prepare(kernel, X)[1].values, degree, offset))
     return features
 

@@ -1,22 +1,21 @@
-"""The bases of kernels that have a lengthscale, and the fast path for profiles of r²."""
+"""The bases of kernels that have a lengthscale, and their fast paths."""
 
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.aliases import PyTree
-from ..core.arithmetic import dot
-from ..core.arrays import epsilon
+from ..core import Numbers, PyTree, dot, epsilon
 from ..core.checks import as_parameter
 from ..core.named import Columns
 from .base import POSITIVE, Kernel, flatten
-from .differences import sum_differences
 
+# Features added in one fused pass over the matrix.
+_CHUNK = 8
 # Up to this many features, direct differences are as fast as a matrix product.
 _FEW_FEATURES = 4
 
@@ -26,7 +25,7 @@ class Stationary(Kernel):
 
     lengthscale: Array = eqx.field(metadata=POSITIVE)
 
-    def __init__(self, lengthscale: Any = 1.0) -> None:
+    def __init__(self, lengthscale: Numbers = 1.0) -> None:
         self.lengthscale = as_parameter(lengthscale, "lengthscale", vector=True)
 
     def _stationary(self) -> bool:
@@ -113,3 +112,29 @@ def _clamp(r2: Array) -> Array:
 
 
 _clamp.defjvps(lambda tangent, _, __: tangent)
+
+
+def sum_differences(term: Callable[[Array], Array], X: Array, Z: Array, scale: Array) -> Array:
+    """Σ_j term((X[a, j] − Z[b, j]) · scale[j]) for all a and b. `term(0)` must be 0.
+
+    Subtracting before scaling keeps close points exact however far they lie from the origin.
+    """
+    d = X.shape[1]
+    scale = jnp.broadcast_to(scale, (d,))
+
+    def add(chunk: tuple[Array, ...]) -> Array:
+        terms = [term((x[:, None] - z[None, :]) * s) for x, z, s in zip(*chunk, strict=True)]
+        return sum(terms[1:], terms[0])
+
+    if d <= _CHUNK:
+        # The barrier makes the columns contiguous before the loop that reads them.
+        return add((X.T, jax.lax.optimization_barrier(Z.T), scale))
+    passes = -(-d // _CHUNK)
+    size = -(-d // passes)
+
+    def split(array: Array) -> Array:
+        padding = [(0, passes * size - d)] + [(0, 0)] * (array.ndim - 1)
+        return jnp.pad(array, padding).reshape(passes, size, *array.shape[1:])
+
+    step = lambda total, chunk: (total + jax.checkpoint(add)(chunk), None)
+    return jax.lax.scan(step, jnp.zeros((len(X), len(Z)), X.dtype), tuple(map(split, (X.T, Z.T, scale))))[0]

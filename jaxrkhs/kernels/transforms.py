@@ -10,9 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.aliases import PyTree
-from ..core.arithmetic import safe_divide, safe_sqrt
-from ..core.arrays import show_shapes
+from ..core import Batch, PyTree, safe_divide, safe_sqrt, show_shapes
 from ..core.named import Columns
 from ..core.userfunction import UserFunction
 from .algebra import OfOne
@@ -65,7 +63,7 @@ class On(Mapped):
             raise ValueError(f"columns is {columns!r}. Pass positions, a slice, a mask or names.")
         self.columns = (_Mask if chosen.dtype == bool else tuple)(chosen.tolist())
 
-    def encode(self, X: Any) -> Any:
+    def encode(self, X: Batch) -> Any:
         return encoded_rows(self.kernel, self._select(X, axis=1), "X") if self._encodes() else X
 
     def _encodes(self) -> bool:

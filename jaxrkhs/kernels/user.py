@@ -10,21 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.aliases import PyTree
-from ..core.arrays import show_shapes, to_device
+from ..core import Batch, Numbers, PyTree, show, show_shapes, to_device
 from ..core.capture import Captured
 from ..core.checks import as_numeric, as_parameter, first_bad_row, require_finite, warn_if_underflowed
-from ..core.module import show
 from ..core.named import Columns, call_on_rows
 from ..core.retracing import capture_for_keeps
-from ..core.userfunction import UserFunction, explain_tracing, filled, outline
+from ..core.userfunction import UserFunction, explain_tracing, filled, outline, require_instance
 from .base import Kernel, flatten
 
-KernelLike = Kernel | Callable[..., Any]  # A function of one pair of points will do.
-Kernels = KernelLike | list[Any] | tuple[Any, ...]  # One that all outputs share, or one each.
 
-
-def _one_number(result: Any, x: PyTree) -> Array:
+def _one_number(result: Numbers, x: PyTree) -> Array:
     value = jnp.asarray(result)
     if value.size != 1 or jnp.iscomplexobj(value):
         raise ValueError(
@@ -62,7 +57,7 @@ class UserKernel(Kernel):
         return UserKernel(fn, self.positive, self.free)
 
 
-def kernel(fn: Callable[..., Any], positive: Iterable[str] = (), **params: Any) -> Kernel:
+def kernel(fn: Callable[..., Numbers], positive: Iterable[str] = (), **params: Numbers) -> Kernel:
     """The kernel `fn(x, z, **params)`.
 
     The `params` are learnable leaves, and those named in `positive` stay positive under `unconstrain`.
@@ -72,21 +67,16 @@ def kernel(fn: Callable[..., Any], positive: Iterable[str] = (), **params: Any) 
         raise ValueError(f"positive names {sorted(unknown)}, but the parameters are {sorted(params)}.")
     if taken := [name for name in params if name == "free" or hasattr(UserKernel, name)]:
         raise ValueError(f"The parameter name {taken[0]!r} is an attribute of every kernel. Rename it.")
-    values = {
-        name: as_parameter(value, name, sign="positive" if name in names else "finite", vector=True)
-        for name, value in params.items()
-    }
+    sign = lambda name: "positive" if name in names else "finite"
+    values = {name: as_parameter(value, name, sign=sign(name), vector=True) for name, value in params.items()}
     constrained = {name: values.pop(name) for name in set(names)}
     return UserKernel(UserFunction.wrap(fn, "kernel"), constrained, values)
 
 
-def as_kernel(candidate: Any) -> Kernel:
+def as_kernel(candidate: object) -> Kernel:
     if isinstance(candidate, Kernel):
         return candidate
-    if isinstance(candidate, type):
-        raise TypeError(
-            f"kernel is the class {candidate.__name__}. Pass an instance: {candidate.__name__}()."
-        )
+    require_instance(candidate, "kernel")
     if not callable(candidate):
         raise TypeError(
             f"kernel is of type {type(candidate).__name__}. Pass a kernel such as rk.RBF(1.0), a function "
@@ -114,7 +104,7 @@ class Subclassed(Kernel):
     def evaluate(self, x: PyTree, z: PyTree) -> Array:
         return self.captured(jax.tree.leaves(self.instance), x, z)
 
-    def encode(self, X: Any) -> Any:
+    def encode(self, X: Batch) -> Any:
         return self.instance.encode(X)
 
     def __getattr__(self, name: str) -> Any:
@@ -137,7 +127,7 @@ class Precomputed(Kernel):
 
     K: Array = eqx.field(metadata={"fixed": True})
 
-    def __init__(self, K: Any) -> None:
+    def __init__(self, K: Batch) -> None:
         matrix = as_numeric(K, "K")
         if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
             raise ValueError(

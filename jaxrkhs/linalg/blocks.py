@@ -7,9 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.aliases import PyTree
-from ..core.arithmetic import dot
-from ..core.arrays import by_row
+from ..core import PyTree, by_row, dot
 from ..core.devices import default_device
 from ..core.memory import LEAST_DEVICE_BYTES, device_size
 
@@ -21,7 +19,7 @@ _LONG = 4096
 Visit = Callable[..., tuple[PyTree, PyTree]]
 
 
-def sweep_rows(rows_of: Callable[..., Any], n: int, size: int, visit: Visit, *vectors: Array) -> Any:
+def sweep_rows(rows_of: Callable[..., PyTree], n: int, size: int, visit: Visit, *vectors: Array) -> Any:
     """visit(K, *vectors), where rows_of(index, finish) is finish(K[index])."""
     if size >= n:
         return rows_of(jnp.arange(n, dtype=jnp.int32), lambda K: visit(K, *vectors))
@@ -34,7 +32,7 @@ def sweep_rows(rows_of: Callable[..., Any], n: int, size: int, visit: Visit, *ve
         own = [keep_rows(index >= first, jax.lax.dynamic_slice_in_dim(v, index[0], size)) for v in vectors]
         return rows_of(index, lambda K: visit(K, *own))
 
-    def add(state: Any, first: Array) -> tuple[Any, None]:
+    def add(state: PyTree, first: Array) -> tuple[Any, None]:
         (rows, total), start = part(first), jnp.minimum(first, n - size)
         write = lambda whole, new: jax.lax.dynamic_update_slice_in_dim(whole, new, start, 0)
         return (jax.tree.map(write, state[0], rows), jax.tree.map(jnp.add, state[1], total)), None

@@ -1,4 +1,4 @@
-"""Preconditioned conjugate gradients (Hestenes and Stiefel, 1952), in a form that can pause and resume."""
+"""Preconditioned conjugate gradients, in a form that can pause and resume."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.aliases import PyTree, Scalar
-from ..core.arithmetic import dot, safe_divide
+from ..core import PyTree, Scalar, dot, safe_divide
 
 Map = Callable[[Array], Array]
 
@@ -40,9 +39,7 @@ class ConjugateGradients(NamedTuple):
     precondition: Map
     is_enough: Callable[[Estimate, Array], Array]  # Of the best estimate and the first residual.
     project: Callable[[Estimate], Estimate] = lambda estimate: estimate  # Restores a linear constraint.
-    smooth: bool = (
-        False  # Whether `best` is the blend of iterates with least residual (Zhou and Walker, 1994).
-    )
+    smooth: bool = False  # Whether `best` blends the iterates to the least residual.
     max_steps: int = 100
 
     def run(self, state: Progress, quota: Scalar | None = None) -> Progress:

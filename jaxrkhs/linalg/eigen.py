@@ -6,9 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arithmetic import dot, safe_divide
-from ..core.arrays import epsilon, to_device, working_dtype
-from ..core.compiling import jit_briefly
+from ..core import Scalar, dot, epsilon, jit_briefly, safe_divide, to_device, working_dtype
 from ..core.errors import ConvergenceWarning, warn
 from ..core.memory import require_room
 from ..core.tracing import namespace, poisoned, surely, while_loop
@@ -38,7 +36,7 @@ def plan_eigenpairs(n: int, count: int | None, advice: str) -> tuple[int, bool]:
     return block, dense
 
 
-def rounding_cutoff(largest: Any, smallest: Any) -> Any:
+def rounding_cutoff(largest: Scalar, smallest: Scalar) -> Any:
     """The size up to which eigenvalues are noise, given the two extreme ones."""
     # A negative eigenvalue measures the noise in a kernel whose values have lost digits.
     eps = float(np.finfo(working_dtype()).eps)
@@ -73,18 +71,15 @@ def top_eigenpairs(times: Map, trace: Array, n: int, count: int, block: int) -> 
     # Blocks of one width share one compiled product.
     images = jnp.concatenate([times(part) for part in jnp.split(start, 3, 1)], 1)
 
-    def step(state: tuple[_Ritz, Any]) -> tuple[_Ritz, Any]:
+    def step(state: tuple[_Ritz, int]) -> tuple[_Ritz, Any]:
         ritz, passes = state
         new = _directions(ritz, block=block)
         V, AV = jnp.concatenate([ritz.vectors, new], 1), jnp.concatenate([ritz.images, times(new)], 1)
         return _extract(V, AV, count=count, keep=3 * block), passes + 1
 
     # Two passes at least: if K is nearly I, random vectors have small residuals and yet miss the top.
-    ritz, _ = while_loop(
-        lambda state: ((state[0].excess > 1) | (state[1] < 2)) & (state[1] < _MAX_PASSES),
-        step,
-        (_extract(start, images, count=count, keep=3 * block), 0),
-    )
+    going = lambda state: ((state[0].excess > 1) | (state[1] < 2)) & (state[1] < _MAX_PASSES)
+    ritz, _ = while_loop(going, step, (_extract(start, images, count=count, keep=3 * block), 0))
     if surely(ritz.excess > 1):
         warn(
             f"After {_MAX_PASSES} products with K, an eigenvector's residual is {ritz.excess:.3g} times its "

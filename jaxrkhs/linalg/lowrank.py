@@ -7,9 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arithmetic import dot
-from ..core.arrays import epsilon, to_device
-from ..core.compiling import jit
+from ..core import dot, epsilon, jit, to_device
 from .blocks import sum_over_support, times_transpose
 from .small import inverse_root, outer_square
 
@@ -67,11 +65,8 @@ def factorise(matrix: Semidefinite, noise: Array, *, rank: int, down_to: float |
         return factor, count + accepted, jnp.where(accepted, rounds + 1, limit)
 
     blank = Factor(jnp.zeros((rank, n), diagonal.dtype), diagonal, jnp.full(rank, -1, jnp.int32))
-    return jax.lax.while_loop(
-        lambda state: (state[1] < rank) & (state[2] < limit) & jnp.any(state[0].residual > negligible),
-        extend,
-        (blank, jnp.int32(0), jnp.int32(0)),
-    )[0]
+    going = lambda state: (state[1] < rank) & (state[2] < limit) & jnp.any(state[0].residual > negligible)
+    return jax.lax.while_loop(going, extend, (blank, jnp.int32(0), jnp.int32(0)))[0]
 
 
 def _subtract_known(rows: Array, F: Array, pivots: Array, count: Array) -> Array:
@@ -98,11 +93,9 @@ def _eliminate(H: Array, threshold: Array, most: Array) -> tuple[Array, Array, A
         return work, T.at[count].set(row[size:]), order.at[count].set(j), count + 1
 
     work = jnp.concatenate([H, jnp.eye(size, dtype=H.dtype)], 1)
-    return jax.lax.while_loop(
-        lambda state: (state[3] < jnp.minimum(most, size)) & jnp.any(remaining(state[0]) > 0),
-        pivot,
-        (work, jnp.zeros_like(H), jnp.full(size, -1, jnp.int32), jnp.int32(0)),
-    )[1:]
+    going = lambda state: (state[3] < jnp.minimum(most, size)) & jnp.any(remaining(state[0]) > 0)
+    first = work, jnp.zeros_like(H), jnp.full(size, -1, jnp.int32), jnp.int32(0)
+    return jax.lax.while_loop(going, pivot, first)[1:]
 
 
 class Preconditioner(NamedTuple):

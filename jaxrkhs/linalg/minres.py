@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.arithmetic import dot, safe_divide, safe_sqrt
-from ..core.arrays import epsilon
+from ..core import dot, epsilon, safe_divide, safe_sqrt
 from .cg import Map
 
 _MAX_STEPS = 2000
@@ -51,9 +50,8 @@ def minres(A: Map, precondition: Map, b: Array) -> Array:
         return _State(x, (s.basis[1], v), image, coupling, *pairs, -sine * s.residual, s.steps + 1)
 
     v, image, size = normalise(b)
-    first = _State(
-        zeros, (zeros, v), image, zero, (zeros, zeros), (zero + 1,) * 2, (zero,) * 2, size, jnp.int32(0)
-    )
+    rotations = (zero + 1,) * 2, (zero,) * 2
+    first = _State(zeros, (zeros, v), image, zero, (zeros, zeros), *rotations, size, jnp.int32(0))
     going = lambda s: (jnp.abs(s.residual) > epsilon(b) ** 0.6 * size) & (s.steps < _MAX_STEPS)
     last = jax.lax.while_loop(going, step, first)
     return jnp.where(jnp.abs(last.residual) <= 1e-2 * size, unit * last.x, jnp.nan)

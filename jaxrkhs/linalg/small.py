@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.arithmetic import dot, safe_divide, safe_sqrt
-from ..core.arrays import epsilon
+from ..core import dot, epsilon, safe_divide, safe_sqrt
 from .blocks import block_entries, sweep_rows
 
 # cuSOLVER takes a workspace for each matrix of a batch, however small, and may count the total in 32 bits.
@@ -46,9 +45,8 @@ def inverse_and_logdet(A: Array) -> tuple[Array, Array]:
             return dot(T.T, T)
         corner = T[half:, :half]
         side = dot(corner.T, T[half:, half:])
-        return jnp.block(
-            [[square(T[:half, :half]) + dot(corner.T, corner), side], [side.T, square(T[half:, half:])]]
-        )
+        top = square(T[:half, :half]) + dot(corner.T, corner)
+        return jnp.block([[top, side], [side.T, square(T[half:, half:])]])
 
     return square(invert(lower)), 2 * jnp.sum(jnp.log(jnp.diagonal(lower)))
 

@@ -7,12 +7,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from ..core.aliases import PyTree
-from ..core.arrays import count_rows, to_device, working_dtype
+from ..core import Batch, PyTree, count_rows, frozen, surely, to_device, working_dtype
 from ..core.checks import as_numeric, as_rows, first_bad_row, is_coarse, require_finite, warn_if_underflowed
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
-from ..core.tracing import frozen, surely
-from .losses import Loss
+from ..core.userfunction import require_instance
+from .losses import Loss, LossLike
 
 _PREDICTIONS = {"f", "fx", "fi", "pred", "preds", "prediction", "predictions", "predicted", "logit", "logits",
                 "ypred", "yhat", "output", "outputs", "score", "scores", "predictoroutputs"}  # fmt: skip
@@ -20,9 +19,8 @@ _TARGETS = {"y", "yi", "t", "ytrue", "true", "truth", "target", "targets", "labe
             "observed"}  # fmt: skip
 
 
-def check_signature(loss: Any) -> None:
-    if isinstance(loss, type):
-        raise TypeError(f"loss is the class {loss.__name__}. Pass an instance: {loss.__name__}().")
+def check_signature(loss: object) -> None:
+    require_instance(loss, "loss")
     if not callable(loss):
         raise TypeError(
             f"loss is of type {type(loss).__name__}. Pass one function loss(y, f), such as "
@@ -47,15 +45,13 @@ def check_signature(loss: Any) -> None:
         )
 
 
-def as_targets(loss: Any, y: Any, n: int, outputs: int | None) -> PyTree:
+def as_targets(loss: LossLike, y: Batch, n: int, outputs: int | None) -> PyTree:
     table = hasattr(y, "columns")
     if table and (len(set(y.columns)) < len(y.columns) or len(set(map(type, y.columns))) > 1):
         raise ValueError(f"y has the columns {list(y.columns)}. Give them distinct names of one type.")
     rows = as_rows({name: y[name] for name in y.columns} if table else y, "y")
     if count_rows(rows) != n:
-        hint = (
-            " A tuple is read as fields; pass rows as a list or an array." if isinstance(rows, tuple) else ""
-        )
+        hint = " A tuple is read as fields; pass rows as a list or an array." * isinstance(rows, tuple)
         raise ValueError(
             f"X has {n} rows, but y has {count_rows(rows)}. Give one target for each point.{hint}"
         )
@@ -74,7 +70,7 @@ def warn_if_coarse(targets: PyTree) -> None:
         )
 
 
-def as_weights(weights: Any, n: int, name: str) -> Any:
+def as_weights(weights: Batch, n: int, name: str) -> Any:
     w = as_numeric(weights, name)
     if w.shape not in ((n,), (n, 1)):
         raise ValueError(f"{name} has shape {w.shape}, but X has {n} rows. Give one weight for each row.")
@@ -89,6 +85,6 @@ def as_weights(weights: Any, n: int, name: str) -> Any:
     return w
 
 
-def as_shares(weights: Any, n: int) -> Array:
+def as_shares(weights: Batch, n: int) -> Array:
     w = np.ones(n) if weights is None else as_weights(weights, n, "weights")
     return to_device(w / w.sum())

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.aliases import PyTree
-from ..core.arrays import show_shapes
+from ..core import Module, Numbers, PyTree, fetch, frozen, if_concrete, show_shapes, surely
 from ..core.checks import as_parameter, first_bad_row
-from ..core.module import Module
-from ..core.tracing import fetch, frozen, if_concrete, surely
+
+__all__ = ["Absolute", "EpsilonInsensitive", "Expectile", "Huber", "Pinball", "Poisson", "Squared"]
+__all__ += ["Hinge", "Logistic", "Softmax", "SquaredHinge", "ZeroOne"]
 
 LossLike = Callable[..., Any] | Sequence[Callable[..., Any]]  # loss(y, f), or a function of f for each row.
 
@@ -65,7 +65,7 @@ class Huber(Loss):
 
     delta: Array
 
-    def __init__(self, delta: Any = 1.0) -> None:
+    def __init__(self, delta: Numbers = 1.0) -> None:
         self.delta = as_parameter(delta, "delta")
 
     def __call__(self, y: Array, f: Array) -> Array:
@@ -76,7 +76,7 @@ class Huber(Loss):
 class _Asymmetric(Loss):
     tau: Array
 
-    def __init__(self, tau: Any = 0.5) -> None:
+    def __init__(self, tau: Numbers = 0.5) -> None:
         self.tau = as_parameter(tau, "tau", sign="finite", vector=True)
         _, levels = fetch(self.tau)
         if surely(((levels <= 0) | (levels >= 1)).any()):
@@ -89,7 +89,7 @@ class _Asymmetric(Loss):
 class Pinball(_Asymmetric):
     """tau |r| for r ≥ 0 and (1 − tau) |r| below, with r = y − f. It fits the tau quantile."""
 
-    def __init__(self, tau: Any = 0.5) -> None:
+    def __init__(self, tau: Numbers = 0.5) -> None:
         super().__init__(tau)
 
     def __call__(self, y: Array, f: Array) -> Array:
@@ -99,7 +99,7 @@ class Pinball(_Asymmetric):
 class Expectile(_Asymmetric):
     """tau r² for r ≥ 0 and (1 − tau) r² below, with r = y − f."""
 
-    def __init__(self, tau: Any = 0.5) -> None:
+    def __init__(self, tau: Numbers = 0.5) -> None:
         super().__init__(tau)
 
     def __call__(self, y: Array, f: Array) -> Array:
@@ -111,7 +111,7 @@ class EpsilonInsensitive(Loss):
 
     epsilon: Array
 
-    def __init__(self, epsilon: Any = 0.1) -> None:
+    def __init__(self, epsilon: Numbers = 0.1) -> None:
         self.epsilon = as_parameter(epsilon, "epsilon", sign="nonnegative")
 
     def __call__(self, y: Array, f: Array) -> Array:

@@ -12,15 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.aliases import PyTree
-from ..core.arrays import to_device
+from ..core import Batch, Numbers, PyTree, Tensor, if_concrete, namespace, to_device
 from ..core.errors import warn
-from ..core.jaxprs import form, lift, literals
-from ..core.tracing import if_concrete, namespace
+from ..core.jaxprs import Traced, form, lift, literals
 
 
 def merge_losses(
-    losses: Sequence[Any], y: Any, n: int, f: jax.ShapeDtypeStruct
+    losses: Sequence[Callable[..., Numbers]], y: Batch, n: int, f: jax.ShapeDtypeStruct
 ) -> tuple[Callable[[PyTree, Array], Array], PyTree]:
     """A function of (one row of the data, f), and the data."""
     if y is not None:
@@ -54,7 +52,7 @@ def merge_losses(
     return lambda row, f: jax.lax.switch(row[0], branches, row[1], f), (to_device(kinds, np.int32), tables)
 
 
-def _trace(fn: Any, row: int, f: jax.ShapeDtypeStruct) -> Any:
+def _trace(fn: Callable[..., Numbers], row: int, f: jax.ShapeDtypeStruct) -> Any:
     try:
         with jax.default_matmul_precision("highest"):
             closed = jax.make_jaxpr(lambda f: jnp.asarray(fn(f)))(f)
@@ -67,7 +65,7 @@ def _trace(fn: Any, row: int, f: jax.ShapeDtypeStruct) -> Any:
     return closed
 
 
-def _branch(jaxpr: Any, first: list[Any], kind: int) -> Callable[[PyTree, Array], Array]:
+def _branch(jaxpr: Traced, first: list[Tensor], kind: int) -> Callable[[PyTree, Array], Array]:
     inputs = [*jaxpr.constvars, *jaxpr.invars]
 
     def evaluate(tables: PyTree, f: Array) -> Array:
@@ -78,12 +76,12 @@ def _branch(jaxpr: Any, first: list[Any], kind: int) -> Callable[[PyTree, Array]
     return evaluate
 
 
-def _varies(column: Sequence[Any]) -> bool:
+def _varies(column: Sequence[Tensor]) -> bool:
     equal = if_concrete(np.array_equal)
     return not all(value is column[0] or equal(value, column[0]) for value in column)
 
 
-def _stack(column: Sequence[Any]) -> Array:
+def _stack(column: Sequence[Tensor]) -> Array:
     xp = namespace(column)
     table = xp.stack([xp.asarray(value) for value in column])
     return to_device(table, jax.dtypes.canonicalize_dtype(table.dtype))

@@ -5,16 +5,14 @@ y − c with c added to its intercept.
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from ..core.aliases import PyTree
-from ..core.arrays import to_device, working_dtype
+from ..core import PyTree, Scalar, Tensor, eagerly, to_device, working_dtype
 from ..core.padding import size_for
-from ..core.tracing import eagerly
 from .term import DataTerm, row_derivatives
 
 # An offset counts from this many times the spread of y, where it takes four bits.
@@ -29,12 +27,10 @@ def recentre(loss: DataTerm, targets: PyTree) -> tuple[DataTerm, PyTree, np.ndar
     """
     fields, structure = jax.tree.flatten((targets, loss.context))
     rounded, live = jax.tree.leaves((loss.y, loss.context)), np.asarray(loss.share) > 0
-    offsets = [
-        _offset(np.asarray(a)[live]) if b.dtype.kind == "f" else 0
-        for a, b in zip(fields, rounded, strict=True)
-    ]
+    pairs = zip(fields, rounded, strict=True)
+    offsets = [_offset(np.asarray(a)[live]) if b.dtype.kind == "f" else 0 for a, b in pairs]
 
-    def less(leaves: list[Any], shifts: list[Any]) -> PyTree:
+    def less(leaves: list[Tensor], shifts: list[np.ndarray]) -> PyTree:
         moved = (_subtract(np.asarray(a), c) if np.any(c) else a for a, c in zip(leaves, shifts, strict=True))
         return jax.tree.unflatten(structure, moved)
 
@@ -65,7 +61,7 @@ def _offset(field: np.ndarray) -> np.ndarray:
     return np.where(large, middle.astype(working_dtype()), 0).astype(float)
 
 
-def _candidates(offsets: list[Any], shape: tuple[int, ...]) -> Iterator[tuple[list[Any], np.ndarray]]:
+def _candidates(offsets: Sequence[Scalar], shape: tuple[int, ...]) -> Iterator[tuple[list[Any], np.ndarray]]:
     """Shifts of the fields, each with a shift of f that may go with them."""
     tried: list[float] = []
     for offset in map(np.asarray, offsets):

@@ -3,6 +3,7 @@
 import abc
 from collections.abc import Callable
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -10,15 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.aliases import Scalar
-from ..core.arrays import to_device, working_dtype
+from ..core import Numbers, Scalar, Tensor, eagerly, fetch, is_traced, jit_briefly, to_device, working_dtype
 from ..core.capture import Captured
 from ..core.checks import as_parameter
-from ..core.compiling import jit_briefly
 from ..core.module import Module
 from ..core.retracing import capture_for_keeps
-from ..core.tracing import eagerly, fetch, is_traced
-from ..core.userfunction import explain_tracing
+from ..core.userfunction import explain_tracing, require_instance
 
 PenaltyLike = Scalar | Callable[..., Any]  # A number λ stands for λ‖f‖².
 
@@ -37,7 +35,7 @@ class Ridge(Penalty):
 
     lam: Array
 
-    def __init__(self, lam: Any) -> None:
+    def __init__(self, lam: Numbers) -> None:
         self.lam = as_parameter(lam, "penalty (λ)", sign="nonnegative")
 
     def __call__(self, r: Array) -> Array:
@@ -49,7 +47,7 @@ class Norm(Penalty):
 
     c: Array
 
-    def __init__(self, c: Any) -> None:
+    def __init__(self, c: Numbers) -> None:
         self.c = as_parameter(c, "c", sign="nonnegative")
 
     def __call__(self, r: Array) -> Array:
@@ -61,7 +59,7 @@ class Ball(Penalty):
 
     radius: Array
 
-    def __init__(self, radius: Any) -> None:
+    def __init__(self, radius: Numbers) -> None:
         self.radius = as_parameter(radius, "radius", sign="nonnegative")
 
     def __call__(self, r: Array) -> Array:
@@ -89,7 +87,7 @@ class Multiple(Penalty):
         return self.factor * self.penalty(r)
 
 
-def multiple(Q: Penalty, factor: Any) -> Penalty:
+def multiple(Q: Penalty, factor: Scalar) -> Penalty:
     """factor · Q, for a factor above 0."""
     if isinstance(Q, Ridge | Norm):
         return jax.tree.map(lambda weight: to_device(fetch(weight)[1] * factor), Q)
@@ -102,10 +100,7 @@ def as_penalty(penalty: Any) -> Penalty:
         return penalty
     if type(penalty) in (Ridge, Norm, Ball):
         return type(penalty)(*jax.tree.leaves(penalty))  # In the working precision, and checked again.
-    if isinstance(penalty, type):
-        raise TypeError(
-            f"penalty is the class {penalty.__name__}. Pass an instance: {penalty.__name__}(1.0)."
-        )
+    require_instance(penalty, "penalty", "1.0")
     if penalty is None:
         raise TypeError("penalty is None. Pass a number λ such as 1e-3, a function of ‖f‖, or 0 for none.")
     if not callable(penalty):
@@ -114,7 +109,7 @@ def as_penalty(penalty: Any) -> Penalty:
         return Custom(capture_for_keeps(partial(_value, penalty), jax.ShapeDtypeStruct((), working_dtype())))
 
 
-def _value(penalty: Any, r: Array) -> Array:
+def _value(penalty: Callable[..., Numbers], r: Array) -> Array:
     result = penalty(r)
     if result is None or np.size(result) != 1:
         raise ValueError(f"penalty returned {result!r}. It must return one number for the norm r.")
@@ -122,12 +117,11 @@ def _value(penalty: Any, r: Array) -> Array:
 
 
 @eagerly
-def tabulate(Q: Penalty, r: Any) -> np.ndarray:
+def tabulate(Q: Penalty, r: Numbers) -> np.ndarray:
     """Q at any number of points, in one compiled size."""
     padded = np.resize(np.asarray(r, working_dtype()), (-(-np.size(r) // _CHUNK), _CHUNK))
-    return np.concatenate([_apply(Q, chunk) for chunk in padded], dtype=float)[: np.size(r)].reshape(
-        np.shape(r)
-    )
+    values = np.concatenate([_apply(Q, chunk) for chunk in padded], dtype=float)
+    return values[: np.size(r)].reshape(np.shape(r))
 
 
 @jit_briefly
@@ -174,7 +168,7 @@ def is_valid(Q: Penalty) -> Array | bool:
     return jnp.isfinite(values[0]) & ~jnp.any(jnp.isnan(values) | falls)
 
 
-def _falls(xp: Any, values: Any, highest: Any, at_one: Any) -> Any:
+def _falls(xp: ModuleType, values: Tensor, highest: Tensor, at_one: Tensor) -> Any:
     size = xp.abs(xp.nan_to_num(xp.append(values, at_one), posinf=0, neginf=0))
     return values < highest - 16 * np.finfo(working_dtype()).eps * (size[:-1] + size[-1])
 

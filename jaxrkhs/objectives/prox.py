@@ -7,10 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arithmetic import safe_divide, sums
-from ..core.arrays import epsilon
-from ..core.compiling import jit_briefly
-from .term import ScalarTerm, nudge
+from ..core import epsilon, jit_briefly, safe_divide, sums
+from .term import DataTerm, nudge
 
 
 class Cut(NamedTuple):
@@ -31,7 +29,7 @@ class Cut(NamedTuple):
     undefined: Array  # Whether the loss is NaN beyond that wall, rather than infinite.
 
 
-def prox(loss: ScalarTerm, z: Array, slope: Array, rho: Array, slope_scale: Array) -> Cut:
+def prox(loss: DataTerm, z: Array, slope: Array, rho: Array, slope_scale: Array) -> Cut:
     """Solve ℓ_i′(p) + rho (p − z) = slope for p, with rho ≥ 0.
 
     This is the prox of ℓ_i / rho at z + slope / rho, in a form that does not cancel for small rho.
@@ -61,9 +59,8 @@ def prox(loss: ScalarTerm, z: Array, slope: Array, rho: Array, slope_scale: Arra
     # Bisecting on the ranks of floats needs no bracket, and one pass for each bit reaches the last digit
     # at any scale. The irregular ends keep the trial points off round numbers, where kinks tend to be.
     bits, far = z.dtype.itemsize * 8, farthest(z)
-    ends = np.array([far * 0.7310586, far * 0.0173205], z.dtype).view(f"int{bits}") * np.array(
-        [-1, 1], "int8"
-    )
+    ends = np.array([far * 0.7310586, far * 0.0173205], z.dtype).view(f"int{bits}")
+    ends[0] *= -1
     bracket = jax.lax.fori_loop(0, bits, halve, jnp.broadcast_to(ends[:, None], (2, len(z))))
     lo, hi = _from_rank(bracket, z.dtype)
 
@@ -81,18 +78,11 @@ def prox(loss: ScalarTerm, z: Array, slope: Array, rho: Array, slope_scale: Arra
     kink = ~(high - low <= 2 * curvature * width + rounding)
     wanted = slope - rho * (lo - z)
     blended = tangent + safe_divide(curvature, curvature + rho) * (slope - rho * (point - z) - tangent)
-    return Cut(
-        point=point,
-        value=pick(at.value),
-        slope=jnp.clip(jnp.where(kink | jnp.isinf(curvature), wanted, blended), low, high),
-        tangent=tangent,
-        low=low,
-        high=high,
-        width=width,
-        curvature=jnp.where(kink, jnp.inf, curvature),
-        wall=outside[1].astype(z.dtype) - outside[0].astype(z.dtype),
-        undefined=jnp.any(jnp.isnan(at.value) | jnp.isnan(at.slope), 0),
-    )
+    found = jnp.clip(jnp.where(kink | jnp.isinf(curvature), wanted, blended), low, high)
+    wall = outside[1].astype(z.dtype) - outside[0].astype(z.dtype)
+    undefined = jnp.any(jnp.isnan(at.value) | jnp.isnan(at.slope), 0)
+    curvature = jnp.where(kink, jnp.inf, curvature)
+    return Cut(point, pick(at.value), found, tangent, low, high, width, curvature, wall, undefined)
 
 
 def farthest(like: Array) -> float:
@@ -143,7 +133,7 @@ class _Search(NamedTuple):
 
 @jit_briefly
 def line_search(
-    loss: ScalarTerm, z: Array, slope: Array, rho: Array, slope_scale: Array, line: Line
+    loss: DataTerm, z: Array, slope: Array, rho: Array, slope_scale: Array, line: Line
 ) -> tuple[Array, Cut]:
     """Solve `line` by Newton's method inside a bracket. Returns t and the cuts there.
 

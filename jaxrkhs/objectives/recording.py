@@ -11,17 +11,15 @@ import numpy as np
 from jax import Array
 from jax.experimental import checkify
 
-from ..core.aliases import PyTree
-from ..core.arrays import row_spec, show_shapes, to_device, working_dtype
+from ..core import Batch, Numbers, PyTree, jit_pass, row_spec, show_shapes, to_device, working_dtype
 from ..core.capture import capture, with_numbers_as_data
 from ..core.checks import first_bad_row
-from ..core.compiling import jit_pass
 from ..core.named import call_on_rows
 from ..core.padding import size_for
-from ..core.tracing import eagerly, if_concrete, is_traced
+from ..core.tracing import eagerly, if_concrete
 from ..core.userfunction import explain_tracing, with_fewest_integers
 from .arguments import as_shares, as_targets, check_signature, warn_if_coarse
-from .losses import Loss
+from .losses import Loss, LossLike
 from .losslist import merge_losses
 from .origin import recentre
 from .rounding import Lost, lost_from, lost_in_tracing
@@ -37,7 +35,7 @@ class Recorded(NamedTuple):
 
 
 def record_loss(
-    loss: Any, y: Any, weights: Any, n: int, outputs: int | None, intercept: bool = False
+    loss: LossLike, y: Batch, weights: Batch, n: int, outputs: int | None, intercept: bool = False
 ) -> Recorded:
     """Check the arguments, and make a `ScalarTerm` of them; or a `VectorTerm`, if there are `outputs`.
 
@@ -52,14 +50,16 @@ def record_loss(
             rows, targets = make_term(value, [], None, share, context, f), None
         else:
             rows, targets = _record_function(loss, y, share, f)
-    origin, lost = None, Lost()
-    if not is_traced(rows):
-        in_tracing = lost_in_tracing(rows)  # While the constants still have their offset.
-        if intercept:
-            rows, targets, origin = recentre(rows, targets)
-        lost = lost_from(targets, rows) + in_tracing
+    rows, targets, origin, lost = _with_digits(rows, targets, intercept) or (rows, targets, None, ())
     warn_if_coarse(targets)
     return Recorded(rows, origin, lost)
+
+
+@if_concrete
+def _with_digits(rows: DataTerm, targets: PyTree, intercept: bool) -> PyTree:
+    in_tracing = lost_in_tracing(rows)  # While the constants still have their offset.
+    rows, targets, origin = recentre(rows, targets) if intercept else (rows, targets, None)
+    return rows, targets, origin, lost_from(targets, rows) + in_tracing
 
 
 def shifted(loss: DataTerm, offset: np.ndarray) -> DataTerm:
@@ -69,7 +69,9 @@ def shifted(loss: DataTerm, offset: np.ndarray) -> DataTerm:
     return make_term(value, loss.parameters, loss.y, loss.share, loss.context, f)
 
 
-def _record_function(loss: Any, y: Any, share: Array, f: jax.ShapeDtypeStruct) -> tuple[DataTerm, PyTree]:
+def _record_function(
+    loss: LossLike, y: Batch, share: Array, f: jax.ShapeDtypeStruct
+) -> tuple[DataTerm, PyTree]:
     """Also y on the host."""
     check_signature(loss)
     arrays, rest = eqx.partition(loss, eqx.is_inexact_array)
@@ -101,7 +103,7 @@ def _record_function(loss: Any, y: Any, share: Array, f: jax.ShapeDtypeStruct) -
     return result, rows
 
 
-def one_number(result: Any, y: PyTree = None) -> Array:
+def one_number(result: Numbers | None, y: PyTree = None) -> Array:
     if result is None or jnp.size(jnp.asarray(result)) != 1 or jnp.iscomplexobj(result):
         got = "None" if result is None else f"{jnp.result_type(result)} of shape {np.shape(result)}"
         whose = "" if y is None else f", whose y has shape {show_shapes(y)}"

@@ -1,14 +1,12 @@
 """What the rounding of y does to the loss. The solver sees only the rounded y, and cannot tell."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 
-from ..core.aliases import PyTree
-from ..core.arrays import to_device, with_leaves
-from ..core.tracing import eagerly, if_concrete
+from ..core import PyTree, Tensor, eagerly, if_concrete, to_device, with_leaves
 from .term import DataTerm, row_values
 
 # For each field of the rows' data, what rounding took from its entries; or None, if it took nothing.
@@ -19,7 +17,7 @@ def lost_from(targets: PyTree, loss: DataTerm) -> Lost:
     """`targets` is y on the host, with all its digits."""
 
     @if_concrete
-    def lost(given: Any, kept: Any) -> np.ndarray | None:
+    def lost(given: Tensor, kept: Array) -> np.ndarray | None:
         if kept.dtype.kind != "f" or given.dtype == kept.dtype:
             return None
         error = np.subtract(given, np.asarray(kept), dtype=float)
@@ -30,9 +28,7 @@ def lost_from(targets: PyTree, loss: DataTerm) -> Lost:
 
 def lost_in_tracing(loss: DataTerm) -> Lost:
     """The likely loss from the constants in a list of functions, which JAX has rounded already."""
-    exact = lambda field: (
-        field.dtype.kind != "f" or np.all((field % 1 == 0) & (np.abs(np.spacing(field)) < 1))
-    )
+    exact = lambda v: v.dtype.kind != "f" or np.all((v % 1 == 0) & (np.abs(np.spacing(v)) < 1))
     fields = map(np.asarray, jax.tree.leaves(loss.context))
     with np.errstate(invalid="ignore"):
         return tuple(None if exact(field) else np.nan_to_num(np.spacing(field)) / 4 for field in fields)

@@ -11,11 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.aliases import PyTree
-from ..core.arrays import by_row, take_rows
+from ..core import Module, PyTree, by_row, jit_pass, show, take_rows
 from ..core.capture import Captured
-from ..core.compiling import jit_pass
-from ..core.module import Module, show
 from ..core.padding import idle_rows, rearrange, take
 
 
@@ -58,9 +55,7 @@ class DataTerm(Module):
         if not count:
             return self
         index = idle_rows(len(self.share), count, at)
-        share = rearrange(
-            lambda xp, s: xp.concatenate([s[:at], xp.zeros(count, s.dtype), s[at:]]), self.share
-        )
+        share = rearrange(lambda xp, s: xp.append(xp.pad(s[:at], (0, count)), s[at:]), self.share)
         return self.replace_rows(share, lambda tree: take(tree, index))
 
     def describe(self, row: int, f: float | list[float]) -> str:
@@ -83,9 +78,8 @@ class VectorTerm(DataTerm):
 
     def section(self, base: Array, direction: Array) -> ScalarTerm:
         """t ↦ ℓ_i(base_i + t · direction). All sections share one compiled program."""
-        return ScalarTerm(
-            self.sections, (self.parameters, direction), self.y, self.share, (self.context, base)
-        )
+        parameters, context = (self.parameters, direction), (self.context, base)
+        return ScalarTerm(self.sections, parameters, self.y, self.share, context)
 
 
 def nudge(f: Array) -> Array:

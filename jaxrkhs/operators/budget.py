@@ -2,12 +2,13 @@
 
 from typing import Any, NamedTuple
 
-from ..core.arrays import working_dtype
+from jax.sharding import Mesh
+
+from ..core import working_dtype
 from ..core.devices import default_device
 from ..core.errors import TooLargeError
 from ..core.memory import LEAST_DEVICE_BYTES, available_bytes, show_bytes
-from .layout import Layout
-from .processes import exchange
+from .layout import Layout, exchange
 
 # Of the free memory, what K and its factors may take. The rest is for blocks and for compiling.
 _SHARE = 0.8
@@ -47,10 +48,10 @@ class Size(NamedTuple):
 
 
 def default_memory(layout: Layout | None) -> float:
-    return _SHARE * _free(layout and layout.mesh, LEAST_DEVICE_BYTES)
+    return _SHARE * _free(layout.mesh if layout else None, LEAST_DEVICE_BYTES)
 
 
-def choose_budget(size: Size, memory: float | None, mesh: Any) -> float:
+def choose_budget(size: Size, memory: float | None, mesh: Mesh | None) -> float:
     """`memory`, or by default what the solver's vectors leave. It raises if no plan could fit."""
     if memory is not None and memory < size.least:
         raise _over_budget(size, memory)
@@ -78,7 +79,7 @@ def plan_memory(
 
     m is the number of centres, or 0. `memory` is for each device.
     """
-    size, mesh = Size(n, m, kernels, kernels), layout and layout.mesh
+    size, mesh = Size(n, m, kernels, kernels), layout.mesh if layout else None
     memory = choose_budget(size, None, mesh) if memory is None else memory
     if layout and layout.mesh.is_multi_process:
         memory = min(exchange(memory))
@@ -94,11 +95,11 @@ def plan_memory(
     return store, rank if rank >= (m or n) or rank < _RANK_STEP else rank - rank % _RANK_STEP
 
 
-def _devices(mesh: Any) -> list[Any]:
+def _devices(mesh: Mesh | None) -> list[Any]:
     return mesh.local_devices if mesh else [default_device()]
 
 
-def _free(mesh: Any, *unknown: float) -> float:
+def _free(mesh: Mesh | None, *unknown: float) -> float:
     """On each device. Those of a CPU share the host's memory."""
     devices = _devices(mesh)
     if devices[0].platform == "cpu":

@@ -8,14 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import count_rows, take_rows
+from ..core import Batch, Tensor, count_rows, jit, namespace, require_concrete, take_rows
 from ..core.checks import first_nonfinite_row
-from ..core.compiling import jit
-from ..core.tracing import namespace, require_concrete
-from ..kernels.base import Kernel
+from ..kernels import Kernel, KernelLike, Points, prepare
 from ..kernels.parameters import parameters
-from ..kernels.points import Points
-from ..kernels.prepare import prepare
 from ..linalg.lowrank import Factor
 from .gram import matrix
 from .span import Span
@@ -29,7 +25,7 @@ _REMEDY = (
 )
 
 
-def check_kernel(kernel: Any, X: Any) -> None:
+def check_kernel(kernel: KernelLike, X: Batch) -> None:
     """Raise `ValueError` unless on X the kernel is symmetric, positive semidefinite and has finite gradients.
 
     Of more than 2,048 points, a fixed random sample of that size is tested.
@@ -38,10 +34,8 @@ def check_kernel(kernel: Any, X: Any) -> None:
     require_concrete("check_kernel", kernel, points)
     rows = require_valid_kernel(kernel, points)
     by_parameter, by_point = _gradients(kernel, take_rows(points, rows))
-    gradients: dict[str, Any] = {
-        **parameters(by_parameter),
-        "X": np.array([np.sum(np.asarray(g)) for g in by_point]),
-    }
+    gradients: dict[str, Any] = parameters(by_parameter)
+    gradients["X"] = np.array([np.sum(np.asarray(g)) for g in by_point])
     if broken := [name for name, value in gradients.items() if not np.isfinite(value).all()]:
         raise ValueError(
             f"kernel has a nan or inf gradient in {' and '.join(broken)}. The usual cause is a root or a "
@@ -87,7 +81,7 @@ def is_valid_span(span: Span, rng: np.random.Generator) -> Array:
     return symmetric & jnp.all(jnp.isfinite(jnp.linalg.cholesky(_lifted(unit, eps))))
 
 
-def _lifted(unit: Any, eps: float) -> Any:
+def _lifted(unit: Tensor, eps: float) -> Any:
     """A matrix with unit diagonal, plus as much of I as rounding can take from its eigenvalues."""
     xp = namespace(unit)
     return unit + eps * (500 * len(unit) ** 0.5 + 2 * xp.linalg.norm(unit)) * xp.eye(len(unit))
@@ -110,9 +104,8 @@ def _require_valid_matrix(K: np.ndarray, rows: np.ndarray, name: str = "X") -> N
             "and look for a division by 0 or a root of a negative number."
         )
     # A matrix that was computed in float32 keeps that rounding when it is promoted.
-    eps = float(
-        np.finfo(np.float32 if np.all(np.abs(K) < 1e38) and np.all(K.astype("f") == K) else K.dtype).eps
-    )
+    single = np.all(np.abs(K) < 1e38) and np.all(K.astype("f") == K)
+    eps = float(np.finfo(np.float32 if single else K.dtype).eps)
     K = K.astype(float)
     scale = np.sqrt(np.abs(np.diag(K)))
     scale[scale == 0] = scale.max() or np.sqrt(np.abs(K).max()) or 1.0

@@ -11,15 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.aliases import Key
-from ..core.arrays import count_rows
+from ..core import Key, Module, count_rows
 from ..core.checks import make_rng
 from ..core.errors import TooLargeError
-from ..core.module import Module
 from ..core.padding import repeat_rows, size_for
-from ..kernels.base import Kernel
-from ..kernels.points import Points
-from ..kernels.rank import rank_bound
+from ..kernels import Kernel, Points
+from ..kernels.explicit import rank_bound
 from ..linalg.lowrank import race_times
 from .budget import default_memory, plan_memory
 from .factors import Factors
@@ -89,9 +86,8 @@ class Design(Module):
                 span = require_finite_rows(centre_span(kernel, points, own, noise, self.layout, store=store))
             else:
                 span = exact_span(kernel, points, store, self.layout)
-            built.append(
-                Factors(span, self.real, rng, room, partial(rank_bound, kernel, own.values), quadratic)
-            )
+            bound = partial(rank_bound, kernel, own.values)
+            built.append(Factors(span, self.real, rng, room, bound, quadratic))
             built[-1].check(kernel._proven())
         return tuple(built)
 

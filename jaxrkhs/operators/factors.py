@@ -8,9 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.aliases import Scalar, T
-from ..core.arrays import epsilon
-from ..core.tracing import is_traced
+from ..core import Scalar, T, epsilon, fetch, is_traced, surely
 from ..linalg.lowrank import Factor, factorise, race_times
 from .definite import is_valid_span, require_valid_span
 from .nystrom import CentreSpan, leading_features
@@ -68,11 +66,11 @@ class Factors:
 
     def unresolved(self) -> int:
         """How many dimensions of the centres' span, at most, are known to be hidden by rounding."""
-        if not isinstance(self.span, CentreSpan) or is_traced(self.span):
+        if not isinstance(self.span, CentreSpan):
             return 0
-        count = int(np.sum(np.asarray(self.span.kept)))
-        nonzero = int(np.sum(np.diagonal(np.asarray(self.span.inner)) > 0))
-        return 0 if count == nonzero else max(min(self.rank_bound(), nonzero) - count, 0)
+        xp, (kept, inner) = fetch((self.span.kept, self.span.inner))
+        count, nonzero = xp.sum(kept), xp.sum(xp.diagonal(inner) > 0)
+        return max(int(min(self.rank_bound(), nonzero) - count), 0) if surely(count < nonzero) else 0
 
     def reweighted(self) -> "Factors":
         """The same, for rows with other shares. Only the spectrum depends on those."""

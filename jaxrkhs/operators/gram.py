@@ -9,28 +9,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.alignment import warn_if_misaligned
-from ..core.arithmetic import safe_sqrt
-from ..core.arrays import count_rows, epsilon, to_device, working_dtype
+from ..core import Batch, PyTree, count_rows, epsilon, jit, safe_sqrt, to_device, working_dtype
+from ..core.batches import warn_if_misaligned
 from ..core.checks import as_numeric, require_finite, warn_if_underflowed
-from ..core.compiling import jit
 from ..core.devices import on_one_device
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from ..core.memory import apparent_rows, require_room
 from ..core.padding import crop, is_small, padded_size, rearrange, repeat_rows, size_for, take, with_zeros
 from ..core.tracing import if_concrete, is_traced, surely
-from ..kernels.base import Kernel
+from ..kernels import Kernel, KernelLike, Points, prepare, prepare_like
 from ..kernels.inputs.tables import in_order_of
 from ..kernels.overflow import overflows, warn_if_overflowed
-from ..kernels.points import Points, resolve, resolve_pair
-from ..kernels.prepare import prepare, prepare_like
+from ..kernels.points import resolve, resolve_pair
 from ..kernels.standard import DotProduct
 from .grid import make_grid
 from .symmetry import product, whole
 
 
 @on_one_device
-def gram(kernel: Any, X: Any, Z: Any = None) -> Array:
+def gram(kernel: KernelLike, X: Batch, Z: Batch = None) -> Array:
     """The matrix K[i, j] = k(X[i], Z[j]), with Z = X by default.
 
     The first axis of X and Z counts points. A matrix that cannot fit in memory raises `TooLargeError`.
@@ -46,7 +43,7 @@ def gram(kernel: Any, X: Any, Z: Any = None) -> Array:
 
 
 @on_one_device
-def gram_diag(kernel: Any, X: Any) -> Array:
+def gram_diag(kernel: KernelLike, X: Batch) -> Array:
     """The vector k(X[i], X[i])."""
     kernel, points = prepare(kernel, X)
     _check_diagonal(kernel, points, own := diagonal(kernel, points))
@@ -62,7 +59,7 @@ def _check_diagonal(kernel: Kernel, X: Points, own: Array) -> None:
 
 
 @on_one_device
-def gram_matvec(kernel: Any, X: Any, Z: Any, v: Any) -> Array:
+def gram_matvec(kernel: KernelLike, X: Batch, Z: Batch, v: Batch) -> Array:
     """gram(kernel, X, Z) @ v without storing the matrix, for v of shape (m,) or (m, c). Z may be None."""
     kernel, rows, columns = _prepare(kernel, X, Z)
     warn_if_misaligned(**({"X": X} if Z is None else {"Z": Z}), v=v)
@@ -70,7 +67,7 @@ def gram_matvec(kernel: Any, X: Any, Z: Any, v: Any) -> Array:
 
 
 @on_one_device
-def distance(kernel: Any, X: Any, Z: Any = None) -> Array:
+def distance(kernel: KernelLike, X: Batch, Z: Batch = None) -> Array:
     """The matrix ‖k(x, ·) − k(z, ·)‖ = √(k(x, x) + k(z, z) − 2 k(x, z)).
 
     The subtraction cannot resolve distances below about √(eps · k(x, x)). If even the largest distance
@@ -92,7 +89,7 @@ def distance(kernel: Any, X: Any, Z: Any = None) -> Array:
     return crop(result, *_shape(rows, columns))
 
 
-def as_coefficients(v: Any, name: str, points: Points) -> Array:
+def as_coefficients(v: Batch, name: str, points: Points) -> Array:
     """`v` as a checked array with one row for each of the points."""
     array, m = as_numeric(v, name), count_rows(points.values)
     if array.ndim not in (1, 2) or len(array) != m:
@@ -103,7 +100,7 @@ def as_coefficients(v: Any, name: str, points: Points) -> Array:
     return to_device(v if isinstance(v, jax.Array) else array)
 
 
-def _prepare(kernel: Any, X: Any, Z: Any, copies: int = 0) -> tuple[Kernel, Points, Points | None]:
+def _prepare(kernel: KernelLike, X: Batch, Z: Batch, copies: int = 0) -> tuple[Kernel, Points, Points | None]:
     """There must be room for that many copies of the matrix: by the inputs' shapes, and once encoded."""
     _require_room(apparent_rows(X), apparent_rows(X if Z is None else Z), copies)
     if Z is None or Z is X:
@@ -119,7 +116,7 @@ def _shape(X: Points, Z: Points | None) -> tuple[int, int]:
     return count_rows(X), count_rows(Z or X)
 
 
-def padded_shape(kernel: Kernel, X: Points, Z: Points | None, *others: Any) -> tuple[int, int]:
+def padded_shape(kernel: Kernel, X: Points, Z: Points | None, *others: PyTree) -> tuple[int, int]:
     """The padded shape of k(X, Z). A derivative could turn the repeats' weight of 0 into NaN."""
     if is_traced(kernel, X, Z, others):
         return _shape(X, Z)
@@ -127,7 +124,7 @@ def padded_shape(kernel: Kernel, X: Points, Z: Points | None, *others: Any) -> t
     return n, n if Z is None else size_for(Z, n)
 
 
-def _padded(fn: Callable[..., Any], kernel: Kernel, X: Points, Z: Points | None) -> Any:
+def _padded(fn: Callable[..., PyTree], kernel: Kernel, X: Points, Z: Points | None) -> Any:
     """fn(kernel, X, Z) for a function that returns a matrix, with padding if the matrix is small."""
     n, m = padded_shape(kernel, X, Z) if is_small(math.prod(_shape(X, Z))) else _shape(X, Z)
     return fn(kernel, repeat_rows(X, n), Z and repeat_rows(Z, m))
@@ -148,13 +145,17 @@ def matrix(kernel: Kernel, X: Points, Z: Points | None) -> Array:
 
 def matvec(kernel: Kernel, X: Points, Z: Points | None, v: Array) -> Array:
     """k(X, Z) v. A large product skips the zeros in v, unless a derivative may need them."""
-    if Z is not None and not is_small(len(v) * count_rows(X)) and not is_traced(kernel, X, Z, v):
-        idle = ~np.asarray(v).reshape(len(v), -1).any(1)
-        step = -(-padded_size(len(v)) // 8)  # Each size compiles anew.
-        if (size := step * -(-max(int(np.sum(~idle)), 1) // step)) < len(v):
-            Z, v = take((Z, v), np.argsort(idle, kind="stable")[:size])
+    if Z is not None and not is_small(len(v) * count_rows(X)):
+        Z, v = _without_zeros(Z, v, kernel, X) or (Z, v)
     n, m = padded_shape(kernel, X, Z, v)
     return crop(_matvec(kernel, repeat_rows(X, n), Z and repeat_rows(Z, m), with_zeros(v, m)), count_rows(X))
+
+
+@if_concrete
+def _without_zeros(Z: Points, v: Array, *others: PyTree) -> tuple[Points, Array]:
+    idle, step = ~np.asarray(v).reshape(len(v), -1).any(1), -(-padded_size(len(v)) // 8)
+    size = step * -(-max(int(np.sum(~idle)), 1) // step)  # Each size compiles anew.
+    return take((Z, v), np.argsort(idle, kind="stable")[:size]) if size < len(v) else (Z, v)
 
 
 def checked_matvec(kernel: Kernel, X: Points, Z: Points | None, v: Array) -> Array:

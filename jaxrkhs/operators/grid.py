@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.aliases import PyTree
-from ..core.arrays import count_rows, take_rows
-from ..kernels.base import Kernel
-from ..kernels.points import Points, resolve, resolve_pair
+from ..core import PyTree, count_rows, take_rows
+from ..kernels import Kernel, Points
+from ..kernels.points import resolve, resolve_pair
 from ..linalg.blocks import GROUP, block_entries, sweep_rows
 
 # Up to this much work, the careful formula takes a few milliseconds. Small fits go on to the last digits of
@@ -38,7 +37,7 @@ def make_grid(kernel: Kernel, X: Points, Z: Points | None) -> Grid:
     return Grid(kernel, kernel._features(x, z), kernel._features(z, z), None)
 
 
-def block(grid: Grid, index: Array, finish: Callable[[Array], Any] = lambda K: K) -> Any:
+def block(grid: Grid, index: Array, finish: Callable[[Array], PyTree] = lambda K: K) -> Any:
     """finish(K[index]). Passing `finish` in lets the compiler fuse it with the kernel's formula."""
     kernel, A, B = grid.kernel, take_rows(grid.rows, index), grid.columns
 
@@ -69,6 +68,5 @@ def block_rows(grid: Grid) -> int:
 
 def map_blocks(grid: Grid, finish: Callable[[Array], Array] = lambda K: K) -> Array:
     """finish(K), for a `finish` that treats each row by itself."""
-    return sweep_rows(
-        partial(block, grid), count_rows(grid.rows), block_rows(grid), lambda K: (finish(K), None)
-    )[0]
+    visit = lambda K: (finish(K), None)
+    return sweep_rows(partial(block, grid), count_rows(grid.rows), block_rows(grid), visit)[0]

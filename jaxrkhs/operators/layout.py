@@ -1,6 +1,10 @@
-"""Which rows each device of a mesh works on. Vectors with an entry for each row are whole on every device."""
+"""Which rows each device of a mesh works on, and what its processes tell each other.
+
+Vectors with an entry for each row are whole on every device.
+"""
 
 import dataclasses
+import pickle
 from collections.abc import Callable
 from typing import Any
 
@@ -8,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ..core.aliases import PyTree
-from ..core.tracing import is_traced
+from ..core import PyTree, T, Tensor, eagerly, is_traced
 
 
 @jax.tree_util.register_static
@@ -55,9 +59,8 @@ class Layout:
 
     def own_rows(self) -> tuple[Array, Array]:
         """Within `spread`: this device's row numbers, and which of them are not padding."""
-        start, count = jnp.asarray(np.stack([self.starts, self.counts], 1), jnp.int32)[
-            jax.lax.axis_index(self.axes)
-        ]
+        runs = jnp.asarray(np.stack([self.starts, self.counts], 1), jnp.int32)
+        start, count = runs[jax.lax.axis_index(self.axes)]
         steps = jnp.arange(self.size, dtype=jnp.int32)
         return jnp.minimum(start + steps, sum(self.counts) - 1), steps < count
 
@@ -71,7 +74,7 @@ class Layout:
         owners = [device.process_index for device in self.mesh.devices.flat]
         return self.starts - self.starts[[owners.index(owner) for owner in owners]]
 
-    def place(self, rows: Any) -> Array:
+    def place(self, rows: Tensor) -> Array:
         """This process's rows, stacked by device, as its part of an array that spans the mesh."""
         rows, starts = np.asarray(rows), self.local_starts()
         own = lambda index: rows.take(starts[index[0]][:, None] + np.arange(self.size), 0, mode="clip")
@@ -79,14 +82,13 @@ class Layout:
         return jax.make_array_from_callback(shape, NamedSharding(self.mesh, PartitionSpec(self.axes)), own)
 
 
-def flatten_mesh(mesh: Any) -> Mesh:
+def flatten_mesh(mesh: object) -> Mesh:
     """The same devices along one axis, in the order of their processes."""
     if not isinstance(mesh, Mesh):
         raise TypeError(f'mesh is {mesh!r}. Pass a jax.sharding.Mesh, such as Mesh(jax.devices(), "rows").')
     devices = sorted(mesh.devices.flat, key=lambda device: device.process_index)
-    if len(owners := {device.process_index for device in devices}) < jax.process_count() and owners != {
-        jax.process_index()
-    }:
+    owners = {device.process_index for device in devices}
+    if len(owners) < jax.process_count() and owners != {jax.process_index()}:
         raise ValueError(
             f"mesh has devices of the processes {sorted(owners)}. Pass one that covers every process, or "
             "one of this process's own devices."
@@ -94,7 +96,7 @@ def flatten_mesh(mesh: Any) -> Mesh:
     return Mesh(np.array(devices), ("rows",))
 
 
-def working_mesh(mesh: Any, arguments: PyTree) -> Mesh:
+def working_mesh(mesh: Mesh, arguments: PyTree) -> Mesh:
     """The flat mesh; or the user's own, where a transformation holds the work or its arguments to that."""
     flat, traced = flatten_mesh(mesh), filter(is_traced, jax.tree.leaves(arguments))
     held = {jax.sharding.get_abstract_mesh(), *(jax.typeof(leaf).sharding.mesh for leaf in traced)}
@@ -106,3 +108,26 @@ def working_mesh(mesh: Any, arguments: PyTree) -> Mesh:
             "they must agree, so pass that mesh."
         )
     return mesh
+
+
+@eagerly
+def exchange(value: T) -> list[T]:
+    """Every process's value, in order. They go as bytes, since JAX would round float64 to float32."""
+    data = np.frombuffer(pickle.dumps(value), np.uint8)
+    sizes = multihost_utils.process_allgather(np.array([len(data)], np.uint64).view(np.uint32))
+    sizes = np.ascontiguousarray(sizes).view(np.uint64).ravel().astype(int)
+    parts = multihost_utils.process_allgather(np.pad(data, (0, sizes.max() - len(data))))
+    return [pickle.loads(part[:size].tobytes()) for part, size in zip(parts, sizes, strict=True)]
+
+
+def together(check: Callable[[], T]) -> T:
+    """check(), whose error in any one process is raised in all. Otherwise the rest would wait for it."""
+    try:
+        result = check()
+    except Exception as error:
+        exchange(str(error))
+        raise
+    for process, message in enumerate(exchange(None)):
+        if message is not None:
+            raise ValueError(f"Process {process} refused its arguments: {message}")
+    return result

@@ -19,11 +19,8 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from ..core.arithmetic import dot, norm, safe_divide, safe_sqrt
-from ..core.arrays import by_row, epsilon, working_dtype
-from ..core.compiling import jit
-from ..kernels.base import Kernel
-from ..kernels.points import Points
+from ..core import by_row, dot, epsilon, jit, norm, safe_divide, safe_sqrt, working_dtype
+from ..kernels import Kernel, Points
 from ..linalg.blocks import Visit, keep_rows, times_transpose
 from ..linalg.lowrank import Factor, factorise
 from .grid import make_grid
@@ -51,9 +48,7 @@ class CentreSpan(Span):
         """visit(K, *vectors), where K is the kernel between all the rows and the centres."""
         rows, total = self.slab.sweep(visit, *(v[: -self.centres] for v in vectors))
         more, rest = visit(self.inner, *(v[-self.centres :] for v in vectors))
-        return jax.tree.map(lambda *parts: jnp.concatenate(parts), rows, more), jax.tree.map(
-            jnp.add, total, rest
-        )
+        return jax.tree.map(lambda *two: jnp.concatenate(two), rows, more), jax.tree.map(jnp.add, total, rest)
 
     def pull(self, v: Array) -> Array:
         """Φᵀv, for a v on the points alone."""
@@ -107,15 +102,12 @@ class CentreSpan(Span):
 
     def rows(self, index: Array) -> Array:
         n = len(self.diagonal) - self.centres
-        near = jnp.where(
-            (index < n)[:, None], self.slab.take(jnp.minimum(index, n - 1)), self.inner[index - n]
-        )
+        near = jnp.where(index[:, None] < n, self.slab.take(jnp.minimum(index, n - 1)), self.inner[index - n])
         return self.at_rows(times_transpose(self.T, dot(self.T, near.T))).T
 
     def kernel_matrix(self) -> Stored:
-        return Stored(
-            self.diagonal[-self.centres :], self.row_size[-self.centres :], self.inner - jnp.diag(self.lift)
-        )
+        m = self.centres
+        return Stored(self.diagonal[-m:], self.row_size[-m:], self.inner - jnp.diag(self.lift))
 
     def over(self, kernel: Kernel, X: PointSet, Z: Points, layout: Layout | None) -> "CentreSpan":
         """The same span, recomputed at each use so that it has derivatives in the arguments."""
@@ -136,9 +128,8 @@ def centre_span(
         return (jnp.maximum(nearest, size), size), None
 
     lift, kept, T, F = _whiten(Stored(own, own, inner), noise)
-    span = CentreSpan(
-        own, own, make_slab(kernel, X, Z, store, layout), inner + jnp.diag(lift), lift, kept, T, F
-    )
+    slab = make_slab(kernel, X, Z, store, layout)
+    span = CentreSpan(own, own, slab, inner + jnp.diag(lift), lift, kept, T, F)
     diagonal, row_size = span.sweep(Partial(measure, own))[0]
     return dataclasses.replace(span, diagonal=diagonal, row_size=row_size)
 
@@ -147,9 +138,8 @@ def centre_span(
 def _weights(span: CentreSpan, v: Array) -> Array:
     """The value of span.coefficients(v). It spares the pass over the points if v is 0 there."""
     m = span.centres
-    return jax.lax.cond(
-        jnp.any(v[:-m] != 0), lambda: span.coefficients(v), lambda: keep_rows(span.kept, v[-m:])
-    )
+    projected, own = lambda: span.coefficients(v), lambda: keep_rows(span.kept, v[-m:])
+    return jax.lax.cond(jnp.any(v[:-m] != 0), projected, own)
 
 
 def resolution(m: int) -> float:
@@ -160,10 +150,8 @@ def resolution(m: int) -> float:
 def _whiten(inner: Stored, noise: Array) -> tuple[Array, Array, Array, Array]:
     """The lift; which centres are kept; and, on those, F with FᵀF = K + diag(lift) and T = F⁻ᵀ."""
     # Nearly greedy pivots leave the kept centres better conditioned.
-    m, pivots = (
-        len(noise),
-        factorise(inner, noise**0.1, rank=len(noise), down_to=resolution(len(noise))).pivots,
-    )
+    m = len(noise)
+    pivots = factorise(inner, noise**0.1, rank=m, down_to=resolution(m)).pivots
     assert pivots is not None
     steps = jnp.arange(m, dtype=jnp.int32)
     places = jnp.full_like(steps, m).at[jnp.where(pivots < 0, m, pivots)].set(steps, mode="drop")
@@ -175,9 +163,8 @@ def _whiten(inner: Stored, noise: Array) -> tuple[Array, Array, Array, Array]:
 
     # The margin over a lift that just makes the matrix definite keeps T from magnifying its error.
     least = jnp.asarray(epsilon(scale) * 0.5 * max(m**0.5, 4), scale.dtype)
-    lift = 1.5 * jax.lax.while_loop(
-        lambda lift: jnp.isnan(root(lift)[-1, -1]) & (lift < 1), lambda lift: 1.5 * lift, least
-    )
+    fails = lambda lift: jnp.isnan(root(lift)[-1, -1]) & (lift < 1)
+    lift = 1.5 * jax.lax.while_loop(fails, lambda lift: 1.5 * lift, least)
     lower, back = root(lift), jnp.argsort(order)
     inverse = jax.scipy.linalg.solve_triangular(lower, identity, lower=True)
     return lift * scale**2, kept, inverse[:, back] * shrink[None], lower[back].T * scale[None]

@@ -9,11 +9,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from ..core.arrays import to_device
-from ..core.module import Module
-from ..kernels.base import Kernel
-from ..kernels.points import Points, Source
-from ..kernels.prepare import prepare_like
+from ..core import Batch, Module, Tensor, to_device
+from ..kernels import Kernel, Points, prepare_like
+from ..kernels.points import Source
 from ..linalg.blocks import block_entries
 
 # Programs name a file by a number. So they neither keep it open, nor compile again for the next one.
@@ -39,7 +37,7 @@ class OnDisk(Module):
     def read(self, index: Array) -> Points:
         spec = jax.ShapeDtypeStruct((len(index), *self.row.shape), self.row.dtype)
 
-        def fetch(number: Any, index: Any) -> list[np.ndarray]:
+        def fetch(number: Array, index: Tensor) -> list[np.ndarray]:
             X = np.asarray(_OPEN[int(number)])
             rows = X[np.clip(np.asarray(index), 0, len(X) - 1)].reshape(spec.shape)
             values = rows.astype(spec.dtype)
@@ -50,7 +48,7 @@ class OnDisk(Module):
         return Points(values, rest[0] if rounded else None, Source())
 
 
-def is_on_disk(kernel: Kernel, X: Any) -> bool:
+def is_on_disk(kernel: Kernel, X: Batch) -> bool:
     return isinstance(X, np.memmap) and X.ndim > 0 and X.size > 0 and not kernel._encodes()
 
 

@@ -10,11 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
-from ..core.arithmetic import dot
-from ..core.arrays import count_rows, take_rows
-from ..core.module import Module
-from ..kernels.base import Kernel
-from ..kernels.points import Points
+from ..core import Module, PyTree, count_rows, dot, take_rows
+from ..kernels import Kernel, Points
 from ..linalg.blocks import GROUP, Visit, keep_rows, sweep_rows
 from .grid import Grid, block, block_rows, make_grid
 from .layout import Layout
@@ -63,7 +60,7 @@ class _Computed(Slab):
     size: int = eqx.field(static=True)  # Of a block.
 
     @abc.abstractmethod
-    def _block(self, index: Array, finish: Callable[[Array], Any]) -> Any: ...
+    def _block(self, index: Array, finish: Callable[[Array], PyTree]) -> Any: ...
 
     def sweep(self, visit: Visit, *vectors: Array) -> Any:
         return sweep_rows(lambda *args: self._block(*args), self.count, self.size, visit, *vectors)
@@ -76,7 +73,7 @@ class _Computed(Slab):
 class _Lazy(_Computed):
     grid: Grid
 
-    def _block(self, index: Array, finish: Callable[[Array], Any]) -> Any:
+    def _block(self, index: Array, finish: Callable[[Array], PyTree]) -> Any:
         return block(self.grid, index, finish)
 
 
@@ -86,7 +83,7 @@ class _Read(_Computed):
     columns: Points
     start: Array
 
-    def _block(self, index: Array, finish: Callable[[Array], Any]) -> Any:
+    def _block(self, index: Array, finish: Callable[[Array], PyTree]) -> Any:
         grid = make_grid(self.kernel, self.points.read(self.start + index), self.columns)
         return block(grid, jnp.arange(len(index), dtype=jnp.int32), finish)
 
@@ -101,17 +98,15 @@ class _Sharded(Slab):
             rows, total = part.sweep(visit, *(keep_rows(real, v[index]) for v in vectors))
             return jax.tree.map(self.layout.join, rows), jax.lax.psum(total, self.layout.axes)
 
-        return self.layout.spread(
-            local, self.parts, (visit if isinstance(visit, Partial) else Partial(visit), vectors)
-        )
+        visit = visit if isinstance(visit, Partial) else Partial(visit)
+        return self.layout.spread(local, self.parts, (visit, vectors))
 
     def take(self, index: Array) -> Array:
         def local(part: Slab, index: Array) -> Array:
             own, real = self.layout.own_rows()
             mine = (index >= own[0]) & (index < own[0] + jnp.sum(real))
-            return jax.lax.psum(
-                keep_rows(mine, part.take(jnp.where(mine, index - own[0], 0))), self.layout.axes
-            )
+            rows = part.take(jnp.where(mine, index - own[0], 0))
+            return jax.lax.psum(keep_rows(mine, rows), self.layout.axes)
 
         return self.layout.spread(local, self.parts, index)
 
@@ -128,11 +123,7 @@ def make_slab(kernel: Kernel, X: PointSet, Z: Points | None, store: bool, layout
     def computed(kernel: Kernel, own: PointSet, Z: Points | None) -> Slab:
         if isinstance(own, OnDisk):
             assert Z is not None
-            start = (
-                jnp.asarray(layout.local_starts(), jnp.int32)[jax.lax.axis_index(layout.axes)]
-                if layout
-                else 0
-            )
+            start = jnp.asarray(layout.local_starts())[jax.lax.axis_index(layout.axes)] if layout else 0
             size = min(block_rows(make_grid(kernel, Z, None)), own.block_rows)
             return _Read(count, size, kernel, own, Z, jnp.int32(start))
         grid = make_grid(kernel, own.points if isinstance(own, Placed) else own, Z)
@@ -142,7 +133,7 @@ def make_slab(kernel: Kernel, X: PointSet, Z: Points | None, store: bool, layout
             grid = grid._replace(rows=rows, diagonal=diagonal, offset=index[0])
         return _Lazy(count, block_rows(grid), grid)
 
-    def build(placed: Placed | None, shared: tuple[Kernel, Any, Points | None]) -> Slab:
+    def build(placed: Placed | None, shared: PyTree) -> Slab:
         (kernel, X, Z), padded = shared, jnp.arange(count + -count % GROUP, dtype=jnp.int32)
         slab = computed(kernel, placed or X, Z)
         return _Dense(slab.take(jnp.minimum(padded, count - 1)), count) if store else slab

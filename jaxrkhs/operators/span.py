@@ -14,15 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.aliases import T
-from ..core.arithmetic import dot, norm
-from ..core.arrays import epsilon
+from ..core import Module, T, dot, epsilon, jit, norm
 from ..core.checks import first_nonfinite_row
-from ..core.compiling import jit
 from ..core.errors import ENABLE_FLOAT64
-from ..core.module import Module
-from ..kernels.base import Kernel
-from ..kernels.points import Points
+from ..kernels import Kernel, Points
 from ..linalg.blocks import sum_over_support, times_transpose
 from .grid import Grid, block, block_rows, make_grid, map_blocks
 from .layout import Layout
@@ -119,10 +114,8 @@ class Stored(Span):
     def sparse_matvec(self, v: Array) -> Array:
         def part(index: Array, values: Array) -> Array:
             # Slices fuse into the sum, where a gather would copy the rows first.
-            rows = [
-                values[i] * jax.lax.dynamic_index_in_dim(self.K, j, keepdims=False)
-                for i, j in enumerate(index)
-            ]
+            row = lambda j: jax.lax.dynamic_index_in_dim(self.K, j, keepdims=False)
+            rows = [values[i] * row(j) for i, j in enumerate(index)]
             return sum(rows[1:], rows[0])
 
         return sum_over_support(v, 16, part, lambda: self.matvec(v))
@@ -140,9 +133,7 @@ class Streamed(Span):
         return product(self.grid, v)
 
     def sparse_matvec(self, v: Array) -> Array:
-        part = lambda index, values: block(
-            self.grid, index.astype(jnp.int32), lambda K: times_transpose(K, values)
-        )
+        part = lambda index, own: block(self.grid, index.astype(jnp.int32), lambda K: times_transpose(K, own))
         return sum_over_support(v, block_rows(self.grid), part, lambda: self.matvec(v), 0.5)
 
     def rows(self, index: Array) -> Array:

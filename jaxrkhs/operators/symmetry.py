@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arithmetic import dot
-from ..core.arrays import count_rows, take_rows
+from ..core import PyTree, count_rows, dot, take_rows
 from ..linalg.blocks import GROUP, block_entries, keep_rows, times_transpose
 from .grid import Grid, block, map_blocks
 
@@ -64,7 +63,7 @@ def _tile_size(grid: Grid) -> int:
 
 
 def _fold_tiles(
-    grid: Grid, size: int, finish: Callable[[Array, Array], Any], add: Callable[..., Array], total: Array
+    grid: Grid, size: int, finish: Callable[[Array, Array], PyTree], add: Callable[..., Array], total: Array
 ) -> Array:
     """add(total, finish(tile, firsts), firsts) for each tile on or below the diagonal."""
     n = count_rows(grid.rows)

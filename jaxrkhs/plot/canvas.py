@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..problem.solution import Solution
+from ..core import Tensor
+from ..problem import Solution
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -38,7 +39,7 @@ def palette(count: int) -> np.ndarray:
     return colormaps["turbo"](np.linspace(0.05, 0.95, count))
 
 
-def draw_line(ax: Axes, x: Any, y: Any, style: dict[str, Any], **defaults: Any) -> Any:
+def draw_line(ax: Axes, x: Tensor, y: Tensor, style: dict[str, Any], **defaults: Any) -> Any:
     """The user's style wins, also where it has a short name such as `ls`."""
     from matplotlib.cbook import normalize_kwargs
     from matplotlib.lines import Line2D
@@ -79,19 +80,18 @@ def with_legend(ax: Axes, **style: Any) -> Axes:
 
 def shortfall(model: Any) -> str | None:
     """What to say of a fit that has not converged."""
-    return (
-        f"not converged: {model.status.name}" if isinstance(model, Solution) and not model.converged else None
-    )
+    short = isinstance(model, Solution) and not model.converged
+    return f"not converged: {model.status.name}" if short else None
 
 
-def with_notes(label: Any, *notes: str | None) -> str:
+def with_notes(label: object, *notes: str | None) -> str:
     note = "; ".join(filter(None, notes))
     if label is None or str(label).startswith("_"):  # matplotlib would hide the note with the label.
         return note
     return f"{label} ({note})" if note else str(label)
 
 
-def require_solution(sol: Any, name: str) -> None:
+def require_solution(sol: object, name: str) -> None:
     if not isinstance(sol, Solution):
         raise TypeError(f"{name} is of type {type(sol).__name__}. Pass a Solution, as rk.fit returns.")
     if sol.objective.ndim:

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..kernels.base import Kernel
-from ..kernels.points import Points
-from ..kernels.prepare import prepare_like
+from ..core import Batch, as_table
+from ..kernels import Kernel, Points, prepare_like
 from ..space.function import _discrete
 
 _EVEN, _KNOTS = 512, 4096
@@ -27,21 +26,20 @@ class Domain(NamedTuple):
             return None
         return sum(leaf.size // len(leaf) for leaf in leaves)
 
-    def coordinates(self, X: Any = None) -> np.ndarray:
+    def coordinates(self, X: Batch = None) -> np.ndarray:
         """Those of X, or of the domain's own points."""
         points = self.points
         if X is not None:
             points = prepare_like(self.kernel, X, points, "X", "the model's set of points")
-        return _columns(points.values) + (0 if points.remainder is None else _columns(points.remainder))
+        return as_table(points.values) + (0 if points.remainder is None else as_table(points.remainder))
 
     def inputs(self, coordinates: np.ndarray) -> Any:
         leaves, structure = jax.tree.flatten(self.points.values)
         parts = np.split(coordinates, np.cumsum([leaf.size // len(leaf) for leaf in leaves])[:-1], axis=1)
-        return jax.tree.unflatten(
-            structure, [part.reshape(-1, *leaf.shape[1:]) for part, leaf in zip(parts, leaves, strict=True)]
-        )
+        fields = [part.reshape(-1, *leaf.shape[1:]) for part, leaf in zip(parts, leaves, strict=True)]
+        return jax.tree.unflatten(structure, fields)
 
-    def names(self, X: Any) -> list[str]:
+    def names(self, X: Batch) -> list[str]:
         """One for each coordinate: those of a table's columns or a dict's keys, if there are any."""
         keys = sorted(self.points.values) if isinstance(self.points.values, dict) else ()
         for given in (self.points.source.columns or (), keys, column_names(X)):
@@ -57,7 +55,7 @@ class Domain(NamedTuple):
         return np.union1d(np.linspace(low, high, _EVEN), knots[:: len(knots) // _KNOTS + 1])
 
 
-def column_names(data: Any) -> list[str]:
+def column_names(data: Batch) -> list[str]:
     """Those of a table, or the name of a series."""
     if hasattr(data, "columns"):
         return list(map(str, data.columns))
@@ -69,7 +67,3 @@ def limits(x: np.ndarray, margin: float = 0.0) -> tuple[float, float]:
     low, high = float(x.min()), float(x.max())
     room = margin * (high - low) if high > low else 1.0
     return max(low - room, 0 if low >= 0 else -np.inf), high + room
-
-
-def _columns(tree: Any) -> np.ndarray:
-    return np.hstack([np.asarray(leaf, float).reshape(len(leaf), -1) for leaf in jax.tree.leaves(tree)])

@@ -6,20 +6,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from jax import Array
 
+from ..core import Batch, Numbers
 from ..core.checks import as_parameter
-from ..problem.solution import Solution
-from ..space.function import Function, Stack
-from .canvas import (
-    draw_line,
-    get_axes,
-    name_axes,
-    palette,
-    require_solution,
-    shortfall,
-    with_legend,
-    with_notes,
-)
+from ..problem import Model, Solution
+from ..space.function import Function
+from ..space.stack import Stack
+from . import canvas
 from .domain import Domain, column_names, limits
 from .targets import Classes, as_classes, read_targets
 
@@ -30,11 +24,11 @@ _SIDE = 200
 
 
 def fit(
-    model: Any,
-    X: Any = None,
-    y: Any = None,
+    model: Model,
+    X: Batch = None,
+    y: Batch = None,
     *,
-    apply: Callable[[Any], Any] | None = None,
+    apply: Callable[[Array], Numbers] | None = None,
     ax: Axes | None = None,
     **style: Any,
 ) -> Axes:
@@ -55,31 +49,31 @@ def fit(
     targets = None if y is None else read_targets(y, len(x), outputs)
     labels = _labels(style.pop("label", None), columns, outputs)
 
-    ax, note = get_axes(ax), shortfall(model)
+    ax, note = canvas.get_axes(ax), canvas.shortfall(model)
     dashes = {"linestyle": "--"} if note else {}
-    colors = [
-        draw_line(ax, grid, column, style, label=with_notes(label, note), **dashes).get_color()
-        for column, label in zip(values.T, labels, strict=True)
-    ]
+    draw = lambda column, label: canvas.draw_line(
+        ax, grid, column, style, label=canvas.with_notes(label, note), **dashes
+    )
+    colors = [line.get_color() for line in map(draw, values.T, labels)]
     dots: dict[str, Any] = {"s": _dot_area(len(x)), "linewidths": 0, "zorder": 1}
     if isinstance(targets, Classes):
-        _rug(ax, x, targets, colors if len(targets.names) == outputs else palette(len(targets.names)))
+        _rug(ax, x, targets, colors if len(targets.names) == outputs else canvas.palette(len(targets.names)))
     elif targets is not None and targets.ndim == 1:
         ax.scatter(x, targets, color="0.65", **dots)
     elif targets is not None:
         for column, color in zip(targets.T, colors, strict=True):
             ax.scatter(x, column, color=color, alpha=0.4, **dots)
     named = len(columns) == 1 and not isinstance(targets, Classes)
-    name_axes(ax, domain.names(X)[0], columns[0] if named else None)
-    return with_legend(ax)
+    canvas.name_axes(ax, domain.names(X)[0], columns[0] if named else None)
+    return canvas.with_legend(ax)
 
 
 def surface(
-    model: Any,
-    X: Any = None,
-    y: Any = None,
+    model: Model,
+    X: Batch = None,
+    y: Batch = None,
     *,
-    apply: Callable[[Any], Any] | None = None,
+    apply: Callable[[Array], Numbers] | None = None,
     level: float = 0.0,
     ax: Axes | None = None,
 ) -> Axes:
@@ -103,18 +97,18 @@ def surface(
     targets = None if y is None else read_targets(y, len(points), outputs)
     if outputs > 1:
         classes = as_classes(np.zeros(0) if targets is None else targets, outputs)
-        _regions(ax := get_axes(ax), u, v, values, points, classes)
+        _regions(ax := canvas.get_axes(ax), u, v, values, points, classes)
     else:
-        _heat(ax := get_axes(ax), u, v, values[..., 0], level, points, targets)
-    if note := shortfall(model):
+        _heat(ax := canvas.get_axes(ax), u, v, values[..., 0], level, points, targets)
+    if note := canvas.shortfall(model):
         ax.plot([], [], " ", label=note)
-    name_axes(ax, *domain.names(X))
-    return with_legend(ax, framealpha=1)  # Opaque, or its markers would pass for data.
+    canvas.name_axes(ax, *domain.names(X))
+    return canvas.with_legend(ax, framealpha=1)  # Opaque, or its markers would pass for data.
 
 
-def _domain(model: Any, dimension: int, X: Any, y: Any) -> Domain:
+def _domain(model: Model, dimension: int, X: Batch, y: Batch) -> Domain:
     if isinstance(model, Solution):
-        require_solution(model, "model")
+        canvas.require_solution(model, "model")
         model = model.function
     if not isinstance(model, Function | Stack):
         raise TypeError(f"model is of type {type(model).__name__}. Pass a Solution or an rk.Function.")
@@ -133,7 +127,7 @@ def _domain(model: Any, dimension: int, X: Any, y: Any) -> Domain:
     return domain
 
 
-def _predict(model: Any, X: Any, n: int, apply: Callable[[Any], Any] | None) -> np.ndarray:
+def _predict(model: Model, X: Batch, n: int, apply: Callable[[Array], Numbers] | None) -> np.ndarray:
     """In shape (n, c)."""
     if apply is not None and not callable(apply):
         raise TypeError(f"apply is of type {type(apply).__name__}. Pass a function, such as np.exp.")
@@ -184,7 +178,7 @@ def _class_dots(ax: Axes, points: np.ndarray, classes: Classes, colors: Any) -> 
 def _regions(
     ax: Axes, u: np.ndarray, v: np.ndarray, values: np.ndarray, points: np.ndarray, classes: Classes
 ) -> None:
-    colors, ranked = palette(values.shape[2]), np.sort(values, 2)
+    colors, ranked = canvas.palette(values.shape[2]), np.sort(values, 2)
     for j, color in enumerate(colors):
         # The lead over the next best is continuous, so the edges do not show the grid.
         lead = values[..., j] - np.where(values[..., j] == ranked[..., -1], ranked[..., -2], ranked[..., -1])
@@ -194,13 +188,7 @@ def _regions(
 
 
 def _heat(
-    ax: Axes,
-    u: np.ndarray,
-    v: np.ndarray,
-    f: np.ndarray,
-    level: float,
-    points: np.ndarray,
-    y: np.ndarray | Classes | None,
+    ax: Axes, u: np.ndarray, v: np.ndarray, f: np.ndarray, level: float, points: np.ndarray, y: Any
 ) -> None:
     from matplotlib import colormaps
 
@@ -212,16 +200,16 @@ def _heat(
     # With two classes, the colour must tell the side of the level even if one class wins everywhere.
     binary = isinstance(y, Classes) and len(y.names) == 2
     signed = crosses or binary or low == high
-    scale: dict[str, Any] = (
-        {"cmap": "RdBu_r", "vmin": level - size, "vmax": level + size}
-        if signed
-        else {"cmap": "viridis", "vmin": low, "vmax": high}
-    )
+    scale: dict[str, Any] = {"cmap": "viridis", "vmin": low, "vmax": high}
+    if signed:
+        scale = {"cmap": "RdBu_r", "vmin": level - size, "vmax": level + size}
     mesh = ax.pcolormesh(u, v, f, shading="nearest", rasterized=True, **scale)
     ax.figure.colorbar(mesh, ax=ax)
     if crosses:
         ax.contour(u, v, f, [level], colors="black", linewidths=1.2, linestyles="solid")
     if isinstance(y, Classes):
-        _class_dots(ax, points, y, colormaps["RdBu_r"]([0.2, 0.8]) if binary else palette(len(y.names)))
+        _class_dots(
+            ax, points, y, colormaps["RdBu_r"]([0.2, 0.8]) if binary else canvas.palette(len(y.names))
+        )
     elif y is not None:
         _dots(ax, points, len(points), c=y, cmap=mesh.cmap, norm=mesh.norm)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..core import Batch
 from ..core.checks import as_count
 from ..space.mercer import Mercer
 from .canvas import count_along_x, draw_line, get_axes, mark_zeros, name_axes, once, with_legend, with_notes
@@ -37,7 +38,7 @@ def spectrum(mercer: Mercer, *, ax: Axes | None = None, **style: Any) -> Axes:
     return with_legend(ax)
 
 
-def eigenfunctions(mercer: Mercer, X: Any = None, *, count: int = 4, ax: Axes | None = None) -> Axes:
+def eigenfunctions(mercer: Mercer, X: Batch = None, *, count: int = 4, ax: Axes | None = None) -> Axes:
     """The first `count` eigenfunctions, or as many as there are. An inaccurate one is dashed.
 
     On a line they are curves, and X sets the range; by default it is where the measure has its mass. On any
@@ -83,6 +84,6 @@ def _trusted(mercer: Mercer) -> int:
     return int(doubtful.min(initial=mercer.rank))
 
 
-def _require_mercer(mercer: Any) -> None:
+def _require_mercer(mercer: object) -> None:
     if not isinstance(mercer, Mercer):
         raise TypeError(f"mercer is of type {type(mercer).__name__}. Pass rk.mercer(kernel, measure).")

@@ -8,20 +8,10 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from ..core import Numbers
 from ..objectives.penalties import Ball, Norm, Ridge
-from ..problem.solution import Solution, Status
-from .canvas import (
-    count_along_x,
-    draw_line,
-    get_axes,
-    mark_zeros,
-    name_axes,
-    once,
-    require_solution,
-    shortfall,
-    with_legend,
-    with_notes,
-)
+from ..problem import Solution, Status
+from . import canvas
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -36,9 +26,9 @@ def convergence(sol: Solution, *, ax: Axes | None = None, **style: Any) -> Axes:
     A loss that is not convex has no gap. Its line is dotted, and shows how far the objective had yet to fall.
     `style` is as in `Axes.plot`.
     """
-    require_solution(sol, "sol")
+    canvas.require_solution(sol, "sol")
     step, objective, gap = (np.asarray(a, float)[np.asarray(sol.history.step) >= 0] for a in sol.history)
-    notes, defaults = [shortfall(sol)], {"marker": "."}
+    notes, defaults = [canvas.shortfall(sol)], {"marker": "."}
     if np.isnan(sol.gap):
         # Its last value is 0 by construction, which must not pass for a gap of 0.
         fall = objective - objective[-1:]
@@ -47,21 +37,21 @@ def convergence(sol: Solution, *, ax: Axes | None = None, **style: Any) -> Axes:
     elif sol.status == Status.RESTRICTED:
         notes.append("within the span of the centres")
 
-    ax, shown = get_axes(ax), np.isfinite(gap) & (gap > 0)
+    ax, shown = canvas.get_axes(ax), np.isfinite(gap) & (gap > 0)
     ax.set_yscale("log")
-    label = with_notes(style.pop("label", None), *notes)
-    color = draw_line(ax, step[shown], gap[shown], style, label=label, **defaults).get_color()
-    mark_zeros(ax, step[gap <= 0], color, "gap = 0")
+    label = canvas.with_notes(style.pop("label", None), *notes)
+    color = canvas.draw_line(ax, step[shown], gap[shown], style, label=label, **defaults).get_color()
+    canvas.mark_zeros(ax, step[gap <= 0], color, "gap = 0")
     if not sol.converged:
         _crosses(ax, step[shown][-1:], gap[shown][-1:], color, "")
-    count_along_x(ax, "step")
-    name_axes(ax, y="gap")
-    return with_legend(ax)
+    canvas.count_along_x(ax, "step")
+    canvas.name_axes(ax, y="gap")
+    return canvas.with_legend(ax)
 
 
 def path(
     solutions: Iterable[Solution],
-    score: Callable[[Solution], Any] | None = None,
+    score: Callable[[Solution], Numbers] | None = None,
     *,
     ax: Axes | None = None,
     **style: Any,
@@ -77,7 +67,7 @@ def path(
     if not np.iterable(solutions) or not (fits := list(solutions)):
         raise TypeError("solutions is not a list of fits, or is empty. Pass what rk.path returns.")
     for i, sol in enumerate(fits):
-        require_solution(sol, f"solutions[{i}]")
+        canvas.require_solution(sol, f"solutions[{i}]")
     if score is not None and not callable(score):
         raise TypeError(f"score is of type {type(score).__name__}. Pass a function of one Solution.")
     scores = [sol.norm if score is None else score(sol) for sol in fits]
@@ -88,17 +78,17 @@ def path(
     x, y = x[order], np.array([np.asarray(value).item() for value in scores], float)[order]
     short = np.array([not sol.converged for sol in fits])[order]
 
-    ax = get_axes(ax)
+    ax = canvas.get_axes(ax)
     if name == _BY_PLACE:
-        count_along_x(ax, name)
+        canvas.count_along_x(ax, name)
     elif x[0] > 0:
         ax.set_xscale("log")
     elif x[-1] > 0:
         ax.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(1.001 * x[x > 0][0])))
-    color = draw_line(ax, x, y, style, marker=".").get_color()
+    color = canvas.draw_line(ax, x, y, style, marker=".").get_color()
     _crosses(ax, x[short], y[short], color, "not converged")
-    name_axes(ax, name, "‖f‖" if score is None else "score")
-    return with_legend(ax)
+    canvas.name_axes(ax, name, "‖f‖" if score is None else "score")
+    return canvas.with_legend(ax)
 
 
 def _weights(fits: list[Solution]) -> tuple[str, np.ndarray]:
@@ -112,4 +102,4 @@ def _weights(fits: list[Solution]) -> tuple[str, np.ndarray]:
 
 def _crosses(ax: Axes, x: np.ndarray, y: np.ndarray, color: Any, label: str) -> None:
     if len(x):
-        ax.plot(x, y, "x", color=color, markersize=10, markeredgewidth=2, label=once(ax, label))
+        ax.plot(x, y, "x", color=color, markersize=10, markeredgewidth=2, label=canvas.once(ax, label))

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.checks import as_numeric, has_fields
+from ..core.batches import has_fields
+from ..core.checks import as_numeric
 
 
 class Classes(NamedTuple):

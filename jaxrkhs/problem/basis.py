@@ -5,9 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
-from ..core.arithmetic import dot
-from ..core.arrays import by_row, to_device
-from ..core.tracing import fetch
+from ..core import by_row, dot, fetch, to_device
 from ..linalg.small import pseudo_inverse
 
 

@@ -11,8 +11,7 @@ The minimum is finite only if Bᵀa = 0.
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.arithmetic import dot, select
-from ..core.compiling import jit_pass
+from ..core import dot, jit_pass, select
 from ..operators.span import Evaluation
 from .iterate import CAUTION, Iterate, evaluate, without_gap
 from .minorants import Minorant, minorant
@@ -37,11 +36,8 @@ def _bound(
     problem: RidgeProblem, point: Point, product: Evaluation, below: Minorant, apart: Evaluation
 ) -> Iterate:
     """`apart` is K(α − a)."""
-    iterate, lam, a = (
-        without_gap(problem, point, product, below.values),
-        problem.lam,
-        problem.dual(below.slope),
-    )
+    iterate, lam = without_gap(problem, point, product, below.values), problem.lam
+    a = problem.dual(below.slope)
     gap = below.excess + lam * jnp.abs(jnp.sum(below.misfit * apart.Kv))
     dual2 = jnp.maximum(dot(a.ravel(), (product.Kv - apart.Kv).ravel()), 0)
     dual2_error = jnp.maximum(iterate.norm2_error, problem.norm2_error(a, dual2))
@@ -54,9 +50,8 @@ def _bound(
     # The mean of inf ℓ_i is a lower bound too, with a = 0. The tighter of the two counts.
     by_floor = jnp.maximum(iterate.objective - problem.survey.floor, 0) + iterate.rounding
     by_lines, zero = gap + both <= by_floor + own, jnp.zeros_like(gap)
-    gap, noise, dual2, dual2_error = select(
-        by_lines, (gap, both, dual2, dual2_error), (by_floor, own, zero, zero)
-    )
+    gap, noise = select(by_lines, (gap, both), (by_floor, own))
+    dual2, dual2_error = select(by_lines, (dual2, dual2_error), (zero, zero))
     gap = jnp.nan_to_num(noise + gap, nan=jnp.inf, posinf=jnp.inf)
     iterate = iterate._replace(gap=gap, noise=noise, dual2=dual2, dual2_error=dual2_error)
     if not (kinks := below.kinks):

@@ -6,9 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.arithmetic import norm, select, sums
-from ..core.arrays import epsilon
-from ..core.compiling import jit, jit_pass
+from ..core import epsilon, jit, jit_pass, norm, select, sums
 from ..objectives.term import DataTerm
 from ..operators.span import Evaluation
 from .basis import Basis

@@ -10,9 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.arithmetic import dot, norm, safe_divide, sums
-from ..core.arrays import epsilon
-from ..core.compiling import jit_pass
+from ..core import PyTree, dot, epsilon, jit_pass, norm, safe_divide, sums
 from ..objectives.prox import Cut, Line, line_search, shift_line, stiffness
 from ..objectives.term import DataTerm, Derivatives, Sides, VectorTerm, sides
 from ..operators.span import Evaluation
@@ -59,9 +57,7 @@ def minorant(
 
 
 @jit_pass
-def _first_search(
-    problem: RidgeProblem, Ka: Array, beta: Array, dual: Array
-) -> tuple[Array, Array, Array, Line]:
+def _first_search(problem: RidgeProblem, Ka: Array, beta: Array, dual: Array) -> PyTree:
     # With this rho the prox is a gradient step on the dual, short enough that it cannot do harm.
     natural, rho = problem.survey.curvature, safe_divide(1, problem.C * problem.span.trace)
     rho = jnp.where(rho > 0, jnp.minimum(rho, natural), natural)
@@ -138,6 +134,5 @@ def _planes(loss: DataTerm, problem: RidgeProblem, point: Point, product: Evalua
     valid = jnp.isfinite(at.value).all() & jnp.all(jnp.abs(basis.transpose(pulls)) <= 32 * eps * sizes)
     valid &= second <= _CONTRACTION * first + eps * dot(survey.distance, survey.slope)
     noise = norm((pulls * prediction_error(basis, product, beta)).ravel())
-    return Minorant(
-        loss(z).value, slope, jnp.where(valid, first + second, jnp.inf), alpha - problem.dual(slope), noise
-    )
+    excess = jnp.where(valid, first + second, jnp.inf)
+    return Minorant(loss(z).value, slope, excess, alpha - problem.dual(slope), noise)

@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.aliases import Tensor
+from ..core import Tensor, fetch
 from ..core.padding import idle_rows, take
-from ..core.tracing import fetch
 from ..objectives.penalties import Penalty
 from ..objectives.rounding import Lost
 from ..objectives.term import DataTerm
@@ -39,9 +38,8 @@ class Problem(NamedTuple):
         if not (count := design.rows - n):
             return self._replace(design=design)
         basis = take(self.basis, idle_rows(n, count, self.design.size))
-        return self._replace(
-            design=design, loss=self.loss.with_idle_rows(count, self.design.size), basis=basis
-        )
+        loss = self.loss.with_idle_rows(count, self.design.size)
+        return self._replace(design=design, loss=loss, basis=basis)
 
     def padded(self, memory: float | None) -> "Problem":
         """The same problem on a number of rows that others share, and so share its compiled code."""

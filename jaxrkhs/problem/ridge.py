@@ -7,15 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arithmetic import norm, safe_divide
-from ..core.arrays import by_row, to_device
-from ..core.tracing import fetch
+from ..core import Scalar, by_row, fetch, norm, safe_divide, to_device
 from ..objectives.probe.survey import Survey
 from ..objectives.term import DataTerm
 from ..operators.span import Evaluation, Span, by_kernel
 from .basis import Basis
 
 Point = tuple[Array, Array]  # α and β.
+
+
+class Start(NamedTuple):
+    point: Point | None = None
+    lam: Scalar | None = None  # The λ whose ridge fit that point is, if it is known.
 
 
 class RidgeProblem(NamedTuple):

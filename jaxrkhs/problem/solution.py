@@ -7,13 +7,12 @@ import equinox as eqx
 import numpy as np
 from jax import Array
 
-from ..core.arrays import is_wide
-from ..core.module import Module, show
+from ..core import Batch, Module, fetch, is_traced, is_wide, show
 from ..core.padding import rearrange
-from ..core.tracing import fetch, is_traced
 from ..objectives.penalties import Penalty
 from ..operators.ondisk import slices
-from ..space.function import Function, Stack
+from ..space.function import Function
+from ..space.stack import Stack
 
 
 class Status(enum.IntEnum):
@@ -83,7 +82,7 @@ class Solution(Module):
     _status: Array = eqx.field(repr=False)
     tuning: Tuning | None = None
 
-    def __call__(self, X: Any) -> Array:
+    def __call__(self, X: Batch) -> Array:
         if isinstance(X, np.memmap) and X.size and len(parts := slices(X)) > 1:
             values = rearrange(lambda xp, *f: xp.concatenate(f), *(self.function(X[part]) for part in parts))
         else:
@@ -92,7 +91,7 @@ class Solution(Module):
             return np.asarray(values) + self.intercept[None]  # type: ignore[return-value]
         return rearrange(lambda xp, f, b: f + b[None], values, self.intercept)
 
-    def at(self, x: Any) -> Array:
+    def at(self, x: Batch) -> Array:
         """The prediction at one point."""
         value = self.function.at(x)
         return (fetch(value)[1] if is_wide(self.intercept) else value) + self.intercept
@@ -114,3 +113,6 @@ class Solution(Module):
         names = ("kernel", "lam", "intercept", "norm", "objective", "gap", "converged", "steps")
         fields = ", ".join(f"{name}={show(getattr(self, name))}" for name in names)
         return f"Solution({fields}, status={getattr(self.status, 'name', None) or show(self.status)})"
+
+
+Model = Solution | Function | Stack  # What can be saved and drawn.

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -92,7 +92,7 @@ def blaming(path: str) -> Iterator[None]:
         ) from error
 
 
-def _has_manifest(path: str, file: Any) -> bool:
+def _has_manifest(path: str, file: IO[bytes]) -> bool:
     with blaming(path), zipfile.ZipFile(file) as archive:
         return _MANIFEST in archive.namelist()
 

@@ -9,13 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arrays import count_rows, take_rows, to_device, with_leaves
-from ..core.compiling import jit_briefly
+from ..core import PyTree, count_rows, jit_briefly, take_rows, to_device, with_leaves
 from ..core.errors import PrecisionWarning, Refusal, warn
 from ..core.userfunction import UserFunction
-from ..kernels.base import Kernel
-from ..kernels.points import Points, resolve
-from ..kernels.user import Subclassed, as_kernel
+from ..kernels import Kernel, Kernels, Points, as_kernel
+from ..kernels.points import resolve
+from ..kernels.user import Subclassed
 from ..operators.gram import matrix
 from ..space.function import Function
 
@@ -23,15 +22,15 @@ _ROWS, _EACH = 16, 16
 _REMEDY = "Pass the kernel that the model was fitted with; the variables that it reads must be as they were."
 
 
-def is_code(node: Any) -> bool:
+def is_code(node: object) -> bool:
     return isinstance(node, UserFunction | Subclassed) or (isinstance(node, Kernel) and not node._built_in())
 
 
-def code_in(tree: Any) -> list[Any]:
+def code_in(tree: PyTree) -> list[Any]:
     return list(filter(is_code, jax.tree.leaves(tree, is_leaf=is_code)))
 
 
-def numbers_of(part: Any) -> tuple[Array, ...]:
+def numbers_of(part: PyTree) -> tuple[Array, ...]:
     """Its first leaves. Any later ones are variables that it read, and come from the code itself."""
     if isinstance(part, UserFunction):
         return tuple(jax.tree.leaves(part.weights))
@@ -41,7 +40,7 @@ def numbers_of(part: Any) -> tuple[Array, ...]:
 class Supply:
     """The code in the `kernel` argument of `load`."""
 
-    def __init__(self, kernel: Any) -> None:
+    def __init__(self, kernel: Kernels | None) -> None:
         given = [] if kernel is None else kernel if isinstance(kernel, list | tuple) else [kernel]
         self._parts, self._absent = code_in(list(map(as_kernel, given))), kernel is None
 

@@ -12,21 +12,24 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 
 from .. import kernels
-from ..core.arrays import count_rows, is_wide, to_device
+from ..core import PyTree, Tensor, count_rows, is_wide, to_device
 from ..core.checks import require_finite
 from ..core.userfunction import UserFunction
+from ..kernels import Kernel, Points
 from ..kernels.algebra import Power, Product, Scaled, Sum
 from ..kernels.explicit import features, has_features
 from ..kernels.inputs.padded import Padded
-from ..kernels.points import Points, Source
+from ..kernels.points import Source
 from ..kernels.transforms import After, Normalized, On, _Slice
 from ..kernels.user import UserKernel
 from ..objectives.penalties import Ball, Norm, Penalty, Ridge
-from ..problem.solution import History, Solution, Status, Tuning
+from ..problem import History, Solution, Status, Tuning
 from ..space.explicit import Explicit
-from ..space.function import Function, Stack
+from ..space.function import Function
+from ..space.stack import Stack
 from .archive import Damaged
 from .code import Supply, is_code, numbers_of
 
@@ -53,7 +56,7 @@ CLASSES: dict[str, Any] = {
 }
 
 
-def encode(model: Any) -> tuple[Any, list[np.ndarray], int]:
+def encode(model: PyTree) -> tuple[Any, list[np.ndarray], int]:
     """The document, its arrays, and the oldest format that holds them."""
     arrays: list[np.ndarray] = []
     counter, formats = itertools.count(), {1}
@@ -77,9 +80,8 @@ def encode(model: Any) -> tuple[Any, list[np.ndarray], int]:
         if isinstance(value, _Slice):
             return {"slice": node(tuple(value))}
         if isinstance(value, tuple):
-            return (
-                {"record": name, "fields": each(_fields(value))} if _is_record(value) else [*map(node, value)]
-            )
+            plain = not _is_record(value)
+            return [*map(node, value)] if plain else {"record": name, "fields": each(_fields(value))}
         if value is None or isinstance(value, str | int) or (isinstance(value, float) and np.isfinite(value)):
             return value
         raise TypeError(
@@ -131,7 +133,7 @@ def decode(document: Any, arrays: list[np.ndarray], supply: Supply) -> Any:
     return node(document)
 
 
-def _function(kernel: Any, alpha: Any, points: Points) -> Function:
+def _function(kernel: Kernel, alpha: Tensor, points: Points) -> Function:
     values, remainder, source = points
     for leaf in jax.tree.leaves((values, remainder)):
         require_finite(np.asarray(leaf), "centers")
@@ -145,7 +147,7 @@ def _function(kernel: Any, alpha: Any, points: Points) -> Function:
     return Function(kernel, points, alpha)
 
 
-def _explicit(kernel: Any, alpha: Any, points: Points, weights: Any) -> Explicit:
+def _explicit(kernel: Kernel, alpha: Array, points: Points, weights: Array) -> Explicit:
     f = _function(kernel, np.zeros(alpha.shape), points)
     require_finite(np.asarray(alpha), "alpha")
     require_finite(np.asarray(weights), "weights")
@@ -160,7 +162,7 @@ def require_matching_weights(f: Explicit) -> None:
         raise Damaged("its weights do not fit its kernel")
 
 
-def _solution(status: Any, **fields: Any) -> Solution:
+def _solution(status: Array, **fields: Any) -> Solution:
     solution = Solution(_status=status, **fields)
     single = (getattr(solution, name) for name in ("lam", "norm", "objective", "gap", "converged", "steps"))
     if any(leaf.shape for leaf in (status, *single)) or solution.intercept.shape != solution.alpha.shape[1:]:

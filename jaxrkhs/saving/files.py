@@ -7,19 +7,18 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ..core.arrays import row_spec, working_dtype
+from ..core import PyTree, eagerly, require_concrete, row_spec, working_dtype
 from ..core.checks import require_precision
-from ..core.tracing import eagerly, require_concrete
+from ..kernels import Kernels
 from ..kernels.parameters import check_parameters
 from ..kernels.points import widened
-from ..problem.solution import Solution
+from ..problem import Model, Solution
 from ..space.explicit import Explicit
-from ..space.function import Function, Stack
+from ..space.function import Function
+from ..space.stack import Stack
 from . import archive
 from .code import Supply, blaming_kernel, code_in, fingerprint, require_same
 from .encoding import decode, encode, require_matching_weights
-
-Model = Solution | Function | Stack
 
 
 def save(path: str | os.PathLike[str], model: Model) -> None:
@@ -51,7 +50,7 @@ def save(path: str | os.PathLike[str], model: Model) -> None:
 
 
 @eagerly
-def load(path: str | os.PathLike[str], kernel: Any = None) -> Any:
+def load(path: str | os.PathLike[str], kernel: Kernels | None = None) -> Any:
     """The `Solution` or `Function` that `save` wrote. Nothing that the file names is run or imported.
 
     Args:
@@ -70,7 +69,7 @@ def load(path: str | os.PathLike[str], kernel: Any = None) -> Any:
         return eqx.tree_at(_functions, model, [_revive(f, values, saved) for f, values in pairs])
 
 
-def _revive(f: Function, values: Any, saved: np.dtype) -> Function:
+def _revive(f: Function, values: PyTree, saved: np.dtype) -> Function:
     """f with its kernel frozen and checked."""
     check_parameters(f.kernel)
     point, columns = row_spec(f._points.values), f._points.source.columns
@@ -94,7 +93,7 @@ def _functions(model: Model) -> list[Function]:
     return list(function.parts) if isinstance(function, Stack) else [function]
 
 
-def _as_path(path: Any, usage: str) -> str:
+def _as_path(path: object, usage: str) -> str:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path is a {type(path).__name__}. Pass a file name first: {usage}.")
     # Not a Path, which would drop the slash that makes "models/" a folder.

@@ -9,15 +9,12 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from ..core.alignment import warn_if_misaligned
-from ..core.arrays import working_dtype
-from ..core.batches import batch_length
+from ..core import Batch, working_dtype
+from ..core.batches import batch_length, warn_if_misaligned
 from ..core.checks import as_rows
 from ..core.pickling import ByValue
+from ..kernels import RBF, as_kernel, listed_points
 from ..kernels.inputs.tables import column_names
-from ..kernels.prepare import listed_points
-from ..kernels.standard import RBF
-from ..kernels.user import as_kernel
 from ..objectives.arguments import as_weights
 from ..saving.code import code_in
 from .inputs import Reader
@@ -83,7 +80,7 @@ class KernelEstimator(BaseEstimator):
         for name in [name for name in vars(self) if name.endswith("_") or name == "_function"]:
             delattr(self, name)
 
-    def _read(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, np.ndarray, Any]:
+    def _read(self, X: Batch, y: Batch, sample_weight: Batch) -> tuple[Any, np.ndarray, Any]:
         """X, the weights and the centres, as a fit takes them."""
         self._reader, X = Reader.of(self._kernels()), listed_points(self._kernels(), X)
         warn_if_misaligned(X=X, y=y, sample_weight=sample_weight)
@@ -102,7 +99,7 @@ class KernelEstimator(BaseEstimator):
             )
         return points, weights, centers
 
-    def _named(self, points: Any) -> Any:
+    def _named(self, points: Batch) -> Any:
         """An array of rows with the names of X's columns, if a user's function may read them.
 
         Otherwise it stays an array, since each set of names compiles anew.
@@ -113,7 +110,7 @@ class KernelEstimator(BaseEstimator):
             return pandas.DataFrame(points, columns=names, copy=False)
         return points
 
-    def _query(self, X: Any) -> Any:
+    def _query(self, X: Batch) -> Any:
         check_is_fitted(self)
         # Names are compared before the values are read, since a wrong column explains a wrong value.
         if hasattr(X, "columns"):
@@ -124,7 +121,7 @@ class KernelEstimator(BaseEstimator):
         self._match(X, points, reset=False)
         return points
 
-    def _require_same_columns(self, table: Any, name: str) -> None:
+    def _require_same_columns(self, table: Batch, name: str) -> None:
         """scikit-learn compares only names that are strings."""
         if self._columns and hasattr(table, "columns") and tuple(table.columns) != self._columns:
             raise ValueError(
@@ -132,13 +129,13 @@ class KernelEstimator(BaseEstimator):
                 "Select the same ones, in the same order."
             )
 
-    def _match(self, X: Any, points: Any, reset: bool) -> None:
+    def _match(self, X: Batch, points: Batch, reset: bool) -> None:
         """Record or compare the names and the number of the columns. Strings and graphs have none."""
         table = X if hasattr(X, "columns") else points
         if len(getattr(table, "shape", ())) > 1:
             validate_data(self, table, reset=reset, skip_check_array=True)
 
-    def _kernel_for(self, X: Any, weights: np.ndarray) -> Any:
+    def _kernel_for(self, X: Batch, weights: np.ndarray) -> Any:
         """By default an RBF kernel, for which the mean of r² over all pairs of rows is 4."""
         if self.kernel is not None:
             return self.kernel

@@ -1,6 +1,6 @@
 """`KernelClassifier`."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
 import jax
@@ -10,11 +10,15 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils.metaestimators import available_if
 
 from ..api.placement import budget_for
+from ..core import Batch
 from ..core.checks import as_numeric, require_sign
-from ..objectives.losses import Logistic, Loss, Softmax
+from ..kernels import Kernels
+from ..objectives.losses import Logistic, Loss, LossLike, Softmax
+from ..objectives.penalties import PenaltyLike
+from ..solvers.stopping import Optimiser
+from .inputs import read_labels
 from .probing import require_signed_labels, takes_all_scores
 from .supervised import Supervised, require_targets
-from .targets import read_labels
 
 
 def _has_probabilities(estimator: "KernelClassifier") -> bool:
@@ -50,17 +54,17 @@ class KernelClassifier(ClassifierMixin, Supervised):
 
     def __init__(
         self,
-        kernel: Any = None,
+        kernel: Kernels | None = None,
         *,
-        loss: Any = None,
-        penalty: Any = "auto",
-        class_weight: Any = None,
+        loss: LossLike | None = None,
+        penalty: PenaltyLike | str = "auto",
+        class_weight: Mapping[Hashable, float] | str | None = None,
         intercept: bool = True,
-        centers: Any = None,
-        solver: Any = None,
+        centers: Batch = None,
+        solver: Optimiser | None = None,
         tol: float | None = None,
         max_steps: int | None = None,
-        random_state: Any = None,
+        random_state: int | np.random.RandomState | None = None,
     ) -> None:
         self.kernel = kernel
         self.loss = loss
@@ -73,7 +77,7 @@ class KernelClassifier(ClassifierMixin, Supervised):
         self.max_steps = max_steps
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Batch, y: Batch, sample_weight: Batch = None) -> Self:
         """Fit one label for each row. Weight 0 drops a row, and weight 2 repeats it."""
         self._forget()
         budget_for(None, X, None, self.centers, None, None)
@@ -99,18 +103,18 @@ class KernelClassifier(ClassifierMixin, Supervised):
         self._solve(X, targets, weights, loss=loss, outputs=outputs, centers=centers)
         return self
 
-    def decision_function(self, X: Any) -> np.ndarray:
+    def decision_function(self, X: Batch) -> np.ndarray:
         """A score for each class. With two classes, one score, which is positive for the second."""
         scores = self._values(X)
         return scores[:, 1] - scores[:, 0] if scores.shape[1:] == (2,) else scores
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Batch) -> np.ndarray:
         """The label with the highest score."""
         scores = self.decision_function(X)
         return self.classes_[scores.argmax(1) if scores.ndim > 1 else (scores > 0).astype(int)]
 
     @available_if(_has_probabilities)
-    def predict_log_proba(self, X: Any) -> np.ndarray:
+    def predict_log_proba(self, X: Batch) -> np.ndarray:
         """The logarithm of `predict_proba`, without underflow."""
         scores = self.decision_function(X)
         if scores.ndim == 1:
@@ -120,7 +124,7 @@ class KernelClassifier(ClassifierMixin, Supervised):
         return scores - np.logaddexp.reduce(scores, 1, keepdims=True)
 
     @available_if(_has_probabilities)
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: Batch) -> np.ndarray:
         """The probability of each of `classes_`. One-against-the-rest ones are scaled to sum to 1."""
         return np.exp(self.predict_log_proba(X))
 
@@ -138,7 +142,9 @@ def _encode(codes: np.ndarray, count: int, loss: Any) -> tuple[np.ndarray, int |
     return signs, count, loss if built_in else lambda y, f: jnp.sum(jax.vmap(loss)(y, f))
 
 
-def _class_factors(class_weight: Any, labels: list[Any], totals: np.ndarray) -> np.ndarray:
+def _class_factors(
+    class_weight: Mapping[Hashable, float] | str | None, labels: list[Hashable], totals: np.ndarray
+) -> np.ndarray:
     if class_weight is None:
         return np.ones(len(labels))
     if isinstance(class_weight, str) and class_weight == "balanced":

@@ -1,18 +1,17 @@
 """Principal components in a kernel's space. K has the working precision, and the rest is in float64."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
 import scipy.sparse.linalg
 
-from ..core.arrays import count_rows, working_dtype
+from ..core import Batch, count_rows, working_dtype
 from ..core.batches import take_batch
 from ..core.errors import ENABLE_FLOAT64
 from ..core.memory import require_room
 from ..core.padding import padded_size
-from ..kernels.base import Kernel
-from ..kernels.points import Points
+from ..kernels import Kernel, Points
 from ..linalg.eigen import rounding_cutoff
 from ..operators.definite import require_valid_kernel
 from ..operators.gram import matrix
@@ -65,7 +64,7 @@ def exact(
 
 
 def restricted(
-    kernel: Kernel, centres: Points, X: Any, share: np.ndarray, count: int | None, centred: bool
+    kernel: Kernel, centres: Points, X: Batch, share: np.ndarray, count: int | None, centred: bool
 ) -> Components:
     """Of the projections of X on the span of the centres. Nothing of size n × m is kept."""
     m = count_rows(centres.values)

@@ -1,20 +1,20 @@
 """`KernelFeatures`."""
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags
 
 from ..api.centres import uniform_rows
-from ..core.arrays import working_dtype
+from ..core import Batch, PyTree, working_dtype
 from ..core.batches import take_batch
 from ..core.checks import as_count, make_rng
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
-from ..kernels.prepare import prepare
+from ..kernels import KernelLike, prepare
 from ..operators.definite import require_valid_kernel
 from .base import KernelEstimator
-from .components import Components, exact, expand, restricted
+from .components import exact, expand, restricted
 from .rows import Distinct, distinct, in_users_order
 
 
@@ -36,12 +36,12 @@ class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEs
 
     def __init__(
         self,
-        kernel: Any = None,
+        kernel: KernelLike | None = None,
         *,
         n_components: int | None = None,
-        centers: Any = None,
+        centers: Batch = None,
         with_mean: bool = True,
-        random_state: Any = None,
+        random_state: int | np.random.RandomState | None = None,
     ) -> None:
         self.kernel = kernel
         self.n_components = n_components
@@ -49,7 +49,7 @@ class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEs
         self.with_mean = with_mean
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+    def fit(self, X: Batch, y: Batch = None, sample_weight: Batch = None) -> Self:
         """Find the components. y is ignored. Weight 0 drops a row, and weight 2 repeats it."""
         self._forget()
         X, weights, centers = self._read(X, None, sample_weight)
@@ -78,14 +78,12 @@ class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEs
         self._function = expand(kernel, points, np.pad(alpha * signs, [(0, 0), zeros]))
         return self
 
-    def _check_kernel_on(self, X: Any, as_a_matrix: bool) -> None:
+    def _check_kernel_on(self, X: Batch, as_a_matrix: bool) -> None:
         kernel, points = prepare(self.kernel_, self._named(X))
         if as_a_matrix and not kernel._proven():
             require_valid_kernel(kernel, points)
 
-    def _decompose(
-        self, padded: Any, rows: Distinct, centers: Any, count: int | None
-    ) -> tuple[Any, Any, Components]:
+    def _decompose(self, padded: Batch, rows: Distinct, centers: Batch, count: int | None) -> PyTree:
         share = rows.weights[: rows.size] / rows.weights.sum()
         if centers is None:
             kernel, points = prepare(self.kernel_, self._named(padded))
@@ -96,7 +94,7 @@ class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEs
         kernel, points = prepare(self.kernel_, self._named(centers), "centers")
         return kernel, points, restricted(kernel, points, padded, share, count, self.with_mean)
 
-    def transform(self, X: Any) -> np.ndarray:
+    def transform(self, X: Batch) -> np.ndarray:
         """A row of features for each point: in float32 if X is, and otherwise in float64."""
         points = self._query(X)
         features = np.asarray(self._function(points), float)[:, : self._n_features_out] - self._offset

@@ -1,16 +1,18 @@
-"""X by scikit-learn's conventions and in the form that the kernel takes."""
+"""X and y by scikit-learn's conventions, and in the form that a fit takes."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.utils import check_array
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import validate_data
 
-from ..core.checks import as_numeric
-from ..core.memory import densified, require_room_for
-from ..kernels.base import Kernel
+from ..core import Batch
+from ..core.checks import as_numeric, first_bad_row, is_missing
+from ..core.memory import densified, is_sparse, require_room_for
+from ..kernels import Kernel, Precomputed
 from ..kernels.inputs.tables import named_columns
-from ..kernels.user import Precomputed
 
 
 class Reader(NamedTuple):
@@ -25,7 +27,7 @@ class Reader(NamedTuple):
         keys = {key for k in kernels for key in k._reads() or [None]}
         return cls(keys, any(k._encodes() for k in kernels), any(map(_is_precomputed, kernels)))
 
-    def read(self, X: Any, name: str) -> Any:
+    def read(self, X: Batch, name: str) -> Any:
         """Numbers become an array of their own dtype, since a cast could lose digits."""
         X = X if self.encodes else densified(X, name)
         if isinstance(X := named_columns(self.keys, X, name), Mapping):
@@ -51,3 +53,28 @@ class Reader(NamedTuple):
 
 def _is_precomputed(kernel: Kernel) -> bool:
     return isinstance(kernel, Precomputed) or any(map(_is_precomputed, kernel._parts()))
+
+
+def require_present(y: Batch) -> None:
+    if y is None or is_sparse(y):
+        return
+    # In a list of strings, NumPy would turn nan into the label "nan".
+    values = np.asarray(y, object) if isinstance(y, list | tuple) else np.asanyarray(y)
+    if (row := first_bad_row(is_missing(values))) is not None:
+        raise ValueError(
+            f"y has a missing value (NaN, None, NaT or NA) in row {row}. Drop that row, or fill it in."
+        )
+
+
+def read_labels(estimator: object, y: Batch) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted labels, in the type that they came in; and each row's place among them."""
+    require_present(y)
+    column = y.iloc[:, 0] if hasattr(y, "iloc") and y.shape[1:] == (1,) else y
+    dtype = getattr(column, "dtype", None)
+    if hasattr(dtype, "na_value"):
+        # One of pandas' own types, whose booleans and integers scikit-learn would turn into floats.
+        y = np.asarray(column).reshape(y.shape)
+    y = validate_data(estimator, y=y)
+    if not hasattr(dtype, "categories"):  # Categories are classes, even if they are fractions or intervals.
+        check_classification_targets(y)
+    return np.unique(y, return_inverse=True)

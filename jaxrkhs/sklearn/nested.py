@@ -6,17 +6,17 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from ..core.arrays import with_leaves
+from ..core import PyTree, with_leaves
 from ..core.checks import as_parameter
 from ..core.userfunction import UserFunction
-from ..kernels.base import Kernel
+from ..kernels import Kernel, as_kernel
 from ..kernels.parameters import describe
 from ..kernels.transforms import Mapped
-from ..kernels.user import Subclassed, UserKernel, as_kernel
+from ..kernels.user import Subclassed, UserKernel
 from ..objectives.penalties import Custom
 
 
-def parts(node: Any, name: str) -> dict[str, Any]:
+def parts(node: PyTree, name: str) -> dict[str, Any]:
     """Everything below `node`, which is called `name`. Arrays come as NumPy copies."""
     found = {}
     for key, child in _children(node).items():
@@ -25,7 +25,7 @@ def parts(node: Any, name: str) -> dict[str, Any]:
     return found
 
 
-def with_parts(node: Any, name: str, changes: dict[str, Any]) -> Any:
+def with_parts(node: PyTree, name: str, changes: dict[str, Any]) -> Any:
     """A new `node` with some of its `parts` changed and checked."""
     changed, left = {}, set(changes)
     for key, child in _children(node).items():
@@ -43,18 +43,18 @@ def with_parts(node: Any, name: str, changes: dict[str, Any]) -> Any:
     return _rebuild(node, name, changed)
 
 
-def _is_built_in(node: Any) -> bool:
+def _is_built_in(node: PyTree) -> bool:
     return type(node).__module__.startswith("jaxrkhs.")
 
 
-def _takes_its_fields(node: Any) -> bool:
+def _takes_its_fields(node: PyTree) -> bool:
     """Whether the constructor's arguments are the fields. Of any other module, only the leaves can be set."""
     if _is_built_in(node):
         return not isinstance(node, UserKernel | Subclassed | UserFunction | Custom)
     return type(node).__dataclass_params__.init
 
 
-def _children(node: Any) -> dict[str, Any]:
+def _children(node: PyTree) -> dict[str, Any]:
     if type(node) in (list, tuple) and all(map(callable, node)):
         return {str(i): child for i, child in enumerate(node)}
     if not isinstance(node, eqx.Module):
@@ -71,7 +71,7 @@ def _is_static(field: dataclasses.Field) -> bool:
     return bool(field.metadata.get("static"))
 
 
-def _rebuild(node: Any, name: str, changed: dict[str, Any]) -> Any:
+def _rebuild(node: PyTree, name: str, changed: dict[str, Any]) -> Any:
     if isinstance(node, list | tuple):
         return type(node)(changed.get(str(i), child) for i, child in enumerate(node))
     if isinstance(node, Mapped):
@@ -82,9 +82,8 @@ def _rebuild(node: Any, name: str, changed: dict[str, Any]) -> Any:
     for key in changed.keys() & leaves.keys():
         leaf = leaves[key][1]
         if isinstance(leaf.value, float) or eqx.is_inexact_array(leaf.value):
-            changed[key] = as_parameter(
-                changed[key], f"{name}__{key}", sign=leaf.sign or "finite", vector=True
-            )
+            sign = leaf.sign or "finite"
+            changed[key] = as_parameter(changed[key], f"{name}__{key}", sign=sign, vector=True)
     if _takes_its_fields(node):
         return dataclasses.replace(node, **changed)
     return with_leaves(node, [leaves[key][0] for key in changed], list(changed.values()))

@@ -11,12 +11,16 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import validate_data
 
 from ..api.placement import budget_for
+from ..core import Batch
 from ..core.checks import as_numeric, as_rows
 from ..core.memory import densified
-from ..objectives.losses import Loss, Poisson, Squared
+from ..kernels import Kernels
+from ..objectives.losses import Loss, LossLike, Poisson, Squared
+from ..objectives.penalties import PenaltyLike
+from ..solvers.stopping import Optimiser
+from .inputs import require_present
 from .probing import result_size
 from .supervised import Supervised, require_targets
-from .targets import require_present
 
 
 class KernelRegressor(RegressorMixin, Supervised):
@@ -39,16 +43,16 @@ class KernelRegressor(RegressorMixin, Supervised):
 
     def __init__(
         self,
-        kernel: Any = None,
+        kernel: Kernels | None = None,
         *,
-        loss: Any = None,
-        penalty: Any = "auto",
+        loss: LossLike | None = None,
+        penalty: PenaltyLike | str = "auto",
         intercept: bool = True,
-        centers: Any = None,
-        solver: Any = None,
+        centers: Batch = None,
+        solver: Optimiser | None = None,
         tol: float | None = None,
         max_steps: int | None = None,
-        random_state: Any = None,
+        random_state: int | np.random.RandomState | None = None,
     ) -> None:
         self.kernel = kernel
         self.loss = loss
@@ -60,7 +64,7 @@ class KernelRegressor(RegressorMixin, Supervised):
         self.max_steps = max_steps
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Batch, y: Batch, sample_weight: Batch = None) -> Self:
         """Fit y of shape (n,) or (n, c), or a dict or DataFrame of the fields that the loss reads by name.
 
         Weight 0 drops a row, and weight 2 repeats it.
@@ -86,7 +90,7 @@ class KernelRegressor(RegressorMixin, Supervised):
         self._solve(X, y, weights, loss=loss, outputs=outputs, centers=centers)
         return self
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Batch) -> np.ndarray:
         """f(X) + b, with a column for each output. For `rk.losses.Poisson()`, the mean exp(f(X) + b)."""
         values = self._values(X)
         values = np.exp(values) if self._log_link else values
@@ -98,7 +102,7 @@ class KernelRegressor(RegressorMixin, Supervised):
         return tags
 
 
-def _as_fields(y: Any, loss: Any) -> Any:
+def _as_fields(y: Batch, loss: Any) -> Any:
     """y as a dict of arrays, if it is a dict, or a table whose columns the loss reads by name."""
     if isinstance(y, Mapping):
         return as_rows(y, "y")

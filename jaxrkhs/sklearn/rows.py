@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from ..core import Batch
 from ..core.errors import TooLargeError
 from ..core.padding import padded_size
 
@@ -31,7 +32,7 @@ class Distinct(NamedTuple):
         return (merged[self.group].T * self.share).T
 
 
-def distinct(X: Any, y: Any, weights: np.ndarray) -> Distinct:
+def distinct(X: Batch, y: Batch, weights: np.ndarray) -> Distinct:
     """Arrays of numbers are sorted and merged, so that neither their order nor repeats affect a fit.
 
     Otherwise a row of weight 2 and a repeated row would round differently, and draw different centres.
@@ -49,7 +50,7 @@ def distinct(X: Any, y: Any, weights: np.ndarray) -> Distinct:
 
 
 @contextmanager
-def in_users_order(again: Callable[[], Any]) -> Iterator[None]:
+def in_users_order(again: Callable[[], object]) -> Iterator[None]:
     """An error on the distinct rows would misnumber them. `again` meets the same one on the user's own."""
     try:
         yield

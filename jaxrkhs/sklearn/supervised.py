@@ -9,12 +9,14 @@ import numpy as np
 import sklearn.exceptions
 
 from ..api.fit import fit
-from ..core import errors
+from ..core import Batch, errors
 from ..core.batches import batch_length, take_batch
+from ..core.errors import issuing
 from ..kernels.base import encoded_rows
 from ..kernels.points import make_points
-from ..problem.solution import Solution
-from ..space.function import Function, Stack
+from ..problem import Solution
+from ..space.function import Function
+from ..space.stack import Stack
 from .base import KernelEstimator
 from .rows import Distinct, distinct, in_users_order
 
@@ -31,7 +33,7 @@ class Supervised(KernelEstimator):
     tol: float | None
     max_steps: int | None
 
-    def _solve(self, X: Any, y: Any, weights: np.ndarray, **options: Any) -> None:
+    def _solve(self, X: Batch, y: Batch, weights: np.ndarray, **options: Any) -> None:
         """Fit the distinct rows, and give `solution_` on the user's own."""
         rows = distinct(X, y, weights)
         points = take_batch(X, rows.chosen)
@@ -40,7 +42,7 @@ class Supervised(KernelEstimator):
         options |= {"tol": self.tol, "max_steps": self.max_steps, "key": self._key()}
         options["centers"], points = self._named(options["centers"]), self._named(points)
         again = lambda: fit(kernel, self._named(X), y, weights=weights, **options)
-        with errors.issuing(ConvergenceWarning), in_users_order(again):
+        with issuing(ConvergenceWarning), in_users_order(again):
             solution = fit(kernel, points, take_batch(y, rows.chosen), weights=rows.weights, **options)
         self.solution_ = self._restore(solution, X, rows if options["centers"] is None else None)
         self._function = solution.function
@@ -53,7 +55,7 @@ class Supervised(KernelEstimator):
             raise ValueError(f'penalty is {self.penalty!r}. Pass "auto", a number λ or a function of ‖f‖.')
         return min(0.5 / rows.size, 1e-3)
 
-    def _restore(self, solution: Solution, X: Any, rows: Distinct | None) -> Solution:
+    def _restore(self, solution: Solution, X: Batch, rows: Distinct | None) -> Solution:
         """The solution with the names of the columns; and given `rows`, with one α for each row of X."""
 
         def restore(f: Function) -> Function:
@@ -69,12 +71,12 @@ class Supervised(KernelEstimator):
         whole = Stack(tuple(map(restore, f.parts))) if isinstance(f, Stack) else restore(f)
         return dataclasses.replace(solution, function=whole)
 
-    def _values(self, X: Any) -> np.ndarray:
+    def _values(self, X: Batch) -> np.ndarray:
         """f(X) + b."""
         points = self._query(X)
         return np.asarray(self._function(points), float) + np.asarray(self.solution_.intercept)
 
 
-def require_targets(y: Any, n: int) -> None:
+def require_targets(y: Batch, n: int) -> None:
     if (count := batch_length(y, "y")) != n:
         raise ValueError(f"X has {n} rows, but y has {count}. Give one target for each point.")

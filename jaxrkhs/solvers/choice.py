@@ -1,11 +1,10 @@
 """Which method solves a ridge problem. A new method gets its line in `choose_method`."""
 
-from ..core.compiling import rehearsal
+from ..core import rehearsal
 from ..linalg.lowrank import Factor
 from ..objectives.term import VectorTerm
 from ..operators.factors import SMALL, Factors
-from ..problem.certificate import certify
-from ..problem.ridge import Point, RidgeProblem
+from ..problem import Point, RidgeProblem, certify
 from .loop import Method
 from .newton.cholesky import Cholesky
 from .newton.coupled import CoupledNewton
@@ -56,6 +55,5 @@ def low_rank(
 
 @rehearsal
 def _compile_step(method: Method, problem: RidgeProblem, zero: Point) -> None:
-    method.step(
-        problem, method.init(problem, certify(problem, *zero)), lambda best: Verdict(*[best.gap] * 4), 1
-    )
+    state = method.init(problem, certify(problem, *zero))
+    method.step(problem, state, lambda best: Verdict(*[best.gap] * 4), 1)

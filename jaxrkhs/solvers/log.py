@@ -5,10 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from ..core.aliases import Scalar
-from ..core.arrays import working_dtype
-from ..core.tracing import fetch
-from ..problem.iterate import Iterate
+from ..core import Scalar, fetch, working_dtype
+from ..problem import Iterate
 from .stopping import PROGRESS
 
 _ROWS = 128

@@ -6,12 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.aliases import PyTree, Scalar
+from ..core import PyTree, Scalar, fetch, namespace, while_loop
 from ..core.progress import advance_bar, progress_bar
-from ..core.tracing import fetch, namespace, while_loop
-from ..problem.iterate import Iterate
-from ..problem.ridge import RidgeProblem
-from ..problem.solution import Status
+from ..problem import Iterate, RidgeProblem, Status
 from .log import Log
 from .stopping import PROGRESS, Goals, Judge, Verdict, cautious_gap, judge
 

@@ -5,17 +5,10 @@ import functools
 import jax
 import numpy as np
 
-from ..core.aliases import Scalar
-from ..core.arithmetic import TINY
-from ..core.arrays import to_device
-from ..core.tracing import choose, fetch, surely, when
+from ..core import TINY, Scalar, choose, fetch, surely, to_device, when
 from ..objectives.probe.diagnosis import Diagnosis, Kind, diagnose
 from ..operators.factors import Factors
-from ..problem.basis import Basis
-from ..problem.certificate import certify
-from ..problem.iterate import Iterate, measure
-from ..problem.ridge import Point, RidgeProblem
-from ..problem.solution import Status
+from ..problem import Basis, Iterate, Point, RidgeProblem, Status, certify, measure
 from .choice import choose_method, is_direct
 from .log import Log
 from .loop import Outcome, run
@@ -72,10 +65,8 @@ class RidgeSolver:
         typical = xp.median(diagonal[self.factors[0].real])
         if not surely((diagonal.max() > _FAR_OUT * typical) & (typical > 0)):
             return [1.0]
-        return [
-            1.0,
-            (typical / xp.maximum(diagonal, typical)).reshape(-1, *[1] * self.problem.survey.slope.ndim),
-        ]
+        weights = typical / xp.maximum(diagonal, typical)
+        return [1.0, weights[:, None] if self.problem.loss.shape[1:] else weights]
 
     def _start(self, problem: RidgeProblem, init: Point | None) -> Iterate:
         if not self.convex:

@@ -1,33 +1,27 @@
 """Any loss with any penalty: choose the route, and check afterwards what it assumed of the loss."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.aliases import Scalar
-from ..core.arrays import to_device
+from ..core import fetch, if_concrete, is_traced, to_device
 from ..core.progress import progress_bar
-from ..core.tracing import fetch, if_concrete, is_traced
 from ..objectives.penalties import Penalty, is_valid, ridge_weight
 from ..objectives.probe.assumed import holds
 from ..objectives.probe.convexity import require_defined
 from ..objectives.probe.diagnosis import Diagnosis, Kind, diagnose, is_confirmed
 from ..objectives.term import row_derivatives
-from ..problem.ridge import Point
-from ..problem.solution import Status
+from ..problem import Start, Status
 from .loop import Outcome
 from .path.continuation import extrapolate
 from .path.search import search
 from .ridge import RidgeSolver
 from .surrogates import fit_by_surrogates
 
-
-class Start(NamedTuple):
-    point: Point | None = None
-    lam: Scalar | None = None  # The λ whose ridge fit that point is, if it is known.
+_HEURISTIC = np.int32(Status.HEURISTIC)
 
 
 class Solver:
@@ -60,11 +54,11 @@ class Solver:
 
         def minimise(solver: RidgeSolver) -> Outcome:
             if lam is None:
-                return search(solver, Q, *start, progress)
+                return search(solver, Q, start, progress)
             return solver.solve(lam, start.point, solver.goals, progress)
 
         outcome = fit_by_surrogates(ridge, Q, minimise) if kind == Kind.DISCONTINUOUS else minimise(ridge)
-        z = ridge.problem.predictions(outcome.best.Ka, outcome.best.beta)
+        z: Any = ridge.problem.predictions(outcome.best.Ka, outcome.best.beta)
         if is_traced(outcome):
             return _nan_unless_valid(_as_promised(outcome, kind), ridge, Q, z)
         require_defined(ridge.problem.loss, outcome.best.undefined, z)
@@ -74,11 +68,9 @@ class Solver:
             return self.solve(Q, start, progress)
         else:
             kind, unbounded = Kind.NONCONVEX, True
-        return _as_promised(
-            outcome._replace(status=np.int32(Status.HEURISTIC)) if unbounded else outcome, kind
-        )
+        return _as_promised(outcome._replace(status=_HEURISTIC) if unbounded else outcome, kind)
 
-    def _rediagnose(self, z: np.ndarray) -> bool:
+    def _rediagnose(self, z: Any) -> bool:
         """Probe the loss round these predictions too. Whether that has changed its kind."""
         self._visited += (z,)
         ridge, basis = self.ridge, self.ridge.problem.basis
@@ -115,8 +107,7 @@ def _as_promised(outcome: Outcome, kind: Kind) -> Outcome:
         return outcome
     xp, (status, table) = fetch((outcome.status, outcome.log.table))
     stalled = (kind == Kind.NONSMOOTH) & ((status == Status.STUCK) | (status == Status.PRECISION))
-    status = xp.where(
-        stalled, Status.HEURISTIC, xp.where(status == Status.CONVERGED, Status.STATIONARY, status)
-    )
+    status = xp.where(status == Status.CONVERGED, Status.STATIONARY, status)
+    status = xp.where(stalled, Status.HEURISTIC, status)
     log = outcome.log._replace(table=table * np.array([[1, 1, np.nan]], table.dtype))
     return outcome._replace(best=outcome.best._replace(gap=to_device(np.nan)), status=status, log=log)

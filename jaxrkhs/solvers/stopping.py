@@ -1,17 +1,18 @@
 """When a fit has converged, and how much further it is worth taking."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
+import optax
 from jax import Array
 
-from ..core.aliases import Key, Optimiser, Scalar
-from ..core.arrays import working_dtype
-from ..core.tracing import fetch, namespace
+from ..core import Key, Scalar, fetch, namespace, working_dtype
 from ..objectives.probe.survey import Survey
 from ..operators.factors import SMALL
-from ..problem.iterate import Iterate
+from ..problem import Iterate
+
+Optimiser: TypeAlias = optax.GradientTransformation
 
 TOL = 1e-3  # By default.
 MAX_STEPS, MAX_OPTAX_STEPS = 200, 10_000  # By default, for each ridge fit.
@@ -58,9 +59,8 @@ class Settings(NamedTuple):
             return Goals(_ROUGH_TOL, _SMOOTH_GOAL, _ROUGH_TOL, True, steps)
         if self.optimiser is not None:
             return Goals(TOL, TOL, TOL, True, steps)
-        return Goals(
-            TOL, *((_SMALL_GOAL, _SMALL_GOAL) if rows <= SMALL else (_SMOOTH_GOAL, TOL)), True, steps
-        )
+        smooth, kinked = (_SMALL_GOAL, _SMALL_GOAL) if rows <= SMALL else (_SMOOTH_GOAL, TOL)
+        return Goals(TOL, smooth, kinked, True, steps)
 
 
 class Verdict(NamedTuple):

@@ -11,10 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
-from ..core.arrays import to_device
+from ..core import to_device
 from ..objectives.penalties import Penalty, ridge_weight, tabulate
-from ..problem.iterate import Iterate, measure
-from ..problem.solution import Status
+from ..problem import Iterate, Status, measure
 from .log import Log
 from .loop import Outcome
 from .path.search import first_lam

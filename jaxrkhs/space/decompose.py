@@ -1,22 +1,18 @@
 """`mercer`: diagonalise a kernel's integral operator, and estimate the error of doing so."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arithmetic import dot, safe_divide
+from ..core import PyTree, dot, frozen, is_eager, is_traced, jit_briefly, poisoned, safe_divide, surely
 from ..core.checks import as_count
-from ..core.compiling import jit_briefly
 from ..core.devices import on_one_device
 from ..core.errors import PrecisionWarning, warn
 from ..core.memory import apparent_rows
 from ..core.padding import take
 from ..core.progress import progress_bar
-from ..core.tracing import frozen, is_eager, is_traced, poisoned, surely
-from ..kernels.points import Points
-from ..kernels.rank import rank_bound
+from ..kernels import KernelLike, Points
+from ..kernels.explicit import rank_bound
 from ..linalg.eigen import Eigenpairs, plan_eigenpairs
 from ..operators.gram import diagonal, matvec
 from .measures import Continuous, Measure
@@ -29,7 +25,9 @@ _TOO_LARGE = "Pass a smaller rank, which does not store K, or use fewer points."
 
 
 @on_one_device
-def mercer(kernel: Any, measure: Any, rank: int | None = None, *, progress: bool | None = None) -> Mercer:
+def mercer(
+    kernel: KernelLike, measure: Measure, rank: int | None = None, *, progress: bool | None = None
+) -> Mercer:
     """Diagonalise (L g)(x) = ∫ k(x, z) g(z) dμ(z).
 
     Args:
@@ -90,9 +88,7 @@ def _first(pairs: Eigenpairs, count: int) -> Eigenpairs:
 
 
 @jit_briefly
-def _quadrature_errors(
-    A: WeightedGram, pairs: Eigenpairs, points: Points, weights: Array
-) -> tuple[Array, Array]:
+def _quadrature_errors(A: WeightedGram, pairs: Eigenpairs, points: Points, weights: Array) -> PyTree:
     """How far each eigenfunction is from unit norm under other nodes; and how many leading ones to trust."""
     alpha = A.root[:, None] * safe_divide(pairs.vectors, pairs.values[None])
     squares = dot(weights, matvec(A.kernel, points, A.points, alpha) ** 2)

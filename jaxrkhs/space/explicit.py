@@ -10,17 +10,13 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from ..core.aliases import PyTree
-from ..core.arithmetic import dot, safe_sqrt
-from ..core.arrays import count_rows
+from ..core import Numbers, PyTree, Tensor, count_rows, dot, fetch, is_traced, jit, namespace, safe_sqrt
 from ..core.checks import as_parameter
-from ..core.compiling import jit
 from ..core.padding import crop, rearrange, repeat_rows, size_for
-from ..core.tracing import fetch, is_traced, namespace
-from ..kernels.base import Kernel
+from ..kernels import Kernel, Points
 from ..kernels.explicit import features
 from ..kernels.overflow import warn_if_overflowed
-from ..kernels.points import Points, concatenate
+from ..kernels.points import concatenate
 from .function import Function, gradients, in_same_space
 
 
@@ -39,7 +35,7 @@ class Explicit(Function):
     def _dtype(self) -> np.dtype:
         return np.dtype(self._weights.dtype)
 
-    def _with(self, kernel: Kernel, points: Points, alpha: Any) -> Explicit:
+    def _with(self, kernel: Kernel, points: Points, alpha: Tensor) -> Explicit:
         return Explicit(kernel, points, alpha, self._weights)
 
     def _values(self, X: Points) -> Array:
@@ -72,17 +68,15 @@ class Explicit(Function):
         alpha = namespace(self, other).concatenate([self.alpha, other.alpha])
         return Explicit(self.kernel, concatenate(self._points, other._points), alpha, weights)
 
-    def __radd__(self, other: Any) -> Function:
+    def __radd__(self, other: object) -> Function:
         return self + other if isinstance(other, Function) else super().__radd__(other)
 
-    def __mul__(self, factor: Any) -> Function:
+    def __mul__(self, factor: Numbers) -> Function:
         if callable(factor):
             return NotImplemented
         scale = as_parameter(factor, "The factor c in c * f", sign="finite")
         alpha = fetch(scale)[1] * self.alpha
         return Explicit(self.kernel, self._points, alpha, scale * self._weights)
-
-    __rmul__ = __mul__
 
 
 @jit

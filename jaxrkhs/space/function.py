@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+import abc
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -11,38 +12,62 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from ..core.aliases import PyTree
-from ..core.alignment import warn_if_misaligned
-from ..core.arithmetic import safe_sqrt
-from ..core.arrays import count_rows, epsilon, is_wide
+from ..core import Batch, Numbers, PyTree, count_rows, epsilon, if_concrete, is_traced, jit, safe_sqrt
+from ..core.batches import warn_if_misaligned
 from ..core.checks import as_parameter, require_precision
-from ..core.compiling import jit
 from ..core.devices import on_one_device
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from ..core.module import Module, show
 from ..core.padding import crop, rearrange, repeat_rows, take, with_zeros
-from ..core.tracing import if_concrete, is_traced
-from ..kernels.base import Kernel
+from ..kernels import Kernel, Points, Precomputed, prepare, prepare_like
 from ..kernels.explicit import warn_if_cancelling
 from ..kernels.inputs.padded import point_shapes
+from ..kernels.inputs.prepare import as_batch
 from ..kernels.overflow import warn_if_overflowed
-from ..kernels.points import Points, concatenate
-from ..kernels.prepare import as_batch, prepare, prepare_like
-from ..kernels.user import Precomputed
+from ..kernels.points import concatenate
 from ..operators.definite import require_valid_kernel
 from ..operators.gram import as_coefficients, checked_matvec, diagonal, matvec, padded_shape
 
 
-class Function(Module):
+class Element(Module):
+    """The arithmetic that follows from sums and multiples."""
+
+    __array_ufunc__ = None  # So that NumPy scalars defer to __rmul__.
+
+    @abc.abstractmethod
+    def __add__(self, other: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def __mul__(self, factor: Numbers) -> Any: ...
+
+    @abc.abstractmethod
+    def _inner(self, other: Any) -> Array: ...
+
+    def distance(self, other: Self) -> Array:
+        """‖f − other‖."""
+        return (self + -other).norm()
+
+    def __sub__(self, other: Self) -> Self:
+        return self + -other if isinstance(other, Element) else NotImplemented
+
+    def __neg__(self) -> Self:
+        return self * -1
+
+    def __rmul__(self, factor: Numbers) -> Self:
+        return self.__mul__(factor)
+
+    def __truediv__(self, divisor: Numbers) -> Self:
+        return self * (1 / as_parameter(divisor, "The divisor c in f / c", sign="finite"))
+
+
+class Function(Element):
     """f = Σ_j alpha[j] k(centers[j], ·). An `alpha` of shape (m, c) gives f values in R^c."""
 
     kernel: Kernel
     alpha: Array
     _points: Points = eqx.field(repr=False)
 
-    __array_ufunc__ = None  # So that NumPy scalars defer to __rmul__.
-
-    def __init__(self, kernel: Any, centers: Any, alpha: Any) -> None:
+    def __init__(self, kernel: Any, centers: Batch, alpha: Batch) -> None:
         if not (prepared := isinstance(centers, Points)):
             warn_if_misaligned(centers=centers, alpha=alpha)
         self.kernel, self._points = (kernel, centers) if prepared else prepare(kernel, centers, "centers")
@@ -56,7 +81,7 @@ class Function(Module):
         return shown_points(self._points)
 
     @on_one_device
-    def __call__(self, X: Any) -> Array:
+    def __call__(self, X: Batch) -> Array:
         """f on many points."""
         return self._values(self._query(X))
 
@@ -64,7 +89,7 @@ class Function(Module):
     def _dtype(self) -> np.dtype:
         return np.dtype(self.alpha.dtype)
 
-    def _with(self, kernel: Kernel, points: Points, alpha: Any) -> Function:
+    def _with(self, kernel: Kernel, points: Points, alpha: Batch) -> Function:
         """The same function, described anew."""
         return Function(kernel, points, alpha)
 
@@ -84,7 +109,7 @@ class Function(Module):
         values = Partial(_expansion, self.kernel, repeat_rows(self._points, m))
         return gradients(values, repeat_rows(X, n), with_zeros(self.alpha, m))
 
-    def _query(self, X: Any) -> Points:
+    def _query(self, X: Batch) -> Points:
         require_precision(self._dtype, "This")
         return prepare_like(self.kernel, X, self._points, "X", "the set of centres (the training X)")
 
@@ -96,11 +121,11 @@ class Function(Module):
         require_precision(state[0], "This pickle")
         vars(self).update(state[1])
 
-    def at(self, x: Any) -> Array:
+    def at(self, x: Batch) -> Array:
         """f on one point."""
         return self(as_batch(self.kernel, x))[0]
 
-    def gradient(self, X: Any) -> PyTree:
+    def gradient(self, X: Batch) -> PyTree:
         """∇f at each point, in the shape of X. With c outputs, an axis of length c follows the first."""
         points = self._query(X)
         if _discrete(self.kernel) or any(leaf.dtype.kind != "f" for leaf in jax.tree.leaves(points.values)):
@@ -112,10 +137,6 @@ class Function(Module):
         if (columns := self._points.source.columns) is not None and hasattr(X, "columns"):
             return take(slopes, (..., np.array([columns.index(name) for name in X.columns])))
         return take(slopes, (..., 0)) if np.ndim(X) == 1 else slopes
-
-    def distance(self, other: Function) -> Array:
-        """‖f − other‖."""
-        return (self - other).norm()
 
     def norm(self) -> Array:
         """‖f‖ = √(αᵀKα), with the squares summed over the outputs."""
@@ -132,92 +153,17 @@ class Function(Module):
         both = rearrange(lambda xp, *each: xp.concatenate(each), self.alpha, alpha)
         return Function(self.kernel, concatenate(self._points, other._points), both)
 
-    def __radd__(self, other: Any) -> Function:
+    def __radd__(self, other: object) -> Function:
         return self if isinstance(other, int) and other == 0 else NotImplemented  # For Python's sum().
 
-    def __sub__(self, other: Function) -> Function:
-        return self + -other if isinstance(other, Function) else NotImplemented
-
-    def __neg__(self) -> Function:
-        return -1 * self
-
-    def __mul__(self, factor: Any) -> Function:
+    def __mul__(self, factor: Numbers) -> Function:
         if callable(factor):
             return NotImplemented
         scale = as_parameter(factor, "The factor c in c * f", sign="finite")
         return Function(self.kernel, self._points, rearrange(lambda xp, a, b: a * b, scale, self.alpha))
 
-    __rmul__ = __mul__
-
-    def __truediv__(self, divisor: Any) -> Function:
-        return self * (1 / as_parameter(divisor, "The divisor c in f / c", sign="finite"))
-
     def __repr__(self) -> str:
         return f"Function(kernel={self.kernel!r}, centers={show(self.centers)}, alpha={show(self.alpha)})"
-
-
-class Stack(Module):
-    """A function with values in R^c whose outputs each have their own kernel. It acts like a `Function`."""
-
-    parts: tuple[Function, ...]
-
-    __array_ufunc__ = None
-
-    @property
-    def kernel(self) -> list[Kernel]:
-        return [part.kernel for part in self.parts]
-
-    @property
-    def alpha(self) -> Array:
-        return _columns(*(part.alpha for part in self.parts))
-
-    @property
-    def centers(self) -> PyTree:
-        return self.parts[0].centers
-
-    def __call__(self, X: Any) -> Array:
-        return _columns(*(part(X) for part in self.parts))
-
-    def at(self, x: Any) -> Array:
-        return jnp.stack([part.at(x) for part in self.parts])
-
-    def gradient(self, X: Any) -> PyTree:
-        slopes = [part.gradient(X) for part in self.parts]
-        if any(isinstance(own, dict) for own in slopes):  # Each kernel may read other columns, by name.
-            slopes = [
-                own if isinstance(own, dict) else dict(zip(X.columns, own.T, strict=True)) for own in slopes
-            ]
-            zeros = jax.tree.map(jnp.zeros_like, {name: v for own in slopes for name, v in own.items()})
-            slopes = [zeros | own for own in slopes]
-        return jax.tree.map(_columns, *slopes)
-
-    def norm(self) -> Array:
-        return safe_sqrt(inner(self, self))
-
-    def distance(self, other: Stack) -> Array:
-        return (self - other).norm()
-
-    def _pair(self, other: Any) -> list[tuple[Function, Function]]:
-        if not isinstance(other, Stack) or len(other.parts) != len(self.parts):
-            raise ValueError("The two functions lie in different spaces. Build both on one list of kernels.")
-        return list(zip(self.parts, other.parts, strict=True))
-
-    def __add__(self, other: Stack) -> Stack:
-        return Stack(tuple(f + g for f, g in self._pair(other)))
-
-    def __sub__(self, other: Stack) -> Stack:
-        return self + -other
-
-    def __neg__(self) -> Stack:
-        return -1 * self
-
-    def __mul__(self, factor: Any) -> Stack:
-        return Stack(tuple(factor * part for part in self.parts))
-
-    __rmul__ = __mul__
-
-    def __truediv__(self, divisor: Any) -> Stack:
-        return Stack(tuple(part / divisor for part in self.parts))
 
 
 @if_concrete
@@ -231,12 +177,6 @@ def _check_norm(f: Function, squared: Array) -> None:
             f"{ENABLE_FLOAT64}.",
             PrecisionWarning,
         )
-
-
-def _columns(*arrays: Array) -> Array:
-    if all(map(is_wide, arrays)):
-        return np.stack(arrays, 1)  # type: ignore[return-value]
-    return rearrange(lambda xp, *each: xp.stack(each, 1), *arrays)
 
 
 def shown_points(points: Points) -> PyTree:
@@ -265,10 +205,10 @@ def gradients(values: Partial, X: Points, alpha: Array) -> PyTree:
     return jax.tree.map(lambda leaf: jnp.swapaxes(leaf, 0, 1), jax.lax.map(slopes, alpha.T))
 
 
-def inner(f: Any, g: Any) -> Array:
+def inner(f: Element, g: Any) -> Array:
     """⟨f, g⟩ in the Hilbert space of the kernel that f and g share."""
-    if isinstance(f, Stack):
-        return jnp.sum(jnp.stack([inner(*pair) for pair in f._pair(g)]))
+    if isinstance(f, Element) and not isinstance(f, Function):
+        return f._inner(g)
     for name, given in (("f", f), ("g", g)):
         if not isinstance(given, Function):
             raise TypeError(f"{name} is a {type(given).__name__}. Pass an rk.Function, such as sol.function.")

@@ -7,14 +7,10 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from ..core.arrays import count_rows, to_device
+from ..core import Batch, Numbers, Scalar, Tensor, count_rows, namespace, show, to_device
 from ..core.checks import as_count, as_numeric, require_sign
 from ..core.errors import TooLargeError
-from ..core.module import show
-from ..core.tracing import namespace
-from ..kernels.base import Kernel
-from ..kernels.points import Points
-from ..kernels.prepare import prepare, prepare_like
+from ..kernels import Kernel, KernelLike, Points, prepare, prepare_like
 
 # Along each axis, by the number of dimensions.
 _NODES = {1: 1024, 2: 40, 3: 12, 4: 7}
@@ -29,7 +25,7 @@ class Measure(abc.ABC):
     @abc.abstractmethod
     def _weights(self, n: int) -> Any: ...
 
-    def _prepare(self, kernel: Any, name: str) -> tuple[Kernel, Points, Array]:
+    def _prepare(self, kernel: KernelLike, name: str) -> tuple[Kernel, Points, Array]:
         kernel, points = prepare(kernel, self.points, name)
         return kernel, points, to_device(self._weights(count_rows(points.values)))
 
@@ -41,7 +37,7 @@ class Measure(abc.ABC):
 class Counting(Measure):
     """Weight 1 on each point of X. The kernel's operator is the matrix K."""
 
-    def __init__(self, X: Any) -> None:
+    def __init__(self, X: Batch) -> None:
         self.points = X
 
     def _weights(self, n: int) -> np.ndarray:
@@ -61,7 +57,7 @@ class Empirical(Counting):
 class Continuous(Measure):
     """A product of one rule along each axis, moved and stretched. `points` has shape (nodesᵈ, d)."""
 
-    def __init__(self, origin: Any, scale: Any, mass: Any, nodes: int | None) -> None:
+    def __init__(self, origin: Tensor, scale: Tensor, mass: Scalar, nodes: int | None) -> None:
         d = len(origin)
         if nodes is None and d not in _NODES:
             raise ValueError(
@@ -98,13 +94,13 @@ class Continuous(Measure):
 class Lebesgue(Continuous):
     """Volume on the box from `low` to `high`, by Gauss–Legendre quadrature with `nodes` along each axis."""
 
-    def __init__(self, low: Any, high: Any, nodes: int | None = None) -> None:
+    def __init__(self, low: Numbers, high: Numbers, nodes: int | None = None) -> None:
         self.low, self.high = _vectors(low=low, high=high)
         width = self.high - self.low
         require_sign(width, "high − low", "positive")
         super().__init__(self.low, width, self._total(width), nodes)
 
-    def _total(self, width: Any) -> Any:
+    def _total(self, width: Tensor) -> Any:
         require_sign(width.prod(), "The volume of the box", "positive")
         return width.prod()
 
@@ -128,14 +124,14 @@ class Lebesgue(Continuous):
 class Uniform(Lebesgue):
     """`Lebesgue` with mass 1."""
 
-    def _total(self, width: Any) -> Any:
+    def _total(self, width: Tensor) -> Any:
         return 1.0
 
 
 class Normal(Continuous):
     """Independent normal coordinates, by quadrature with `nodes` along each axis."""
 
-    def __init__(self, mean: Any = 0.0, std: Any = 1.0, nodes: int | None = None) -> None:
+    def __init__(self, mean: Numbers = 0.0, std: Numbers = 1.0, nodes: int | None = None) -> None:
         self.mean, self.std = _vectors(mean=mean, std=std)
         require_sign(self.std, "std", "positive")
         super().__init__(self.mean, self.std, 1.0, nodes)
@@ -153,7 +149,7 @@ class Normal(Continuous):
         return f"Normal(mean={show(self.mean)}, std={show(self.std)}, nodes={self.nodes})"
 
 
-def _vectors(**given: Any) -> list[Any]:
+def _vectors(**given: Numbers) -> list[Any]:
     """Numbers or vectors, as vectors of one length. Concrete ones are in float64."""
     arrays = {name: as_numeric(value, name) for name, value in given.items()}
     shapes = {array.shape for array in arrays.values()} - {()}

@@ -4,9 +4,7 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from ..core.arithmetic import dot, norm, safe_divide
-from ..core.compiling import jit_briefly
-from ..core.tracing import fetch, frozen
+from ..core import dot, fetch, frozen, jit_briefly, namespace, norm, safe_divide
 from ..linalg.eigen import Eigenpairs
 
 
@@ -57,7 +55,7 @@ def judge_series(
     finite = Finding(member, exact & ~inside, ~member & ~inside, member | (exact & ~inside), count)
     if resolved is None:
         return finite
-    series = _extrapolate(xp, terms, squares, residual, hidden, count, resolved)
+    series = _extrapolate(terms, squares, residual, hidden, count, resolved)
     # Terms that fall fast and then level off show only in the very last of them.
     sharp &= end <= 0.01 * total
     series = series._replace(settled=series.diverging | (series.settled & sharp))
@@ -66,13 +64,14 @@ def judge_series(
 
 
 def _extrapolate(
-    xp: Any, terms: Any, squares: Any, residual: Any, hidden: Any, count: Any, resolved: Any
+    terms: Array, squares: Array, residual: Array, hidden: Array, count: Array, resolved: Array
 ) -> Finding:
     """Compare the last octaves of the trusted modes, and ask that the other modes bear them out.
 
     Beyond the resolved modes, quadrature flattens the eigenvalues and every series seems to converge.
     Terms like j^−p give octaves in the ratio 2^(1 − p), so a ratio near 1 is left undecided.
     """
+    xp = namespace(terms, resolved)
     trusted, j, total = xp.minimum(count, resolved), xp.arange(len(terms)), terms.sum()
     edges = [trusted // 8, trusted // 4, trusted // 2, trusted, len(terms)]
     octaves = lambda x: [(x * ((edges[i] <= j) & (j < edges[i + 1]))).sum() for i in range(4)]

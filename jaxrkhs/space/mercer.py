@@ -8,20 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arithmetic import dot, norm, safe_divide, safe_sqrt
-from ..core.arrays import epsilon
+from ..core import Batch, Module, Numbers, dot, epsilon, norm, safe_divide, safe_sqrt, show
 from ..core.checks import as_count, as_parameter
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
-from ..core.module import Module, show
 from ..core.tracing import frozen, is_traced, namespace, poisoned, require_concrete, surely
-from ..kernels.base import Kernel
-from ..kernels.prepare import prepare_like
+from ..kernels import Kernel, prepare_like
 from ..linalg.eigen import Eigenpairs
 from ..operators.gram import diagonal
 from .function import Function
 from .membership import Finding, Membership, judge_series
 from .spectral import WeightedGram, without_derivative
-from .values import values_at
+from .values import FunctionLike, values_at
 
 
 class Mercer(Module):
@@ -65,37 +62,37 @@ class Mercer(Module):
             raise ValueError(f"rank is {rank}, but there are {len(self.eigenvalues)} modes. Ask for fewer.")
         return dataclasses.replace(self, eigenvalues=self.eigenvalues[:rank], errors=self.errors[:rank])
 
-    def eigenfunctions(self, X: Any) -> Array:
+    def eigenfunctions(self, X: Batch) -> Array:
         """ψ_j(X[i]) in row i and column j, at any points."""
         return self._expand(safe_divide(self._vectors(), self.eigenvalues[None]))(X)
 
-    def features(self, X: Any) -> Array:
+    def features(self, X: Batch) -> Array:
         """Φ(x)_j = √λ_j ψ_j(x), in rows."""
         return self._expand(safe_divide(self._vectors(), self.semi_axes[None]))(X)
 
-    def series(self, X: Any, Z: Any = None) -> Array:
+    def series(self, X: Batch, Z: Batch = None) -> Array:
         """The matrix Σ_j λ_j ψ_j(x) ψ_j(z) = Φ(x)·Φ(z)."""
         features = self.features(X)
         return dot(features, (features if Z is None else self.features(Z)).T)
 
-    def series_error(self, X: Any) -> Array:
+    def series_error(self, X: Batch) -> Array:
         """e(x) = k(x, x) − ‖Φ(x)‖². At (x, z), `series` is within √(e(x) e(z)) of the kernel."""
         points = prepare_like(self.kernel, X, self._operator.points, "X", "the measure's set of points")
         return jnp.maximum(diagonal(self.kernel, points) - jnp.sum(self.features(X) ** 2, 1), 0)
 
-    def apply(self, g: Any) -> Function:
+    def apply(self, g: FunctionLike) -> Function:
         """L g, by the measure's own weights and not by the series."""
         return self._expand(self._weighted(g, "g")[0])
 
-    def coefficients(self, g: Any) -> Array:
+    def coefficients(self, g: FunctionLike) -> Array:
         """⟨g, ψ_j⟩ in L²(μ)."""
         return dot(self._weighted(g, "g")[0], self._vectors())
 
-    def project(self, g: Any) -> Function:
+    def project(self, g: FunctionLike) -> Function:
         """Σ_j ⟨g, ψ_j⟩ ψ_j: the nearest function to g in L²(μ) within the span of these modes."""
         return self._expand(dot(self._vectors(), safe_divide(self.coefficients(g), self.eigenvalues)))
 
-    def norm(self, g: Any) -> Array:
+    def norm(self, g: FunctionLike) -> Array:
         """‖g‖ in the kernel's space on the measure's support. It is infinite if g does not belong.
 
         Where that cannot be settled to about 1%, a `PrecisionWarning` says so; under jit it is NaN.
@@ -103,7 +100,7 @@ class Mercer(Module):
         coordinates, blemish = self._coordinates(g, "g")
         return norm(coordinates) + blemish
 
-    def inner(self, g: Any, h: Any) -> Array:
+    def inner(self, g: FunctionLike, h: FunctionLike) -> Array:
         """⟨g, h⟩ = Σ_j ⟨g, ψ_j⟩ ⟨h, ψ_j⟩ / λ_j, for members g and h of the space."""
         (a, first), (b, second) = self._coordinates(g, "g"), self._coordinates(h, "h")
         for name, blemish in (("g", first), ("h", second)):
@@ -113,23 +110,22 @@ class Mercer(Module):
                 )
         return dot(a, b) + jnp.where(first + second == 0, 0, np.nan)
 
-    def membership(self, g: Any) -> Membership:
+    def membership(self, g: FunctionLike) -> Membership:
         """Whether g belongs to the space. For a continuous measure this is evidence, and not proof."""
         coordinates, found = self._examine(g, "g")
         require_concrete("membership", found, remedy="Call it outside jit and vmap, or use norm.")
         verdict = "converging" if found.converging else "diverging" if found.diverging else "unresolved"
         return Membership(verdict, jnp.cumsum(coordinates**2)[: int(found.trusted)])
 
-    def effective_dimension(self, lam: Any) -> Array:
+    def effective_dimension(self, lam: Numbers) -> Array:
         """Σ_j λ_j / (λ_j + lam). Under `Empirical`, the degrees of freedom of a squared-loss fit."""
         lam = as_parameter(lam, "lam")
         dimension = jnp.sum(self.eigenvalues / (self.eigenvalues + lam))
         tail = jnp.maximum(self.tail, epsilon(self._trace) * self._trace)  # Less than this rounds to 0.
         values, errors, tail, level, found = frozen((self.eigenvalues, self.errors, tail, lam, dimension))
         exact = self._exact_rank is not None and self.rank >= self._exact_rank
-        unsure = jnp.where(exact, False, tail > 0.01 * level * found) | jnp.any(
-            (errors > 0.2) & (values > level)
-        )
+        unsure = jnp.where(exact, False, tail > 0.01 * level * found)
+        unsure |= jnp.any((errors > 0.2) & (values > level))
         if surely(unsure):
             warn(
                 f"At lam = {level:.3g} the effective dimension depends on eigenvalues that are left out or "
@@ -144,7 +140,7 @@ class Mercer(Module):
     def _vectors(self) -> Array:
         return without_derivative(self._pairs.vectors, self._operator)[:, : len(self.eigenvalues)]
 
-    def _weighted(self, g: Any, name: str) -> tuple[Array, float]:
+    def _weighted(self, g: FunctionLike, name: str) -> tuple[Array, float]:
         """The weights enter through their roots and never divide, since a normal's can be tiny."""
         values, grain = values_at(g, self.kernel, self._operator.points, name)
         return self._operator.root * values, grain
@@ -153,7 +149,7 @@ class Mercer(Module):
         kernel, points, root = self._operator
         return Function(kernel, points, (root[:, None] if v.ndim > 1 else root) * v)
 
-    def _examine(self, g: Any, name: str) -> tuple[Array, Finding]:
+    def _examine(self, g: FunctionLike, name: str) -> tuple[Array, Finding]:
         """⟨g, ψ_j⟩ / √λ_j over all the modes that were computed, and what to make of them."""
         (v, grain), pairs = self._weighted(g, name), without_derivative(self._pairs, self._operator)
         if not self._complete and not is_traced(pairs):
@@ -166,7 +162,7 @@ class Mercer(Module):
             found = found._replace(settled=found.settled & (pairs.values[-1] == 0))
         return safe_divide(dot(v, pairs.vectors), jnp.sqrt(pairs.values)), found
 
-    def _coordinates(self, g: Any, name: str) -> tuple[Array, Any]:
+    def _coordinates(self, g: FunctionLike, name: str) -> tuple[Array, Any]:
         """Those of g in an orthonormal basis of the space; and 0, or the inf or NaN to add to its norm."""
         coordinates, found = self._examine(g, name)
         if surely(~found.settled):

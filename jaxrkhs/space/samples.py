@@ -1,21 +1,17 @@
 """Elements of the space that data define: the interpolant of values, and the mean of a sample."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.alignment import warn_if_misaligned
-from ..core.arithmetic import dot, norm, safe_divide
-from ..core.arrays import epsilon, take_rows
+from ..core import Batch, dot, epsilon, jit, norm, safe_divide, take_rows
+from ..core.batches import warn_if_misaligned
 from ..core.checks import as_numeric
-from ..core.compiling import jit
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from ..core.memory import apparent_rows
 from ..core.tracing import frozen, if_concrete, poisoned, surely
-from ..kernels.prepare import prepare
+from ..kernels import KernelLike, prepare
 from ..linalg.eigen import Eigenpairs, plan_eigenpairs
 from ..operators.gram import as_coefficients, diagonal, matvec
 from .decompose import exact_rank
@@ -29,7 +25,7 @@ from .values import grain
 _PROBES = 4096
 
 
-def interpolate(kernel: Any, X: Any, y: Any) -> Function:
+def interpolate(kernel: KernelLike, X: Batch, y: Batch) -> Function:
     """The function of least norm with f(X[i]) = y[i], for y of shape (n,) or (n, c).
 
     It raises if the space has no such function, and warns if rounding hides it. Under jit, a function that
@@ -82,7 +78,7 @@ def _misfit(A: WeightedGram, alpha: Array, Y: Array) -> Array:
     return jnp.max(safe_divide(jnp.max(jnp.abs(A.times(alpha) - Y), 0), jnp.max(jnp.abs(Y), 0)))
 
 
-def mean_embedding(kernel: Any, X: Any) -> Function:
+def mean_embedding(kernel: KernelLike, X: Batch) -> Function:
     """The mean of k(x, ·) over a sample X, or its integral under a measure. ⟨f, it⟩ is the mean of f.
 
     If a measure's nodes are too few for about 1%, a `PrecisionWarning` says so; under jit it is NaN.
@@ -94,7 +90,7 @@ def mean_embedding(kernel: Any, X: Any) -> Function:
     return Function(f.kernel, f._points, poisoned(f.alpha, coarse))
 
 
-def mmd(kernel: Any, X: Any, Z: Any) -> Array:
+def mmd(kernel: KernelLike, X: Batch, Z: Batch) -> Array:
     """The maximum mean discrepancy: the distance between the mean embeddings of two samples or measures.
 
     It does not store K. This is the plain estimate, so samples of one distribution give about 1/√n, not 0.
@@ -110,7 +106,7 @@ def mmd(kernel: Any, X: Any, Z: Any) -> Array:
     return poisoned(f.norm(), _check_nodes(f, f, other, "MMD"))
 
 
-def _as_measure(X: Any) -> Measure:
+def _as_measure(X: Batch) -> Measure:
     return X if isinstance(X, Measure) else Empirical(X)
 
 
@@ -119,7 +115,7 @@ def _shuffled(f: Function, most: int | None = None) -> Function:
     return Function(f.kernel, *take_rows((f._points, f.alpha), order))
 
 
-def _other_rule(f: Function, X: Any) -> Function:
+def _other_rule(f: Function, X: Batch) -> Function:
     """f, the embedding of X, by other nodes if X has any."""
     return Function(f.kernel, *X._second_opinion(f.kernel, f._points)) if isinstance(X, Continuous) else f
 

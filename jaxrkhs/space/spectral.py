@@ -6,14 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.aliases import PyTree
-from ..core.arithmetic import dot, safe_divide
+from ..core import PyTree, dot, frozen, is_eager, jit_briefly, safe_divide
 from ..core.checks import first_nonfinite_row
-from ..core.compiling import jit_briefly
 from ..core.errors import ENABLE_FLOAT64
-from ..core.tracing import frozen, is_eager
-from ..kernels.base import Kernel
-from ..kernels.points import Points
+from ..kernels import Kernel, Points
 from ..linalg.eigen import Eigenpairs, plan_eigenpairs, tidy_eigenpairs, top_eigenpairs
 from ..operators.definite import require_valid_kernel
 from ..operators.gram import diagonal, matrix, matvec
@@ -87,7 +83,7 @@ def without_derivative(vectors: PyTree, A: WeightedGram) -> PyTree:
 
 
 @without_derivative.defjvp
-def _refuse(primals: Any, tangents: Any) -> Any:
+def _refuse(primals: PyTree, tangents: PyTree) -> Any:
     raise TypeError(
         "Eigenfunctions have no derivative in the kernel or the measure where eigenvalues meet, so only the "
         "eigenvalues can be differentiated, and only once. For the derivative of a norm, use "

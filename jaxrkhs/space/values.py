@@ -8,19 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.aliases import PyTree
-from ..core.arrays import count_rows, to_device, working_dtype
+from ..core import PyTree, Tensor, count_rows, is_traced, to_device, working_dtype
 from ..core.checks import as_numeric, require_finite, warn_if_underflowed
 from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
 from ..core.named import call_on_rows
-from ..core.tracing import is_traced
 from ..core.userfunction import explain_tracing, with_fewest_integers
-from ..kernels.base import Kernel
-from ..kernels.points import Points
-from .function import Function, Stack, same_form, shown_points
+from ..kernels import Kernel, Points
+from .function import Function, same_form, shown_points
+from .stack import Stack
+
+FunctionLike = Any  # A `Function`, a `Solution`, a function of one point, or the values themselves.
 
 
-def values_at(g: Any, kernel: Kernel, points: Points, name: str) -> tuple[Array, float]:
+def values_at(g: FunctionLike, kernel: Kernel, points: Points, name: str) -> tuple[Array, float]:
     """One number for each point, and their relative rounding, which is coarser if they came in float32."""
     n, given = count_rows(points.values), _call(g, kernel, points, name) if callable(g) else g
     values = as_numeric(given, name)
@@ -34,12 +34,12 @@ def values_at(g: Any, kernel: Kernel, points: Points, name: str) -> tuple[Array,
     return to_device(values.reshape(n)), grain(values)
 
 
-def grain(values: Any) -> float:
+def grain(values: Tensor) -> float:
     floats = [working_dtype()] + [values.dtype] * (values.dtype.kind == "f")
     return max(float(np.finfo(dtype).eps) for dtype in floats)
 
 
-def _call(g: Any, kernel: Kernel, points: Points, name: str) -> Any:
+def _call(g: FunctionLike, kernel: Kernel, points: Points, name: str) -> Any:
     if isinstance(getattr(g, "function", None), Function | Stack):  # A fitted solution.
         return _call(g.function, kernel, points, name) + g.intercept[None]
     if isinstance(g, Stack):

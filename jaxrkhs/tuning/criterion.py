@@ -9,20 +9,18 @@ import jax
 import numpy as np
 from jax import Array
 
-from ..core.arrays import to_device, with_leaves, working_dtype
-from ..core.compiling import jit
+from ..core import PyTree, Scalar, jit, to_device, with_leaves, working_dtype
 from ..inference.optimum import Fitted, Optimum, locate
 from ..objectives.penalties import Ball, multiple, ridge_weight
 from ..objectives.probe.assumed import examine_loss
 from ..objectives.probe.diagnosis import Diagnosis, Kind
 from ..objectives.term import DataTerm
 from ..operators.factors import Factors
-from ..problem.problem import Problem
-from ..problem.solution import Status
+from ..problem import Problem, Start, Status
 from ..solvers.ridge import RidgeSolver
-from ..solvers.solve import Solver, Start
+from ..solvers.solve import Solver
 from ..solvers.stopping import TOL, Settings, judge
-from .hyperparameters import Hyperparameters
+from .parameters import Parameters
 
 
 class Bias(NamedTuple):
@@ -41,6 +39,10 @@ class Reading(NamedTuple):
     fault: Status | None = None  # Why the value is infinite; or PRECISION, if it has few digits.
 
 
+Read = Callable[[np.ndarray], Reading]  # The criterion as a function of θ.
+Score = Callable[..., tuple[Array, Array]]  # Of one fit: a score, and its optimism.
+
+
 class Schedule(NamedTuple):
     """The loop stops once `patience` steps have gained under `gain` of the criterion's scale."""
 
@@ -50,7 +52,7 @@ class Schedule(NamedTuple):
 
 
 class Setup(NamedTuple):
-    learnt: Hyperparameters
+    learnt: Parameters
     settings: Settings
     score: DataTerm | None
     weight: float  # Σw of the rows in use.
@@ -61,11 +63,10 @@ def with_share(loss: DataTerm, share: Array) -> DataTerm:
     return eqx.tree_at(lambda rows: rows.share, loss, share)
 
 
-def on_part(problem: Problem, share: Array, part: Any) -> Problem:
+def on_part(problem: Problem, share: Array, part: Scalar) -> Problem:
     """The problem on a part of the data. What carries over between sizes is Q · Σw, not Q."""
-    return problem._replace(loss=with_share(problem.loss, share)).variables(
-        multiple(problem.penalty, 1 / part)
-    )
+    Q = multiple(problem.penalty, 1 / part)
+    return problem._replace(loss=with_share(problem.loss, share), penalties=(Q,))
 
 
 class Fitter:
@@ -128,9 +129,7 @@ class Criterion(abc.ABC):
     def default(self, theta: np.ndarray, steps: int) -> Schedule:
         """The optimiser that suits this criterion."""
 
-    def fitted(
-        self, theta: np.ndarray, bias: Bias, fn: Callable[..., Any], parts: list[tuple[Fitter, Any]]
-    ) -> Reading:
+    def fitted(self, theta: np.ndarray, bias: Bias, fn: Score, parts: list[tuple[Fitter, PyTree]]) -> Reading:
         """The sum over the parts of fn(problem, optimum, fitted, its data), a score and its optimism."""
         problem, totals, gradient = self.learnt.decode(theta), np.zeros(2), np.zeros(len(theta))
         if bias.silenced:
@@ -142,9 +141,8 @@ class Criterion(abc.ABC):
                 return Reading(np.inf, np.inf, np.inf, gradient, fit)
             self.inspect(fit[0], fitter)
             fault = Status.PRECISION if fitter.has_few_digits(fit[0]) else fault
-            numbers, gradients = _differentiate(
-                problem, fitter.share, fitter.part, bias.caution, *fit, data, fn=fn, moving=self.learnt.moving
-            )
+            held = fitter.share, fitter.part, bias.caution
+            numbers, gradients = _differentiate(problem, held, *fit, data, fn=fn, moving=self.learnt.moving)
             totals += np.asarray(numbers)
             gradient[: self.learnt.size] += self.learnt.pull_back(theta, gradients)
         if not np.isfinite([*totals, *gradient]).all():
@@ -166,14 +164,10 @@ class Criterion(abc.ABC):
 
 @jit
 def _differentiate(
-    problem: Problem,
-    share: Array,
-    part: Array,
-    caution: float,
-    *rest: Any,
-    fn: Callable[..., Any],
-    moving: tuple[int, ...],
-) -> tuple[Any, list[Array]]:
+    problem: Problem, held: tuple[Array, Array, float], *rest: PyTree, fn: Score, moving: tuple[int, ...]
+) -> PyTree:
+    share, part, caution = held
+
     def total(values: list[Array]) -> tuple[Array, Array]:
         score, optimism = fn(on_part(with_leaves(problem, moving, values), share, part), *rest)
         return score + caution * optimism, score

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.arithmetic import dot, safe_divide, safe_sqrt
-from ..core.arrays import epsilon, to_device
+from ..core import PyTree, dot, epsilon, safe_divide, safe_sqrt, to_device
 from ..core.errors import TooLargeError
 from ..core.memory import available_bytes, show_bytes
 from ..inference.derivative import attach, examine
@@ -18,8 +17,7 @@ from ..objectives.penalties import Ridge
 from ..objectives.probe.diagnosis import Kind
 from ..objectives.term import DataTerm, ScalarTerm, mean_loss, nudge, row_derivatives
 from ..operators.gram import matrix
-from ..problem.problem import Problem
-from ..problem.solution import Status
+from ..problem import Problem, Status
 from .criterion import Bias, Criterion, Fitter, Reading, Schedule, Setup, with_share
 from .optimisers import quasi_newton
 
@@ -88,10 +86,8 @@ class Evidence(_Smooth):
         if setup.weight < np.count_nonzero(np.asarray(loss.share)) / 2:
             self._refuse("weights that count repeats of each row, but their mean is below ½: rescale them")
         places = float(survey.constant) + float(survey.distance) * np.array([0.013, -1.7, 2.9, -1e3, 1e3])
-        curvatures = np.array(
-            [row_derivatives(loss, to_device(np.full(len(loss.share), f))).curvature for f in places]
-        )
-        self._fn = _gaussian if np.allclose(curvatures, curvatures[0], 1e-5, 0) else _laplace
+        curvatures = [row_derivatives(loss, to_device(np.full(loss.shape, f))).curvature for f in places]
+        self._fn = _gaussian if np.allclose(np.array(curvatures), curvatures[0], 1e-5, 0) else _laplace
 
     def __call__(self, theta: np.ndarray, bias: Bias) -> Reading:
         reading = self.fitted(theta, bias, self._fn, [(self.fitter, to_device(self.setup.weight))])
@@ -108,7 +104,7 @@ def _factorise(A: Array, S: Array) -> tuple[Array, Array, Array]:
 
 
 @_factorise.defjvp
-def _factorise_jvp(primals: Any, tangents: Any) -> Any:
+def _factorise_jvp(primals: PyTree, tangents: PyTree) -> Any:
     # Several times faster than differentiating through the Cholesky factor.
     (A, S), (A_dot, S_dot) = primals, tangents
     inverse, logdet = inverse_and_logdet(A)
@@ -133,9 +129,7 @@ def _curved(problem: Problem, optimum: Optimum, fitted: Fitted, least: float) ->
     return z, curvature, D, sound * (diagonal - problem.basis.intercept * v**2 / level), sound * logdet, level
 
 
-def _left_out(
-    problem: Problem, optimum: Optimum, fitted: Fitted, score: DataTerm | None
-) -> tuple[Array, Array]:
+def _left_out(problem: Problem, optimum: Optimum, fitted: Fitted, score: DataTerm | None) -> PyTree:
     fitted = attach(problem, optimum, fitted)
     z, _, D, kept, *_ = _curved(problem, optimum, fitted, epsilon(fitted.lam) ** 0.5)
     score = with_share(score or problem.loss, problem.loss.share)

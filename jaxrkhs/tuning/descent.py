@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from tqdm import tqdm
 
-from ..core.arrays import to_device
-from ..core.tracing import is_traced
+from ..core import PyTree, Tensor, is_traced, to_device
 from ..solvers.optax.adapter import adapt
-from .criterion import Reading, Schedule
-from .hyperparameters import Hyperparameters
+from ..solvers.stopping import Optimiser
+from .criterion import Read, Reading, Schedule
+from .parameters import Parameters
 
 
 class Result(NamedTuple):
@@ -29,16 +30,11 @@ class _NeedsValues(Exception):
 
 
 def descend(
-    read: Callable[[np.ndarray], Reading],
-    learnt: Hyperparameters,
-    theta: np.ndarray,
-    schedule: Schedule,
-    max_steps: int,
-    bar: Any,
+    read: Read, learnt: Parameters, theta: np.ndarray, schedule: Schedule, max_steps: int, bar: tqdm
 ) -> Result:
     (optimizer, patience, gain), best, lowest = schedule, theta, read(theta)
 
-    def guarded(theta: Any) -> tuple[Array, Array]:
+    def guarded(theta: Tensor) -> tuple[Array, Array]:
         """Where the fit fails, a higher value and a gradient that leads back."""
         theta = learnt.clip(np.asarray(theta, float))
         value, _, _, gradient, _ = read(theta)
@@ -66,7 +62,7 @@ def descend(
     return Result(best, lowest, history, quiet >= patience, nearest > lowest.value + 0.01 * lowest.scale)
 
 
-def _updater(optimizer: Any, evaluate: Callable[[Any], tuple[Array, Array]]) -> Callable[..., Any]:
+def _updater(optimizer: Optimiser, evaluate: Callable[[Tensor], tuple[Array, Array]]) -> Callable[..., Any]:
     """The optimiser's update: compiled, unless it evaluates the criterion, which runs from Python."""
 
     def concretely(theta: Array) -> tuple[Array, Array]:
@@ -78,12 +74,12 @@ def _updater(optimizer: Any, evaluate: Callable[[Any], tuple[Array, Array]]) -> 
     value_fn = jax.custom_vjp(lambda theta: concretely(theta)[0])
     value_fn.defvjp(concretely, lambda gradient, seed: (seed * gradient,))
 
-    def plain(value: Array, grad: Array, state: Any, theta: Array) -> Any:
+    def plain(value: Array, grad: Array, state: PyTree, theta: Array) -> Any:
         return optimizer.update(grad, state, theta, value=value, grad=grad, value_fn=value_fn)
 
     ways = [jax.jit(plain)]
 
-    def update(*args: Any) -> Any:
+    def update(*args: PyTree) -> Any:
         if ways:
             with suppress(_NeedsValues):
                 return ways[0](*args)

@@ -1,31 +1,33 @@
-"""Cross-validation. A fold is a fit with weight 0 on its held-out rows, so all folds share one K."""
+"""Parts of the data: a subset to tune on, and the folds of cross-validation.
 
-from typing import Any
+A fold is a fit with weight 0 on its held-out rows, so all folds share one K.
+"""
+
+import dataclasses
 
 import numpy as np
 from jax import Array
 
-from ..core.arrays import to_device
+from ..core import Batch, PyTree, to_device
 from ..core.checks import as_count, make_rng
+from ..core.padding import take
 from ..inference.derivative import attach
 from ..inference.optimum import Fitted, Optimum
 from ..objectives.term import DataTerm, mean_loss
-from ..problem.problem import Problem
+from ..problem import Problem
 from .criterion import Bias, Criterion, Fitter, Reading, Schedule, Setup, with_share
 from .optimisers import resilient
 
 
 class CrossValidation(Criterion):
-    def __init__(self, setup: Setup, folds: Any) -> None:
+    def __init__(self, setup: Setup, folds: Batch) -> None:
         super().__init__(setup)
         share, n = np.asarray(self.learnt.problem.loss.share, float), self.learnt.problem.design.count
-        splits = np.pad(
-            _splits(folds, share[:n], make_rng(setup.settings.key)), [(0, 0), (0, 0), (0, len(share) - n)]
-        )
+        padding = (0, 0), (0, 0), (0, len(share) - n)
+        splits = np.pad(_splits(folds, share[:n], make_rng(setup.settings.key)), padding)
         total = sum(share @ test for _, test in splits)
-        self._parts = [
-            (Fitter(setup, train), (setup.score, to_device(share * test / total))) for train, test in splits
-        ]
+        scoring = lambda test: (setup.score, to_device(share * test / total))
+        self._parts = [(Fitter(setup, train), scoring(test)) for train, test in splits]
 
     def __call__(self, theta: np.ndarray, bias: Bias) -> Reading:
         return self.fitted(theta, bias, _held_out, self._parts)
@@ -35,18 +37,15 @@ class CrossValidation(Criterion):
         return Schedule(resilient(self.learnt, theta), 6, 0.03 / self.rows**0.5)
 
 
-def _held_out(
-    problem: Problem, optimum: Optimum, fitted: Fitted, data: tuple[DataTerm | None, Array]
-) -> tuple[Array, Array]:
+def _held_out(problem: Problem, optimum: Optimum, fitted: Fitted, data: PyTree) -> tuple[Array, Array]:
     fitted, (score, share) = attach(problem, optimum, fitted), data
     z = problem.design.matvec(fitted.alpha) + problem.basis(fitted.beta)
-    held, seen = (
-        mean_loss(with_share(score or problem.loss, w), z) for w in (share, problem.loss.share * share.sum())
-    )
+    mean = lambda weights: mean_loss(with_share(score or problem.loss, weights), z)
+    held, seen = mean(share), mean(problem.loss.share * share.sum())
     return held, held - seen
 
 
-def _splits(folds: Any, share: np.ndarray, rng: np.random.Generator) -> list[tuple[np.ndarray, np.ndarray]]:
+def _splits(folds: Batch, share: np.ndarray, rng: np.random.Generator) -> list[tuple[np.ndarray, np.ndarray]]:
     """Masks of the training and the held-out rows."""
     n, live = len(share), np.flatnonzero(share)
     if not np.iterable(folds) and not hasattr(folds, "split"):
@@ -60,16 +59,38 @@ def _splits(folds: Any, share: np.ndarray, rng: np.random.Generator) -> list[tup
         pairs = [(as_mask(train, n), as_mask(test, n)) for train, test in folds]
     except (TypeError, ValueError, IndexError) as error:
         raise ValueError(f"folds is not a list of splits of {n} rows ({error}). {advice}") from None
-    if not pairs or any(
-        (train & test).any() or not (share @ train and share @ test) for train, test in pairs
-    ):
+    is_sound = lambda train, test: not (train & test).any() and share @ train and share @ test
+    if not pairs or not all(is_sound(*pair) for pair in pairs):
         raise ValueError(f"folds has a split whose two sides overlap, or of which one is empty. {advice}")
     return pairs
 
 
-def as_mask(rows: Any, n: int) -> np.ndarray:
+def as_mask(rows: Batch, n: int) -> np.ndarray:
     if np.ndim(rows) != 1 or (np.asarray(rows).dtype != bool and len(np.unique(rows)) < len(rows)):
         raise ValueError("rows must be distinct row numbers, or a boolean mask")
     mask = np.zeros(n, bool)
     mask[np.asarray(rows)] = True
     return mask
+
+
+def take_subset(
+    problem: Problem, score: DataTerm | None, subset: Batch, rng: np.random.Generator
+) -> tuple[Problem, DataTerm | None, float]:
+    """The problem and the score on those rows, and the rows' share of the whole."""
+    if subset is None:
+        return problem, score, 1.0
+    share = np.asarray(problem.loss.share, float)
+    if not np.iterable(subset):
+        rows = np.sort(rng.permutation(np.flatnonzero(share))[: as_count(subset, "subset", least=2)])
+    else:
+        try:
+            rows = np.flatnonzero(as_mask(subset, len(share)))
+        except (ValueError, IndexError) as error:
+            raise ValueError(f"subset is not a choice among {len(share)} rows ({error}).") from None
+    if not (part := float(share[rows].sum())):
+        raise ValueError("subset has no row with any weight. Pass a number of rows, or other rows.")
+    narrow = lambda loss: loss.replace_rows(to_device(share[rows] / part), lambda tree: take(tree, rows))
+    points = take(problem.design.points, rows)
+    design = dataclasses.replace(problem.design, points=points, count=np.int32(len(rows)))
+    sample = Problem(design, narrow(problem.loss), take(problem.basis, rows), problem.penalties)
+    return sample, score and narrow(score), part

@@ -4,8 +4,6 @@ Scaling k is the same as dividing λ, and the training objective always wants le
 mean of K's diagonal are held fixed.
 """
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -13,15 +11,12 @@ import numpy as np
 import optax
 from jax import Array
 
-from ..core.arithmetic import dot
-from ..core.arrays import epsilon, to_device, with_leaves
-from ..core.compiling import jit
+from ..core import PyTree, dot, epsilon, jit, to_device, with_leaves
 from ..kernels.algebra import Scaled
-from ..objectives.probe.survey import Survey
 from ..objectives.term import mean_loss
 from ..operators.gram import diagonal, matrix
 from ..operators.span import by_kernel
-from ..problem.problem import Problem
+from ..problem import Problem
 from .criterion import Bias, Criterion, Fitter, Reading, Schedule, Setup, on_part
 from .dense import require_dense
 
@@ -54,10 +49,8 @@ class Joint(Criterion):
     def rescale(self, problem: Problem) -> Problem:
         """The model on all the data, with each kernel's mean diagonal back where it began."""
         ratios = _mean_diagonals(self._whole) / _mean_diagonals(problem)
-        kernels = tuple(
-            k if abs(c - 1) < 1e-6 else Scaled(k, c)
-            for k, c in zip(problem.design.kernels, ratios, strict=True)
-        )
+        pairs = zip(problem.design.kernels, ratios, strict=True)
+        kernels = tuple(k if abs(c - 1) < 1e-6 else Scaled(k, c) for k, c in pairs)
         return eqx.tree_at(lambda m: m.design.kernels, problem, kernels)
 
 
@@ -67,22 +60,17 @@ def _mean_diagonals(problem: Problem) -> np.ndarray:
 
 
 @jit
-def _objective(
-    problem: Problem, free: Array, held: tuple[Array, Array, Survey], *, moving: tuple[int, ...]
-) -> Any:
+def _objective(problem: Problem, free: Array, held: PyTree, *, moving: tuple[int, ...]) -> PyTree:
     part, sizes, survey = held
     n, distance = len(problem.loss.share), survey.distance.reshape(1, -1)
 
     def total(values: list[Array], free: Array) -> Array:
-        design, loss, basis, (Q,), *_ = on_part(
-            with_leaves(problem, moving, values), problem.loss.share, part
-        )
+        moved = with_leaves(problem, moving, values)
+        design, loss, basis, (Q,), *_ = on_part(moved, problem.loss.share, part)
         lam = Q(jnp.ones_like(part))
         mu = jnp.maximum(4 * lam * jnp.mean(survey.distance / survey.slope), 100 * epsilon(lam) * sizes.max())
-        mu, Ks = (
-            mu * design.count,
-            [jnp.outer(design.real, design.real) * matrix(*p, None) for p in design.pairs],
-        )
+        mu, real = mu * design.count, jnp.outer(design.real, design.real)
+        Ks = [real * matrix(*pair, None) for pair in design.pairs]
         Ks = [K * (size * design.count / jnp.trace(K)) for K, size in zip(Ks, sizes, strict=True)]
         alpha = by_kernel(lambda K, t: jnp.linalg.solve(K + mu * jnp.eye(n), t), Ks, distance * free[1:])
         Ka = by_kernel(dot, Ks, alpha)

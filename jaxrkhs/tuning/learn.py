@@ -1,14 +1,16 @@
 """From a criterion to its optimum: the start, the descent, a guard against fitting noise, and warnings."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from tqdm import tqdm
 
-from ..core.arrays import or_float64
+from ..core import or_float64
 from ..core.errors import ConvergenceWarning, warn
 from ..core.progress import progress_bar
 from ..objectives.probe.assumed import examine_loss
-from ..problem.solution import Status
+from ..problem import Status
+from ..solvers.stopping import Optimiser
 from .criterion import Bias, Criterion, Schedule
 from .descent import Result, descend
 from .holdout import CrossValidation
@@ -24,7 +26,9 @@ class _Search(NamedTuple):
     approximate: Status | None = None  # Why its score is still that of rough fits, if it is.
 
 
-def learn(criterion: Criterion, optimizer: Any, max_steps: int | None, progress: bool | None) -> Result:
+def learn(
+    criterion: Criterion, optimizer: Optimiser | None, max_steps: int | None, progress: bool | None
+) -> Result:
     joint = isinstance(criterion, Joint)
     steps = (1000 if joint or optimizer else 200) if max_steps is None else max_steps
     with progress_bar(progress, "steps", "tune") as bar:
@@ -69,7 +73,7 @@ def learn(criterion: Criterion, optimizer: Any, max_steps: int | None, progress:
     return found
 
 
-def _search(criterion: Criterion, bias: Bias, optimizer: Any, steps: int, bar: Any) -> _Search:
+def _search(criterion: Criterion, bias: Bias, optimizer: Optimiser | None, steps: int, bar: tqdm) -> _Search:
     setup, learnt = criterion.setup, criterion.learnt
     # Rprop reads only the signs of the gradient, so its fits need few digits.
     rough = isinstance(criterion, CrossValidation) and optimizer is None and steps > 0

@@ -7,12 +7,11 @@ import numpy as np
 import optax
 from jax import Array
 
-from ..core.arithmetic import dot
-from ..core.arrays import to_device
-from .hyperparameters import Hyperparameters
+from ..core import PyTree, dot, to_device
+from .parameters import Parameters
 
 
-def resilient(learnt: Hyperparameters, theta: np.ndarray) -> optax.GradientTransformation:
+def resilient(learnt: Parameters, theta: np.ndarray) -> optax.GradientTransformation:
     """Rprop: each entry has its own step, which grows while its gradient keeps its sign.
 
     It needs no learning rate, and a gradient that is tiny or jumps does not upset it. `optax.rprop` applies
@@ -23,7 +22,7 @@ def resilient(learnt: Hyperparameters, theta: np.ndarray) -> optax.GradientTrans
         if parameter.positive and not parameter.name.startswith("loss."):  # A scale can be far from its best.
             first[parameter.entries] = 0.7
 
-    def update(gradient: Any, state: Any, params: Any = None) -> Any:
+    def update(gradient: Array, state: PyTree, params: PyTree = None) -> Any:
         steps, before = state
         agreement = jnp.sign(gradient) * before
         steps = jnp.minimum(steps * jnp.where(agreement > 0, 1.25, jnp.where(agreement < 0, 0.5, 1)), 1)
@@ -33,11 +32,11 @@ def resilient(learnt: Hyperparameters, theta: np.ndarray) -> optax.GradientTrans
     return optax.GradientTransformation(lambda _: (to_device(first), to_device(0 * theta)), update)
 
 
-def quasi_newton(learnt: Hyperparameters, theta: np.ndarray) -> optax.GradientTransformationExtraArgs:
+def quasi_newton(learnt: Parameters, theta: np.ndarray) -> optax.GradientTransformationExtraArgs:
     """L-BFGS that undoes part of a step that went uphill, so that each update needs one evaluation."""
     lbfgs, sizes = optax.scale_by_lbfgs(), to_device(_sizes(learnt, theta))
 
-    def update(gradient: Any, state: Any, params: Any = None, *, value: Array, **_: Any) -> Any:
+    def update(gradient: Array, state: PyTree, params: PyTree = None, *, value: Array, **_: object) -> Any:
         memory, lowest, optimum = state
         direction, following = lbfgs.update(gradient * sizes, memory, params / sizes)
         # Curvature that is negative would turn the direction uphill; the memory then starts afresh.
@@ -50,7 +49,7 @@ def quasi_newton(learnt: Hyperparameters, theta: np.ndarray) -> optax.GradientTr
     return optax.GradientTransformationExtraArgs(lambda at: (lbfgs.init(at), to_device(np.inf), at), update)  # type: ignore[arg-type]
 
 
-def _sizes(learnt: Hyperparameters, theta: np.ndarray) -> np.ndarray:
+def _sizes(learnt: Parameters, theta: np.ndarray) -> np.ndarray:
     """The longest step in each entry."""
     sizes = np.ones_like(theta)
     for parameter in learnt.parameters:

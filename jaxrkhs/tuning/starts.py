@@ -1,49 +1,39 @@
 """Where to begin. Far from the data's scale K is I or constant, and the gradient is zero."""
 
-from collections.abc import Callable
-
 import equinox as eqx
 import jax
 import numpy as np
 
-from ..core.aliases import PyTree
-from ..core.arrays import to_device
+from ..core import PyTree, fetch, to_device
 from ..core.errors import ENABLE_FLOAT64, ConvergenceWarning, warn
+from ..kernels import Kernel, Laplacian, Periodic
 from ..kernels.algebra import Combination, Sum
-from ..kernels.base import Kernel, flatten
-from ..kernels.standard import Laplacian, Periodic
+from ..kernels.base import flatten
 from ..kernels.stationary import Stationary
 from ..kernels.transforms import Mapped
 from ..objectives.penalties import Ridge
 from ..objectives.probe.survey import Survey
 from ..operators.gram import diagonal
-from ..problem.problem import Problem
-from ..problem.solution import Status
-from .criterion import Reading
-from .hyperparameters import Hyperparameter, Hyperparameters
+from ..problem import Problem, Status
+from .criterion import Read
+from .parameters import Parameter, Parameters
 from .walls import approach
 
 
-def choose_start(
-    learnt: Hyperparameters, read: Callable[[np.ndarray], Reading], survey: Survey, part: float
-) -> np.ndarray:
+def choose_start(learnt: Parameters, read: Read, survey: Survey, part: float) -> np.ndarray:
     """The best of the user's start and a few whose lengthscales and λ come from the data."""
     problem, candidates = learnt.problem, [learnt.encode(learnt.problem)]
     for factor in (0.15, 0.5):
-        kernels = tuple(
-            _fit_to(k, points.values, problem.design.real, factor) for k, points in problem.design.pairs
-        )
+        kernels = tuple(_fit_to(k, X.values, problem.design.real, factor) for k, X in problem.design.pairs)
         candidates.append(learnt.encode(eqx.tree_at(lambda m: m.design.kernels, problem, kernels)))
     if isinstance(problem.penalty, Ridge):
-        candidates[1:] = [
-            learnt.encode(_with_usual_lam(learnt.decode(each), survey, part)) for each in candidates
-        ]
+        candidates[1:] = [learnt.encode(_with_usual_lam(learnt.decode(c), survey, part)) for c in candidates]
     best = lambda thetas: min(thetas, key=lambda theta: read(theta).value)
     theta, given = best(candidates), candidates[0]
-    for parameter in (k for k in learnt.parameters if k.name == "penalty"):
+    for item in (k for k in learnt.parameters if k.name == "penalty"):
         for power in (2, 4, 6, 9, 12):
             if not np.isfinite(read(theta).value):
-                theta = best([_times(learnt, each, parameter, 10.0**power) for each in candidates])
+                theta = best([_times(learnt, each, item, 10.0**power) for each in candidates])
     if not np.isfinite(read(theta).value):
         raise ValueError(
             "At the start, the fit does not converge or has no derivative; rk.fit and jax.grad on the same "
@@ -56,14 +46,10 @@ def choose_start(
         theta = best([theta, approach(read, nearest, given)])
 
     own = [k for k in learnt.parameters if k.name != "penalty" and not k.name.startswith("loss.")]
-    is_level = lambda parameter: (
-        np.abs(read(theta).gradient[parameter.entries]).max() <= 1e-6 * read(theta).scale
-    )
-    for parameter in own:
-        if (parameter.positive or not parameter.shape) and is_level(parameter):
-            theta = best(
-                [_times(learnt, theta, parameter, 10.0**power) for power in sorted(range(-6, 7), key=abs)]
-            )
+    is_level = lambda item: np.abs(read(theta).gradient[item.entries]).max() <= 1e-6 * read(theta).scale
+    for item in own:
+        if (item.positive or not item.shape) and is_level(item):
+            theta = best([_times(learnt, theta, item, 10.0**k) for k in sorted(range(-6, 7), key=abs)])
     if own and all(map(is_level, own)):
         warn(
             f"The criterion does not change with {', '.join(k.name for k in own)} at any start that was "
@@ -76,21 +62,13 @@ def choose_start(
 def _with_usual_lam(problem: Problem, survey: Survey, part: float) -> Problem:
     """For the squared loss and a unit kernel, nλ = 0.2."""
     size = np.mean([np.asarray(diagonal(*pair))[problem.design.real] for pair in problem.design.pairs])
-    lam = (
-        0.05
-        * np.mean(np.asarray(survey.slope) / np.asarray(survey.distance))
-        * size
-        * part
-        / problem.design.count
-    )
+    lam = 0.05 * np.mean(fetch(survey)[1].curvature) * size * part / problem.design.count
     return problem.variables(Ridge(lam)) if 1e-30 < lam < 1e30 else problem
 
 
-def _times(
-    learnt: Hyperparameters, theta: np.ndarray, parameter: Hyperparameter, factor: float
-) -> np.ndarray:
-    theta, own = theta.copy(), theta[parameter.entries]
-    theta[parameter.entries] = own + np.log(factor) if parameter.positive else own * factor
+def _times(learnt: Parameters, theta: np.ndarray, item: Parameter, factor: float) -> np.ndarray:
+    theta, own = theta.copy(), theta[item.entries]
+    theta[item.entries] = own + np.log(factor) if item.positive else own * factor
     return learnt.clip(theta)
 
 

@@ -1,18 +1,16 @@
 """Where fits fail or lose their digits, a search can end against that wall and not at an optimum."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import jax
 import numpy as np
 
-from ..core.arrays import working_dtype
+from ..core import as_table, working_dtype
 from ..core.errors import ENABLE_FLOAT64
-from ..kernels.base import Kernel
-from ..kernels.points import Points
-from ..kernels.standard import Linear
-from ..problem.solution import Status
-from .criterion import Bias, Criterion, Reading
+from ..kernels import Kernel, Linear, Points
+from ..problem import Status
+from .criterion import Bias, Criterion, Read, Reading
 
 # In θ, the longest step of the default optimisers: a factor of e in a positive parameter.
 _STEP = 1.0
@@ -26,7 +24,7 @@ class Reader:
     """The criterion as a function of θ. It remembers its last readings, and where any of them had a fault."""
 
     def __init__(self, criterion: Criterion, bias: Bias) -> None:
-        self._judge, self._bias = criterion, bias
+        self._criterion, self._bias = criterion, bias
         self._cached = functools.lru_cache(64)(self._read)
         self._faults: list[tuple[np.ndarray, Status]] = []
 
@@ -35,7 +33,7 @@ class Reader:
 
     def _read(self, key: bytes) -> Reading:
         theta = np.frombuffer(key, working_dtype()).astype(float)
-        if (reading := self._judge(theta, self._bias)).fault is not None:
+        if (reading := self._criterion(theta, self._bias)).fault is not None:
             self._faults.append((theta, reading.fault))
         return reading
 
@@ -44,35 +42,34 @@ class Reader:
 
         The small columns then begin to count only at a λ far past the wall, and no slope points there.
         """
-        return bool(self._faults) and any(
-            _is_lopsided(*pair) for pair in self._judge.learnt.problem.design.pairs
-        )
+        pairs = self._criterion.learnt.problem.design.pairs
+        return bool(self._faults) and any(_is_lopsided(*pair) for pair in pairs)
 
     def walls(self, theta: np.ndarray, here: Reading) -> set[Status]:
         """The faults close to θ towards which the criterion still falls by enough to matter."""
         if not np.isfinite(here.value):
             return set()
         # For normal noise, the log-likelihood gains n/2 times the share by which the loss falls.
-        matters = here.scale * max(2 * _LIKELIHOOD / self._judge.rows, _SHARE)
+        matters = here.scale * max(2 * _LIKELIHOOD / self._criterion.rows, _SHARE)
         theta, found = theta.astype(working_dtype()), set()
         for there, fault in self._faults:
             steps = np.abs(there - theta).max() / _STEP
             if steps <= 2 and here.gradient @ (theta - there) > matters * steps:
                 found.add(fault)
-        return set() if found and self._judge.is_perfect(here) else found
+        return set() if found and self._criterion.is_perfect(here) else found
 
 
 def _is_lopsided(kernel: Kernel, points: Points) -> bool:
-    leaves = [np.asarray(leaf) for leaf in jax.tree.leaves(points.values) if leaf.dtype.kind == "f"]
+    leaves = [leaf for leaf in jax.tree.leaves(points.values) if leaf.dtype.kind == "f"]
     if kernel._stationary() or not leaves:
         return False
-    table = np.hstack([leaf.reshape(len(leaf), -1) for leaf in leaves]).astype(float)
+    table = as_table(leaves)
     unit = [] if isinstance(kernel, Linear) else [1.0]  # Other kernels may have a feature of that size.
     sizes, spreads = (np.append(each, unit) for each in (np.sqrt(np.mean(table**2, 0)), table.std(0)))
     return bool(sizes.max() > _LOPSIDED * spreads.min(initial=np.inf, where=spreads > 0))
 
 
-def approach(read: Callable[[np.ndarray], Reading], sound: np.ndarray, failed: np.ndarray) -> np.ndarray:
+def approach(read: Read, sound: np.ndarray, failed: np.ndarray) -> np.ndarray:
     """Bisect from a sound θ towards one that failed, while the criterion falls, to a step from the wall."""
     while np.abs(sound - failed).max() > _STEP:
         middle = (sound + failed) / 2

@@ -12,7 +12,7 @@ import jaxrkhs as rk
 from jaxrkhs.core import compiling
 from jaxrkhs.core.capture import capture, with_numbers_as_data
 from jaxrkhs.core.threads import few_threads
-from jaxrkhs.kernels.prepare import prepare
+from jaxrkhs.kernels import prepare
 from jaxrkhs.operators.ondisk import open_points
 from tests.helpers import N, fit_quietly, pinball, rbf, sample, squared
 
@@ -141,7 +141,7 @@ def test_only_short_arrays_forgo_the_optimiser(monkeypatch, tmp_path):
 def test_what_is_compiled_ahead_is_not_compiled_again(compilations):
     rk.fit(rk.RBF(), *sample(n=9)[:2], loss=lambda y, f: jnp.abs(jnp.sinh(y) - f), penalty=0.1, memory=10**4)
     own = [name for name in compilations if name != "jit(<lambda>)"]
-    assert len(own) == len(set(own)) and {"jit(search)", "jit(faults)", "jit(_adapt)"} <= set(own)
+    assert len(own) == len(set(own)) and {"jit(line_search)", "jit(faults)", "jit(_adapt)"} <= set(own)
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only a CPU factorises with BLAS.")

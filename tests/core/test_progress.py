@@ -96,9 +96,7 @@ def test_a_fit_in_stages_is_the_same_fit(monkeypatch, request, n, options):
 
     whole, resumed, run = fit(), [], linear.Stage.run
     monkeypatch.setattr(linear, "ENTRIES", 1)
-    monkeypatch.setattr(
-        linear.Stage, "run", lambda s, *a: resumed.append(s.progress is not None) or run(s, *a)
-    )
+    monkeypatch.setattr(linear.Stage, "run", lambda s, *a: resumed.append(bool(s.progress)) or run(s, *a))
     staged = fit()
     assert any(resumed) and staged.converged and abs(staged.steps - whole.steps) <= 2
     request.getfixturevalue("float64")

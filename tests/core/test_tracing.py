@@ -30,7 +30,6 @@ def test_a_fault_is_raised_if_concrete_and_nan_if_traced():
 
 def test_a_check_is_skipped_only_for_traced_arguments():
     seen, check = [], tracing.if_concrete(lambda x: float(x["a"]))
-    jax.jit(
-        lambda x: seen.extend([check({"a": x}), check(x={"a": x}), check({"a": 2}), tracing.is_eager(2)])
-    )(1.0)
+    probe = lambda x: [check({"a": x}), check(x={"a": x}), check({"a": 2}), tracing.is_eager(2)]
+    jax.jit(lambda x: seen.extend(probe(x)))(1.0)
     assert seen == [None, None, 2, False] and tracing.is_eager(2)

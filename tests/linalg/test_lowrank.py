@@ -5,7 +5,7 @@ import numpy as np
 from numpy.testing import assert_allclose
 
 import jaxrkhs as rk
-from jaxrkhs.kernels.prepare import prepare
+from jaxrkhs.kernels import prepare
 from jaxrkhs.linalg.lowrank import factorise
 from jaxrkhs.operators.span import exact_span
 from tests.helpers import rbf, sample

@@ -22,9 +22,8 @@ PROXES = {
 
 def search(loss, rho, direction=0.0, z=z):
     term, column = record_loss(loss, y, None, 64, None).rows, lambda v: jnp.asarray(v + np.zeros(64), float)
-    return line_search(
-        term, column(z), column(0), column(rho), column(1)[0], shift_line(column(direction), 1)
-    )
+    line = shift_line(column(direction), 1)
+    return line_search(term, column(z), column(0), column(rho), column(1)[0], line)
 
 
 @pytest.mark.parametrize("name", PROXES)

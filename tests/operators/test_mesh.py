@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from tests import sharded
+from tests.operators import sharded
 
 ROOT = Path(__file__).parents[2]
 OTHERS = ["streamed", "centres-streamed", "memmap", "gradient-stored", "gradient-centres"]
@@ -20,9 +20,7 @@ OTHERS = ["streamed", "centres-streamed", "memmap", "gradient-stored", "gradient
 
 def launch(folder, processes, variants, command=None):
     """Each process's exit status, results and errors. `command` takes the port and the process's number."""
-    command = command or (
-        lambda port, i: ["-m", "tests.operators.sharded", str(folder), str(port), str(i), *variants]
-    )
+    command = command or (lambda port, i: ["-m", sharded.__name__, str(folder), str(port), str(i), *variants])
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1] if processes > 1 else 0

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxrkhs as rk
-from jaxrkhs.kernels.prepare import prepare
+from jaxrkhs.kernels import prepare
 from jaxrkhs.linalg.lowrank import Factor, precondition
 from jaxrkhs.operators.span import Stored, exact_span
 from tests.helpers import rbf, sample, squared

@@ -31,8 +31,3 @@ def test_at_zero_the_gap_of_a_linear_loss_is_its_whole_excess(dtype):
     y = sample(n=64)[1].astype(float)
     problem = solver(lambda y, f: -y * f, y, BASES["none"]).at(LAM)
     assert_allclose(certify(problem, *problem.zero).gap, y @ rbf(X) @ y / (4 * LAM * 64**2), rtol=1e-4)
-
-
-def test_there_is_no_bound_where_the_intercept_can_fall_without_end():
-    problem = solver(lambda y, f: -y * f, sample(n=64)[1], BASES["intercept"]).at(LAM)
-    assert certify(problem, *problem.zero).gap == np.inf

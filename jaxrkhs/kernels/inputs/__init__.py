@@ -1,1 +1,1 @@
-"""Inputs that are not plain arrays: tables, strings and graphs, with the kernels on the last two."""
+"""Users' inputs as points: arrays, tables, strings and graphs, with the kernels on the last two."""

@@ -9,13 +9,14 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ...core import Batch
 from ..base import Kernel
 from .padded import Padded, pad
 
@@ -38,10 +39,10 @@ class Bag(Kernel):
     """k(x, z) = Σ_t count(t in x) · count(t in z)."""
 
     @abc.abstractmethod
-    def _digests(self, X: Any) -> Iterable[Iterable[bytes]]:
+    def _digests(self, X: Batch) -> Iterable[Iterable[bytes]]:
         """For each point, the digest of each of its tokens."""
 
-    def encode(self, X: Any) -> Padded:
+    def encode(self, X: Batch) -> Padded:
         return pad([_tally(tokens) for tokens in self._digests(X)])
 
     def evaluate(self, x: Padded, z: Padded) -> Array:
@@ -60,9 +61,8 @@ class Bag(Kernel):
             padding = [(0, groups * size - n)] + [(0, 0)] * (array.ndim - 1)
             return jnp.pad(array, padding).reshape(groups, size, *array.shape[1:])
 
-        return jax.lax.map(lambda rows: _shared(rows, B), jax.tree.map(split, A)).reshape(groups * size, -1)[
-            :n
-        ]
+        K = jax.lax.map(lambda rows: _shared(rows, B), jax.tree.map(split, A))
+        return K.reshape(groups * size, -1)[:n]
 
     def _width(self, features: _Tokens) -> int:
         return 2
@@ -89,9 +89,8 @@ def _find(ordered: Array, keys: Array) -> Array:
         probe = ordered[jnp.minimum(position + stride, size) - 1]
         before = jnp.zeros(position.shape, bool)
         for word in reversed(range(_WORDS)):
-            before = jnp.where(
-                probe[..., word] == keys[..., word], before, probe[..., word] < keys[..., word]
-            )
+            ours, theirs = probe[..., word], keys[..., word]
+            before = jnp.where(ours == theirs, before, ours < theirs)
         return jnp.where(before, jnp.minimum(position + stride, size), position), None
 
     strides = 2 ** np.arange(size.bit_length(), dtype=np.int32)[::-1]

@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from ...core import Batch
 from ...core.checks import as_count
 from .bags import Bag, digest
 from .padded import as_items
@@ -34,7 +35,7 @@ class WeisfeilerLehman(Bag):
             raise TypeError(f"label is {label!r}. Pass the name of a networkx node attribute, or None.")
         self.iterations, self.label = as_count(iterations, "iterations", least=0), label
 
-    def _digests(self, X: Any) -> Iterator[Iterable[bytes]]:
+    def _digests(self, X: Batch) -> Iterator[Iterable[bytes]]:
         if isinstance(X, Mapping) and {"edges", "node_labels"} <= set(X):
             if len(X["edges"]) != len(X["node_labels"]):
                 raise ValueError("The points are one graph, but this kernel takes many. Wrap it in a list.")
@@ -48,14 +49,12 @@ class WeisfeilerLehman(Bag):
                 raise type(error)(f"Row {row} of the points is not a valid graph: {error}") from None
             tokens = list(colours)
             for _ in range(self.iterations):
-                colours = [
-                    digest(b"".join([b"1", own, *sorted(colours[j] for j in others)]))
-                    for own, others in zip(colours, neighbours, strict=True)
-                ]
+                around = [sorted(colours[j] for j in others) for others in neighbours]
+                colours = [digest(b"".join([b"1", own, *around[i]])) for i, own in enumerate(colours)]
                 tokens += colours
             yield tokens
 
-    def _read(self, graph: Any) -> tuple[Any, Any]:
+    def _read(self, graph: Batch) -> tuple[Any, Any]:
         """The edges and the nodes' labels."""
         if hasattr(graph, "is_directed"):
             return self._read_networkx(graph)
@@ -68,7 +67,7 @@ class WeisfeilerLehman(Bag):
             raise TypeError(f"node_labels is {labels!r:.60}. Pass a list with the label of each node.")
         return edges, np.asarray(labels) if isinstance(labels, jax.Array) else labels
 
-    def _read_networkx(self, graph: Any) -> tuple[Any, Any]:
+    def _read_networkx(self, graph: Batch) -> tuple[Any, Any]:
         if graph.is_directed() or graph.is_multigraph():
             raise ValueError("it has directed or parallel edges. Convert it with networkx.Graph(graph).")
         nodes = dict(graph.nodes(data=True))
@@ -97,7 +96,7 @@ def _spell(label: Any) -> str:
     raise TypeError(f"a node has the label {label!r:.60}. Use strings, finite numbers or tuples of them.")
 
 
-def _neighbours(edges: Any, count: int) -> list[set[int]]:
+def _neighbours(edges: Batch, count: int) -> list[set[int]]:
     try:
         pairs = np.asarray(edges if hasattr(edges, "shape") else list(edges))
     except (TypeError, ValueError):

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ...core.aliases import PyTree
-from ...core.arrays import row_spec, show_shapes
+from ...core import Batch, PyTree, row_spec, show_shapes
 from ...core.padding import rearrange
 
 
@@ -29,7 +28,7 @@ def pad(rows: Sequence[np.ndarray]) -> Padded:
     return Padded(values)
 
 
-def _is_padded(node: Any) -> bool:
+def _is_padded(node: object) -> bool:
     return isinstance(node, Padded)
 
 
@@ -42,7 +41,7 @@ def point_shapes(points: PyTree) -> str:
 def join(first: PyTree, second: PyTree) -> PyTree:
     """One batch after the other."""
 
-    def both(*nodes: Any) -> Any:
+    def both(*nodes: PyTree) -> Any:
         if not _is_padded(nodes[0]):
             return rearrange(lambda xp, *each: xp.concatenate(each), *nodes)
         length = max(node.values.shape[1] for node in nodes)
@@ -52,7 +51,7 @@ def join(first: PyTree, second: PyTree) -> PyTree:
     return jax.tree.map(both, first, second, is_leaf=_is_padded)
 
 
-def as_items(X: Any, noun: str) -> list[Any]:
+def as_items(X: Batch, noun: str) -> list[Any]:
     """A list, a 1-D array or a table of one column as a list of its strings or graphs."""
     if len(getattr(X, "shape", ())) == 2 and X.shape[1] == 1:
         X = np.asarray(X, object)[:, 0]

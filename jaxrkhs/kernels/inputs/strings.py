@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ...core import Batch
 from ...core.checks import as_count
 from ..base import Kernel
 from .bags import Bag, digest
@@ -24,7 +25,7 @@ class KmerSpectrum(Bag):
     def __init__(self, k: int) -> None:
         self.k = as_count(k, "k")
 
-    def _digests(self, X: Any) -> Iterable[Iterable[bytes]]:
+    def _digests(self, X: Batch) -> Iterable[Iterable[bytes]]:
         of = functools.lru_cache(2**16)(lambda kmer: digest(kmer.encode("utf-8", "surrogatepass")))
         return ([of(x[i : i + self.k]) for i in range(len(x) - self.k + 1)] for x in _as_strings(X))
 
@@ -40,7 +41,7 @@ class WeightedDegree(Kernel):
     def __init__(self, degree: int) -> None:
         self.degree = as_count(degree, "degree")
 
-    def encode(self, X: Any) -> Padded:
+    def encode(self, X: Batch) -> Padded:
         return pad([np.frombuffer(x.encode("utf-32-le", "surrogatepass"), "<u4") + 1 for x in _as_strings(X)])
 
     def evaluate(self, x: Padded, z: Padded) -> Array:
@@ -60,12 +61,10 @@ class WeightedDegree(Kernel):
         return jax.lax.scan(step, (zeros, zeros), columns, unroll=4)[0][1] / (D * (D + 1))
 
     def _width(self, features: Padded) -> int:
-        return (
-            16  # Each position passes over the whole block, so a small block that stays in cache is faster.
-        )
+        return 16  # Each position passes over the whole block, so one that stays in cache is faster.
 
 
-def _as_strings(X: Any) -> list[str]:
+def _as_strings(X: Batch) -> list[str]:
     strings = as_items(X, "string")
     for row, x in enumerate(strings):
         if not isinstance(x, str):

@@ -1,15 +1,18 @@
 """The columns of tables, matched by name. A name is never silently read as a position."""
 
+from collections.abc import Collection, Hashable
 from typing import Any
+
+from ...core import Batch
 
 Names = tuple[Any, ...]
 
 
-def column_names(X: Any) -> Names | None:
+def column_names(X: Batch) -> Names | None:
     return tuple(X.columns) if hasattr(X, "columns") else None
 
 
-def named_columns(keys: set[Any] | None, X: Any, name: str) -> Any:
+def named_columns(keys: set[Any] | None, X: Batch, name: str) -> Any:
     """A table as a dict of the columns that a kernel reads, if its `keys` are all names."""
     if not keys or not hasattr(X, "columns") or not all(isinstance(key, str) for key in keys):
         return X
@@ -19,7 +22,7 @@ def named_columns(keys: set[Any] | None, X: Any, name: str) -> Any:
     return {key: X[key] for key in sorted(keys)}
 
 
-def require_plain_positions(keys: set[Any] | None, X: Any, name: str) -> None:
+def require_plain_positions(keys: set[Hashable] | None, X: Batch, name: str) -> None:
     for position, label in enumerate(getattr(X, "columns", ())):
         if not isinstance(label, str) and label in (keys or ()) and label != position:
             raise ValueError(
@@ -28,14 +31,14 @@ def require_plain_positions(keys: set[Any] | None, X: Any, name: str) -> None:
             )
 
 
-def in_order_of(X: Any, other: Any) -> Any:
+def in_order_of(X: Batch, other: Batch) -> Any:
     """X in the other's order, if both are tables with the same columns."""
     if hasattr(X, "columns") and hasattr(other, "columns") and _is_reordering(X.columns, other.columns):
         return X[list(other.columns)]
     return X
 
 
-def matched(X: Any, columns: Names | None, name: str, other: str) -> Any:
+def matched(X: Batch, columns: Names | None, name: str, other: str) -> Any:
     """X with these columns in this order, if it or its rows have names."""
     if columns is None:
         return X
@@ -56,7 +59,7 @@ def matched(X: Any, columns: Names | None, name: str, other: str) -> Any:
     return X[list(columns)]
 
 
-def _matched_row(row: Any, columns: Names, name: str, other: str) -> Any:
+def _matched_row(row: Batch, columns: Names, name: str, other: str) -> Any:
     if hasattr(row, "to_frame"):
         return matched(row.to_frame().T, columns, name, other).iloc[0]
     if _is_reordering(getattr(row, "_fields", ()), columns):
@@ -64,5 +67,5 @@ def _matched_row(row: Any, columns: Names, name: str, other: str) -> Any:
     return row
 
 
-def _is_reordering(names: Any, others: Any) -> bool:
+def _is_reordering(names: Collection[Hashable], others: Collection[Hashable]) -> bool:
     return len(names) == len(others) == len(set(names)) and set(names) == set(others)

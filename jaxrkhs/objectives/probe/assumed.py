@@ -1,14 +1,11 @@
 """A loss whose values are traced. Its kind cannot steer the program, so it is assumed and then checked."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ...core.arrays import to_device
-from ...core.tracing import eagerly, if_concrete, is_traced
+from ...core import eagerly, if_concrete, is_traced, to_device
 from ..term import DataTerm, ScalarTerm, VectorTerm
 from .convexity import centres, faults, require_dependence
 from .coupling import probe_outputs
@@ -16,7 +13,7 @@ from .diagnosis import Diagnosis, Kind, beside_zero, diagnose, diagnose_separabl
 from .survey import survey
 
 
-def assume_convex(loss: DataTerm, intercept: bool, visited: Any = ()) -> Diagnosis:
+def assume_convex(loss: DataTerm, intercept: bool, visited: object = ()) -> Diagnosis:
     if isinstance(loss, ScalarTerm):
         return Diagnosis(loss, Kind.CONVEX, survey(loss, intercept))
     assert isinstance(loss, VectorTerm)

@@ -1,17 +1,14 @@
 """A probe for the convexity on which the gap rests. It can find a violation, not prove that none exists."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ...core.arithmetic import dot
-from ...core.arrays import epsilon
+from ...core import Tensor, dot, eagerly, epsilon, fetch, jit_briefly, select
 from ...core.checks import first_bad_row
-from ...core.compiling import jit_briefly
-from ...core.tracing import eagerly, fetch
 from ..term import DataTerm, ScalarTerm, nudge, row_values, sides
 
 _DISTANCES = 1.0471 * 2.0 ** np.arange(-40, 40, 0.5)
@@ -95,7 +92,7 @@ def faults(loss: ScalarTerm, centre: Array) -> tuple[Array, Array]:
     means = dot(jnp.nan_to_num(jnp.abs(jnp.stack(near[:2])), posinf=0), loss.share)
     typical, typical_slope = means[:, 0] + jnp.minimum(jnp.maximum(means[:, 1], means[:, 2]), 1)
 
-    def walk(last: _Walk, offset: Any) -> tuple[_Walk, None]:
+    def walk(last: _Walk, offset: Tensor) -> tuple[_Walk, None]:
         f = centre + (offset + 4 * jnp.sign(offset) * nudge(centre))
         value, slope, _ = loss(f)
         step, rise = f - last.f, value - last.value
@@ -109,23 +106,15 @@ def faults(loss: ScalarTerm, centre: Array) -> tuple[Array, Array]:
         bends &= rise + rounding < last.top_secant * step
         # Between two points, a convex function rises at a rate between its two slopes.
         mismatch = jnp.maximum(last.slope * step - rise, rise - slope * step)
-        jumps = mismatch > 0.1 * (jnp.abs(rise) + steep * step) + rounding + 1e-3 * jnp.abs(at_zero) * (
-            steep > 0
-        )
+        allowed = 0.1 * (jnp.abs(rise) + steep * step) + rounding + 1e-3 * jnp.abs(at_zero) * (steep > 0)
+        jumps = mismatch > allowed
         jumps &= jnp.minimum(value, last.value) <= at_zero
         fault = jnp.where(valid, jnp.where(last.left_domain, _HOLE, _DENT * (bends | jumps)), 0)
 
-        keep = lambda new, old: jnp.where(valid, new, old)
-        return _Walk(
-            keep(f, last.f),
-            keep(value, last.value),
-            keep(slope, last.slope),
-            keep(jnp.fmax(slope, last.top_slope), last.top_slope),
-            keep(jnp.fmax((rise - rounding) / step, last.top_secant), last.top_secant),
-            last.left_domain | (~jnp.isfinite(value) & ~jnp.isnan(last.f)),
-            jnp.where(last.fault > 0, last.fault, fault.astype(jnp.int32)),
-            jnp.where(last.fault > 0, last.where, f),
-        ), None
+        tops = jnp.fmax(slope, last.top_slope), jnp.fmax((rise - rounding) / step, last.top_secant)
+        left_domain = last.left_domain | (~jnp.isfinite(value) & ~jnp.isnan(last.f))
+        found = select(last.fault > 0, (last.fault, last.where), (fault.astype(jnp.int32), f))
+        return _Walk(*select(valid, (f, value, slope, *tops), last[:5]), left_domain, *found), None
 
     nan = zero + jnp.nan
     first = _Walk(nan, nan, nan, nan, nan, zero > 0, zero.astype(jnp.int32), zero)

@@ -12,10 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ...core.arithmetic import dot
-from ...core.arrays import epsilon
-from ...core.compiling import jit_briefly
-from ...core.tracing import fetch, is_traced
+from ...core import PyTree, dot, epsilon, fetch, is_traced, jit_briefly
 from ..term import VectorTerm
 
 _SCALES = 2.0 ** np.concatenate([np.arange(-24, -4), np.arange(-4, 4, 0.25), np.arange(4, 25)])
@@ -52,9 +49,8 @@ def _probe(loss: VectorTerm, centre: Array, halvings: Array, *draws: Array) -> A
     size = lambda v: dot(loss.share, jnp.nan_to_num(jnp.abs(v), posinf=0))
     # Terms that cancel inside the loss leave rounding, even where it is small. But far from the targets
     # the loss is so large that an allowance on that scale would hide everything.
-    typical, typical_slope = (
-        jnp.maximum(size(a), jnp.minimum(size(b), 1)) for a, b in zip(there[:2], origin[:2], strict=True)
-    )
+    level = lambda near, at_zero: jnp.maximum(size(near), jnp.minimum(size(at_zero), 1))
+    typical, typical_slope = map(level, there[:2], origin[:2])
 
     # A loss that grows from 0 in proportion, such as max(0, f₁ − f₀), has no scale of its own.
     unit = jnp.sum(typical_slope)
@@ -78,37 +74,31 @@ def _probe(loss: VectorTerm, centre: Array, halvings: Array, *draws: Array) -> A
         step, rise = v - u, value[1] - value[0]
         below = jnp.maximum(dot(slope[0], step) - rise, rise - dot(slope[1], step))
         turn, slack = dot(slope[1] - slope[0], step), 256 * eps * dot(steep, jnp.abs(step))
-        jumps = (below > 0.1 * jnp.abs(rise) + 1e-2 * size(origin.value)) & (
-            jnp.min(value[:2]) <= origin.value[index]
-        )
+        jumps = below > 0.1 * jnp.abs(rise) + 1e-2 * size(origin.value)
+        jumps &= jnp.min(value[:2]) <= origin.value[index]
         nonconvex = (below > rounding) & ((turn < -slack) | jumps)
 
         # Close in on the sharpest turn, or on the end of the domain, down to neighbouring floats.
-        def halve(_: int, ends: Any) -> Any:
+        def halve(_: int, ends: PyTree) -> Any:
             value, slope = at(point := (ends[0][0] + ends[1][0]) / 2)
             middle = point, jnp.isinf(value), dot(slope, step)
-            left, right = (
-                jnp.where(end[1] != middle[1], jnp.inf, jnp.nan_to_num(jnp.abs(end[2] - middle[2])))
-                for end in ends
-            )
+            turn = lambda end: jnp.nan_to_num(jnp.abs(end[2] - middle[2]))
+            left, right = (jnp.where(end[1] != middle[1], jnp.inf, turn(end)) for end in ends)
             return jax.tree.map(partial(jnp.where, right > left), (middle, ends[1]), (ends[0], middle))
 
         ends = tuple((points[i], jnp.isinf(value[i]), dot(slope[i], step)) for i in range(2))
         (low, *_), (high, *_) = jax.lax.fori_loop(0, halvings, halve, ends)
         reach = 8 * eps * jnp.max(jnp.abs(low)) * step / jnp.max(jnp.abs(step)) + (high - low)
-        values, slopes = jax.vmap(at)(
-            jnp.stack([low - 8 * reach, low - reach, high + reach, high + 8 * reach])
-        )
+        around = jnp.stack([low - 8 * reach, low - reach, high + reach, high + 8 * reach])
+        values, slopes = jax.vmap(at)(around)
         rates = dot(slopes, step)
         kept, wider = rates[2] - rates[1], rates[3] - rates[0]
-        kinked = (kept > 0.7 * wider) & (
-            kept > 1e-2 * dot(jnp.max(jnp.abs(slopes), 0) + typical_slope, jnp.abs(step))
-        )
+        least = 1e-2 * dot(jnp.max(jnp.abs(slopes), 0) + typical_slope, jnp.abs(step))
+        kinked = (kept > 0.7 * wider) & (kept > least)
         kinked |= jnp.any(jnp.isinf(values))
         # Far out any bend looks like a kink, and an overflow like the end of the domain.
-        kinked &= (dot(jnp.abs(reach), typical_slope) < 1e-2 * typical) & (
-            jnp.min(jnp.abs(values)) < 1e3 * typical
-        )
+        kinked &= dot(jnp.abs(reach), typical_slope) < 1e-2 * typical
+        kinked &= jnp.min(jnp.abs(values)) < 1e3 * typical
         return jnp.stack([coupled, nonconvex, kinked, jnp.any(jnp.abs(slope) > 0)])
 
     return jax.lax.map(lambda draw: jax.vmap(row)(*draw).any(0), draws)

@@ -8,10 +8,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from ...core.arrays import to_device
-from ...core.compiling import rehearsal
+from ...core import eagerly, fetch, namespace, rehearsal, to_device
 from ...core.padding import take
-from ...core.tracing import eagerly, fetch, namespace
 from ..prox import line_search, shift_line
 from ..term import DataTerm, ScalarTerm, VectorTerm, mean_loss, row_values, sides
 from .convexity import centres, faults, is_convex, require_usable
@@ -104,11 +102,7 @@ def _diagnose_vector(loss: VectorTerm, intercept: bool, visited: tuple[np.ndarra
     for direction in directions:
         require_usable(loss.section(origin, direction))
     alike = [leaf for leaf in jax.tree.leaves((loss.y, loss.context)) if leaf.shape in ((n,), (n, c))]
-    around: list[Any] = [
-        origin,
-        *(everywhere(np.asarray(leaf).reshape(n, -1)) for leaf in alike[:2]),
-        *visited,
-    ]
+    around: list[Any] = [origin, *(everywhere(np.asarray(v).reshape(n, -1)) for v in alike[:2]), *visited]
     coupled, nonconvex, kinked, sloped = np.any([probe_outputs(loss, centre, True) for centre in around], 0)
     if not coupled:
         return diagnose_separable(loss, intercept, visited, diagnose)
@@ -129,8 +123,8 @@ def _diagnose_vector(loss: VectorTerm, intercept: bool, visited: tuple[np.ndarra
             allowed = np.isfinite(np.asarray(row_values(few, to_device(np.asarray(base) + jitter))))
             base = to_device(np.asarray(base) + jitter * allowed[:, None])
         parts = tuple(diagnose(few.section(base, direction), False) for direction in directions)
-    no = to_device(False, bool)
-    found = Survey(constant, start, floor, _each(parts, "distance"), _each(parts, "slope"), no, no, no)
+    each, no = _stacked(parts), to_device(False, bool)
+    found = Survey(constant, start, floor, to_device(each.distance), to_device(each.slope), no, no, no)
     return Diagnosis(loss, kind, found, valleys)
 
 
@@ -155,32 +149,25 @@ def diagnose_separable(
 ) -> Diagnosis:
     xp, origin, directions = namespace(loss), beside_zero(loss), np.eye(loss.outputs)
     # With the other outputs at their minima, their losses do not swamp the digits of this one's.
-    base = xp.stack([lowest_points(loss.section(origin, to_device(e))) for e in directions], 1) + np.asarray(
-        origin
-    )
+    lowest = [lowest_points(loss.section(origin, to_device(e))) for e in directions]
+    base = xp.stack(lowest, 1) + np.asarray(origin)
     sections = (loss.section(to_device(base * (1 - e[None])), to_device(e)) for e in directions)
     parts = tuple(examine(own, intercept, tuple(z[:, j] for z in visited)) for j, own in enumerate(sections))
-    constant, rest = _each(parts, "constant"), xp.asarray(mean_loss(loss, to_device(base)), float)
-    found = Survey(
-        constant,
-        start=mean_loss(loss, to_device(xp.broadcast_to(constant, base.shape))),
-        floor=to_device(rest + xp.sum(xp.asarray(_each(parts, "floor")) - rest)),
-        distance=_each(parts, "distance"),
-        slope=_each(parts, "slope"),
-        sharp=to_device(xp.asarray(_each(parts, "sharp")).any(), bool),
-        trivial=to_device(xp.asarray(_each(parts, "trivial")).all(), bool),
-        quadratic=to_device(xp.asarray(_each(parts, "quadratic")).all(), bool),
-    )
+    each, rest = _stacked(parts), xp.asarray(mean_loss(loss, to_device(base)), float)
+    start = mean_loss(loss, to_device(xp.broadcast_to(each.constant, base.shape)))
+    floor = rest + xp.sum(xp.asarray(each.floor) - rest)
+    flags = (to_device(flag, bool) for flag in (each.sharp.any(), each.trivial.all(), each.quadratic.all()))
+    found = Survey._make([*map(to_device, (each.constant, start, floor, each.distance, each.slope)), *flags])
     kind, valleys = max(part.kind for part in parts), None
     if kind == Kind.DISCONTINUOUS:
-        each = [part.valleys or explore(part.loss, intercept).valleys for part in parts]  # type: ignore[arg-type]
-        valleys = Valleys(*(np.stack(field, 1) for field in zip(*each, strict=True)))
+        own = [part.valleys or explore(part.loss, intercept).valleys for part in parts]  # type: ignore[arg-type]
+        valleys = Valleys(*(np.stack(field, 1) for field in zip(*own, strict=True)))
     return Diagnosis(loss, kind, found, valleys, parts)
 
 
-def _each(parts: tuple[Diagnosis, ...], field: str) -> Array:
-    xp, values = fetch([getattr(part.survey, field) for part in parts])
-    return to_device(xp.stack(values))
+def _stacked(parts: tuple[Diagnosis, ...]) -> Survey:
+    xp, surveys = fetch([part.survey for part in parts])
+    return jax.tree.map(lambda *fields: xp.stack(fields), *surveys)
 
 
 def _sample(loss: VectorTerm, base: Array) -> tuple[VectorTerm, Array]:
@@ -189,9 +176,8 @@ def _sample(loss: VectorTerm, base: Array) -> tuple[VectorTerm, Array]:
     if len(share) <= 512:
         return loss, base
     rows = np.random.default_rng(0).choice(len(share), 512, p=share / share.sum())
-    return loss.replace_rows(to_device(np.full(512, 1 / 512)), lambda tree: take(tree, rows)), take(
-        base, rows
-    )
+    few = loss.replace_rows(to_device(np.full(512, 1 / 512)), lambda tree: take(tree, rows))
+    return few, take(base, rows)
 
 
 def _one_against_all(loss: VectorTerm) -> tuple[Valleys, Array]:
@@ -205,6 +191,5 @@ def _one_against_all(loss: VectorTerm) -> tuple[Valleys, Array]:
             "fit. Fit a loss that has a slope, and keep this one for scoring."
         )
     ones, gain = np.ones((n, c)), regret.sum(1, keepdims=True) / (c - 1)
-    return Valleys(ones, -ones, gain * (regret == 0), regret, ones), to_device(
-        np.asarray(loss.share) @ costs.min(1)
-    )
+    floor = to_device(np.asarray(loss.share) @ costs.min(1))
+    return Valleys(ones, -ones, gain * (regret == 0), regret, ones), floor

@@ -1,16 +1,14 @@
 """Minima of a loss of several outputs, each row's own and that over a constant; and how far off they lie."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ...core.arithmetic import dot, safe_divide
-from ...core.arrays import epsilon
-from ...core.compiling import jit_briefly
+from ...core import PyTree, dot, epsilon, jit_briefly, safe_divide
 from ..term import VectorTerm
 
 _LENGTHS = np.array([16, 4, 1, 0.25, 0.03, 1e-3])
@@ -28,9 +26,7 @@ class _State(NamedTuple):
 @jit_briefly
 def best_constant(loss: VectorTerm) -> Array:
     zeros = jnp.zeros((len(loss.share), loss.outputs), loss.share.dtype)
-    mean = lambda b: [
-        jnp.tensordot(loss.share, part, 1, precision="highest") for part in loss(zeros + b[None])
-    ]
+    mean = lambda b: [jnp.tensordot(loss.share, v, 1, precision="highest") for v in loss(zeros + b[None])]
     return _minimise(mean, zeros[0])[0]
 
 
@@ -38,7 +34,7 @@ def best_constant(loss: VectorTerm) -> Array:
 def lowest_mean(loss: VectorTerm, constant: Array) -> Array:
     """The mean of inf ℓ_i for a convex, smooth loss; or −∞, if some row's search did not come to rest."""
 
-    def row(data: Any) -> Array:
+    def row(data: PyTree) -> Array:
         return _minimise(lambda f: loss.derivatives(loss.parameters, data, f), constant)[1]
 
     return dot(loss.share, jnp.where(loss.share > 0, jax.vmap(row)((loss.y, loss.context)), 0))
@@ -73,12 +69,11 @@ def typical_move(loss: VectorTerm, z: Array) -> Array:
     distances = 2 ** jnp.arange(-30, 30, 0.5, z.dtype)
     falls = jax.lax.map(lambda t: jnp.nan_to_num(value - loss(z + t * downhill).value), distances)
     weights = loss.share * (falls.max(0) > 0)
-    return safe_divide(
-        dot(weights, distances[jnp.argmax(falls >= falls.max(0, keepdims=True) / 2, 0)]), weights.sum()
-    )
+    halfway = distances[jnp.argmax(falls >= falls.max(0, keepdims=True) / 2, 0)]
+    return safe_divide(dot(weights, halfway), weights.sum())
 
 
-def _minimise(fn: Callable[[Array], Any], start: Array) -> tuple[Array, Array]:
+def _minimise(fn: Callable[[Array], Sequence[Array]], start: Array) -> tuple[Array, Array]:
     """Levenberg and Marquardt's method. Returns the point, and its value if that is the least."""
     eps, initial = epsilon(start), fn(start)[0]
     lengths = jnp.asarray(_LENGTHS, start.dtype)
@@ -97,19 +92,13 @@ def _minimise(fn: Callable[[Array], Any], start: Array) -> tuple[Array, Array]:
         best = jnp.argmin(values)
         gained = s.value - values[best]
         damping = jnp.where((gained > 0) & (lengths[best] >= 1), s.damping / 10, s.damping * 10)
-        return _State(
-            jnp.where(gained > 0, trials[best], s.x),
-            jnp.minimum(values[best], s.value),
-            jnp.clip(damping, 100 * eps, 1e4),
-            jnp.where(s.damping <= 1, jnp.abs(dot(g, move)), s.promised),
-            jnp.where(gained > rounding(s.value), 0, s.quiet + 1),
-            s.steps + 1,
-        )
+        x, value = jnp.where(gained > 0, trials[best], s.x), jnp.minimum(values[best], s.value)
+        promised = jnp.where(s.damping <= 1, jnp.abs(dot(g, move)), s.promised)
+        quiet = jnp.where(gained > rounding(s.value), 0, s.quiet + 1)
+        return _State(x, value, jnp.clip(damping, 100 * eps, 1e4), promised, quiet, s.steps + 1)
 
     rested = lambda s: s.promised <= 16 * rounding(s.value)
     going = lambda s: (s.quiet < 6) & (s.steps < 60) & ~(rested(s) & (s.quiet > 0))
-    first = _State(
-        start, initial, jnp.full_like(initial, 1e-2), initial + jnp.inf, jnp.int32(0), jnp.int32(0)
-    )
+    first = _State(start, initial, jnp.full_like(initial, 1e-2), initial + jnp.inf, *[jnp.int32(0)] * 2)
     last = jax.lax.while_loop(going, step, first)
     return last.x, jnp.where(rested(last), last.value, -jnp.inf)

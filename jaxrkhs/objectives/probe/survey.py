@@ -1,12 +1,12 @@
 """What a solver must know of a loss before it starts: its floor, its scales, and whether it has corners."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
 
-from ...core.arrays import to_device
-from ...core.tracing import fetch, namespace
+from ...core import Scalar, Tensor, fetch, namespace, to_device
 from ..prox import Cut, Line, farthest, line_search
 from ..term import ScalarTerm, Sides, sides
 
@@ -36,15 +36,15 @@ def survey(loss: ScalarTerm, intercept: bool) -> Survey:
     share, eps, far = xp.asarray(loss.share, float), float(np.finfo(dtype).eps), 1e-6 * farthest(loss.share)
     either = lambda value, otherwise: xp.where(value != 0, value, otherwise)
 
-    def mean(values: Any, rows: Any = True) -> Any:
+    def mean(values: Tensor, rows: Scalar = True) -> Any:
         weights = share * rows
         return xp.sum(weights * xp.where(weights > 0, values, 0)) / either(xp.sum(weights), 1)
 
-    def slopes(f: Any) -> Any:
+    def slopes(f: Scalar) -> Any:
         _, below, above = _sides(loss, f)
         return xp.where(xp.isfinite(below), xp.where(xp.isfinite(above), below / 2 + above / 2, below), above)
 
-    def measure_distance(f: Any, slope: Any) -> tuple[Any, Any]:
+    def measure_distance(f: Scalar, slope: Scalar) -> tuple[Any, Any]:
         """The mean distance to half the slope; and the same with outliers trimmed."""
         each = xp.abs(_solve(loss, f, slope / 2, typical)[1].point - f)
         rows = (slope != 0) & (each < far) & (share > 0)
@@ -73,9 +73,8 @@ def survey(loss: ScalarTerm, intercept: bool) -> Survey:
     nearer = _sides(loss, lowest.point * 1e-3).value
     falling = nearer - lowest.value > 1e-3 * xp.abs(at.value - nearer)
     unbounded = xp.any((xp.abs(lowest.point) > far) & falling) | ~xp.isfinite(lowest.value).all()
-    floor = xp.where(
-        unbounded, -np.inf, mean(xp.fmin(lowest.value - xp.abs(lowest.tangent) * lowest.width, at.value))
-    )
+    minima = xp.fmin(lowest.value - xp.abs(lowest.tangent) * lowest.width, at.value)
+    floor = xp.where(unbounded, -np.inf, mean(minima))
 
     least = 4 * eps * xp.abs(constant)
     distance, typical = either(xp.maximum(distance, least), 1), either(typical, 1)
@@ -99,24 +98,22 @@ def lowest_points(loss: ScalarTerm) -> Any:
     return namespace(loss).where((cut.value <= _sides(loss, 0).value) & (abs(cut.point) < 1e12), cut.point, 0)
 
 
-def _column(loss: ScalarTerm, value: Any) -> Any:
+def _column(loss: ScalarTerm, value: Scalar) -> Any:
     xp = namespace(loss)
     return xp.broadcast_to(xp.asarray(value, loss.share.dtype), loss.share.shape)
 
 
-def _sides(loss: ScalarTerm, f: Any) -> Sides:
+def _sides(loss: ScalarTerm, f: Scalar) -> Sides:
     return fetch(sides(loss, _column(loss, f), _column(loss, 0)))[1]
 
 
-def _solve(loss: ScalarTerm, f: Any, slope: Any, scale: Any, rho: Any = 0, reach: Any = 0) -> tuple[Any, Cut]:
+def _solve(
+    loss: ScalarTerm, f: Scalar, slope: Scalar, scale: Scalar, rho: Scalar = 0, reach: Scalar = 0
+) -> tuple[Any, Cut]:
     """The prox from f. With a `reach`, f is first shifted until the slopes sum to zero."""
-    numbers = (
-        namespace(loss).asarray(x, loss.share.dtype) for x in (scale, 0, 0, 0, 0, -np.inf, np.inf, reach)
-    )
-    scale, line = next(numbers), Line(_column(loss, reach > 0), *numbers)
-    return fetch(line_search(loss, _column(loss, f), _column(loss, slope), _column(loss, rho), scale, line))[
-        1
-    ]
+    number, column = partial(namespace(loss).asarray, dtype=loss.share.dtype), partial(_column, loss)
+    line = Line(column(reach > 0), *map(number, (0, 0, 0, 0, -np.inf, np.inf, reach)))
+    return fetch(line_search(loss, column(f), column(slope), column(rho), number(scale), line))[1]
 
 
 def _is_real(cut: Cut, far: float) -> Any:

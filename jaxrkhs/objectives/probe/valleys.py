@@ -3,23 +3,21 @@
 This gives a non-convex loss its start, and a loss without a useful slope its whole fit.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ...core.arrays import to_device
-from ...core.compiling import jit_briefly
+from ...core import Tensor, jit_briefly, to_device
 from ..recording import make_term
 from ..term import DataTerm, ScalarTerm, row_derivatives
 from .convexity import centres
 
 # Distances from 2⁻⁴⁰ to 2⁴⁰, about 1% apart where they are of ordinary size.
-_POWERS = np.unique(
-    np.concatenate([np.arange(-k, k, step) for k, step in ((40, 0.5), (12, 1 / 16), (5, 1 / 64))])
-)
+_GRIDS = (40, 0.5), (12, 1 / 16), (5, 1 / 64)
+_POWERS = np.unique(np.concatenate([np.arange(-k, k, step) for k, step in _GRIDS]))
 _OFFSETS = np.concatenate([[0], np.outer(1.0471 * 2**_POWERS, [1, -1]).ravel()])
 _FAR = _OFFSETS.max()
 
@@ -41,7 +39,7 @@ class Valleys(NamedTuple):
         y = list(map(to_device, (self.low, self.high, self.left * weights, self.right * weights)))
         return make_term(value, None, y, share, None, jax.ShapeDtypeStruct(self.low.shape[1:], share.dtype))
 
-    def miss(self, f: np.ndarray) -> np.ndarray:
+    def miss(self, f: Tensor) -> np.ndarray:
         """How far f lies outside each valley, in widths."""
         below, above = (self.low - f) * (self.left > 0), (f - self.high) * (self.right > 0)
         return np.maximum(np.maximum(below, above), 0) / self.width
@@ -76,9 +74,8 @@ def explore(loss: ScalarTerm, intercept: bool) -> Terrain:
         height = np.minimum(np.where(top > 0, top, 0), typical)
         height = np.where(falling | np.isinf(height), 0, height)
         levels = (np.asarray(least + fraction * height, dtype) for fraction in (1e-6, 0.02, 0.5))
-        (level, _), (near, _), (inside, beyond) = (
-            np.asarray(_cross(loss, point, dtype.type(sign), v), float) for v in levels
-        )
+        cross = lambda level: np.asarray(_cross(loss, point, dtype.type(sign), level), float)  # noqa: B023
+        (level, _), (near, _), (inside, beyond) = map(cross, levels)
         exists, run = (height > 0) & (beyond < _FAR / 2), inside - near
         rise = np.minimum(values(point + sign * beyond) - least, np.maximum(top, height))
         rise = np.where(exists, np.where(np.isfinite(rise), rise, height), 0)
@@ -103,7 +100,7 @@ def explore(loss: ScalarTerm, intercept: bool) -> Terrain:
 def _lowest(loss: ScalarTerm, centre: Array) -> tuple[Array, Array]:
     """The least value on a grid round `centre`, and the nearest point that has it."""
 
-    def visit(best: tuple[Array, Array], offset: Any) -> tuple[tuple[Array, Array], None]:
+    def visit(best: tuple[Array, Array], offset: Tensor) -> tuple[tuple[Array, Array], None]:
         value = loss(centre + offset).value
         lower = value < best[1]
         return (jnp.where(lower, centre + offset, best[0]), jnp.where(lower, value, best[1])), None

@@ -7,11 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ...core.arithmetic import dot
-from ...core.arrays import epsilon
-from ...core.compiling import jit
+from ...core import dot, epsilon, jit
 from ...linalg.small import pseudo_inverse
-from ...problem.ridge import RidgeProblem
+from ...problem import RidgeProblem
 from .linear import Direction, Quadratic
 from .system import System, scalar_system
 

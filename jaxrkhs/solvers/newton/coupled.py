@@ -13,16 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ...core.aliases import PyTree, Scalar
-from ...core.arithmetic import dot, select
-from ...core.arrays import epsilon, to_device
-from ...core.compiling import jit, jit_briefly, jit_pass
+from ...core import PyTree, Scalar, dot, epsilon, jit, jit_briefly, jit_pass, select, to_device
 from ...linalg.lowrank import Factor
 from ...linalg.small import eigh_each
 from ...objectives.term import Derivatives
-from ...problem.certificate import certify
-from ...problem.iterate import Iterate, better
-from ...problem.ridge import Point, RidgeProblem
+from ...problem import Iterate, RidgeProblem, better, certify
 from ..loop import RUNNING, watch_progress
 from ..stopping import Judge
 from .cholesky import cholesky_direction
@@ -42,9 +37,7 @@ class _State(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class CoupledNewton:
-    factors: (
-        tuple[Factor, ...] | None
-    )  # For conjugate gradients. Without them, the system is solved directly.
+    factors: tuple[Factor, ...] | None  # For conjugate gradients; None to solve the system directly.
 
     stride = 1
     damping = 1e-3  # A loss that is linear far out has no curvature there, and a step could have no end.
@@ -54,15 +47,12 @@ class CoupledNewton:
     patience = 4  # Steps without progress.
 
     def init(self, problem: RidgeProblem, start: Iterate) -> _State:
-        return _State(
-            start, to_device(RUNNING, np.int32), start, to_device(SMOOTH_FORCING), to_device(0, np.int32)
-        )
+        status, forcing = to_device(RUNNING, np.int32), to_device(SMOOTH_FORCING)
+        return _State(start, status, start, forcing, to_device(0, np.int32))
 
     def step(self, problem: RidgeProblem, state: _State, verdict: Judge, count: Scalar) -> _State:
         now, at = state.current, _derivatives(problem, state.current)
-        direction, _ = in_stages(
-            problem, partial(_stage, problem.bare, self.factors, now.alpha, at, state.forcing)
-        )
+        direction, _ = in_stages(problem, partial(_stage, problem.bare, self, now.alpha, at, state.forcing))
         point, gained, forcing = _line_search(problem, now, at, direction)
         return _adapt(state, certify(problem, *point), gained, forcing)
 
@@ -74,21 +64,16 @@ def _derivatives(problem: RidgeProblem, now: Iterate) -> Derivatives:
 
 @jit
 def _stage(
-    problem: RidgeProblem,
-    factors: tuple[Factor, ...] | None,
-    alpha: Array,
-    at: Derivatives,
-    forcing: Array,
-    stage: Stage,
+    problem: RidgeProblem, method: CoupledNewton, alpha: Array, at: Derivatives, forcing: Array, stage: Stage
 ) -> PyTree:
     curvatures, V = eigh_each(jnp.nan_to_num(at.curvature, posinf=0, neginf=0))
     steepness = jnp.sqrt(jnp.sum(at.slope**2, 1, keepdims=True))
-    least = CoupledNewton.damping * forcing * steepness / jnp.max(problem.survey.distance)
+    least = method.damping * forcing * steepness / jnp.max(problem.survey.distance)
     D = problem.C[:, None] * jnp.maximum(curvatures, least)
-    system = rotated_system(problem, factors, V, D, stage.preconditioner)
+    system = rotated_system(problem, method.factors, V, D, stage.preconditioner)
     accuracy = Accuracy(forcing, 0.0, jnp.zeros(D.size, D.dtype))
     model = Quadratic(system.inward(alpha), system.inward(problem.dual(at.slope)), D.ravel(), accuracy)
-    if factors is None:
+    if method.factors is None:
         found, progress = cholesky_direction(system, model), None
     else:
         found, progress = dual_direction(system, problem.lam, model, stage)
@@ -97,9 +82,7 @@ def _stage(
 
 
 @jit_briefly
-def _line_search(
-    problem: RidgeProblem, now: Iterate, at: Derivatives, direction: Direction
-) -> tuple[Point, Array, Array]:
+def _line_search(problem: RidgeProblem, now: Iterate, at: Derivatives, direction: Direction) -> PyTree:
     """The next α and β, the decrease, and how accurately to find the next direction."""
     z, dz = problem.predictions(now.Ka, now.beta), problem.predictions(direction.K_delta, direction.beta)
     weighted, pulls = 2 * problem.lam * direction.K_delta, problem.share[:, None] * dz
@@ -119,9 +102,8 @@ def _line_search(
         return jnp.where(done, t, following), low, high, done, steps + 1
 
     one, going = jnp.ones_like(descent), lambda search: ~search[3] & (search[4] < CoupledNewton.trials)
-    t, low, _, done, _ = jax.lax.while_loop(
-        going, refine, (one, 0 * one, jnp.inf * one, one < 0, jnp.int32(0))
-    )
+    first = one, 0 * one, jnp.inf * one, one < 0, jnp.int32(0)
+    t, low, _, done, _ = jax.lax.while_loop(going, refine, first)
     t = jnp.where(done, t, low)
     point = select(t > 0, (now.alpha + t * direction.delta, now.beta + t * direction.beta), now.point)
 

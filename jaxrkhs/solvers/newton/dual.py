@@ -6,14 +6,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from ...core.aliases import PyTree
-from ...core.arithmetic import dot, safe_divide
-from ...core.arrays import epsilon
-from ...core.compiling import jit
+from ...core import PyTree, dot, epsilon, jit, safe_divide
 from ...linalg.cg import ConjugateGradients, Estimate, Progress
 from ...linalg.lowrank import Factor, Preconditioner, precondition
 from ...linalg.small import pseudo_inverse
-from ...problem.ridge import RidgeProblem
+from ...problem import RidgeProblem
 from .linear import Direction, Quadratic, Stage, in_stages
 from .system import System, scalar_system
 
@@ -26,18 +23,15 @@ class DualCG(NamedTuple):
         return Preconditioner(zeros - 1, zeros, jnp.zeros((len(self.factor.F),) * 2, zeros.dtype))
 
     def solve(self, problem: RidgeProblem, model: Quadratic, old: Preconditioner) -> tuple[Direction, PyTree]:
-        return in_stages(problem, partial(_stage, self.factor, problem, model, old))
+        return in_stages(problem, partial(_stage, self, problem, model, old))
 
 
 @jit
-def _stage(
-    factor: Factor, problem: RidgeProblem, model: Quadratic, old: Preconditioner, stage: Stage
-) -> PyTree:
-    S = jnp.sqrt(model.D)
+def _stage(linear: DualCG, problem: RidgeProblem, model: Quadratic, old: PyTree, stage: Stage) -> PyTree:
+    factor, S = linear.factor, jnp.sqrt(model.D)
     new = stage.renew(old, S, lambda: precondition(factor, problem.span.diagonal, S))
-    direction, progress = dual_direction(
-        scalar_system(problem, partial(new.apply, factor)), problem.lam, model, stage
-    )
+    system = scalar_system(problem, partial(new.apply, factor))
+    direction, progress = dual_direction(system, problem.lam, model, stage)
     return direction, new, progress
 
 
@@ -48,13 +42,13 @@ def dual_direction(system: System, lam: Array, model: Quadratic, stage: Stage) -
     # Rounding can make K slightly indefinite. This much damping keeps the system definite.
     damping = 1 + epsilon(D) * jnp.sqrt(dot(DK, DK))
     # δβ is the multiplier of a constraint on BᵀS u, which projection maintains.
-    normal = system.basis * S[None]
+    normal, no_beta = system.basis * S[None], jnp.zeros(len(system.basis), S.dtype)
     pulled = system.precondition_rows(normal)
     pulled = dot(pseudo_inverse(dot(pulled, normal.T)), pulled)
 
     def apply(v: Array) -> tuple[Array, PyTree]:
         K_delta = system.sparse_matvec(S * v)
-        return damping * v + S * K_delta, (S * v, K_delta, jnp.zeros_like(normal[:, 0]))
+        return damping * v + S * K_delta, (S * v, K_delta, no_beta)
 
     def precondition(residual: Array) -> Array:
         v = system.precondition(residual)
@@ -76,9 +70,7 @@ def dual_direction(system: System, lam: Array, model: Quadratic, stage: Stage) -
     stiff, start, left = system.split(D, a - alpha)
     u = -dot(dot(system.basis, jnp.where(stiff, alpha, a)), pulled)  # It meets the constraint.
     K_delta = system.sparse_matvec(delta := start + S * u)
-    first = project(
-        Estimate((delta, K_delta, jnp.zeros_like(normal[:, 0])), left - damping * u - S * K_delta)
-    )
+    first = project(Estimate((delta, K_delta, no_beta), left - damping * u - S * K_delta))
     # The objective feels the plain residual, which smoothing makes smaller.
     progress = stage.run(ConjugateGradients(apply, precondition, is_enough, project, smooth=True), *first)
     delta, K_delta, beta = progress.best.x

@@ -13,11 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ...core.aliases import PyTree, Scalar
-from ...core.tracing import is_eager
+from ...core import PyTree, Scalar, T, is_eager
 from ...linalg.cg import ConjugateGradients, Progress
 from ...linalg.lowrank import Preconditioner
-from ...problem.ridge import RidgeProblem
+from ...problem import RidgeProblem
 
 # Ctrl-C ends Python's wait for a program but not the program, and all later work queues behind it. So on a
 # large K, conjugate gradients return to the host after this many entries: a few seconds of streaming on a
@@ -82,9 +81,7 @@ class Stage(NamedTuple):
     def run(self, solver: ConjugateGradients, x: PyTree, residual: Array) -> Progress:
         return solver.run(self.progress or Progress.begin(x, residual), self.quota)
 
-    def renew(
-        self, old: Preconditioner, S: Array, build: Callable[[], Preconditioner], keep: Array | bool = False
-    ) -> Preconditioner:
+    def renew(self, old: Preconditioner, S: Array, build: Callable[[], T], keep: Scalar = False) -> T:
         keep |= jnp.all(jnp.abs(S - old.S) <= _DRIFT * S)
         return self.preconditioner or jax.lax.cond(keep, lambda: old, build)
 

@@ -14,19 +14,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
-from ...core.aliases import PyTree
-from ...core.arithmetic import dot, safe_divide
-from ...core.arrays import epsilon, to_device
-from ...core.compiling import jit
-from ...core.module import Module
+from ...core import Module, PyTree, dot, epsilon, jit, safe_divide, to_device
 from ...linalg.blocks import times_transpose
-from ...linalg.cg import ConjugateGradients, Estimate, Progress
+from ...linalg.cg import ConjugateGradients, Estimate
 from ...linalg.lowrank import Preconditioner
 from ...linalg.small import inverse_root, outer_square
 from ...operators.factors import SMALL, Factors
 from ...operators.nystrom import CentreSpan
-from ...problem.basis import Basis
-from ...problem.ridge import RidgeProblem
+from ...problem import Basis, RidgeProblem
 from .linear import Direction, Quadratic, Stage, in_stages
 
 _LEADING = 768  # Features whose Hessian is sampled in full. The others get only its diagonal.
@@ -60,13 +55,11 @@ class PrimalCG(Module):
 
 
 @jit
-def _stage(
-    plan: PrimalCG, problem: RidgeProblem, model: Quadratic, old: Preconditioner, stage: Stage
-) -> PyTree:
+def _stage(plan: PrimalCG, problem: RidgeProblem, model: Quadratic, old: PyTree, stage: Stage) -> PyTree:
     span, D, S = cast(CentreSpan, problem.span), model.D, jnp.sqrt(model.D)
     near = (old.S[0] >= 0) & (jnp.sum(jnp.abs(D - old.S**2)) < _SAMPLING_ERROR * jnp.sum(D))
     new = stage.renew(old, S, lambda: _sample_hessian(plan, span, problem.basis, S), near & ~model.sharp)
-    direction, progress = _direction(problem, span, new, model, stage)
+    direction, progress = _direction(problem, model, new, stage)
     return direction, new, progress
 
 
@@ -87,11 +80,10 @@ def _sample_hessian(plan: PrimalCG, span: CentreSpan, basis: Basis, S: Array) ->
     return Preconditioner(S, 1 + diagonal, core.at[:, : len(units)].multiply(units[None]))
 
 
-def _direction(
-    problem: RidgeProblem, span: CentreSpan, preconditioner: Preconditioner, model: Quadratic, stage: Stage
-) -> tuple[Direction, Progress]:
+def _direction(problem: RidgeProblem, model: Quadratic, preconditioner: PyTree, stage: Stage) -> PyTree:
     """The change in the points' predictions rides along with x."""
     (alpha, a, D, accuracy, _), (_, diagonal, core) = model, preconditioner
+    span = cast(CentreSpan, problem.span)
     n, p = len(D) - span.centres, problem.basis.columns.shape[1]
     basis, lam = Basis(problem.basis.columns[:n]), problem.lam
 
@@ -112,9 +104,8 @@ def _direction(
         (x, _), residual = estimate
         size, misfit = dot(residual, precondition(residual)), dot(residual[p:], residual[p:])
         allowed = accuracy.allowed(lam * (promised := dot(x, right)))
-        enough = jnp.where(
-            lam * size <= allowed, lam * misfit <= allowed, size <= accuracy.relative * promised
-        )
+        closing = lam * size <= allowed
+        enough = jnp.where(closing, lam * misfit <= allowed, size <= accuracy.relative * promised)
         return enough | (misfit <= (16 * epsilon(D)) ** 2 * dot(right, right))
 
     right = jnp.concatenate([basis.transpose(a[:n]), span.pull((a - alpha)[:n]) - dot(span.F, alpha[n:])])
@@ -123,6 +114,5 @@ def _direction(
     x, dz = progress.best.x
     c = times_transpose(span.T, x[p:])
     K_delta = jnp.concatenate([dz - basis(x[:p]), span.kept * dot(span.inner, c)])
-    return Direction(
-        jnp.concatenate([0 * dz, c]), K_delta, x[:p], a - D * jnp.concatenate([dz, 0 * c])
-    ), progress
+    delta, dual = jnp.concatenate([0 * dz, c]), a - D * jnp.concatenate([dz, 0 * c])
+    return Direction(delta, K_delta, x[:p], dual), progress

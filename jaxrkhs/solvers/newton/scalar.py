@@ -18,16 +18,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ...core.aliases import PyTree, Scalar
-from ...core.arithmetic import dot, safe_divide, select, sums
-from ...core.arrays import epsilon
-from ...core.compiling import jit_pass
-from ...core.tracing import fetch, surely
+from ...core import PyTree, Scalar, dot, epsilon, fetch, jit_pass, safe_divide, select, sums, surely
 from ...objectives.prox import Cut, Line, line_search, shift_line, stiffness
-from ...problem.certificate import certify
-from ...problem.iterate import Iterate, better
+from ...problem import Iterate, RidgeProblem, better, certify
 from ...problem.minorants import STIFF
-from ...problem.ridge import RidgeProblem
 from ..loop import RUNNING, watch_progress
 from ..stopping import Judge
 from .cholesky import Cholesky
@@ -83,7 +77,7 @@ class Newton:
     """A step alternates compiled pieces that know the loss with pieces that know K.
 
     The second kind is the slow one to compile, and it is shared by all losses. Below, rho is in units of the
-    survey's curvature, and a pair holds the values for an iterative linear solver and for a direct one.
+    survey's curvature.
     """
 
     linear: LinearSolver
@@ -92,16 +86,16 @@ class Newton:
     first_rho = 2, 100  # Its range. A warm start has its rows nearly sorted, so its zones can be narrow.
     late_rho = 10  # For a kink that the survey missed, which needs wide zones after all.
     slack_rho = 1e-3  # So soft that the prox only clips a slope to those that the loss has.
-    rho_growth = 5, 8  # Each time that the multipliers move. Faster growth leaves Newton's method behind.
+    rho_growth = 5, 8  # As the multipliers move: after an iterative solve, and after a direct one.
     rho_power = 0.75  # Beyond eps to minus this power, the zones would be only a few roundings wide.
     descent_left = 0.1  # By an exact direction, which lets the multipliers move sooner.
     kinked_forcing = 3e-2  # The accuracy of a direction among kinks, which the model knows little of.
     least_forcing = 1e-8
     quadratic_forcing = 1e-6  # The model of a quadratic loss is exact, so one accurate step is cheapest.
-    forgone = 0.1, 0.8  # Of the target, what a direction may leave undone: in general, and if quadratic.
+    forgone, quadratic_forgone = 0.1, 0.8  # Of the target, what a direction may leave undone.
     slack, full_slack = 0.03, 0.3  # Of the descent, what a line search may leave. See `_aim`.
-    longest = 16, 1.5  # Step, if smooth and if sharp. Beyond 2, an error along K's null space would grow.
-    wall_cost, wall_reach = 0.1, 1e-2  # A margin costs this share of the gap, within this of the distance.
+    longest, longest_if_sharp = 16, 1.5  # Of a step. Beyond 2, an error along K's null space would grow.
+    wall_cost, reach = 0.1, 1e-2  # A margin costs this share of the gap, within this of the distance.
     negligible = 0.01  # A gain below this share of the noise shows that the rounded problem is solved.
     patience = 5  # Steps without progress.
 
@@ -129,7 +123,7 @@ class Newton:
         current = certify(problem, alpha, beta, dual)
         # 4. If the rounded problem is solved, move the multipliers and narrow the zones.
         direct = isinstance(self.linear, Cholesky)
-        state = _adapt(bare, state._replace(dual=dual), step, length, (cut, reached), current, direct=direct)
+        state = _adapt(bare, state._replace(dual=dual), step, (length, cut, reached), current, direct=direct)
         return state._replace(preconditioner=preconditioner, searches=searches)
 
 
@@ -153,14 +147,12 @@ def _model(problem: RidgeProblem, state: _State, cut: Cut, goal: Cut, target: Ar
     survey, rho, rise = problem.survey, state.smoothing.rho, cut.slope - goal.slope
     secant = jnp.clip(safe_divide(rise, cut.point - goal.point + rise / rho), 0, rho)
     D = problem.C * jnp.maximum(stiffness(cut, rho), jnp.where(state.sharp, secant, 0))
-    accuracy = Accuracy(
-        relative=jnp.where(
-            survey.quadratic, jnp.minimum(Newton.quadratic_forcing, state.forcing), state.forcing
-        ),
-        absolute=jnp.where(survey.quadratic, *Newton.forgone[::-1]) * jnp.maximum(target, state.best.noise),
-        price=jnp.where(jnp.isinf(cut.curvature), problem.share * survey.slope, 0),
-        scale=jnp.where(survey.quadratic, state.current.objective - survey.floor, jnp.inf),
-    )
+    exact = survey.quadratic
+    relative = jnp.where(exact, jnp.minimum(Newton.quadratic_forcing, state.forcing), state.forcing)
+    forgone = jnp.where(exact, Newton.quadratic_forgone, Newton.forgone)
+    price = jnp.where(jnp.isinf(cut.curvature), problem.share * survey.slope, 0)
+    left = jnp.where(exact, state.current.objective - survey.floor, jnp.inf)
+    accuracy = Accuracy(relative, forgone * jnp.maximum(target, state.best.noise), price, left)
     return Quadratic(state.current.alpha, problem.dual(cut.slope), D, accuracy, state.sharp)
 
 
@@ -178,7 +170,7 @@ def _aim(
     slack = jnp.where(settled, Newton.full_slack, Newton.slack)
     # Where the objective is flat to rounding, take the full step: it still aligns α with the slopes.
     tolerance = jnp.where(descent > 4 * epsilon(dz) * size, slack * descent, jnp.inf)
-    longest = one * jnp.where(model.sharp, *Newton.longest[::-1])
+    longest = one * jnp.where(model.sharp, Newton.longest_if_sharp, Newton.longest)
     line = Line(dz, offset, jnp.maximum(bend, 0), tolerance, start=one, low=0 * one, high=longest, reach=one)
     return z + shift * problem.basis.columns[:, 0], line, descent
 
@@ -187,9 +179,8 @@ def _aim(
 def _move(problem: RidgeProblem, state: _State, step: _Step, length: Array) -> tuple[Array, Array, Array]:
     """α, β and the dual."""
     alpha = state.current.alpha + length * step.direction.delta
-    beta = state.current.beta + (
-        length * step.direction.beta + step.shift * (np.arange(len(state.current.beta)) == 0)
-    )
+    shift = step.shift * (np.arange(len(state.current.beta)) == 0)
+    beta = state.current.beta + (shift + length * step.direction.beta)
     dual = alpha if problem.span.exact else state.dual + length * (step.direction.dual - state.dual)
     finite = jnp.isfinite(dot(alpha, alpha) + jnp.sum(beta))
     return select(finite, (alpha, beta, dual), (*state.current.point, state.dual))
@@ -197,16 +188,9 @@ def _move(problem: RidgeProblem, state: _State, step: _Step, length: Array) -> t
 
 @jit_pass
 def _adapt(
-    problem: RidgeProblem,
-    state: _State,
-    step: _Step,
-    length: Array,
-    cuts: tuple[Cut, Cut],
-    current: Iterate,
-    *,
-    direct: bool,
+    problem: RidgeProblem, state: _State, step: _Step, searched: PyTree, current: Iterate, *, direct: bool
 ) -> _State:
-    survey, share, eps, (before, after) = problem.survey, problem.share, epsilon(length), cuts
+    (length, before, after), survey, share, eps = searched, problem.survey, problem.share, epsilon(step.z)
     (multiplier, rho, margin, sharp), best = state.smoothing, better(state.best, current)
     change = after.slope - before.slope
     size, outer_progress, pressure, surprise, changed, kinks = sums(
@@ -223,13 +207,10 @@ def _adapt(
     left = jnp.where(direct & (pressure == 0), Newton.descent_left * step.descent, step.descent)
     solved = (left <= outer_progress) | ~(gained > Newton.negligible * noise)
     grown = jnp.minimum(Newton.rho_growth[direct] * rho, survey.curvature / eps**Newton.rho_power)
-    inward = jnp.minimum(
-        safe_divide(Newton.wall_cost * best.gap, pressure), Newton.wall_reach * survey.distance
-    )
+    inward = jnp.minimum(safe_divide(Newton.wall_cost * best.gap, pressure), Newton.reach * survey.distance)
     margin = jnp.where(after.wall != 0, after.wall * inward, margin / 2)
-    smoothing = select(
-        solved, _Smoothing(after.slope, jnp.maximum(rho, grown), margin, sharp), state.smoothing
-    )
+    moved = _Smoothing(after.slope, jnp.maximum(rho, grown), margin, sharp)
+    smoothing = select(solved, moved, state.smoothing)
     missed = ~sharp & (kinks > 0)
     rho = jnp.where(missed, Newton.late_rho * survey.slope / survey.distance, smoothing.rho)
     smoothing = smoothing._replace(rho=rho, sharp=sharp | missed)

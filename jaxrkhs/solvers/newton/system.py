@@ -11,13 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ...core.arithmetic import dot, safe_divide
-from ...core.arrays import epsilon
+from ...core import dot, epsilon, safe_divide
 from ...linalg.cg import Map
 from ...linalg.lowrank import Factor
 from ...linalg.small import inverse_root
 from ...operators.span import by_kernel
-from ...problem.ridge import RidgeProblem
+from ...problem import RidgeProblem
 
 
 class System(NamedTuple):
@@ -47,9 +46,8 @@ class System(NamedTuple):
 
 def scalar_system(problem: RidgeProblem, precondition: Map | None = None) -> System:
     K: Any = problem.span
-    return System(
-        K.matvec, K.sparse_matvec, K.diagonal, K.trace, lambda: K.K, precondition, problem.basis.columns.T
-    )
+    basis = problem.basis.columns.T
+    return System(K.matvec, K.sparse_matvec, K.diagonal, K.trace, lambda: K.K, precondition, basis)
 
 
 def rotated_system(
@@ -68,10 +66,8 @@ def rotated_system(
     def matrix() -> Array:
         # Row (i, e) of `own` holds the part of eigenvector e of row i that one kernel sees.
         owns = jnp.split(V.transpose(0, 2, 1).reshape(n * c, c), len(spans), 1)
-        terms = [
-            part.K[:, None, :, None] * dot(own, own.T).reshape(n, c, n, c)
-            for part, own in zip(spans, owns, strict=True)
-        ]
+        term = lambda span, own: span.K[:, None, :, None] * dot(own, own.T).reshape(n, c, n, c)
+        terms = list(map(term, spans, owns))
         return sum(terms[1:], terms[0]).reshape(n * c, n * c)
 
     system = System(matvec, matvec, diagonal.ravel(), trace, matrix, None, basis, flat, outward)

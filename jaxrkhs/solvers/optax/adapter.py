@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from ...core.aliases import PyTree
-from ...core.arrays import show_shapes
+from ...core import PyTree, Tensor, show_shapes
+from ..stopping import Optimiser
 
 Objective = Callable[[Array], Array]
 
@@ -28,7 +28,7 @@ class _Unmet(TypeError):
     """The optimiser needs something that it cannot be given."""
 
 
-def adapt(optimiser: Any, name: str) -> optax.GradientTransformationExtraArgs:
+def adapt(optimiser: Optimiser, name: str) -> optax.GradientTransformationExtraArgs:
     """The optimiser on one array θ, with a state whose types stay the same. The user knows it as `name`.
 
     Its update takes `value`, `grad` and `value_fn`; and `obj_fn`, where there is an objective with second
@@ -79,7 +79,7 @@ def _parameters(theta: Array, slow: Array | None) -> PyTree:
     return theta if slow is None else optax.LookaheadParams(theta, slow)
 
 
-def _offer(update: Callable[..., Any], args: tuple[Any, ...], extras: dict[str, Any]) -> Any:
+def _offer(update: Callable[..., PyTree], args: tuple[PyTree, ...], extras: dict[str, Any]) -> Any:
     """update(*args) with the first set of keywords that it takes."""
     errors = []
     for keywords in _OFFERS:
@@ -93,7 +93,7 @@ def _offer(update: Callable[..., Any], args: tuple[Any, ...], extras: dict[str, 
     raise next((error for error in errors if "unexpected keyword" not in str(error)), errors[0])
 
 
-def _like(new: Any, old: Any) -> Any:
+def _like(new: Tensor, old: Tensor) -> Any:
     dtype = jnp.result_type(old)
     return new if jnp.result_type(new) == dtype else jnp.asarray(new).astype(dtype)
 

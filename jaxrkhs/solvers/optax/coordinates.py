@@ -11,16 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ...core.arithmetic import TINY, dot, safe_divide
-from ...core.arrays import by_row, epsilon
-from ...core.compiling import jit, jit_briefly
+from ...core import TINY, by_row, dot, epsilon, jit, jit_briefly, safe_divide
 from ...linalg.blocks import keep_rows
 from ...linalg.lowrank import Factor
 from ...operators.factors import SMALL, Factors
 from ...operators.span import Span
-from ...problem.basis import Basis
-from ...problem.iterate import Iterate
-from ...problem.ridge import RidgeProblem
+from ...problem import Basis, Iterate, RidgeProblem
 
 _POWER_STEPS = 5  # Enough to tell the size of what the factor misses.
 # The least μ: in roundings of K, and in √eps over σ. Modes far below 1/σ add little to the objective, and
@@ -52,9 +48,8 @@ class Coordinates(NamedTuple):
         """α, Kα and β."""
         (basis, share), count = (problem.basis, problem.share), len(self.vectors)
         free, rest = jnp.split(theta, [len(share)], 1)
-        parts = zip(
-            self.vectors, *(jnp.split(v, count) for v in (free, self.gain - self.tail_gain)), strict=True
-        )
+        extra = self.gain - self.tail_gain
+        parts = zip(self.vectors, jnp.split(free, count), jnp.split(extra, count), strict=True)
         along = [dot(gain * dot(rows, vectors.T), vectors) for vectors, rows, gain in parts]
         move = _project(basis, share, self.tail_gain * free + jnp.concatenate(along))
         shaped = lambda v: v.reshape(len(v), *problem.survey.constant.shape)
@@ -84,9 +79,8 @@ def _spectrum(span: Span, factor: Factor, basis: Basis, share: Array) -> Spectru
         u = root * v / jnp.maximum(jnp.linalg.norm(v), TINY)
         return root * (span.matvec(u) - dot(dot(factor.F, u), factor.F))
 
-    missed = jax.lax.fori_loop(
-        0, _POWER_STEPS, power, jnp.cos(jnp.arange(len(root), dtype=root.dtype) ** 1.5)
-    )
+    start = jnp.cos(jnp.arange(len(root), dtype=root.dtype) ** 1.5)
+    missed = jax.lax.fori_loop(0, _POWER_STEPS, power, start)
     return Spectrum(dot(Q, V).T, jnp.maximum(eigenvalues, 0), jnp.linalg.norm(missed))
 
 
@@ -97,10 +91,8 @@ def make_coordinates(problem: RidgeProblem, spectra: tuple[Spectrum, ...], start
     curvature = 0.5 * survey.curvature.reshape(-1)
     sigma = curvature / (2 * problem.lam)
     least = jnp.maximum(_ROUNDINGS * eps * eigenvalues[:, -1], _FAINT * eps**0.5 / sigma)
-    mu, rows = (
-        jnp.maximum(missed, least)[:, None],
-        jnp.sum((share > 0) | problem.span.is_centre, dtype=share.dtype),
-    )
+    mu = jnp.maximum(missed, least)[:, None]
+    rows = jnp.sum((share > 0) | problem.span.is_centre, dtype=share.dtype)
     unit = _UNIT * jnp.mean(survey.distance * survey.slope) / rows
     gain = lambda k: jnp.sqrt(unit / (2 * problem.lam) / k / (1 + sigma[:, None] * k))
     basis_gain = jnp.sqrt(jnp.outer(safe_divide(1, jnp.diagonal(basis.gram(share))), unit / curvature))

@@ -6,14 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from ...core.aliases import Optimiser, PyTree, Scalar
-from ...core.tracing import choose, fetch, while_loop
-from ...problem.certificate import certify
-from ...problem.iterate import Iterate, measure, tighten
-from ...problem.ridge import RidgeProblem
-from ...problem.solution import Status
+from ...core import PyTree, Scalar, choose, fetch, while_loop
+from ...problem import Iterate, RidgeProblem, Status, certify, measure, tighten
 from ..loop import RUNNING, Method
-from ..stopping import MAX_STEPS, PROGRESS, Judge
+from ..stopping import MAX_STEPS, PROGRESS, Judge, Optimiser
 from .coordinates import Spectrum
 from .trajectory import Trajectory, make_trajectory
 

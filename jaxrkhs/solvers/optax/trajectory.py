@@ -6,7 +6,7 @@ follow its iterates, so that it converges to the true optimum.
 
 import dataclasses
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,16 +16,14 @@ import numpy as np
 import optax
 from jax import Array
 
-from ...core.arithmetic import dot, sums
-from ...core.arrays import epsilon, to_device
+from ...core import PyTree, Scalar, dot, epsilon, jit, jit_pass, sums, to_device
 from ...core.capture import capture
-from ...core.compiling import jit, jit_pass
 from ...core.jaxprs import content
 from ...objectives.prox import prox, stiffness
 from ...objectives.term import VectorTerm
-from ...problem.iterate import Iterate, row_sums
+from ...problem import Iterate, RidgeProblem, row_sums
 from ...problem.minorants import STIFF
-from ...problem.ridge import RidgeProblem
+from ..stopping import Optimiser
 from .adapter import adapt
 from .coordinates import Coordinates, Spectrum, make_coordinates
 
@@ -70,13 +68,13 @@ class Trajectory(NamedTuple):
     coordinates: Coordinates
     optimiser: _Optimiser
 
-    def advance(self, problem: RidgeProblem, count: Any) -> tuple["Trajectory", Proposal]:
+    def advance(self, problem: RidgeProblem, count: Scalar) -> tuple["Trajectory", Proposal]:
         path, proposal = _advance(self.optimiser, problem, self.coordinates, self.path, count)
         return self._replace(path=path), proposal
 
 
 def make_trajectory(
-    problem: RidgeProblem, spectra: tuple[Spectrum, ...], optimiser: Any, start: Iterate, local: bool
+    problem: RidgeProblem, spectra: Sequence[Spectrum], optimiser: Optimiser, start: Iterate, local: bool
 ) -> Trajectory:
     """A trajectory proposes its lowest point so far; if `local`, the one that is nearest to stationary.
 
@@ -91,7 +89,7 @@ def make_trajectory(
     return Trajectory(path, make_coordinates(problem.bare, spectra, start), own)
 
 
-def _fingerprint(update: Any, state: Any, theta: Array) -> Hashable:
+def _fingerprint(update: Callable[..., PyTree], state: PyTree, theta: Array) -> Hashable:
     """What `update` computes now, traced on an objective that is quick to trace."""
     objectives = {"value_fn": jnp.sum, "obj_fn": lambda theta: jnp.sum(theta**2)}
     step = lambda grad, value, *rest: update(grad, *rest, value=value, grad=grad, **objectives)
@@ -184,13 +182,10 @@ def _advance(
         updates, state = optimiser.update(grad, path.optimiser, path.theta, **extras)
         theta = path.theta + updates
         weight = _MEMORY / (path.steps.astype(theta.dtype) + _MEMORY)
-        return consider(path, path.theta, seen.true)._replace(
-            theta=theta,
-            optimiser=state,
-            average=path.average + weight * (theta - path.average),
-            steps=path.steps + 1,
-            unmoved=jnp.where(jnp.all(theta == path.theta), path.unmoved + 1, 0),
-        )
+        average = path.average + weight * (theta - path.average)
+        unmoved = jnp.where(jnp.all(theta == path.theta), path.unmoved + 1, 0)
+        path = consider(path, path.theta, seen.true)._replace(theta=theta, optimiser=state)
+        return path._replace(average=average, steps=path.steps + 1, unmoved=unmoved)
 
     def examine(theta: Array) -> tuple[Array, _Seen, Array]:
         if not local:

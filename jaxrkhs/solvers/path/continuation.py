@@ -5,10 +5,9 @@ import math
 import jax
 import numpy as np
 
-from ...core.arrays import to_device
-from ...core.tracing import if_concrete
+from ...core import if_concrete, to_device
 from ...objectives.term import mean_loss, row_derivatives
-from ...problem.ridge import Point, RidgeProblem
+from ...problem import Point, RidgeProblem
 from ..loop import Outcome
 
 _MEMORY = 10  # Earlier fits than these add nothing to the span but rounding.
@@ -20,12 +19,9 @@ def extrapolate(problem: RidgeProblem, earlier: list[Outcome], lam: float) -> Po
 
     Their products with K are known, so this needs no new one. A smooth path lies close to that span.
     """
-    fits, loss, shape = (
-        jax.device_get([each.best for each in earlier[-_MEMORY:]]),
-        problem.loss,
-        problem.loss.shape,
-    )
-    n, c, last = shape[0], math.prod(shape[1:]), fits[-1]
+    fits, loss = jax.device_get([each.best for each in earlier[-_MEMORY:]]), problem.loss
+    shape, last = loss.shape, fits[-1]
+    n, c = shape[0], math.prod(shape[1:])
     A, KA = (np.array([getattr(fit, name).ravel() for fit in fits], float) for name in ("alpha", "Ka"))
     # Each row of Z is a change in the predictions: by a fit, or by one entry of β.
     Z = np.concatenate([KA, np.kron(np.asarray(problem.basis.columns).T, np.eye(c))])
@@ -46,6 +42,5 @@ def extrapolate(problem: RidgeProblem, earlier: list[Outcome], lam: float) -> Po
     J = lambda w: float(mean_loss(loss, predictions(w))) + lam * w @ inner @ w
     if not J(w) < J(now):
         return None
-    return to_device((w[: len(A)] @ A).reshape(shape)), to_device(
-        last.beta + w[len(A) :].reshape(last.beta.shape)
-    )
+    alpha, change = w[: len(A)] @ A, w[len(A) :]
+    return to_device(alpha.reshape(shape)), to_device(last.beta + change.reshape(last.beta.shape))

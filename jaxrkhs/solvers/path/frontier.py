@@ -12,10 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
-from ...core.arithmetic import safe_divide
-from ...core.arrays import to_device
-from ...core.compiling import jit, jit_briefly
-from ...core.tracing import fetch, while_loop
+from ...core import fetch, jit, jit_briefly, safe_divide, to_device, while_loop
 from ...objectives.penalties import Penalty, radii
 
 # Of branch and bound. Each round shares the cells out again, so a few resolve a norm to its last digit.
@@ -92,7 +89,7 @@ def _least(L: Callable[[Array], Array], Q: Penalty, limit: Array, size: int) -> 
     alive = to_device((ends[1] > ends[0]) | (xp.arange(size) == 0), bool)
     first = _Cells(to_device(ends), alive, *map(to_device, (jnp.inf, 0, jnp.inf)))
 
-    def refine(carry: tuple[Any, _Cells]) -> tuple[Any, _Cells]:
+    def refine(carry: tuple[int, _Cells]) -> tuple[Any, _Cells]:
         cells = _branch(carry[1])
         return carry[0] + 1, _prune(cells, L, _costs(Q, cells.ends))
 

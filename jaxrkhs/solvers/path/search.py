@@ -10,15 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from ...core.aliases import Scalar
-from ...core.arithmetic import TINY
-from ...core.arrays import to_device
+from ...core import TINY, Scalar, fetch, namespace, to_device, when, while_loop
 from ...core.progress import advance_bar, progress_bar
-from ...core.tracing import fetch, namespace, when, while_loop
 from ...objectives.penalties import Penalty, radii
-from ...problem.iterate import measure
-from ...problem.ridge import Point
-from ...problem.solution import Status
+from ...problem import Point, Start, Status, measure
 from ..log import Log
 from ..loop import Outcome
 from ..ridge import RidgeSolver
@@ -48,26 +43,18 @@ class _Round(NamedTuple):
     log: Log
 
 
-def search(
-    solver: RidgeSolver, Q: Penalty, init: Point | None, lam: Scalar | None, progress: bool | None
-) -> Outcome:
-    """`lam` is where to begin, or None."""
-    survey, problem, goals, farthest = (
-        solver.problem.survey,
-        solver.at(0),
-        solver.goals,
-        to_device(radii()[-1]),
-    )
+def search(solver: RidgeSolver, Q: Penalty, start: Start, progress: bool | None) -> Outcome:
+    survey, problem, goals = solver.problem.survey, solver.at(0), solver.goals
     ridge_goals = goals._replace(smooth=goals.smooth / _LEAD, kinked=goals.kinked / _LEAD)
     if solver.settings.tol is None:
         goals = goals._replace(smooth=max(goals.smooth, _FINEST), kinked=max(goals.kinked, _FINEST))
-    verdict = partial(judge, goals, survey)
+    verdict, farthest = partial(judge, goals, survey), to_device(radii()[-1])
 
     def step(state: _Round, first: bool = False) -> _Round:
         # 1. Make one more ridge fit, and keep the best function so far.
         xp, (before, target) = fetch((state.table.best.gap, verdict(state.table.best).target))
         cap = xp.maximum(target, _EARLY * before) / _LEAD
-        fit = solver.solve(state.lam, init if first else state.start, ridge_goals._replace(cap=cap))
+        fit = solver.solve(state.lam, start.point if first else state.start, ridge_goals._replace(cap=cap))
         table = consider(insert_fit(state.table, fit.best, fit.lam), fit.best, fit.lam, Q)
         alpha, beta, blend_lam = blend(table, likely := likely_norm(table.fits, Q))
         table = consider(table, measure(problem, alpha, beta), blend_lam, Q)
@@ -88,13 +75,12 @@ def search(
         outward = (radius > xp.max(reach)) & ~now.finished | tail.wanted
         outward &= ~tail.exhausted & ~(flat & tail.falling & now.converged)
         trust = (gap < _FAST * before) | (state.stalls % 2 == 0) & (gap >= _SLOW * before)
-        lam, start = plan_fit(table, weakest, likely, xp.asarray(trust), xp.asarray(outward))
+        point, lam = plan_fit(table, weakest, likely, xp.asarray(trust), xp.asarray(outward))
         stalls = xp.where(state.outward | (gap < _SLOW * before), 0, state.stalls + 1).astype(np.int32)
         failure, steps = xp.where(failed, fit.status, state.failure).astype(np.int32), state.steps + fit.steps
         advance_bar(bar, 1, gap, now.target)
-        return _Round(
-            table, lam, start, outward, tail, failure, stalls, steps, state.log.add(steps, table.best)
-        )
+        log = state.log.add(steps, table.best)
+        return _Round(table, lam, point, outward, tail, failure, stalls, steps, log)
 
     def going(state: _Round) -> Array:
         now, (_, count) = verdict(state.table.best), fetch(state.table.filled)
@@ -103,7 +89,7 @@ def search(
 
     table, zero = begin_table(measure(problem, *problem.zero), survey.floor), np.int32(0)
     tail, log = Tail.begin(survey.floor), Log.blank().add(0, table.best)
-    first = _Round(table, first_lam(solver, lam), problem.zero, np.True_, tail, zero, zero, zero, log)
+    first = _Round(table, first_lam(solver, start.lam), problem.zero, np.True_, tail, zero, zero, zero, log)
     with progress_bar(progress, "ridge fits") as bar:
         last = while_loop(going, step, step(first, first=True))
     bound, _ = lower_bound(last.table.fits, last.table.filled, to_device(last.tail.floor), Q, farthest)
@@ -116,13 +102,11 @@ def search(
 
 def _status(last: _Round, now: Verdict, closed_within_reach: Array) -> Array:
     """The fault lies either within the norms that the fits have reached, or beyond them."""
-    xp, (noise, gap, tail, *_) = fetch(
-        (last.table.best.noise, last.table.best.gap, last.tail, last.failure, now)
-    )
-    stalled = xp.where(noise > _NOISY * now.required, Status.PRECISION, Status.STUCK)
+    xp, (best, tail, *_) = fetch((last.table.best, last.tail, last.failure, now))
+    stalled = xp.where(best.noise > _NOISY * now.required, Status.PRECISION, Status.STUCK)
     within = xp.where(last.failure > 0, last.failure, stalled)
     beyond = xp.where(tail.falling, Status.NOT_ATTAINED, tail.cause)
-    is_beyond = (tail.falling & xp.isinf(gap)) | closed_within_reach | tail.exhausted | tail.unsettled
+    is_beyond = (tail.falling & xp.isinf(best.gap)) | closed_within_reach | tail.exhausted | tail.unsettled
     status = xp.where(now.converged & ~tail.unsettled, Status.CONVERGED, xp.where(is_beyond, beyond, within))
     return status.astype(np.int32)
 

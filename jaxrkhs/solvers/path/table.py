@@ -6,12 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ...core.arithmetic import safe_divide, select
-from ...core.arrays import epsilon
-from ...core.compiling import jit_pass
+from ...core import PyTree, epsilon, jit_pass, safe_divide, select
 from ...objectives.penalties import Penalty
-from ...problem.iterate import Iterate
-from ...problem.ridge import Point
+from ...problem import Iterate, Start
 from .frontier import Fits, next_lam
 
 MOST_FITS = 64  # The table has a fixed size, so that it can be traced.
@@ -43,16 +40,11 @@ def insert_fit(table: Table, fit: Iterate, lam: Array) -> Table:
     lower = fit.objective - fit.gap
     doubt = jnp.fmin(fit.dual2_error / dual, jnp.sqrt(fit.dual2_error))
     row = Fits(lam, r, fit.loss, fit.noise + fit.rounding, lower, dual, doubt)
-    slot, position = (
-        jnp.arange(MOST_FITS),
-        jnp.sum((table.fits.lam > lam) & (jnp.arange(MOST_FITS) < table.filled)),
-    )
+    slot = jnp.arange(MOST_FITS)
+    position = jnp.sum((table.fits.lam > lam) & (slot < table.filled))
     order = jnp.minimum(slot, table.filled)
-    place = lambda column, new: (
-        column[order - (order > position)]
-        .at[jnp.where(order == position, slot, MOST_FITS)]
-        .set(new[None], mode="drop")
-    )
+    old, fresh = order - (order > position), jnp.where(order == position, slot, MOST_FITS)
+    place = lambda column, new: column[old].at[fresh].set(new[None], mode="drop")
     columns = jax.tree.map(place, table[:3], (row, (fit.alpha, fit.beta, fit.Ka), relative))
     best = table.best._replace(kinked=fit.kinked)
     return Table._make((*columns, table.filled + 1, best, table.lam))
@@ -62,9 +54,8 @@ def insert_fit(table: Table, fit: Iterate, lam: Array) -> Table:
 def consider(table: Table, new: Iterate, lam: Array, Q: Penalty) -> Table:
     """Keep the better function. Each pays for the largest norm that it may have, given the rounding."""
     origin, cost, most = Q(jnp.sqrt(jnp.stack([0, new.norm2, new.norm2 + new.norm2_error])))
-    new = new._replace(
-        objective=new.loss + (cost - origin), noise=new.noise + (most - cost), kinked=table.best.kinked
-    )
+    objective, noise = new.loss + (cost - origin), new.noise + (most - cost)
+    new = new._replace(objective=objective, noise=noise, kinked=table.best.kinked)
     old, new = table.best, new._replace(rounding=new.rounding + 2 * epsilon(cost) * jnp.abs(cost))
     # f = 0 wins a tie.
     handicap = new.rounding * ((old.norm2 == 0).astype(int) - (new.norm2 == 0)).astype(cost.dtype)
@@ -96,9 +87,7 @@ def blend(table: Table, r: Array) -> tuple[Array, Array, Array]:
 
 
 @jit_pass
-def conclude(
-    table: Table, bound: Array, Q: Penalty, farthest: Array, floor: Array
-) -> tuple[Table, Array, Array]:
+def conclude(table: Table, bound: Array, Q: Penalty, farthest: Array, floor: Array) -> PyTree:
     """Give the best function its gap.
 
     Also says whether Q never rises beyond its norm, and whether Q rises so far that a minimum must exist.
@@ -111,12 +100,10 @@ def conclude(
 
 
 @jit_pass
-def plan_fit(
-    table: Table, weakest: Array, likely: Array, trust: Array, outward: Array
-) -> tuple[Array, Point]:
+def plan_fit(table: Table, weakest: Array, likely: Array, trust: Array, outward: Array) -> Start:
     lam, j, t = next_lam(table.fits, weakest, likely, trust)
     j, t = jnp.where(outward, MOST_FITS - 2, j), jnp.where(outward, 1, t)
-    return jnp.where(outward, table.fits.lam[-1] / _DECADE, lam), _between(table, j, t)
+    return Start(_between(table, j, t), jnp.where(outward, table.fits.lam[-1] / _DECADE, lam))
 
 
 @jit_pass

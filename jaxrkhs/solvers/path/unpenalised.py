@@ -7,16 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ...core.arithmetic import dot
-from ...core.arrays import epsilon, to_device
-from ...core.compiling import jit_pass
-from ...core.tracing import fetch, if_concrete, namespace
+from ...core import dot, epsilon, fetch, if_concrete, jit_pass, namespace, to_device
 from ...objectives.prox import Line, line_search
 from ...objectives.term import VectorTerm, mean_loss
-from ...problem.iterate import CAUTION, Iterate, measure, row_sums
+from ...problem import CAUTION, Iterate, RidgeProblem, Status, measure, row_sums
 from ...problem.minorants import STIFF
-from ...problem.ridge import RidgeProblem
-from ...problem.solution import Status
 from ..loop import Outcome
 from ..ridge import RidgeSolver
 
@@ -44,7 +39,7 @@ class Tail(NamedTuple):
     wanted: Any
 
     @classmethod
-    def begin(cls, floor: Any) -> "Tail":
+    def begin(cls, floor: Array) -> "Tail":
         zero, no, none = np.zeros((), floor.dtype), np.False_, np.int32(0)
         return cls(fetch(floor)[1], zero, zero + 1, no, none, none, no, np.int32(Status.PRECISION), no, no)
 
@@ -72,7 +67,7 @@ class Tail(NamedTuple):
             cause=xp.where(faulty, status, self.cause),
         )
 
-    def review(self, flat: Any, closed: Any, goal: float) -> "Tail":
+    def review(self, flat: Array, closed: Array, goal: float) -> "Tail":
         surplus = (self.surplus + closed).astype(np.int32)
         moving = self.change > namespace(self).where(self.exhausted, _SETTLED_AT_LAST, _SETTLED)
         wanted = flat & closed & (self.change > goal**0.5) & ~self.falling & (surplus <= _SURPLUS)

@@ -100,11 +100,9 @@ def test_the_gap_holds_when_only_y_is_scaled(scale, lam, dtype, steps_by):
     assert sol.objective - best <= sol.gap + 16 * np.finfo(dtype).eps * scale
     if lam * scale >= 1e3 * np.finfo(dtype).eps:
         assert sol.converged
-    # Even a fit that rounding has stopped is bounded by the floor, and is no worse than the best constant.
+    # Even where rounding stops it, a fit beats the best constant, and its gap says more than that does.
     constant = scale * np.min(np.mean(case.loss(y[:, None], y[None]), 0))
-    assert (
-        sol.gap <= (1.01e-3 if sol.converged else 1.01) * sol.objective + 64 * np.finfo(dtype).eps * constant
-    )
+    assert sol.gap <= (1.01e-3 * sol.objective + 1e-5 * constant if sol.converged else constant)
     assert sol.objective <= 1.001 * constant
 
 

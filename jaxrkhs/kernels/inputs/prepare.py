@@ -8,25 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core.aliases import PyTree
-from ..core.arrays import show_shapes, take_rows, to_device, working_dtype
-from ..core.checks import first_bad_row, warn_if_underflowed
-from ..core.compiling import jit
-from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
-from ..core.memory import densified, is_sparse
-from ..core.tracing import if_concrete
-from ..core.userfunction import with_fewest_integers
-from .base import Kernel, encoded_rows
-from .inputs.padded import point_shapes
-from .inputs.tables import column_names, matched, named_columns, require_plain_positions
-from .overflow import warn_if_overflowed
-from .parameters import check_parameters
-from .points import Points, is_distorted, make_points, resolve_pair
-from .transforms import On
-from .user import Subclassed, as_kernel
+from ...core import Batch, PyTree, Tensor, if_concrete, jit, show_shapes, take_rows, to_device, working_dtype
+from ...core.checks import first_bad_row, warn_if_underflowed
+from ...core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
+from ...core.memory import densified, is_sparse
+from ...core.userfunction import with_fewest_integers
+from ..base import Kernel, KernelLike, encoded_rows
+from ..overflow import warn_if_overflowed
+from ..parameters import check_parameters
+from ..points import Points, is_distorted, make_points, resolve_pair
+from ..transforms import On
+from ..user import Subclassed, as_kernel
+from .padded import point_shapes
+from .tables import column_names, matched, named_columns, require_plain_positions
 
 
-def prepare(kernel: Any, X: Any, name: str = "X") -> tuple[Kernel, Points]:
+def prepare(kernel: KernelLike, X: Batch, name: str = "X") -> tuple[Kernel, Points]:
     """Check a kernel and its inputs, and freeze the variables that the kernel's functions read."""
     kernel = jax.tree.map(_in_working_precision, as_kernel(kernel))
     check_parameters(kernel)
@@ -40,7 +37,7 @@ def prepare(kernel: Any, X: Any, name: str = "X") -> tuple[Kernel, Points]:
     return bound, points
 
 
-def prepare_like(kernel: Kernel, X: Any, like: Points, name: str, other: str) -> Points:
+def prepare_like(kernel: Kernel, X: Batch, like: Points, name: str, other: str) -> Points:
     """A second set of points for a kernel that was prepared with `like`, which the user knows as `other`."""
     X = matched(named_columns(kernel._reads(), X, name), like.source.columns, name, other)
     rows = encoded_rows(kernel, X, name)
@@ -58,12 +55,12 @@ def prepare_like(kernel: Kernel, X: Any, like: Points, name: str, other: str) ->
     return points
 
 
-def listed_points(kernels: list[Any], X: Any) -> Any:
+def listed_points(kernels: list[KernelLike], X: Batch) -> Any:
     """A tuple of strings, graphs or the like as a list, since its items could be taken for fields."""
     return list(X) if isinstance(X, tuple) and any(_takes_items(as_kernel(k), X) for k in kernels) else X
 
 
-def _takes_items(kernel: Kernel, X: tuple[Any, ...]) -> bool:
+def _takes_items(kernel: Kernel, X: tuple[object, ...]) -> bool:
     if not kernel._encodes() or isinstance(kernel, On):
         return False
     if kernel._parts():
@@ -73,7 +70,7 @@ def _takes_items(kernel: Kernel, X: tuple[Any, ...]) -> bool:
     return ours or len({len(item) for item in X if isinstance(item, Sized)}) > 1
 
 
-def as_batch(kernel: Kernel, x: Any) -> Any:
+def as_batch(kernel: Kernel, x: Batch) -> Any:
     """One point as a batch of one."""
     if hasattr(x, "to_frame"):
         return x.to_frame().T  # A table's row keeps its names.
@@ -86,7 +83,7 @@ def as_batch(kernel: Kernel, x: Any) -> Any:
     return x[None] if isinstance(x, jax.Array | np.ndarray) else [x]
 
 
-def evaluate_pair(kernel: Kernel, x: Any, z: Any) -> Array:
+def evaluate_pair(kernel: Kernel, x: Batch, z: Batch) -> Array:
     kernel, left = prepare(kernel, as_batch(kernel, x), "x")
     right = prepare_like(kernel, as_batch(kernel, z), left, "z", "x")
     warn_if_overflowed(kernel, value := _evaluate_pair(kernel, left, right))
@@ -98,11 +95,11 @@ def _evaluate_pair(kernel: Kernel, x: Points, z: Points) -> Array:
     return kernel.evaluate(*take_rows(resolve_pair(kernel, x, z), 0))
 
 
-def _in_working_precision(leaf: Any) -> Any:
+def _in_working_precision(leaf: Tensor) -> Any:
     return to_device(leaf) if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) else leaf
 
 
-def _to_points(kernel: Kernel, X: Any, rows: PyTree, dtypes: PyTree, name: str) -> Points:
+def _to_points(kernel: Kernel, X: Batch, rows: PyTree, dtypes: PyTree, name: str) -> Points:
     if isinstance(X, jax.Array) and not kernel._encodes() and X.ndim > 1 and X.dtype == dtypes:
         return make_points(X, dtypes, None)  # Already on the device: spare the copy.
     for leaf, dtype in zip(jax.tree.leaves(rows), jax.tree.leaves(dtypes), strict=True):

@@ -1,19 +1,20 @@
 """The hyperparameters that are being learnt, as one unconstrained vector θ."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
-from ..core.arrays import to_device, with_leaves, working_dtype
+from ..core import to_device, with_leaves, working_dtype
 from ..kernels.parameters import describe
 from ..objectives.penalties import Custom
-from ..problem.problem import Problem
+from ..problem import Problem
 
 
-class Hyperparameter(NamedTuple):
+class Parameter(NamedTuple):
     name: str
     leaf: int  # Among the problem's.
     shape: tuple[int, ...]
@@ -21,9 +22,9 @@ class Hyperparameter(NamedTuple):
     entries: slice  # Of θ.
 
 
-class Hyperparameters:
+class Parameters:
     def __init__(
-        self, problem: Problem, loss_leaves: Mapping[str, int], freeze: str | Iterable[str], bounds: Any
+        self, problem: Problem, loss_leaves: Mapping[str, int], freeze: list[str], bounds: object
     ) -> None:
         """`loss_leaves` gives, by name, the positions in the loss's parameters that are to be learnt."""
         self.problem, leaves = problem, jax.tree.leaves(problem)
@@ -40,64 +41,48 @@ class Hyperparameters:
             extra["penalty"] = jax.tree.leaves(numbered.penalty)[0]
         if clash := set(found) & set(extra):
             raise ValueError(f"The kernel has a parameter named {clash.pop()!r}, as has the fit. Rename it.")
-        found |= {
-            name: (i, name == "penalty" or bool(np.all(np.asarray(leaves[i]) > 0)))
-            for name, i in extra.items()
-        }
+        is_positive = lambda i: bool(np.all(np.asarray(leaves[i]) > 0))
+        found |= {name: (i, name == "penalty" or is_positive(i)) for name, i in extra.items()}
 
-        held = {
-            name
-            for given in ([freeze] if isinstance(freeze, str) else freeze)
-            for name in _match(given, found, "freeze")
-        }
-        self.parameters, self.size = list[Hyperparameter](), 0
+        held = {name for given in freeze for name in _match(given, found, "freeze")}
+        self.parameters, self.size = list[Parameter](), 0
         for name, (i, positive) in found.items():
             if name in held:
                 continue
-            if positive and not np.all(np.asarray(leaves[i]) > 0):
+            if positive and not is_positive(i):
                 raise ValueError(
                     f"{name} is 0, and is learnt on a log scale. Start above 0, or pass freeze=[{name!r}]."
                 )
-            self.parameters.append(
-                Hyperparameter(
-                    name, i, leaves[i].shape, positive, slice(self.size, self.size + leaves[i].size)
-                )
-            )
+            entries = slice(self.size, self.size + leaves[i].size)
+            self.parameters.append(Parameter(name, i, leaves[i].shape, positive, entries))
             self.size += leaves[i].size
         if not self.parameters:
             raise ValueError("Every parameter is frozen, so there is nothing to tune. Call rk.fit instead.")
         self.moving = tuple(parameter.leaf for parameter in self.parameters)
-        self.logarithmic = np.concatenate(
-            [np.full(int(np.prod(k.shape)), k.positive) for k in self.parameters]
-        )
+        self.logarithmic = np.concatenate([np.full(math.prod(k.shape), k.positive) for k in self.parameters])
         self.low, self.high = self._limits(bounds, found)
 
-    def _limits(self, bounds: Any, names: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
+    def _limits(self, bounds: object, names: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
         if not isinstance(bounds := {} if bounds is None else bounds, Mapping):
             raise TypeError(f"bounds is {bounds!r}. Pass a dict, such as {{'lengthscale': (0.1, 10)}}.")
         far = np.where(self.logarithmic, 0.45 * np.log(float(np.finfo(working_dtype()).max)), np.inf)
         low, high = -far, far.copy()
         for given, pair in bounds.items():
-            for parameter in (k for k in self.parameters if k.name in _match(given, names, "bounds")):
+            for own in (k for k in self.parameters if k.name in _match(given, names, "bounds")):
                 try:
                     ends = zip(pair, (-np.inf, np.inf), strict=True)
-                    least, most = (
-                        np.broadcast_to(np.asarray(d if v is None else v, float), parameter.shape).ravel()
-                        for v, d in ends
-                    )
+                    limits = (np.asarray(default if v is None else v, float) for v, default in ends)
+                    least, most = (np.broadcast_to(v, own.shape).ravel() for v in limits)
                 except (TypeError, ValueError):
                     least = most = np.array(np.nan)
-                if not np.all((least <= most) & ((most > 0) | (not parameter.positive))):
+                if not np.all((least <= most) & ((most > 0) | (not own.positive))):
                     raise ValueError(
                         f"bounds[{given!r}] is {pair!r}. Pass (low, high), with low ≤ high and None for no "
                         "limit; a positive parameter needs high > 0."
                     )
-                least, most = (
-                    np.log(np.maximum(v, 1e-300)) if parameter.positive else v for v in (least, most)
-                )
-                low[parameter.entries], high[parameter.entries] = (
-                    np.clip(v, -far[parameter.entries], far[parameter.entries]) for v in (least, most)
-                )
+                least, most = (np.log(np.maximum(v, 1e-300)) if own.positive else v for v in (least, most))
+                reach = far[own.entries]
+                low[own.entries], high[own.entries] = (np.clip(v, -reach, reach) for v in (least, most))
         return low, high
 
     def encode(self, problem: Problem) -> np.ndarray:
@@ -115,10 +100,7 @@ class Hyperparameters:
 
     def values(self, theta: np.ndarray) -> dict[str, Array]:
         natural = self._natural(theta)
-        return {
-            parameter.name: to_device(natural[parameter.entries].reshape(parameter.shape))
-            for parameter in self.parameters
-        }
+        return {k.name: to_device(natural[k.entries].reshape(k.shape)) for k in self.parameters}
 
     def decode(self, theta: np.ndarray) -> Problem:
         return with_leaves(self.problem, self.moving, list(self.values(theta).values()))
