@@ -142,7 +142,7 @@ def _scales(table: np.ndarray) -> np.ndarray:
 
 
 def _function(
-    plain: bool, kernel: Kernel, spanning: Points, frame: _Frame, coordinates: np.ndarray
+    plain: bool, kernel: Kernel, generators: Points, frame: _Frame, coordinates: np.ndarray
 ) -> tuple[Function, np.ndarray, np.ndarray]:
     """The function; its values at the points; and their likely error, whether they come from w or from α.
 
@@ -154,10 +154,10 @@ def _function(
     values, rough = frame.rows @ w, np.abs(frame.rows) @ slip + 4 * error
     spoils_norm = np.sum(slip * (np.abs(frame.spanning).T @ np.abs(alpha))) > 1e-3 * np.sum(w**2)
     if plain and not spoils_norm and rough.max() <= 1e-3 * np.abs(values).max():
-        return Function(kernel, spanning, to_device(alpha)), values, rough
+        return Function(kernel, generators, to_device(alpha)), values, rough
     noise = 4 * (eps * np.abs(frame.rows) @ np.abs(w) + error)
     # Rounded towards 0, so that f stays on the cheaper side of any jump in Q.
-    return Explicit(kernel, spanning, alpha, to_device(w * (1 - eps))), values, noise
+    return Explicit(kernel, generators, alpha, to_device(w * (1 - eps))), values, noise
 
 
 def _expansions(frame: _Frame, w: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:

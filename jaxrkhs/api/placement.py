@@ -72,7 +72,7 @@ def make_design(
     if drawn := np.isscalar(centers) or getattr(centers, "shape", None) == ():
         remedy = "The number of centres and the key that draws them cannot be traced. Choose the points "
         remedy += "yourself, as in centers=X[jax.random.choice(key, n, (m,), replace=False)]."
-        require_concrete("centers", centers, key, remedy=remedy)
+        require_concrete("A random choice of centres", centers, key, remedy=remedy)
         centers = _sample(X, as_count(np.asarray(centers).item(), "centers"), counts, rest[1], key)
     if counts:
         owners = [device.process_index for device in mesh.devices.flat]

@@ -10,7 +10,7 @@ from contextlib import suppress
 import jax
 import numpy as np
 
-from ..core import if_concrete, working_dtype
+from ..core import is_traced, working_dtype
 from ..core.errors import TooLargeError
 from ..core.padding import fold
 from ..kernels.explicit import count_distinct
@@ -30,11 +30,12 @@ from .solving import solve
 _MOST_ROWS = 4096
 
 
-@if_concrete
 def refit(
     fits: list[Fit], problem: Problem, padded: Problem, settings: Settings, arguments: Arguments | None
 ) -> list[Fit]:
     """The fits, with each that rounding has spoilt replaced by a better one, if that can be had."""
+    if is_traced(fits):
+        return fits
     spoilt = [i for i, fit in enumerate(fits) if _is_spoilt(fit, settings)]
     chosen = [i for i, fit in enumerate(fits) if i in spoilt or _is_unpenalised(fit, problem.penalties[i])]
     others = in_features(problem, padded, chosen, settings, arguments) if chosen else []

@@ -163,7 +163,8 @@ def _expose(loss: Any, given: Mapping[str, Numbers]) -> tuple[Any, dict[str, int
 
 def _record_score(score: LossLike, y: Batch, weights: Batch, problem: Problem) -> DataTerm:
     """The score of predictions that lack the problem's origin."""
-    (n, outputs, *_), shape = (*problem.loss.shape, None), problem.loss.shape
+    shape = problem.loss.shape
+    n, outputs = shape[0], shape[1] if len(shape) == 2 else None
     try:
         rows, origin, _ = record_loss(score, y, weights, n, outputs, problem.origin is not None)
     except (TypeError, ValueError) as error:

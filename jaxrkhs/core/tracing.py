@@ -20,7 +20,11 @@ from .aliases import P, PyTree, Scalar, T
 _HOME: Any = jax.extend.core if hasattr(jax.extend.core, "get_opaque_trace_state") else jax.core  # It moved.
 with jax.core.eval_context():
     _UNTRACED = _HOME.get_opaque_trace_state(None)
-_nothing = jax.jit(lambda: 0)
+
+
+@jax.jit
+def _nothing() -> int:
+    return 0
 
 
 def is_traced(*trees: PyTree) -> bool:
@@ -29,9 +33,10 @@ def is_traced(*trees: PyTree) -> bool:
 
 def is_eager(*trees: PyTree) -> bool:
     """Whether work on these values gives concrete results. Inside jit or scan, no work does."""
+    if is_traced(trees):
+        return False
     # Comparing the states spares a call of compiled code, and a fit asks at every step.
-    staging = _HOME.get_opaque_trace_state(None) != _UNTRACED and isinstance(_nothing(), jax.core.Tracer)
-    return not staging and not is_traced(trees)
+    return _HOME.get_opaque_trace_state(None) == _UNTRACED or not isinstance(_nothing(), jax.core.Tracer)
 
 
 def require_concrete(name: str, *trees: PyTree, remedy: str = "Call it outside jit, vmap and grad.") -> None:

@@ -9,7 +9,7 @@ from jax import Array
 from ..core import Scalar, dot, epsilon, jit_briefly, safe_divide, to_device, working_dtype
 from ..core.errors import ConvergenceWarning, warn
 from ..core.memory import require_room
-from ..core.tracing import namespace, poisoned, surely, while_loop
+from ..core.tracing import namespace, surely, while_loop
 from .cg import Map
 
 # Eigenvalues below this many roundings of the largest count as 0. Their noise does not grow with n.
@@ -80,13 +80,13 @@ def top_eigenpairs(times: Map, trace: Array, n: int, count: int, block: int) -> 
     # Two passes at least: if K is nearly I, random vectors have small residuals and yet miss the top.
     going = lambda state: ((state[0].excess > 1) | (state[1] < 2)) & (state[1] < _MAX_PASSES)
     ritz, _ = while_loop(going, step, (_extract(start, images, count=count, keep=3 * block), 0))
-    if surely(ritz.excess > 1):
+    if warned := surely(ritz.excess > 1):
         warn(
             f"After {_MAX_PASSES} products with K, an eigenvector's residual is {ritz.excess:.3g} times its "
             "tolerance, because the eigenvalues lie close together. Raise rank, or lengthen the lengthscale.",
             ConvergenceWarning,
         )
-    valid = ~jnp.isnan(poisoned(trace, ~(ritz.excess <= 1)))
+    valid = (ritz.excess <= 1) | warned  # A traced run cannot warn, so it gives NaN.
     return tidy_eigenpairs(ritz.values * trace, ritz.vectors[:, :count], valid)
 
 

@@ -27,6 +27,10 @@ class Basis(NamedTuple):
         """Whether there is one."""
         return fetch(self.columns)[1][0, 0] != 0
 
+    def take(self, rows: np.ndarray) -> "Basis":
+        """On the host, so that a concrete basis stays concrete inside jit."""
+        return Basis(to_device(fetch(self.columns)[1][rows]))
+
     def __call__(self, beta: Array) -> Array:
         """Bβ."""
         _, (B, beta) = fetch((self.columns, beta))

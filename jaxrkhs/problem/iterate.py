@@ -46,9 +46,9 @@ def without_gap(problem: RidgeProblem, point: Point, product: Evaluation, values
     norm2, zero = jnp.maximum(norm2, 0), jnp.zeros_like(mean)
     objective = jnp.nan_to_num(mean + problem.lam * norm2, nan=jnp.inf, posinf=jnp.inf)
     error, rounding = product.norm2_error + 2 * eps * norm2, 2 * eps * (size + problem.lam * norm2)
-    bound = zero + jnp.inf, zero, zero, norm2, error
-    rows = zero > 0, share < 0, jnp.full_like(alpha, jnp.nan)
-    return Iterate(alpha, beta, product.Kv, mean, norm2, error, objective, rounding, *bound, *rows)
+    bound = {"gap": zero + jnp.inf, "noise": zero, "margin": zero, "dual2": norm2, "dual2_error": error}
+    rows = {"kinked": zero > 0, "undefined": share < 0, "slope": jnp.full_like(alpha, jnp.nan)}
+    return Iterate(alpha, beta, product.Kv, mean, norm2, error, objective, rounding, **bound, **rows)
 
 
 def row_sums(terms: Array) -> Array:

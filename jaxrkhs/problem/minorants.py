@@ -19,7 +19,7 @@ from .iterate import CAUTION, prediction_error
 from .ridge import Point, RidgeProblem
 
 STIFF = 1e6  # A rho this many times the loss's typical curvature makes the prox the identity.
-_SEARCHES = 3  # For each column of the basis beyond the first. One search settles a single column.
+_SEARCHES = 3  # One line search settles β for one column. Each further column gets this many more.
 _LEAST_STIFFNESS = 1e-3  # Over rho. It keeps the searches' directions finite where the loss is linear.
 # A row presses on the end of the domain if it lies within this share of the survey's distance, and its slope
 # exceeds the tangent's by this share of a typical one.
@@ -74,7 +74,11 @@ def _next_search(problem: RidgeProblem, slope: Array, rho: Array, cut: Cut) -> t
 
 
 def _balance(basis: Basis, share: Array, cut: Cut) -> tuple[Array, Array]:
-    """The slopes, with the rest of Bᵀa spread over the room that each cut has; and whether it all went."""
+    """Slopes that are orthogonal to the basis, and whether that could be reached.
+
+    Each slope may move within its cut, by at most its `room`. The shortest move that cancels Bᵀ(share·slope),
+    in the norm weighted by 1 / room, is room × Bγ, where γ solves a weighted least-squares problem.
+    """
     pulls, sizes = share * cut.slope, Basis(jnp.abs(basis.columns)).transpose(share * jnp.abs(cut.slope))
     side = basis(basis.transpose(pulls))
     room = jnp.where(side > 0, cut.slope - cut.low, cut.high - cut.slope)

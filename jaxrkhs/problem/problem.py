@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..core import Tensor, fetch
-from ..core.padding import idle_rows, take
+from ..core.padding import idle_rows
 from ..objectives.penalties import Penalty
 from ..objectives.rounding import Lost
 from ..objectives.term import DataTerm
@@ -37,7 +37,7 @@ class Problem(NamedTuple):
         n = len(self.loss.share)
         if not (count := design.rows - n):
             return self._replace(design=design)
-        basis = take(self.basis, idle_rows(n, count, self.design.size))
+        basis = self.basis.take(idle_rows(n, count, self.design.size))
         loss = self.loss.with_idle_rows(count, self.design.size)
         return self._replace(design=design, loss=loss, basis=basis)
 

@@ -63,12 +63,12 @@ class Solver:
             return _nan_unless_valid(_as_promised(outcome, kind), ridge, Q, z)
         require_defined(ridge.problem.loss, outcome.best.undefined, z)
         if ridge.settings.rough or is_confirmed(ridge.diagnosis, z):
-            unbounded = kind == Kind.NONCONVEX and _is_on_plateau(ridge.diagnosis, outcome, z)
+            heuristic = kind == Kind.NONCONVEX and _is_on_plateau(ridge.diagnosis, outcome, z)
         elif self._rediagnose(z):
             return self.solve(Q, start, progress)
         else:
-            kind, unbounded = Kind.NONCONVEX, True
-        return _as_promised(outcome._replace(status=_HEURISTIC) if unbounded else outcome, kind)
+            kind, heuristic = Kind.NONCONVEX, True
+        return _as_promised(outcome._replace(status=_HEURISTIC) if heuristic else outcome, kind)
 
     def _rediagnose(self, z: Any) -> bool:
         """Probe the loss round these predictions too. Whether that has changed its kind."""

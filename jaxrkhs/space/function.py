@@ -43,12 +43,15 @@ class Element(Module):
     @abc.abstractmethod
     def _inner(self, other: Any) -> Array: ...
 
+    @abc.abstractmethod
+    def norm(self) -> Array: ...
+
     def distance(self, other: Self) -> Array:
         """‖f − other‖."""
-        return (self + -other).norm()
+        return (self - other).norm()
 
     def __sub__(self, other: Self) -> Self:
-        return self + -other if isinstance(other, Element) else NotImplemented
+        return self.__add__(-other if isinstance(other, Element) else other)
 
     def __neg__(self) -> Self:
         return self * -1

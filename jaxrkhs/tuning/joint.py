@@ -36,8 +36,8 @@ class Joint(Criterion):
         fitter, survey, moving = self._fitter, self._survey, self.learnt.moving
         free = to_device(theta[self.learnt.size :].reshape(-1, survey.distance.size))
         held = fitter.part, self._sizes, survey
-        value, (by_knobs, by_free) = _objective(self.learnt.decode(theta), free, held, moving=moving)
-        gradient = np.concatenate([self.learnt.pull_back(theta, by_knobs), np.ravel(np.asarray(by_free))])
+        value, (by_learnt, by_free) = _objective(self.learnt.decode(theta), free, held, moving=moving)
+        gradient = np.concatenate([self.learnt.pull_back(theta, by_learnt), np.ravel(np.asarray(by_free))])
         if not (np.isfinite(float(value)) and np.isfinite(gradient).all()):
             return Reading(np.inf, np.inf, 0.0, gradient, self.undefined)
         # With no scale the loop runs to its last step: a subgradient gains most as its rate decays.

@@ -37,14 +37,14 @@ def quasi_newton(learnt: Parameters, theta: np.ndarray) -> optax.GradientTransfo
     lbfgs, sizes = optax.scale_by_lbfgs(), to_device(_sizes(learnt, theta))
 
     def update(gradient: Array, state: PyTree, params: PyTree = None, *, value: Array, **_: object) -> Any:
-        memory, lowest, optimum = state
+        memory, lowest, accepted = state
         direction, following = lbfgs.update(gradient * sizes, memory, params / sizes)
         # Curvature that is negative would turn the direction uphill; the memory then starts afresh.
         sound = dot(direction, gradient * sizes) > 0
         direction = jnp.where(sound, direction, 0.2 * jnp.sign(gradient))
         following = optax.tree.where(sound, following, lbfgs.init(params))
         forward = -sizes * direction / jnp.maximum(jnp.max(jnp.abs(direction)), 1), (following, value, params)
-        return optax.tree.where(value <= lowest, forward, (0.7 * (optimum - params), state))
+        return optax.tree.where(value <= lowest, forward, (0.7 * (accepted - params), state))
 
     return optax.GradientTransformationExtraArgs(lambda at: (lbfgs.init(at), to_device(np.inf), at), update)  # type: ignore[arg-type]
 

@@ -165,3 +165,19 @@ def test_a_kink_that_ties_two_outputs_is_named(precision):
     loss = lambda y, f: jnp.maximum(0, f[1] - f[0]) / 0.1 - f[1]
     with pytest.warns(rk.ConvergenceWarning, match="kinks that tie several outputs"):
         rk.fit([rk.RBF(1.0), rk.Constant(1e3)], x, np.zeros(30), loss=loss, penalty=0.5)
+
+
+@pytest.mark.slow
+def test_a_traced_key_that_goes_unused_does_not_prevent_the_second_fit(line):
+    objectives = jax.vmap(lambda key: svm(rk.Linear(), key=key).objective)(
+        jax.random.split(jax.random.key(0))
+    )
+    assert_allclose(objectives, line.objective, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_parts_of_a_point_that_the_kernel_ignores_are_not_read():
+    graphs = [{"edges": [(0, 1)], "node_labels": ["a", "ab"[i % 2]]} for i in range(8)]
+    noted = [graph | {"notes": {0: "keys", "that": "cannot be sorted"}} for graph in graphs]
+    fit = lambda X: rk.fit(rk.WeisfeilerLehman(1), X, np.arange(8) % 2, loss=squared, penalty=0.01)
+    assert fit(noted).objective == fit(graphs).objective

@@ -1,13 +1,14 @@
 """Every method fits a basis of several columns, as it does an intercept."""
 
 import cvxpy as cp
+import jax
 import numpy as np
 import optax
 import pytest
 from numpy.testing import assert_allclose
 
 import jaxrkhs as rk
-from tests.helpers import CASES, sample
+from tests.helpers import CASES, sample, squared
 from tests.problem.problems import BASES, LAM, X, least, solver
 
 B, y = BASES["linear"], sample(n=64)[1].astype(float)
@@ -40,3 +41,10 @@ def test_what_the_basis_explains_leaves_f_at_zero(dtype):
     found = ridge.solve(LAM, None, ridge.goals).best
     assert_allclose(found.beta, [2, -1, 3], atol=1e-4)
     assert found.norm2 < 1e-8
+
+
+def test_it_stays_concrete_inside_jit_where_a_large_array_would_stay_on_an_accelerator(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr("jaxrkhs.core.padding._CHEAP", 8)
+    fit = lambda lam: rk.fit(rk.RBF(1.0), X, y, loss=squared, penalty=lam, centers=X[:4], intercept=True)
+    assert jax.eval_shape(lambda lam: fit(lam).intercept, 0.01).shape == ()

@@ -89,8 +89,8 @@ def _find(ordered: Array, keys: Array) -> Array:
         probe = ordered[jnp.minimum(position + stride, size) - 1]
         before = jnp.zeros(position.shape, bool)
         for word in reversed(range(_WORDS)):
-            ours, theirs = probe[..., word], keys[..., word]
-            before = jnp.where(ours == theirs, before, ours < theirs)
+            tied = probe[..., word] == keys[..., word]
+            before = jnp.where(tied, before, probe[..., word] < keys[..., word])
         return jnp.where(before, jnp.minimum(position + stride, size), position), None
 
     strides = 2 ** np.arange(size.bit_length(), dtype=np.int32)[::-1]

@@ -79,15 +79,18 @@ class Stage(NamedTuple):
     preconditioner: PyTree = None
 
     def run(self, solver: ConjugateGradients, x: PyTree, residual: Array) -> Progress:
-        return solver.run(self.progress or Progress.begin(x, residual), self.quota)
+        return solver.run(Progress.begin(x, residual) if self.progress is None else self.progress, self.quota)
 
     def renew(self, old: Preconditioner, S: Array, build: Callable[[], T], keep: Scalar = False) -> T:
+        """The preconditioner of the paused run; or else the old one, unless S has drifted."""
         keep |= jnp.all(jnp.abs(S - old.S) <= _DRIFT * S)
-        return self.preconditioner or jax.lax.cond(keep, lambda: old, build)
+        return jax.lax.cond(keep, lambda: old, build) if self.preconditioner is None else self.preconditioner
 
 
-def in_stages(problem: RidgeProblem, call: Callable[[Stage], PyTree]) -> tuple[Direction, PyTree]:
-    """The direction and the preconditioner. `call` returns those two, and its progress if it has any."""
+def in_stages(
+    problem: RidgeProblem, call: Callable[[Stage], tuple[Direction, T, Progress | None]]
+) -> tuple[Direction, T]:
+    """The direction and the preconditioner, from as many calls as conjugate gradients need."""
     speed = 1 if jax.default_backend() == "cpu" else _ACCELERATION
     quota = speed * ENTRIES // sum(span.entries for span in problem.spans)
     stage = Stage(np.int32(max(quota, 1)) if quota <= _FEW_PRODUCTS and is_eager(problem) else None)

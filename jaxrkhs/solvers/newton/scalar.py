@@ -86,7 +86,7 @@ class Newton:
     first_rho = 2, 100  # Its range. A warm start has its rows nearly sorted, so its zones can be narrow.
     late_rho = 10  # For a kink that the survey missed, which needs wide zones after all.
     slack_rho = 1e-3  # So soft that the prox only clips a slope to those that the loss has.
-    rho_growth = 5, 8  # As the multipliers move: after an iterative solve, and after a direct one.
+    rho_growth, direct_rho_growth = 5, 8  # As the multipliers move, after an iterative or a direct solve.
     rho_power = 0.75  # Beyond eps to minus this power, the zones would be only a few roundings wide.
     descent_left = 0.1  # By an exact direction, which lets the multipliers move sooner.
     kinked_forcing = 3e-2  # The accuracy of a direction among kinks, which the model knows little of.
@@ -104,7 +104,8 @@ class Newton:
 
     def step(self, problem: RidgeProblem, state: _State, verdict: Judge, count: Scalar) -> _State:
         loss, bare, scale = problem.loss, problem.bare, problem.survey.slope
-        preconditioner, searches, state = state.preconditioner, state.searches, _State(*state[:-2])
+        preconditioner, searches = state.preconditioner, state.searches
+        state = state._replace(preconditioner=None, searches=None)
         multiplier, rho, _, sharp = state.smoothing
 
         # 1. Round the losses, with the best intercept. Among kinks, find where they have the wanted slopes.
@@ -190,6 +191,7 @@ def _move(problem: RidgeProblem, state: _State, step: _Step, length: Array) -> t
 def _adapt(
     problem: RidgeProblem, state: _State, step: _Step, searched: PyTree, current: Iterate, *, direct: bool
 ) -> _State:
+    """The next state: its smoothing, its forcing term, and whether the steps have stalled."""
     (length, before, after), survey, share, eps = searched, problem.survey, problem.share, epsilon(step.z)
     (multiplier, rho, margin, sharp), best = state.smoothing, better(state.best, current)
     change = after.slope - before.slope
@@ -206,7 +208,8 @@ def _adapt(
     # Rows that press on the end of the domain upset multipliers that hurry.
     left = jnp.where(direct & (pressure == 0), Newton.descent_left * step.descent, step.descent)
     solved = (left <= outer_progress) | ~(gained > Newton.negligible * noise)
-    grown = jnp.minimum(Newton.rho_growth[direct] * rho, survey.curvature / eps**Newton.rho_power)
+    growth = Newton.direct_rho_growth if direct else Newton.rho_growth
+    grown = jnp.minimum(growth * rho, survey.curvature / eps**Newton.rho_power)
     inward = jnp.minimum(safe_divide(Newton.wall_cost * best.gap, pressure), Newton.reach * survey.distance)
     margin = jnp.where(after.wall != 0, after.wall * inward, margin / 2)
     moved = _Smoothing(after.slope, jnp.maximum(rho, grown), margin, sharp)
