@@ -51,7 +51,7 @@ class Element(Module):
         return (self - other).norm()
 
     def __sub__(self, other: Self) -> Self:
-        return self.__add__(-other if isinstance(other, Element) else other)
+        return self + -other if isinstance(other, Element) else NotImplemented
 
     def __neg__(self) -> Self:
         return self * -1
