@@ -150,9 +150,10 @@ def _function(
     """
     w, eps = frame.basis @ coordinates, float(np.finfo(working_dtype()).eps)
     alpha, error = min(_expansions(frame, w), key=lambda pair: pair[1].max())
-    slip = 2 * eps * np.abs(frame.spanning).T @ np.abs(alpha)  # In w, when it is summed from α.
+    terms = np.abs(frame.spanning).T @ np.abs(alpha)
+    slip = 2 * eps * terms  # In w, when it is summed from α.
     values, rough = frame.rows @ w, np.abs(frame.rows) @ slip + 4 * error
-    spoils_norm = np.sum(slip * (np.abs(frame.spanning).T @ np.abs(alpha))) > 1e-3 * np.sum(w**2)
+    spoils_norm = np.sum(slip * terms) > 1e-3 * np.sum(w**2)
     if plain and not spoils_norm and rough.max() <= 1e-3 * np.abs(values).max():
         return Function(kernel, generators, to_device(alpha)), values, rough
     noise = 4 * (eps * np.abs(frame.rows) @ np.abs(w) + error)
@@ -165,7 +166,8 @@ def _expansions(frame: _Frame, w: np.ndarray) -> Iterator[tuple[np.ndarray, np.n
 
     Matching the weights of the smallest features can take so large an α that its rounding spoils the rest.
     """
-    scales, order = _scales(frame.spanning), np.argsort(-_scales(frame.spanning))
+    scales = _scales(frame.spanning)
+    order = np.argsort(-scales)
     levels = np.floor(np.log10(scales[order[0]] / scales[order]))
     for level in [levels[-1], *np.unique(levels[(levels > 2) & (levels < levels[-1])])[::-1]]:
         own = order[levels <= level]

@@ -128,7 +128,7 @@ def solutions(
         if not (fits := in_features(problem, padded, range(len(problem.penalties)), settings, arguments)):
             raise
     else:
-        fits = refit(fits, problem, padded, settings, arguments) or fits
+        fits = refit(fits, problem, padded, settings, arguments)
     reports = [report(*pair, settings, problem.design) for pair in zip(fits, problem.penalties, strict=True)]
     return bring_home(problem.design, reports)
 

@@ -76,11 +76,10 @@ def as_weights(weights: Batch, n: int, name: str) -> Any:
         raise ValueError(f"{name} has shape {w.shape}, but X has {n} rows. Give one weight for each row.")
     w = w.reshape(n).astype(float)
     require_finite(w, name)
-    if (row := first_bad_row(frozen(w) < 0)) is not None:
-        raise ValueError(
-            f"{name} has {frozen(w)[row]} in row {row}. Weights must be at least 0; 0 drops a row."
-        )
-    if surely(~frozen(w).any()):
+    values = frozen(w)
+    if (row := first_bad_row(values < 0)) is not None:
+        raise ValueError(f"{name} has {values[row]} in row {row}. Weights must be at least 0; 0 drops a row.")
+    if surely(~values.any()):
         raise ValueError(f"{name} is zero in every row. Give at least one row a positive weight.")
     return w
 

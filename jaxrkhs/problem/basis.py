@@ -31,6 +31,9 @@ class Basis(NamedTuple):
         """On the host, so that a concrete basis stays concrete inside jit."""
         return Basis(to_device(fetch(self.columns)[1][rows]))
 
+    def __abs__(self) -> "Basis":
+        return Basis(abs(self.columns))
+
     def __call__(self, beta: Array) -> Array:
         """Bβ."""
         _, (B, beta) = fetch((self.columns, beta))

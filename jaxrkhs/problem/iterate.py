@@ -57,7 +57,7 @@ def row_sums(terms: Array) -> Array:
 
 def prediction_error(basis: Basis, product: Evaluation, beta: Array) -> Array:
     """The likely error in each entry of Kα + Bβ. The sum cannot lose more than all of Kα."""
-    size = Basis(jnp.abs(basis.columns))(jnp.abs(beta))
+    size = abs(basis)(jnp.abs(beta))
     return product.error + jnp.minimum(epsilon(beta) * size, 4 * jnp.abs(product.Kv))
 
 

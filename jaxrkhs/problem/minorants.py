@@ -79,7 +79,7 @@ def _balance(basis: Basis, share: Array, cut: Cut) -> tuple[Array, Array]:
     Each slope may move within its cut, by at most its `room`. The shortest move that cancels Bᵀ(share·slope),
     in the norm weighted by 1 / room, is room × Bγ, where γ solves a weighted least-squares problem.
     """
-    pulls, sizes = share * cut.slope, Basis(jnp.abs(basis.columns)).transpose(share * jnp.abs(cut.slope))
+    pulls, sizes = share * cut.slope, abs(basis).transpose(share * jnp.abs(cut.slope))
     side = basis(basis.transpose(pulls))
     room = jnp.where(side > 0, cut.slope - cut.low, cut.high - cut.slope)
     room = jnp.minimum(room, jnp.abs(cut.slope) + jnp.max(sizes))
@@ -134,7 +134,7 @@ def _planes(loss: DataTerm, problem: RidgeProblem, point: Point, product: Evalua
     shift, second = newton(at := loss.beside(z + shift))
     slope = at.slope + jnp.where(unused, 0, jnp.sum(at.curvature * shift[:, None], 2))
     pulls, eps = share[:, None] * slope, epsilon(z)
-    sizes = Basis(jnp.abs(basis.columns)).transpose(jnp.abs(pulls) + jnp.outer(share, survey.slope))
+    sizes = abs(basis).transpose(jnp.abs(pulls) + jnp.outer(share, survey.slope))
     valid = jnp.isfinite(at.value).all() & jnp.all(jnp.abs(basis.transpose(pulls)) <= 32 * eps * sizes)
     valid &= second <= _CONTRACTION * first + eps * dot(survey.distance, survey.slope)
     noise = norm((pulls * prediction_error(basis, product, beta)).ravel())

@@ -92,5 +92,5 @@ def take_subset(
     narrow = lambda loss: loss.replace_rows(to_device(share[rows] / part), lambda tree: take(tree, rows))
     points = take(problem.design.points, rows)
     design = dataclasses.replace(problem.design, points=points, count=np.int32(len(rows)))
-    sample = Problem(design, narrow(problem.loss), take(problem.basis, rows), problem.penalties)
+    sample = Problem(design, narrow(problem.loss), problem.basis.take(rows), problem.penalties)
     return sample, score and narrow(score), part

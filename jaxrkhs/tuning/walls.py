@@ -9,7 +9,7 @@ import numpy as np
 from ..core import as_table, working_dtype
 from ..core.errors import ENABLE_FLOAT64
 from ..kernels import Kernel, Linear, Points
-from ..kernels.inputs.padded import Padded
+from ..kernels.inputs.padded import is_padded
 from ..problem import Status
 from .criterion import Bias, Criterion, Read, Reading
 
@@ -61,9 +61,9 @@ class Reader:
 
 
 def _is_lopsided(kernel: Kernel, points: Points) -> bool:
-    is_code = lambda node: isinstance(node, Padded)  # Of a string or a graph. Its size means nothing.
-    nodes = jax.tree.leaves(points.values, is_leaf=is_code)
-    leaves = [node for node in nodes if not is_code(node) and node.dtype.kind == "f"]
+    # Strings and graphs are held as padded codes, whose sizes mean nothing.
+    nodes = jax.tree.leaves(points.values, is_leaf=is_padded)
+    leaves = [node for node in nodes if not is_padded(node) and node.dtype.kind == "f"]
     if kernel._stationary() or not leaves:
         return False
     table = as_table(leaves)

@@ -28,27 +28,27 @@ def pad(rows: Sequence[np.ndarray]) -> Padded:
     return Padded(values)
 
 
-def _is_padded(node: object) -> bool:
+def is_padded(node: object) -> bool:
     return isinstance(node, Padded)
 
 
 def point_shapes(points: PyTree) -> str:
     """The shapes on which two batches for one kernel must agree."""
-    free = lambda node: np.empty(0) if _is_padded(node) else node
-    return show_shapes(jax.tree.map(free, row_spec(points), is_leaf=_is_padded))
+    free = lambda node: np.empty(0) if is_padded(node) else node
+    return show_shapes(jax.tree.map(free, row_spec(points), is_leaf=is_padded))
 
 
 def join(first: PyTree, second: PyTree) -> PyTree:
     """One batch after the other."""
 
     def both(*nodes: PyTree) -> Any:
-        if not _is_padded(nodes[0]):
+        if not is_padded(nodes[0]):
             return rearrange(lambda xp, *each: xp.concatenate(each), *nodes)
         length = max(node.values.shape[1] for node in nodes)
         widen = lambda xp, a: xp.pad(a, [(0, 0), (0, length - a.shape[1])] + [(0, 0)] * (a.ndim - 2))
         return Padded(both(*(rearrange(widen, node.values) for node in nodes)))
 
-    return jax.tree.map(both, first, second, is_leaf=_is_padded)
+    return jax.tree.map(both, first, second, is_leaf=is_padded)
 
 
 def as_items(X: Batch, noun: str) -> list[Any]:
