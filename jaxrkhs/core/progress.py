@@ -61,5 +61,6 @@ def progress_bar(progress: bool | None, unit: str | None, name: str = "fit") -> 
 
 @if_concrete
 def advance_bar(bar: tqdm, count: Scalar, gap: Scalar, target: Scalar) -> None:
-    bar.set_postfix_str(f"gap {float(gap):.1e}, aiming at {float(target):.1e}", refresh=False)
-    bar.update(int(count))
+    if not bar.disable:
+        bar.set_postfix_str(f"gap {float(gap):.1e}, aiming at {float(target):.1e}", refresh=False)
+        bar.update(int(count))

@@ -4,7 +4,7 @@ from ..core import rehearsal
 from ..linalg.lowrank import Factor
 from ..objectives.term import VectorTerm
 from ..operators.factors import SMALL, Factors
-from ..problem import Point, RidgeProblem, certify
+from ..problem import RidgeProblem, certify
 from .loop import Method
 from .newton.cholesky import Cholesky
 from .newton.coupled import CoupledNewton
@@ -34,7 +34,7 @@ def choose_method(
     else:
         preconditioning = low_rank(problem, convex, factors, settings)
         newton = Newton(Cholesky() if preconditioning is None else DualCG(*preconditioning))
-    _compile_step(newton, problem, problem.zero)
+    _compile_step(newton, problem)
     return newton if settings.optimiser is None else CertifiedDescent(spectra(), settings.optimiser, newton)
 
 
@@ -54,6 +54,6 @@ def low_rank(
 
 
 @rehearsal
-def _compile_step(method: Method, problem: RidgeProblem, zero: Point) -> None:
-    state = method.init(problem, certify(problem, *zero))
+def _compile_step(method: Method, problem: RidgeProblem) -> None:
+    state = method.init(problem, certify(problem, *problem.zero))
     method.step(problem, state, lambda best: Verdict(*[best.gap] * 4), 1)
