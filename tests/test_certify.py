@@ -25,3 +25,9 @@ def test_a_false_certificate_is_caught(monkeypatch):
 @pytest.mark.slow
 def test_coefficients_whose_error_overflows_the_loss_are_not_certified():
     assert certify.check(4889)[1:3] == ("PRECISION", ())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [2889, 4263])
+def test_the_gap_of_a_fit_in_features_covers_its_predictions(seed):
+    assert certify.check(seed)[1:3] == ("CONVERGED", ())

@@ -90,7 +90,10 @@ def in_features(
         required = np.maximum(required, allowance(fit.survey, best.rounding))
         if fit.kind == Kind.CONVEX and status in (Status.PRECISION, Status.STUCK) and best.gap <= required:
             status = Status.CONVERGED
-        fit = fit.revised({"Ka": to_device(values), "beta": b[None]}, required=required, status=status)
+        # The objective, and the losses at the predictions, are rounded to that precision too.
+        rounding = best.rounding * (np.finfo(working_dtype()).eps / np.finfo(np.float64).eps)
+        returned = {"Ka": to_device(values), "beta": b[None], "rounding": rounding}
+        fit = fit.revised(returned, required=required, status=status)
         fit = fit._replace(function=function, intercept=b, unresolved=0)
         return as_returned(fit, padded._replace(lost=()), error)  # This fit saw all the digits of y.
 

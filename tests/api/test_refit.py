@@ -45,6 +45,19 @@ def test_the_hinge_on_unscaled_columns(centers, dtype):
     assert_array_equal(np.sign(sol(X)), y)
 
 
+def test_the_gap_allows_for_rounding_what_is_returned():
+    """Outliers make the objective's last digit in float32 far larger than the float64 fit's own gap."""
+    points, lam = X.astype(float), 1 / 40
+    for seed in range(6):
+        targets = np.random.default_rng(seed).normal(size=20).astype(np.float32)
+        targets[[3, 11]] += [6e6, -5.3e6]
+        sol = rk.fit(rk.Linear(), X, targets, loss=squared, penalty=lam)
+        value = lambda f, w, targets=targets: np.mean((targets - np.asarray(f, float)) ** 2) + lam * w @ w
+        w = np.linalg.solve(points.T @ points + 20 * lam * np.eye(2), points.T @ targets)
+        reached = max(float(sol.objective), value(sol(X), np.asarray(sol.alpha, float) @ X))
+        assert sol.converged and reached - value(points @ w, w) <= sol.gap <= 1e-5 * sol.objective
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("degree", [2, 3])
 def test_polynomials_on_unscaled_columns(degree, precision):
