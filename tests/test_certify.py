@@ -31,3 +31,9 @@ def test_coefficients_whose_error_overflows_the_loss_are_not_certified():
 @pytest.mark.parametrize("seed", [2889, 4263])
 def test_the_gap_of_a_fit_in_features_covers_its_predictions(seed):
     assert certify.check(seed)[1:3] == ("CONVERGED", ())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [6635, 6849], ids=["a borrowed bound", "a rough alpha"])
+def test_the_reported_gap_is_cautious_about(seed):
+    assert certify.check(seed).faults == ()

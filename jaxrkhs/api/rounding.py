@@ -11,7 +11,7 @@ from ..objectives.probe.diagnosis import Kind
 from ..objectives.probe.survey import Survey
 from ..objectives.rounding import cost_of_rounding
 from ..objectives.term import DataTerm, mean_loss
-from ..problem import Problem, Status, loss_with_noise
+from ..problem import CAUTION, Problem, Status, loss_with_noise
 from ..solvers.loop import Outcome
 from ..solvers.stopping import SLIGHT, cautious_gap
 
@@ -83,12 +83,14 @@ def _for_given_y(fit: Fit, problem: Problem) -> Fit | None:
 
 def _widened(fit: Fit, added: Scalar) -> Fit:
     """The fit with that much more for rounding in its gap."""
-    numbers = fit.outcome.best.gap, fit.outcome.best.noise, fit.outcome.required, fit.survey.trivial, added
-    xp, (gap, noise, required, trivial, added) = fetch(numbers)
+    best = fit.outcome.best
+    numbers = best.gap, best.noise, best.margin, fit.outcome.required, fit.survey.trivial, added
+    xp, (gap, noise, margin, required, trivial, added) = fetch(numbers)
     required = required + xp.where(trivial & (added < SLIGHT), 2 * added, 0)
     short = added > required - xp.nan_to_num(gap)
     status = xp.where(fit.converged & short, Status.PRECISION, fit.outcome.status)
-    return fit.revised({"gap": gap + added, "noise": noise + added}, status=status, required=required)
+    wider = {"gap": gap + added, "noise": noise + added, "margin": margin + (CAUTION - 1) * added}
+    return fit.revised(wider, status=status, required=required)
 
 
 def _cost_of_error(loss: DataTerm, z: Array, error: Array) -> Array:

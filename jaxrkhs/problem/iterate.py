@@ -92,7 +92,8 @@ def tighten(iterate: Iterate, other: Iterate) -> Iterate:
     """`iterate`, with the gap that the lower bound of `other` gives it, if that is smaller."""
     slack = jnp.maximum(iterate.rounding, other.rounding) + jnp.maximum(iterate.noise - other.noise, 0)
     borrowed = jnp.maximum((iterate.objective - other.objective) + other.gap + slack, iterate.noise)
-    theirs = iterate._replace(gap=borrowed, dual2=other.dual2, dual2_error=other.dual2_error)
+    margin = jnp.maximum(iterate.margin, other.margin)  # The bound brings its doubt with it.
+    theirs = iterate._replace(gap=borrowed, margin=margin, dual2=other.dual2, dual2_error=other.dual2_error)
     return select(borrowed < iterate.gap, theirs, iterate)
 
 

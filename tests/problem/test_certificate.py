@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 
 from jaxrkhs.core.arrays import to_device
 from jaxrkhs.problem.certificate import certify
+from jaxrkhs.problem.iterate import tighten
 from tests.helpers import CASES, rbf, sample
 from tests.problem.problems import BASES, LAM, X, least, solver
 
@@ -31,3 +32,15 @@ def test_at_zero_the_gap_of_a_linear_loss_is_its_whole_excess(dtype):
     y = sample(n=64)[1].astype(float)
     problem = solver(lambda y, f: -y * f, y, BASES["none"]).at(LAM)
     assert_allclose(certify(problem, *problem.zero).gap, y @ rbf(X) @ y / (4 * LAM * 64**2), rtol=1e-4)
+
+
+def test_a_borrowed_bound_keeps_its_margin_for_rounding():
+    ridge = solver(
+        CASES["squared"].loss,
+        sample(CASES["squared"].targets, 64)[1].astype(float),
+        next(iter(BASES.values())),
+    )
+    problem, best = ridge.at(LAM), ridge.solve(LAM, None, ridge.goals).best
+    zero = certify(problem, *problem.zero)
+    borrowed = tighten(zero, best._replace(margin=zero.margin + 1))
+    assert borrowed.gap < zero.gap and borrowed.margin == zero.margin + 1
