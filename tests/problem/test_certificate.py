@@ -35,11 +35,7 @@ def test_at_zero_the_gap_of_a_linear_loss_is_its_whole_excess(dtype):
 
 
 def test_a_borrowed_bound_keeps_its_margin_for_rounding():
-    ridge = solver(
-        CASES["squared"].loss,
-        sample(CASES["squared"].targets, 64)[1].astype(float),
-        next(iter(BASES.values())),
-    )
+    ridge = solver(CASES["squared"].loss, sample(n=64)[1].astype(float), BASES["none"])
     problem, best = ridge.at(LAM), ridge.solve(LAM, None, ridge.goals).best
     zero = certify(problem, *problem.zero)
     borrowed = tighten(zero, best._replace(margin=zero.margin + 1))
