@@ -89,7 +89,13 @@ def _jit(fn: _Function, effort: Callable[[int], _Options]) -> _Function:
             started.clear()
         return suited(leaves)(*args, **kwargs)
 
+    call.lower = lambda *args: suited(jax.tree.leaves(args)).lower(*args)  # type: ignore[attr-defined]
     return call
+
+
+def scratch_bytes(jitted: Any, *args: PyTree) -> float:
+    """What jitted(*args) needs beyond its arguments and results. This compiles it for the call."""
+    return getattr(jitted.lower(*args).compile().memory_analysis(), "temp_size_in_bytes", float("inf"))
 
 
 def rehearsal(fn: _Function) -> _Function:

@@ -3,7 +3,7 @@
 import abc
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -14,7 +14,7 @@ from jax import Array
 from ..core import Batch, Numbers, PyTree, count_rows
 from ..core.checks import as_count, as_parameter
 from ..core.named import Columns
-from .base import NONNEGATIVE, Kernel, encoded_rows
+from .base import NONNEGATIVE, Kernel, Skip, encoded_rows
 from .user import as_kernel
 
 
@@ -92,7 +92,7 @@ class Combination(Kernel):
     def _matrix(self, A: PyTree, B: PyTree, careful: bool) -> Array:
         return self._combine([part._matrix(A[i], B[i], careful) for i, part in enumerate(self._parts())])
 
-    def _cancels(self, A: PyTree, B: PyTree, skip: Callable[[], Array | bool]) -> Array | None:
+    def _cancels(self, A: PyTree, B: PyTree, skip: Skip) -> Array | None:
         answers = (part._cancels(A[i], B[i], skip) for i, part in enumerate(self._parts()))
         flags = [flag for flag in answers if flag is not None]
         return jnp.any(jnp.stack(flags)) if flags else None

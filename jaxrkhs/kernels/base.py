@@ -19,6 +19,8 @@ from ..core.named import Columns
 POSITIVE = {"sign": "positive"}
 NONNEGATIVE = {"sign": "nonnegative"}
 
+Skip = Callable[[], Array | bool] | None
+
 
 def flatten(x: PyTree) -> Array:
     """One point as a vector of floats; the fields of a dict come in sorted order."""
@@ -130,8 +132,11 @@ class Kernel(Module):
         """k on all pairs of two sets of features. Unless `careful`, formulas that can cancel are allowed."""
         return jax.vmap(lambda x: jax.vmap(lambda z: self.evaluate(x, z))(B))(A)
 
-    def _cancels(self, A: PyTree, B: PyTree, skip: Callable[[], Array | bool]) -> Array | None:
-        """Whether a pair outside the mask `skip()` needs `careful`. None if no pair ever does."""
+    def _cancels(self, A: PyTree, B: PyTree, skip: Skip) -> Array | None:
+        """Whether a pair outside the mask `skip()` needs `careful`. None if no pair ever does.
+
+        Without a `skip`, the answer errs towards yes, and takes no pass over the pairs.
+        """
         return None
 
     def _width(self, features: PyTree) -> int:

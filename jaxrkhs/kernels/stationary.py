@@ -12,10 +12,10 @@ from jax import Array
 from ..core import Numbers, PyTree, dot, epsilon
 from ..core.checks import as_parameter
 from ..core.named import Columns
-from .base import POSITIVE, Kernel, flatten
+from .base import POSITIVE, Kernel, Skip, flatten
 
 # Features added in one fused pass over the matrix.
-_CHUNK = 8
+_CHUNK = 12
 # Up to this many features, direct differences are as fast as a matrix product.
 _FEW_FEATURES = 4
 
@@ -82,22 +82,25 @@ class Radial(Stationary):
             return self.profile(sum_differences(jnp.square, A.raw, B.raw, self._scale()))
         return self.profile(_clamp(_expand(A, B)))
 
-    def _cancels(self, A: _Features, B: _Features, skip: Callable[[], Array | bool]) -> Array | None:
+    def _cancels(self, A: _Features, B: _Features, skip: Skip) -> Array | None:
         if A.raw.shape[1] <= _FEW_FEATURES:
             return None
         # The expansion errs by about eps · (‖x‖² + ‖z‖²). That is harmless if the points are near the
         # centre, and also if they are far from each other, since the error is then small beside r².
         roundings = 32.0 if epsilon(A.raw) > 1e-10 else 1024.0
         near = roundings / self._steepness()
+        # A point well within `near` is far from any point that takes the pair beyond it.
+        a, b = A.norm2.max(), B.norm2.max()
+        safe = (a + b <= near) | (jnp.minimum(a, b) <= 0.35 * near)
+        # In one pass, the careful formula costs less than the search for a close pair.
+        if skip is None or A.raw.shape[1] <= _CHUNK:
+            return ~safe
 
         def has_close_pair() -> Array:
             size = A.norm2[:, None] + B.norm2[None, :]
             harmless = (size <= near) | (size <= roundings * _expand(A, B))
             return ~jnp.all(harmless | skip())
 
-        # A point well within `near` is far from any point that takes the pair beyond it.
-        a, b = A.norm2.max(), B.norm2.max()
-        safe = (a + b <= near) | (jnp.minimum(a, b) <= 0.35 * near)
         return jax.lax.cond(safe, lambda: jnp.bool(False), has_close_pair)
 
 
@@ -127,8 +130,8 @@ def sum_differences(term: Callable[[Array], Array], X: Array, Z: Array, scale: A
         return sum(terms[1:], terms[0])
 
     if d <= _CHUNK:
-        # The barrier makes the columns contiguous before the loop that reads them.
-        return add((X.T, jax.lax.optimization_barrier(Z.T), scale))
+        # The loop needs contiguous columns. XLA would fuse a plain transpose into it, even past a barrier.
+        return add((X.T, dot(jnp.eye(d, dtype=Z.dtype), Z.T), scale))
     passes = -(-d // _CHUNK)
     size = -(-d // passes)
 

@@ -14,7 +14,7 @@ from ..core import Batch, PyTree, safe_divide, safe_sqrt, show_shapes
 from ..core.named import Columns
 from ..core.userfunction import UserFunction
 from .algebra import OfOne
-from .base import Kernel, encoded_rows
+from .base import Kernel, Skip, encoded_rows
 
 
 class Mapped(Kernel):
@@ -41,7 +41,7 @@ class Mapped(Kernel):
     def _matrix(self, A: PyTree, B: PyTree, careful: bool) -> Array:
         return self.kernel._matrix(A, B, careful)
 
-    def _cancels(self, A: PyTree, B: PyTree, skip: Callable[[], Array | bool]) -> Array | None:
+    def _cancels(self, A: PyTree, B: PyTree, skip: Skip) -> Array | None:
         return self.kernel._cancels(A, B, skip)
 
     def _width(self, features: PyTree) -> int:

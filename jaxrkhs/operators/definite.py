@@ -13,7 +13,7 @@ from ..core.checks import first_nonfinite_row
 from ..kernels import Kernel, KernelLike, Points, prepare
 from ..kernels.parameters import parameters
 from ..linalg.lowrank import Factor
-from .gram import matrix
+from .matrix import matrix
 from .span import Span
 
 # The eigenvalue test costs the cube of this.

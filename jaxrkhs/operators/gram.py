@@ -23,7 +23,8 @@ from ..kernels.overflow import overflows, warn_if_overflowed
 from ..kernels.points import resolve, resolve_pair
 from ..kernels.standard import DotProduct
 from .grid import make_grid
-from .symmetry import product, whole
+from .matrix import matrix
+from .symmetry import product
 
 
 @on_one_device
@@ -136,11 +137,6 @@ def _require_room(n: int, m: int, copies: int) -> None:
         "rk.gram_matvec multiplies by it without storing it, and so does rk.fit; or pass X in slices.",
         device=copies * n * m * working_dtype().itemsize,
     )
-
-
-@jit
-def matrix(kernel: Kernel, X: Points, Z: Points | None) -> Array:
-    return whole(make_grid(kernel, X, Z))
 
 
 def matvec(kernel: Kernel, X: Points, Z: Points | None, v: Array) -> Array:

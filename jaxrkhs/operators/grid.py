@@ -1,5 +1,6 @@
 """Kernel matrices, a block of rows at a time. Everything here is traceable."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -26,6 +27,16 @@ class Grid(NamedTuple):
     columns: PyTree
     diagonal: Array | None  # Set where the rows and the columns are the same points.
     offset: Array | None = None  # Row i is then the same point as column i + offset.
+
+    @property
+    def features(self) -> int:
+        """The numbers that the kernel keeps for a point."""
+        return sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(self.columns))
+
+    def among(self, index: Array) -> "Grid":
+        """K[index][:, index], of a grid whose rows and columns are the same points."""
+        features, diagonal = take_rows((self.rows, self.diagonal), index)
+        return Grid(self.kernel, features, features, diagonal)
 
 
 def make_grid(kernel: Kernel, X: Points, Z: Points | None) -> Grid:

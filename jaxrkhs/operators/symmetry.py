@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import PyTree, count_rows, dot, take_rows
+from ..core import PyTree, count_rows, dot, take_rows, working_dtype
 from ..linalg.blocks import GROUP, block_entries, keep_rows, times_transpose
 from .grid import Grid, block, map_blocks
 
@@ -19,15 +19,20 @@ _WIDE = 256
 
 def whole(grid: Grid) -> Array:
     """K."""
-    n = count_rows(grid.rows)
-    if not (size := _tile_size(grid)) or sum(leaf[0].size for leaf in jax.tree.leaves(grid.rows)) < _WIDE:
+    n, size = count_rows(grid.rows), _tile_size(grid)
+    if not is_mirrored(grid):
         return map_blocks(grid)
 
     def write(K: Array, tile: Array, firsts: Array) -> Array:
         i, j = jnp.minimum(firsts, n - size)
         return jax.lax.dynamic_update_slice(jax.lax.dynamic_update_slice(K, tile.T, (j, i)), tile, (i, j))
 
-    return _fold_tiles(grid, size, lambda tile, _: tile, write, jnp.zeros((n, n), jnp.result_type(float)))
+    return _fold_tiles(grid, size, lambda tile, _: tile, write, jax.lax.empty((n, n), working_dtype()))
+
+
+def is_mirrored(grid: Grid) -> bool:
+    """Whether `whole` computes one triangle only."""
+    return bool(_tile_size(grid)) and grid.features >= _WIDE
 
 
 def product(grid: Grid, v: Array) -> Array:

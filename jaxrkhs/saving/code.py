@@ -15,7 +15,7 @@ from ..core.userfunction import UserFunction
 from ..kernels import Kernel, Kernels, Points, as_kernel
 from ..kernels.points import resolve
 from ..kernels.user import Subclassed
-from ..operators.gram import matrix
+from ..operators.matrix import matrix
 from ..space.function import Function
 
 _ROWS, _EACH = 16, 16

@@ -14,7 +14,7 @@ from ..core.padding import padded_size
 from ..kernels import Kernel, Points
 from ..linalg.eigen import rounding_cutoff
 from ..operators.definite import require_valid_kernel
-from ..operators.gram import matrix
+from ..operators.matrix import matrix
 from ..space.function import Function
 
 _BLOCK = 4096

@@ -12,7 +12,8 @@ from ..core.errors import ENABLE_FLOAT64
 from ..kernels import Kernel, Points
 from ..linalg.eigen import Eigenpairs, plan_eigenpairs, tidy_eigenpairs, top_eigenpairs
 from ..operators.definite import require_valid_kernel
-from ..operators.gram import diagonal, matrix, matvec
+from ..operators.gram import diagonal, matvec
+from ..operators.matrix import matrix
 
 
 class WeightedGram(NamedTuple):

@@ -16,7 +16,7 @@ from ..linalg.small import inverse_and_logdet
 from ..objectives.penalties import Ridge
 from ..objectives.probe.diagnosis import Kind
 from ..objectives.term import DataTerm, ScalarTerm, mean_loss, nudge, row_derivatives
-from ..operators.gram import matrix
+from ..operators.matrix import matrix
 from ..problem import Problem, Status
 from .criterion import Bias, Criterion, Fitter, Reading, Schedule, Setup, with_share
 from .optimisers import quasi_newton

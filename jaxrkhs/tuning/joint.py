@@ -14,7 +14,8 @@ from jax import Array
 from ..core import PyTree, dot, epsilon, jit, to_device, with_leaves
 from ..kernels.algebra import Scaled
 from ..objectives.term import mean_loss
-from ..operators.gram import diagonal, matrix
+from ..operators.gram import diagonal
+from ..operators.matrix import matrix
 from ..operators.span import by_kernel
 from ..problem import Problem
 from .criterion import Bias, Criterion, Fitter, Reading, Schedule, Setup, on_part
