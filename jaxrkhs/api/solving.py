@@ -23,6 +23,7 @@ from ..operators.nystrom import CentreSpan
 from ..operators.ondisk import OnDisk
 from ..operators.span import Span
 from ..problem import Problem, Start
+from ..solvers.choice import demand
 from ..solvers.ridge import RidgeSolver
 from ..solvers.solve import Solver
 from ..solvers.stopping import Settings
@@ -68,15 +69,18 @@ def _prepare(problem: Problem, fixed: Problem, start: Start, settings: Settings)
     options = settings.optimiser is None, settings.tol, settings.max_steps, make_rng(settings.key).random()
     tables = lambda: [tabulate(Q, radii()) for Q in Qs]
     require_agreement(design, lambda: (loss, basis, diagnosis.survey, tables(), start, options))
+    # A traced fit could not change its method, if direct steps or working sets were to stall.
+    settings = settings._replace(direct=is_eager(fixed, start))
+    once = len(Qs) == 1 and ridge_weight(Qs[0]) and is_eager(problem)  # Derivatives take more products.
     with progress_bar(settings.progress, None, "preparing K"):
-        factors = design.build(settings.key, settings.memory, surely(diagnosis.survey.quadratic))
+        needs = surely(diagnosis.survey.quadratic), demand(diagnosis, settings) if once else None
+        factors = design.build(settings.key, settings.memory, *needs)
     if diagnosis.kind == Kind.DISCONTINUOUS and not is_eager(problem):
         raise TypeError(
             "loss has no useful slope, so its fit is a heuristic search that cannot run under jit, vmap or "
             "grad. Fit a surrogate, such as the hinge for the 0-1 loss."
         )
-    # A traced fit could not change its method, if direct steps were to stall.
-    return RidgeSolver(diagnosis, basis, factors, settings._replace(direct=is_eager(fixed, start)))
+    return RidgeSolver(diagnosis, basis, factors, settings)
 
 
 def refuse_traced_memmap(problem: Problem, *others: object) -> None:

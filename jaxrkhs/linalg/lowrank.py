@@ -115,9 +115,11 @@ def precondition(factor: Factor, K_diagonal: Array, S: Array) -> Preconditioner:
     # Most of R's eigenvalues lie well below its diagonal.
     # The last term bounds the condition number, so that the identity's subtraction keeps some digits.
     diagonal = 1 + S**2 * jnp.maximum(factor.residual, 0) / 4 + 4 * epsilon(S) * dot(S**2, K_diagonal)
-    weights = S / jnp.sqrt(diagonal)
+    return Preconditioner(S, diagonal, inverse_root(weighted_square(factor.F, S / jnp.sqrt(diagonal))))
 
+
+def weighted_square(F: Array, weights: Array) -> Array:
+    """F diag(weights²) Fᵀ."""
     square = lambda F, weights: outer_square(F * weights[None, :])
-    part = lambda index, values: square(factor.F[:, index], values)
-    core = sum_over_support(weights, 1024, part, lambda: square(factor.F, weights))
-    return Preconditioner(S, diagonal, inverse_root(core))
+    part = lambda index, values: square(F[:, index], values)
+    return sum_over_support(weights, 1024, part, lambda: square(F, weights))

@@ -73,11 +73,11 @@ def choose_budget(size: Size, memory: float | None, mesh: Mesh | None) -> float:
 
 
 def plan_memory(
-    n: int, m: int, kernels: int, memory: float | None, layout: Layout | None
+    n: int, m: int, kernels: int, memory: float | None, layout: Layout | None, wanted: bool = True
 ) -> tuple[bool, int]:
     """Whether to store K, and the largest rank of a factor, counting its working copies.
 
-    m is the number of centres, or 0. `memory` is for each device.
+    m is the number of centres, or 0. `memory` is for each device. K is stored only if that is `wanted`.
     """
     size, mesh = Size(n, m, kernels, kernels), layout.mesh if layout else None
     memory = choose_budget(size, None, mesh) if memory is None else memory
@@ -90,7 +90,7 @@ def plan_memory(
     # To compile a product for a GPU, XLA times candidates on its own copy of the operands, beside ours.
     tuned = _devices(mesh)[0].platform == "gpu"
     stored = own * (m or n) * ((2 if m else 1) + tuned / kernels)
-    store = stored + per_rank * (min(m, _LEAST_RANK) or min(n, 1024)) <= numbers
+    store = wanted and stored + per_rank * (min(m, _LEAST_RANK) or min(n, 1024)) <= numbers
     rank = int(min((numbers - store * stored) / per_rank, m or 2**30))
     return store, rank if rank >= (m or n) or rank < _RANK_STEP else rank - rank % _RANK_STEP
 

@@ -19,6 +19,7 @@ from ..kernels import Kernel, Points
 from ..kernels.explicit import rank_bound
 from ..linalg.lowrank import race_times
 from .budget import default_memory, plan_memory
+from .cost import Demand, storing_pays
 from .factors import Factors
 from .gram import matvec
 from .layout import Layout
@@ -74,12 +75,20 @@ class Design(Module):
                     return dataclasses.replace(self, points=repeat_rows(self.points, size))
         return self
 
-    def _plan(self, size: int, memory: float | None) -> tuple[bool, int]:
-        return plan_memory(size, self.rows - self.size, len(self.kernels), memory, self.layout)
+    def _plan(self, size: int, memory: float | None, store: bool = True) -> tuple[bool, int]:
+        return plan_memory(size, self.rows - self.size, len(self.kernels), memory, self.layout, store)
 
-    def build(self, key: Key, memory: float | None, quadratic: bool = False) -> tuple[Factors, ...]:
-        """Each kernel's span, checked. `quadratic` says that the loss is."""
-        rng, (store, room), built = make_rng(key), self._plan(self.size, memory), []
+    def build(
+        self, key: Key, memory: float | None, quadratic: bool = False, demand: Demand | None = None
+    ) -> tuple[Factors, ...]:
+        """Each kernel's span, checked. `quadratic` says that the loss is.
+
+        K is stored if it fits, unless the `demand` is so small that streaming is quicker.
+        """
+        rng, (store, room), spare, built = make_rng(key), self._plan(self.size, memory), None, []
+        plain = self.is_local and not self.centers
+        if store and plain and demand and not any(storing_pays(*pair, demand) for pair in self.pairs):
+            spare, (store, room) = room, self._plan(self.size, memory, False)
         for (kernel, points), own in zip(self.pairs, self.generators, strict=True):
             if self.centers:
                 noise = race_times(rng, count_rows(own))
@@ -87,7 +96,7 @@ class Design(Module):
             else:
                 span = exact_span(kernel, points, store, self.layout)
             bound = partial(rank_bound, kernel, own.values)
-            built.append(Factors(span, self.real, rng, room, bound, quadratic))
+            built.append(Factors(span, self.real, rng, room, bound, quadratic, spare))
             built[-1].check(kernel._proven())
         return tuple(built)
 

@@ -12,7 +12,7 @@ from ..core import Scalar, T, epsilon, fetch, is_traced, surely
 from ..linalg.lowrank import Factor, factorise, race_times
 from .definite import is_valid_span, require_valid_span
 from .nystrom import CentreSpan, leading_features
-from .span import Span, Stored
+from .span import Span, Stored, Streamed, stored
 
 # Up to this many rows, accuracy is cheap: fits go on to near rounding, and optax gets a full factor.
 SMALL = 2048
@@ -33,6 +33,7 @@ class Factors:
     room: int  # The largest rank that the memory allows.
     rank_bound: Callable[[], int]  # From the kernel's formula.
     once: bool  # Whether the curvatures are constant, so that one preconditioner serves a whole fit.
+    room_if_stored: int | None = None  # Where K is streamed by choice.
     valid: Scalar = True  # For a traced K, whether it passed `check`.
     _cache: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
@@ -40,6 +41,13 @@ class Factors:
         if key not in self._cache:
             self._cache[key] = compute()
         return self._cache[key]
+
+    def stored(self) -> "Factors":
+        """The same with K stored, if it fits."""
+        if self.room_if_stored is None or not isinstance(self.span, Streamed):
+            return self
+        span, room = stored(self.span.grid), self.room_if_stored
+        return dataclasses.replace(self, span=span, room=room, room_if_stored=None, _cache={})
 
     def is_small(self, outputs: int) -> bool:
         """Whether factorising a step's whole system beats conjugate gradients, and fits in memory."""

@@ -14,15 +14,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import Module, T, dot, epsilon, jit, norm
+from ..core import Module, T, dot, epsilon, jit, norm, safe_divide, take_rows
 from ..core.checks import first_nonfinite_row
 from ..core.errors import ENABLE_FLOAT64
 from ..kernels import Kernel, Points
 from ..linalg.blocks import sum_over_support, times_transpose
 from .grid import Grid, block, block_rows, make_grid, map_blocks
 from .layout import Layout
+from .matrix import concrete_grid, dense, is_large
 from .slabs import Slab, make_slab, times
 from .symmetry import product, whole
+
+_SAMPLE = 1024  # Columns that tell the size of a streamed row.
 
 
 class NotFinite(ValueError):
@@ -139,6 +142,10 @@ class Streamed(Span):
     def rows(self, index: Array) -> Array:
         return block(self.grid, index.astype(jnp.int32))
 
+    def among(self, index: Array) -> Stored:
+        """The span of some of the rows."""
+        return stored(_narrowed(self.grid, index))
+
 
 class Spread(Span):
     """Its rows are divided among the devices of a mesh."""
@@ -160,7 +167,15 @@ def by_kernel(fn: Callable[[T, Array], Array], parts: Sequence[T], V: Array) -> 
 
 
 def exact_span(kernel: Kernel, X: Points, store: bool, layout: Layout | None = None) -> Span:
+    if store and layout is None and is_large(kernel, X, None):
+        return require_finite_rows(stored(concrete_grid(kernel, X, None)))
     return require_finite_rows(_build(kernel, X, layout, store=store))
+
+
+def stored(grid: Grid) -> Stored:
+    """The span of a concrete grid."""
+    assert grid.diagonal is not None
+    return Stored(grid.diagonal, _row_sizes(K := dense(grid)), K)
 
 
 def require_finite_rows(span: Span) -> Span:
@@ -181,6 +196,27 @@ def root_mean_squares(K: Array) -> Array:
     return jnp.sqrt(jnp.einsum("ij,ij->i", K, K, precision="highest") / K.shape[1])
 
 
+_row_sizes, _narrowed = jit(root_mean_squares), jit(Grid.among)
+
+
+def _sampled_sizes(grid: Grid, diagonal: Array) -> Array:
+    """A high estimate of each row's root mean square, for a K that is known to be semidefinite.
+
+    Columns are drawn in proportion to K_jj, so no term K_ij² / K_jj exceeds K_ii. One more term of that size
+    stands for any neighbours that the sample has missed.
+    """
+    mean = jnp.mean(diagonal)
+    # One draw from each stratum, at a place that does not keep step with any order of the rows.
+    places = (np.arange(_SAMPLE) + np.random.default_rng(0).random(_SAMPLE)) / _SAMPLE
+    totals = jnp.cumsum(diagonal)
+    index = jnp.minimum(jnp.searchsorted(totals, places.astype(totals.dtype) * totals[-1]), len(totals) - 1)
+    narrow, weights = Grid(grid.kernel, grid.rows, take_rows(grid.columns, index), None), diagonal[index]
+    terms = map_blocks(narrow, lambda K: dot(K * K, safe_divide(1, weights)))
+    sizes = jnp.sqrt(mean) * jnp.sqrt((terms + diagonal) / _SAMPLE)
+    # `require_finite_rows` names the first faulty row, so one such row must not spoil the others.
+    return jnp.where(jnp.isfinite(mean) & jnp.isfinite(diagonal**2), sizes, diagonal**2)
+
+
 @jit
 def _build(kernel: Kernel, X: Points, layout: Layout | None, *, store: bool) -> Span:
     grid = make_grid(kernel, X, None)
@@ -191,4 +227,6 @@ def _build(kernel: Kernel, X: Points, layout: Layout | None, *, store: bool) -> 
     if store:
         K = whole(grid)
         return Stored(grid.diagonal, root_mean_squares(K), K)
-    return Streamed(grid.diagonal, map_blocks(grid, root_mean_squares), grid)
+    sampled = kernel._proven() and len(grid.diagonal) > 4 * _SAMPLE
+    sizes = _sampled_sizes(grid, grid.diagonal) if sampled else map_blocks(grid, root_mean_squares)
+    return Streamed(grid.diagonal, sizes, grid)

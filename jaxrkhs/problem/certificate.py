@@ -9,13 +9,17 @@ The minimum is finite only if Bᵀa = 0.
 """
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from ..core import dot, jit_pass, select
+from ..core import dot, is_eager, jit_pass, safe_sqrt, select, surely, to_device
 from ..operators.span import Evaluation
 from .iterate import CAUTION, Iterate, evaluate, without_gap
 from .minorants import Minorant, minorant
 from .ridge import Point, RidgeProblem
+
+_COSTLY = 2**23  # With more entries in K than this, a product is worth sparing.
+_NEGLIGIBLE = 0.01  # A term that is surely below this share of the gap need not be computed.
 
 
 def certify(problem: RidgeProblem, alpha: Array, beta: Array, dual: Array | None = None) -> Iterate:
@@ -28,24 +32,60 @@ def certify(problem: RidgeProblem, alpha: Array, beta: Array, dual: Array | None
     # Recomputed, because a running product drifts by more than tol in float32.
     product = evaluate(bare, alpha, sparse=sparse)
     below = minorant(problem.loss, bare, (alpha, beta), product, alpha if dual is None else dual)
+    if _is_costly(problem) and problem.span.exact:
+        apart2, negligible = _at_most(bare, below, to_device(np.zeros(len(alpha))), to_device(0))
+        if surely(negligible):
+            return _bound(bare, (alpha, beta), product, below, apart2)
     return _bound(bare, (alpha, beta), product, below, evaluate(bare, below.misfit, sparse=sparse))
+
+
+def certify_known(problem: RidgeProblem, point: Point, product: Evaluation, v: Array, far: Array) -> Iterate:
+    """`certify` with dual = α − v and no product, on an exact span. It takes Kα, and a bound on vᵀKv."""
+    bare, dual = problem.bare, to_device(np.asarray(point[0]) - np.asarray(v))
+    below = minorant(problem.loss, bare, point, product, dual)
+    return _bound(bare, point, product, below, _at_most(bare, below, v, far)[0])
+
+
+def certify_zero(problem: RidgeProblem) -> Iterate:
+    """f = 0 as an iterate. Where products are costly, its only bound is the floor, which needs none."""
+    if not _is_costly(problem):
+        return certify(problem, *problem.zero)
+    (alpha, beta), zero = problem.zero, to_device(0)
+    product = Evaluation(alpha, alpha, zero)
+    below = minorant(problem.loss, problem.bare, (alpha, beta), product, alpha)
+    return _bound(problem.bare, (alpha, beta), product, below._replace(excess=to_device(np.inf)), zero)
+
+
+def _is_costly(problem: RidgeProblem) -> bool:
+    return problem.span.entries > _COSTLY and len(problem.loss.shape) == 1 and is_eager(problem)
+
+
+@jit_pass
+def _at_most(problem: RidgeProblem, below: Minorant, v: Array, far: Array) -> tuple[Array, Array]:
+    """A bound on (α − a)ᵀK(α − a) by the triangle inequality, and whether the gap would barely feel it."""
+    rest = dot(jnp.abs(below.misfit - v), safe_sqrt(problem.span.diagonal))
+    return (bound := (jnp.sqrt(far) + rest) ** 2), problem.lam * bound <= _NEGLIGIBLE * below.excess
 
 
 @jit_pass
 def _bound(
-    problem: RidgeProblem, point: Point, product: Evaluation, below: Minorant, apart: Evaluation
+    problem: RidgeProblem, point: Point, product: Evaluation, below: Minorant, apart: Evaluation | Array
 ) -> Iterate:
-    """`apart` is K(α − a)."""
+    """`apart` is K(α − a), or a bound on (α − a)ᵀK(α − a)."""
     iterate, lam = without_gap(problem, point, product, below.values), problem.lam
     a = problem.dual(below.slope)
-    gap = below.excess + lam * jnp.abs(jnp.sum(below.misfit * apart.Kv))
-    dual2 = jnp.maximum(dot(a.ravel(), (product.Kv - apart.Kv).ravel()), 0)
+    if isinstance(apart, Evaluation):
+        apart2, apart2_error = jnp.abs(jnp.sum(below.misfit * apart.Kv)), apart.norm2_error
+        dual2 = dot(a.ravel(), (product.Kv - apart.Kv).ravel())
+    else:
+        apart2, apart2_error, dual2 = apart, jnp.zeros_like(lam), dot(a - below.misfit, product.Kv) + apart
+    gap, dual2 = below.excess + lam * apart2, jnp.maximum(dual2, 0)
     dual2_error = jnp.maximum(iterate.norm2_error, problem.norm2_error(a, dual2))
 
     # Rounding in K moves the objective by `own`, and the objective and the lower bound together by `both`.
     smooth = jnp.maximum(below.noise, 2 * lam * product.norm2_error)
     at_kinks = below.kinks.noise if below.kinks else 0
-    own, both = at_kinks + smooth, at_kinks + jnp.hypot(smooth, lam * apart.norm2_error)
+    own, both = at_kinks + smooth, at_kinks + jnp.hypot(smooth, lam * apart2_error)
 
     # The mean of inf ℓ_i is a lower bound too, with a = 0. The tighter of the two counts.
     by_floor = jnp.maximum(iterate.objective - problem.survey.floor, 0) + iterate.rounding

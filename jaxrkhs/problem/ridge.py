@@ -22,7 +22,7 @@ class Start(NamedTuple):
 
 
 class RidgeProblem(NamedTuple):
-    """Minimise Σ share_i ℓ_i(z_i) + lam αᵀKα over α and β, where z = Kα + Bβ."""
+    """Minimise Σ share_i ℓ_i(z_i) + lam αᵀKα over α and β, where z = Kα + Bβ + offset."""
 
     loss: DataTerm
     spans: tuple[Span, ...]  # One that all outputs share, or one each.
@@ -30,6 +30,7 @@ class RidgeProblem(NamedTuple):
     share: Array
     lam: Array
     survey: Survey
+    offset: Array | None = None  # Only the problem of a working set has one.
 
     @property
     def bare(self) -> "RidgeProblem":
@@ -62,6 +63,11 @@ class RidgeProblem(NamedTuple):
         return -safe_divide(alpha, by_row(self.C, alpha))
 
     def predictions(self, Ka: Array, beta: Array) -> Array:
+        moved = self.change(Ka, beta)
+        return moved if self.offset is None else moved + fetch(self.offset)[1]
+
+    def change(self, Ka: Array, beta: Array) -> Array:
+        """What a move by (α, β) adds to the predictions."""
         _, (Ka, rest) = fetch((Ka, self.basis(beta)))
         return Ka + rest
 

@@ -1,11 +1,14 @@
 """Which method solves a ridge problem. A new method gets its line in `choose_method`."""
 
-from ..core import rehearsal
+from ..core import surely
 from ..linalg.lowrank import Factor
+from ..objectives.probe.diagnosis import Diagnosis, Kind
+from ..objectives.probe.survey import Survey
 from ..objectives.term import VectorTerm
+from ..operators.cost import Demand
 from ..operators.factors import SMALL, Factors
-from ..problem import RidgeProblem, certify
-from .loop import Method
+from ..problem import RidgeProblem
+from .loop import Method, compile_step
 from .newton.cholesky import Cholesky
 from .newton.coupled import CoupledNewton
 from .newton.dual import DualCG
@@ -13,10 +16,13 @@ from .newton.primal import PrimalCG
 from .newton.scalar import Newton
 from .optax.coordinates import spectrum
 from .optax.descent import CertifiedDescent, LocalDescent
-from .stopping import Settings, Verdict
+from .stopping import Settings
+from .working.method import WorkingSets
 
 # The preconditioner of c outputs inverts one matrix of c times its rank, so the rank falls as c grows.
 _LEAST_RANK, _MOST_RANK = 8, 512
+# Typical counts. Working sets compute only a part of a streamed K.
+_QUADRATIC, _SMOOTH, _KINKED = Demand(25, 25), Demand(50, 50), Demand(50, 2)
 
 
 def choose_method(
@@ -31,11 +37,26 @@ def choose_method(
         newton = CoupledNewton(low_rank(problem, convex, factors, settings))
     elif not problem.span.exact:
         newton = Newton(PrimalCG.plan(factors[0]))
+    elif _may_settle(problem.survey, settings) and (sets := WorkingSets(factors[0])).applies:
+        return sets
     else:
         preconditioning = low_rank(problem, convex, factors, settings)
         newton = Newton(Cholesky() if preconditioning is None else DualCG(*preconditioning))
-    _compile_step(newton, problem)
+    compile_step(newton, problem)
     return newton if settings.optimiser is None else CertifiedDescent(spectra(), settings.optimiser, newton)
+
+
+def demand(diagnosis: Diagnosis, settings: Settings) -> Demand | None:
+    """The products with K that one ridge fit will take, where that can be foreseen."""
+    if diagnosis.kind != Kind.CONVEX or diagnosis.loss.shape[1:] or settings.optimiser is not None:
+        return None
+    if _may_settle(diagnosis.survey, settings):
+        return _KINKED
+    return _QUADRATIC if surely(diagnosis.survey.quadratic) else _SMOOTH
+
+
+def _may_settle(survey: Survey, settings: Settings) -> bool:
+    return settings.direct and settings.optimiser is None and surely(survey.sharp)
 
 
 def is_direct(problem: RidgeProblem, convex: bool, factors: tuple[Factors, ...], settings: Settings) -> bool:
@@ -51,9 +72,3 @@ def low_rank(
         return None
     rank = max(min(SMALL // problem.survey.constant.size, _MOST_RANK), _LEAST_RANK)
     return tuple(each.low_rank(rank if isinstance(problem.loss, VectorTerm) else None) for each in factors)
-
-
-@rehearsal
-def _compile_step(method: Method, problem: RidgeProblem) -> None:
-    state = method.init(problem, certify(problem, *problem.zero))
-    method.step(problem, state, lambda best: Verdict(*[best.gap] * 4), 1)

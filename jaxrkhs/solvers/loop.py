@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import PyTree, Scalar, fetch, namespace, while_loop
+from ..core import PyTree, Scalar, fetch, namespace, rehearsal, while_loop
 from ..core.progress import advance_bar, progress_bar
-from ..problem import Iterate, RidgeProblem, Status
+from ..problem import Iterate, RidgeProblem, Status, certify
 from .log import Log
 from .stopping import PROGRESS, Goals, Judge, Verdict, cautious_gap, judge
 
@@ -46,6 +46,12 @@ def watch_progress(
     """For a method's own use: the steps in a row that neither `gained` nor cut the gap, and its status."""
     stalls = jnp.where((best.gap < PROGRESS * old.gap) | gained, 0, stalls + 1)
     return stalls, jnp.where(stalls >= patience, Status.PRECISION, RUNNING).astype(jnp.int32)
+
+
+@rehearsal
+def compile_step(method: Method, problem: RidgeProblem) -> None:
+    state = method.init(problem, certify(problem, *problem.zero))
+    method.step(problem, state, lambda best: Verdict(*[best.gap] * 4), 1)
 
 
 def run(

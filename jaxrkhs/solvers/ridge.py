@@ -8,7 +8,7 @@ import numpy as np
 from ..core import TINY, Scalar, choose, fetch, surely, to_device, when
 from ..objectives.probe.diagnosis import Diagnosis, Kind, diagnose
 from ..operators.factors import Factors
-from ..problem import Basis, Iterate, Point, RidgeProblem, Status, certify, measure
+from ..problem import Basis, Iterate, Point, RidgeProblem, Status, certify, certify_zero, measure
 from .choice import choose_method, is_direct
 from .log import Log
 from .loop import Outcome, run
@@ -73,10 +73,10 @@ class RidgeSolver:
             starts = [measure(problem, *point) for point in ([init] if init else self._guesses(problem))]
             return functools.reduce(_lower, starts)
         if init is None:
-            return certify(problem, *problem.zero)
+            return certify_zero(problem)
         start = certify(problem, *init)
         _, (warm, cold) = fetch((start.objective, problem.survey.start))
-        return when(~(warm < cold), lambda _: certify(problem, *problem.zero), start)
+        return when(~(warm < cold), lambda _: certify_zero(problem), start)
 
     def _guesses(self, problem: RidgeProblem) -> list[Point]:
         """Where a loss that is not convex sets out from: its surrogates' fits, or else just off f = 0."""

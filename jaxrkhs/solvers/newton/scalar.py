@@ -99,8 +99,9 @@ class Newton:
     negligible = 0.01  # A gain below this share of the noise shows that the rounded problem is solved.
     patience = 5  # Steps without progress.
 
-    def init(self, problem: RidgeProblem, start: Iterate) -> _State:
-        return _init(problem.bare, self.linear, start)
+    def init(self, problem: RidgeProblem, start: Iterate, closeness: Array | None = None) -> _State:
+        """`closeness` is the objective's height over its floor, in units of the start's excess."""
+        return _init(problem.bare, self.linear, start, closeness)
 
     def step(self, problem: RidgeProblem, state: _State, verdict: Judge, count: Scalar) -> _State:
         loss, bare, scale = problem.loss, problem.bare, problem.survey.slope
@@ -129,11 +130,12 @@ class Newton:
 
 
 @jit_pass
-def _init(problem: RidgeProblem, linear: LinearSolver, start: Iterate) -> _State:
+def _init(problem: RidgeProblem, linear: LinearSolver, start: Iterate, closeness: Array | None) -> _State:
     survey, zeros, dual = problem.survey, jnp.zeros_like(start.alpha), start.alpha
     if not problem.span.exact:
         dual = jnp.where(jnp.any(dual != 0), problem.dual(start.slope), 0)
-    closeness = jnp.nan_to_num((start.objective - survey.floor) / start.gap, nan=1, posinf=1)
+    if closeness is None:
+        closeness = jnp.nan_to_num((start.objective - survey.floor) / start.gap, nan=1, posinf=1)
     rho = survey.curvature * jnp.where(survey.sharp, jnp.clip(closeness, *Newton.first_rho), STIFF)
     smoothing = _Smoothing(slopes := problem.slopes(dual), rho + zeros, zeros, survey.sharp)
     forcing = jnp.where(survey.sharp, Newton.kinked_forcing, SMOOTH_FORCING).astype(rho.dtype)
@@ -162,12 +164,13 @@ def _aim(
     problem: RidgeProblem, z: Array, model: Quadratic, direction: Direction, shift: Array, cut: Cut
 ) -> tuple[Array, Line, Array]:
     """Where the line search sets out, its equation, and the descent."""
-    dz = problem.predictions(direction.K_delta, direction.beta)
+    dz = problem.change(direction.K_delta, direction.beta)
     pulls, weighted = problem.share * cut.slope * dz, 2 * problem.lam * direction.K_delta
     pull, size, offset, bend = sums(pulls, jnp.abs(pulls), model.alpha * weighted, direction.delta * weighted)
     descent, one = -(pull + offset), jnp.ones_like(offset)
     # Once most rows have settled, a full step puts them exactly at their bounds, and products skip them.
-    settled = model.sharp & (4 * jnp.count_nonzero(model.D) < len(dz))
+    # In a working set, it also lets them leave.
+    settled = model.sharp & ((4 * jnp.count_nonzero(model.D) < len(dz)) | (problem.offset is not None))
     slack = jnp.where(settled, Newton.full_slack, Newton.slack)
     # Where the objective is flat to rounding, take the full step: it still aligns α with the slopes.
     tolerance = jnp.where(descent > 4 * epsilon(dz) * size, slack * descent, jnp.inf)
