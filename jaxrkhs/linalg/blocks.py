@@ -65,21 +65,26 @@ def block_entries() -> int:
     return min(max((device_size(device) or LEAST_DEVICE_BYTES) // 400, 2**22), 2**28)
 
 
+def skips_zeros(v: Array) -> bool:
+    """Whether `sum_over_support` ever does. Its many small steps would starve an accelerator."""
+    return len(v) >= _LONG and jax.default_backend() == "cpu"
+
+
 def sum_over_support(
     v: Array, size: int, part: Callable[[Array, Array], Array], dense: Callable[[], Array], most: float = 0.7
 ) -> Array:
     """dense(); or, if v is mostly zero, the same as a sum of part(index, v[index]) over chunks of `size`."""
-    # The loop's many small steps would starve an accelerator.
-    if len(v) < _LONG or jax.default_backend() != "cpu":
+    if not skips_zeros(v):
         return dense()
-    count = jnp.count_nonzero(v)
+    shape = jax.eval_shape(dense)
+    sparse = lambda: over_support(v, size, part, jnp.zeros(shape.shape, shape.dtype))
+    return jax.lax.cond(jnp.count_nonzero(v) < most * len(v), sparse, dense)
 
-    def sparse() -> Array:
-        (index,) = jnp.nonzero(v, size=len(v) + size)
-        values = jnp.where(jnp.arange(len(index)) < count, v[index], 0)
-        chunk = lambda array, i: jax.lax.dynamic_slice_in_dim(array, i * size, size)
-        shape = jax.eval_shape(dense)
-        add = lambda i, total: total + part(chunk(index, i), chunk(values, i))
-        return jax.lax.fori_loop(0, -(-count // size), add, jnp.zeros(shape.shape, shape.dtype))
 
-    return jax.lax.cond(count < most * len(v), sparse, dense)
+def over_support(v: Array, size: int, part: Callable[[Array, Array], Array], total: Array) -> Array:
+    """`total` plus part(index, v[index]), for the entries that are not 0, in chunks of `size`."""
+    count, (index,) = jnp.count_nonzero(v), jnp.nonzero(v, size=len(v) + size)
+    values = jnp.where(jnp.arange(len(index)) < count, v[index], 0)
+    chunk = lambda array, i: jax.lax.dynamic_slice_in_dim(array, i * size, size)
+    add = lambda i, total: total + part(chunk(index, i), chunk(values, i))
+    return jax.lax.fori_loop(0, -(-count // size), add, total)

@@ -120,6 +120,11 @@ def shift_line(direction: Array, reach: Array | float) -> Line:
     return Line(direction, zero, zero, zero, zero, -inf, inf, number(reach))
 
 
+def still(zeros: Array) -> Line:
+    """The line of no move, on the host. Its search is one prox."""
+    return Line(zeros, *np.array([0, 0, 0, 0, -np.inf, np.inf, 0], zeros.dtype))
+
+
 class _Search(NamedTuple):
     t: Array
     next: Array

@@ -49,6 +49,10 @@ class Factors:
         span, room = stored(self.span.grid), self.room_if_stored
         return dataclasses.replace(self, span=span, room=room, room_if_stored=None, _cache={})
 
+    def among(self, span: Span) -> "Factors":
+        """Those of a span on some of the rows."""
+        return dataclasses.replace(self, span=span, real=np.ones(len(span.diagonal), bool), _cache={})
+
     def is_small(self, outputs: int) -> bool:
         """Whether factorising a step's whole system beats conjugate gradients, and fits in memory."""
         fits = isinstance(self.span, Stored) and len(self.real) * outputs**2 <= self.room

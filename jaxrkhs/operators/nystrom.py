@@ -20,6 +20,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from ..core import by_row, dot, epsilon, jit, norm, safe_divide, safe_sqrt, working_dtype
+from ..core.padding import take
 from ..kernels import Kernel, Points
 from ..linalg.blocks import Visit, keep_rows, times_transpose
 from ..linalg.lowrank import Factor, factorise
@@ -71,15 +72,23 @@ class CentreSpan(Span):
         return self.at_rows(self.coefficients(v))
 
     def evaluate(self, v: Array, sparse: bool = False) -> Evaluation:
-        # The weights on the centres can be far larger than v, and their terms then cancel.
+        Kv = self.at_rows(c := self.weights(v))
+        return Evaluation(Kv, *self._errors(v, c, jnp.sum(c * Kv[-self.centres :])))
+
+    def norm2(self, v: Array) -> tuple[Array, Array]:
+        """vᵀKv and its likely error, in one pass less than `evaluate` takes."""
         c = self.weights(v)
+        return (value := jnp.abs(dot(c, dot(self.inner, c)))), self._errors(v, c, value)[1]
+
+    def _errors(self, v: Array, c: Array, norm2: Array) -> tuple[Array, Array]:
+        """In Kv and vᵀKv. The weights c on the centres can be far larger than v, and their terms cancel."""
         sizes = 2 * epsilon(v) * jnp.sqrt(jnp.sum(c**2, 0))
-        Kv, entries = self.at_rows(c), jnp.tensordot(self.row_size, sizes, 0, precision="highest")
+        entries = jnp.tensordot(self.row_size, sizes, 0, precision="highest")
         own = 2 * epsilon(v) * (by_row(self.diagonal[-self.centres :], c) * jnp.abs(c))
         errors = jnp.concatenate([v * entries, c * jnp.maximum(entries[-self.centres :], own)])
-        pulled = self.norm2_error(v.at[-self.centres :].set(0), jnp.sum(c * Kv[-self.centres :]))
+        pulled = self.norm2_error(v.at[-self.centres :].set(0), norm2)
         error = jnp.hypot(norm(errors.ravel()), pulled) + self.lifted(c)
-        return Evaluation(Kv, jnp.maximum(entries, self.rounding(v)), error)
+        return jnp.maximum(entries, self.rounding(v)), error
 
     def norm2_error(self, v: Array, value: Array) -> Array:
         # vᵀKv = ‖Φᵀv‖², so rounding that is large beside Φᵀv counts only by its square.
@@ -104,6 +113,12 @@ class CentreSpan(Span):
         n = len(self.diagonal) - self.centres
         near = jnp.where(index[:, None] < n, self.slab.take(jnp.minimum(index, n - 1)), self.inner[index - n])
         return self.at_rows(times_transpose(self.T, dot(self.T, near.T))).T
+
+    def among(self, index: Array) -> "CentreSpan":
+        """The same centres, with only these points."""
+        rows = np.concatenate([index, np.flatnonzero(self.is_centre)])
+        diagonal, row_size = take((self.diagonal, self.row_size), rows)
+        return dataclasses.replace(self, diagonal=diagonal, row_size=row_size, slab=self.slab.among(index))
 
     def kernel_matrix(self) -> Stored:
         m = self.centres

@@ -39,6 +39,23 @@ class Slab(Module):
     def take(self, index: Array) -> Array:
         """K[index]."""
 
+    @property
+    def is_local(self) -> bool:
+        """Whether it lies on one device. Only then can some of its rows be used alone."""
+        return True
+
+    def block(self, index: Array, finish: Callable[[Array], PyTree]) -> Any:
+        """finish(K[index]), for at most `block_rows` rows."""
+        return finish(self.take(index))
+
+    @property
+    def block_rows(self) -> int:
+        return 4 * GROUP
+
+    def among(self, index: Array) -> "Slab":
+        """The slab of these rows."""
+        return _Chosen(len(index), self.block_rows, self, index)
+
 
 class _Dense(Slab):
     K: Array  # Padded to whole groups of rows.
@@ -60,20 +77,24 @@ class _Computed(Slab):
     size: int = eqx.field(static=True)  # Of a block.
 
     @abc.abstractmethod
-    def _block(self, index: Array, finish: Callable[[Array], PyTree]) -> Any: ...
+    def block(self, index: Array, finish: Callable[[Array], PyTree]) -> Any: ...
+
+    @property
+    def block_rows(self) -> int:
+        return self.size
 
     def sweep(self, visit: Visit, *vectors: Array) -> Any:
-        return sweep_rows(lambda *args: self._block(*args), self.count, self.size, visit, *vectors)
+        return sweep_rows(lambda *args: self.block(*args), self.count, self.size, visit, *vectors)
 
     def take(self, index: Array) -> Array:
-        chosen = lambda places, finish: self._block(index[places].astype(jnp.int32), finish)
+        chosen = lambda places, finish: self.block(index[places].astype(jnp.int32), finish)
         return sweep_rows(chosen, len(index), self.size, lambda K: (K, None))[0]
 
 
 class _Lazy(_Computed):
     grid: Grid
 
-    def _block(self, index: Array, finish: Callable[[Array], PyTree]) -> Any:
+    def block(self, index: Array, finish: Callable[[Array], PyTree]) -> Any:
         return block(self.grid, index, finish)
 
 
@@ -83,14 +104,26 @@ class _Read(_Computed):
     columns: Points
     start: Array
 
-    def _block(self, index: Array, finish: Callable[[Array], PyTree]) -> Any:
+    def block(self, index: Array, finish: Callable[[Array], PyTree]) -> Any:
         grid = make_grid(self.kernel, self.points.read(self.start + index), self.columns)
         return block(grid, jnp.arange(len(index), dtype=jnp.int32), finish)
+
+
+class _Chosen(_Computed):
+    whole: Slab
+    index: Array
+
+    def block(self, index: Array, finish: Callable[[Array], PyTree]) -> Any:
+        return self.whole.block(self.index[index], finish)
 
 
 class _Sharded(Slab):
     parts: Slab  # Its leaves are stacked by device.
     layout: Layout
+
+    @property
+    def is_local(self) -> bool:
+        return False
 
     def sweep(self, visit: Visit, *vectors: Array) -> Any:
         def local(part: Slab, shared: tuple[Visit, tuple[Array, ...]]) -> Any:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import Module, T, dot, epsilon, jit, norm, safe_divide, take_rows
+from ..core import Module, T, Tensor, dot, epsilon, jit, norm, safe_divide, take_rows
 from ..core.checks import first_nonfinite_row
 from ..core.errors import ENABLE_FLOAT64
 from ..kernels import Kernel, Points
@@ -142,7 +142,7 @@ class Streamed(Span):
     def rows(self, index: Array) -> Array:
         return block(self.grid, index.astype(jnp.int32))
 
-    def among(self, index: Array) -> Stored:
+    def among(self, index: Tensor) -> Stored:
         """The span of some of the rows."""
         return stored(_narrowed(self.grid, index))
 

@@ -8,11 +8,14 @@ losses gives a quadratic whose minimum is known, and that minimum is a lower bou
 The minimum is finite only if Bᵀa = 0.
 """
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import dot, is_eager, jit_pass, safe_sqrt, select, surely, to_device
+from ..core import dot, is_eager, jit, jit_pass, safe_sqrt, select, surely, to_device
+from ..operators.nystrom import CentreSpan
 from ..operators.span import Evaluation
 from .iterate import CAUTION, Iterate, evaluate, without_gap
 from .minorants import Minorant, minorant
@@ -20,6 +23,13 @@ from .ridge import Point, RidgeProblem
 
 _COSTLY = 2**23  # With more entries in K than this, a product is worth sparing.
 _NEGLIGIBLE = 0.01  # A term that is surely below this share of the gap need not be computed.
+
+
+class _Form(NamedTuple):
+    """vᵀKv, or a bound on it."""
+
+    value: Array
+    error: Array
 
 
 def certify(problem: RidgeProblem, alpha: Array, beta: Array, dual: Array | None = None) -> Iterate:
@@ -32,7 +42,9 @@ def certify(problem: RidgeProblem, alpha: Array, beta: Array, dual: Array | None
     # Recomputed, because a running product drifts by more than tol in float32.
     product = evaluate(bare, alpha, sparse=sparse)
     below = minorant(problem.loss, bare, (alpha, beta), product, alpha if dual is None else dual)
-    if _is_costly(problem) and problem.span.exact:
+    if _is_costly(problem):
+        if isinstance(span := problem.span, CentreSpan):
+            return _bound(bare, (alpha, beta), product, below, _on_centres(span, below.misfit))
         apart2, negligible = _at_most(bare, below, to_device(np.zeros(len(alpha))), to_device(0))
         if surely(negligible):
             return _bound(bare, (alpha, beta), product, below, apart2)
@@ -47,13 +59,18 @@ def certify_known(problem: RidgeProblem, point: Point, product: Evaluation, v: A
 
 
 def certify_zero(problem: RidgeProblem) -> Iterate:
-    """f = 0 as an iterate. Where products are costly, its only bound is the floor, which needs none."""
-    if not _is_costly(problem):
-        return certify(problem, *problem.zero)
-    (alpha, beta), zero = problem.zero, to_device(0)
-    product = Evaluation(alpha, alpha, zero)
-    below = minorant(problem.loss, problem.bare, (alpha, beta), product, alpha)
-    return _bound(problem.bare, (alpha, beta), product, below._replace(excess=to_device(np.inf)), zero)
+    """f = 0 as an iterate. Where products are costly, it takes none."""
+    return certify_by_floor(problem, problem.zero) if _is_costly(problem) else certify(problem, *problem.zero)
+
+
+def certify_by_floor(problem: RidgeProblem, point: Point) -> Iterate:
+    """A concrete start as an iterate whose only lower bound is the floor, which spares a product."""
+    bare, alpha, zero = problem.bare, point[0], to_device(0)
+    product = (
+        evaluate(bare, alpha, sparse=True) if np.asarray(alpha).any() else Evaluation(alpha, alpha, zero)
+    )
+    below = minorant(problem.loss, bare, point, product, alpha)
+    return _bound(bare, point, product, below._replace(excess=to_device(np.inf)), _Form(zero, zero))
 
 
 def _is_costly(problem: RidgeProblem) -> bool:
@@ -61,24 +78,30 @@ def _is_costly(problem: RidgeProblem) -> bool:
 
 
 @jit_pass
-def _at_most(problem: RidgeProblem, below: Minorant, v: Array, far: Array) -> tuple[Array, Array]:
+def _at_most(problem: RidgeProblem, below: Minorant, v: Array, far: Array) -> tuple[_Form, Array]:
     """A bound on (α − a)ᵀK(α − a) by the triangle inequality, and whether the gap would barely feel it."""
     rest = dot(jnp.abs(below.misfit - v), safe_sqrt(problem.span.diagonal))
-    return (bound := (jnp.sqrt(far) + rest) ** 2), problem.lam * bound <= _NEGLIGIBLE * below.excess
+    bound = (jnp.sqrt(far) + rest) ** 2
+    return _Form(bound, jnp.zeros_like(bound)), problem.lam * bound <= _NEGLIGIBLE * below.excess
+
+
+@jit
+def _on_centres(span: CentreSpan, v: Array) -> _Form:
+    return _Form(*span.norm2(v))
 
 
 @jit_pass
 def _bound(
-    problem: RidgeProblem, point: Point, product: Evaluation, below: Minorant, apart: Evaluation | Array
+    problem: RidgeProblem, point: Point, product: Evaluation, below: Minorant, apart: Evaluation | _Form
 ) -> Iterate:
-    """`apart` is K(α − a), or a bound on (α − a)ᵀK(α − a)."""
+    """`apart` is K(α − a), or only its inner product with α − a."""
     iterate, lam = without_gap(problem, point, product, below.values), problem.lam
     a = problem.dual(below.slope)
     if isinstance(apart, Evaluation):
         apart2, apart2_error = jnp.abs(jnp.sum(below.misfit * apart.Kv)), apart.norm2_error
         dual2 = dot(a.ravel(), (product.Kv - apart.Kv).ravel())
     else:
-        apart2, apart2_error, dual2 = apart, jnp.zeros_like(lam), dot(a - below.misfit, product.Kv) + apart
+        (apart2, apart2_error), dual2 = apart, dot(a - below.misfit, product.Kv) + apart.value
     gap, dual2 = below.excess + lam * apart2, jnp.maximum(dual2, 0)
     dual2_error = jnp.maximum(iterate.norm2_error, problem.norm2_error(a, dual2))
 

@@ -10,6 +10,7 @@ from ..operators.factors import SMALL, Factors
 from ..problem import RidgeProblem
 from .loop import Method, compile_step
 from .newton.cholesky import Cholesky
+from .newton.coarse import CoarseToFine
 from .newton.coupled import CoupledNewton
 from .newton.dual import DualCG
 from .newton.primal import PrimalCG
@@ -36,6 +37,8 @@ def choose_method(
     if isinstance(problem.loss, VectorTerm):
         newton = CoupledNewton(low_rank(problem, convex, factors, settings))
     elif not problem.span.exact:
+        if _is_plain(settings) and (levels := CoarseToFine(factors[0])).applies:
+            return levels
         newton = Newton(PrimalCG.plan(factors[0]))
     elif _may_settle(problem.survey, settings) and (sets := WorkingSets(factors[0])).applies:
         return sets
@@ -56,7 +59,12 @@ def demand(diagnosis: Diagnosis, settings: Settings) -> Demand | None:
 
 
 def _may_settle(survey: Survey, settings: Settings) -> bool:
-    return settings.direct and settings.optimiser is None and surely(survey.sharp)
+    return _is_plain(settings) and surely(survey.sharp)
+
+
+def _is_plain(settings: Settings) -> bool:
+    """Whether the default method runs by itself, on concrete values."""
+    return settings.direct and settings.optimiser is None
 
 
 def is_direct(problem: RidgeProblem, convex: bool, factors: tuple[Factors, ...], settings: Settings) -> bool:

@@ -1,5 +1,6 @@
 """A probe for the convexity on which the gap rests. It can find a violation, not prove that none exists."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -9,10 +10,13 @@ from jax import Array
 
 from ...core import Tensor, dot, eagerly, epsilon, fetch, jit_briefly, select
 from ...core.checks import first_bad_row
+from ...core.devices import default_device
+from ...core.padding import take
 from ..term import DataTerm, ScalarTerm, nudge, row_values, sides
 
 _DISTANCES = 1.0471 * 2.0 ** np.arange(-40, 40, 0.5)
 _DENT, _HOLE = 1, 2
+_BLOCK = 8192
 
 
 def require_usable(loss: ScalarTerm) -> None:
@@ -39,13 +43,34 @@ def centres(loss: ScalarTerm) -> list[np.ndarray]:
 
 def is_convex(loss: ScalarTerm, centre: np.ndarray | Array) -> bool:
     """Walk each row's loss from far below `centre` to far above it, to find a falling slope or a jump."""
-    fault, where = jax.device_get(faults(loss, centre))
+    long = len(centre) > _BLOCK and default_device().platform == "cpu"
+    fault, where = _long_faults(loss, centre) if long else jax.device_get(faults(loss, centre))
     if (row := first_bad_row(fault == _HOLE)) is not None:
         raise ValueError(
             f"loss returned nan or inf just below {loss.describe(row, where[row])}, between finite values. "
             "It may be infinite only outside one interval; guard the formula there with jnp.where."
         )
     return not fault.any()
+
+
+def _long_faults(loss: ScalarTerm, centre: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """`faults`, in blocks that stay in a CPU's cache. Of equal rows, as labels give, only the first walks."""
+    (y, context, centre), live = fetch((loss.y, loss.context, centre))[1], np.flatnonzero(loss.share)
+    fields = [
+        np.ascontiguousarray(leaf).reshape(len(leaf), -1) for leaf in jax.tree.leaves((y, context, centre))
+    ]
+
+    def distinct(rows: np.ndarray) -> np.ndarray:
+        table = np.hstack([field[rows].view(np.uint8) for field in fields])
+        return rows[np.sort(np.unique(table.view(f"V{table.shape[1]}"), return_index=True)[1])]
+
+    rows = distinct(live) if len(distinct(live[:_BLOCK])) < _BLOCK / 2 else live
+    scales, fault, where = _scales(loss), np.zeros(len(centre), np.int32), np.zeros_like(centre)
+    for part in np.array_split(rows, -(-len(rows) // _BLOCK)):
+        index = np.resize(part, _BLOCK)
+        own = loss.replace_rows(take(loss.share, index), partial(take, index=index))
+        fault[index], where[index] = faults(own, centre[index], scales)
+    return fault, where
 
 
 @eagerly
@@ -83,14 +108,20 @@ class _Walk(NamedTuple):
 
 
 @jit_briefly
-def faults(loss: ScalarTerm, centre: Array) -> tuple[Array, Array]:
+def _scales(loss: ScalarTerm) -> Array:
+    """A typical value and slope near 0. Terms that cancel inside the loss leave rounding on that scale."""
+    near = jax.vmap(loss)(
+        jnp.zeros_like(loss.share)[None] + np.array([[0], [-1.047], [1.047]], loss.share.dtype)
+    )
+    means = dot(jnp.nan_to_num(jnp.abs(jnp.stack(near[:2])), posinf=0), loss.share)
+    return means[:, 0] + jnp.minimum(jnp.maximum(means[:, 1], means[:, 2]), 1)
+
+
+@jit_briefly
+def faults(loss: ScalarTerm, centre: Array, scales: Array | None = None) -> tuple[Array, Array]:
     """The first fault on each row's walk, or 0; and its place."""
     eps, zero = epsilon(centre), jnp.zeros_like(centre)
-    # Terms that cancel inside the loss leave rounding on the scale of its values at 0, or near it.
-    near = jax.vmap(loss)(zero[None] + np.array([[0], [-1.047], [1.047]], centre.dtype))
-    at_zero = near.value[0]
-    means = dot(jnp.nan_to_num(jnp.abs(jnp.stack(near[:2])), posinf=0), loss.share)
-    typical, typical_slope = means[:, 0] + jnp.minimum(jnp.maximum(means[:, 1], means[:, 2]), 1)
+    at_zero, (typical, typical_slope) = loss(zero).value, _scales(loss) if scales is None else scales
 
     def walk(last: _Walk, offset: Tensor) -> tuple[_Walk, None]:
         f = centre + (offset + 4 * jnp.sign(offset) * nudge(centre))

@@ -15,12 +15,13 @@ from jax import Array
 from jax.tree_util import Partial
 
 from ...core import Module, PyTree, dot, epsilon, jit, safe_divide, to_device
-from ...linalg.blocks import times_transpose
+from ...linalg.blocks import over_support, skips_zeros, times_transpose
 from ...linalg.cg import ConjugateGradients, Estimate
 from ...linalg.lowrank import Preconditioner
 from ...linalg.small import inverse_root, outer_square
 from ...operators.factors import SMALL, Factors
 from ...operators.nystrom import CentreSpan
+from ...operators.slabs import times
 from ...problem import Basis, RidgeProblem
 from .linear import Direction, Quadratic, Stage, in_stages
 
@@ -30,6 +31,7 @@ _TAIL_ROWS = 256  # Enough of the sample to estimate that diagonal.
 _THINNING, _FEWEST_EACH, _MOST_EACH = 16, 5, 32
 _SAMPLING_ERROR = 0.3  # A sample is no more accurate than this, so a smaller change in D does not renew it.
 _BASIS_SCALE = 30  # At this scale, penalising β like the other coordinates does the preconditioner no harm.
+_SPARSE, _SKIPPING = 0.6, 2**27  # The share of the rows, and the entries of K, from which skipping pays.
 _LIFT = 64  # In roundings of the diagonal. It keeps the factorisation definite.
 
 
@@ -91,9 +93,27 @@ def _direction(problem: RidgeProblem, model: Quadratic, preconditioner: PyTree, 
         dz = dot(K, c) + level
         return dz, times_transpose(K, D * dz)
 
+    def over_all(c: Array, beta: Array) -> tuple[Array, Array, Array]:
+        dz, pulled = span.slab.sweep(Partial(visit, c), D[:n], basis(beta))
+        return dz, basis.transpose(D[:n] * dz), pulled
+
+    def over_curved(c: Array, beta: Array) -> tuple[Array, Array, Array]:
+        def part(index: Array, D: Array) -> Array:
+            own = Basis(basis.columns[index])
+            dz, pulled = span.slab.block(index.astype(jnp.int32), lambda K: visit(c, K, D, own(beta)))
+            return jnp.concatenate([own.transpose(D * dz), pulled])
+
+        total = over_support(D[:n], span.slab.block_rows, part, jnp.zeros(p + len(c), D.dtype))
+        return jnp.zeros_like(D[:n]), total[:p], total[p:]
+
+    # Rows with no curvature add nothing to a product. Skipping them takes one more pass at the end, for dz.
+    skips = span.slab.is_local and skips_zeros(D) and span.entries >= _SKIPPING
+    sparse = skips and jnp.count_nonzero(D) < _SPARSE * n
+
     def apply(v: Array) -> tuple[Array, PyTree]:
-        dz, pulled = span.slab.sweep(Partial(visit, times_transpose(span.T, v[p:])), D[:n], basis(v[:p]))
-        return jnp.concatenate([basis.transpose(D[:n] * dz), v[p:] + dot(span.T, pulled)]), (v, dz)
+        both = times_transpose(span.T, v[p:]), v[:p]
+        dz, level, pulled = jax.lax.cond(sparse, over_curved, over_all, *both) if skips else over_all(*both)
+        return jnp.concatenate([level, v[p:] + dot(span.T, pulled)]), (v, dz)
 
     def precondition(v: Array) -> Array:
         head = times_transpose(core, dot(core, v[: len(core)]))
@@ -113,6 +133,8 @@ def _direction(problem: RidgeProblem, model: Quadratic, preconditioner: PyTree, 
     progress = stage.run(ConjugateGradients(apply, precondition, is_enough), zeros, right)
     x, dz = progress.best.x
     c = times_transpose(span.T, x[p:])
+    if skips:
+        dz = jax.lax.cond(sparse & progress.done, lambda: times(span.slab, c) + basis(x[:p]), lambda: dz)
     K_delta = jnp.concatenate([dz - basis(x[:p]), span.kept * dot(span.inner, c)])
     delta, dual = jnp.concatenate([0 * dz, c]), a - D * jnp.concatenate([dz, 0 * c])
     return Direction(delta, K_delta, x[:p], dual), progress

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
-from ...core import fetch
-from ...objectives.prox import Line, line_search
+from ...core import fetch, to_device
+from ...objectives.prox import line_search, still
 from ...problem import RidgeProblem
 
 # A slope lies on a straight piece if, to within this share of a typical slope, it holds over this share of
@@ -31,9 +31,10 @@ class Standing(NamedTuple):
 def standing(problem: RidgeProblem, z: Array, slope: Array) -> Standing:
     """Of rows with these predictions and slopes."""
     _, (z, slope, share, survey) = fetch((z, slope, problem.share, problem.survey))
-    zeros = np.zeros_like(z)
-    still = Line(zeros, *np.array([0, 0, 0, 0, -np.inf, np.inf, 0], z.dtype))
-    reached = lambda s: np.asarray(line_search(problem.loss, z, s, zeros, survey.slope, still)[1].point)
+    zeros = to_device(np.zeros_like(z))
+    reached = lambda s: np.asarray(
+        line_search(problem.loss, z, s, zeros, survey.slope, still(zeros))[1].point
+    )
     low, high = (reached(slope + side * _SAME_SLOPE * survey.slope) for side in (-1, 1))
     margin = np.where(share > 0, np.minimum(high - z, z - low), np.inf)
     return Standing(margin, (high - low < _LEAST_PIECE * survey.distance) & (share > 0))
