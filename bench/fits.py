@@ -1,9 +1,12 @@
-"""Time fits of lambda losses on real data, beside scikit-learn's specialised solvers."""
+"""Time fits of lambda losses on real data, beside the solvers of scikit-learn and, if installed, intelex."""
 
 import functools
 import statistics
 import sys
+import time
 from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -11,7 +14,6 @@ import numpy as np
 from sklearn.kernel_approximation import Nystroem
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import LogisticRegression
-from sklearn.svm import SVC, SVR
 
 import jaxrkhs as rk
 
@@ -35,7 +37,7 @@ class Problem(NamedTuple):
     lengthscale: float
     lam: float
     intercept: bool = False
-    peer: Callable[[float, float], Any] | None = None  # Of nλ and gamma.
+    peer: Callable[[Any, float, float], Any] | None = None  # Of the library, nλ and gamma.
     centers: int | None = None
 
 
@@ -46,9 +48,11 @@ class Model(NamedTuple):
     predict: Callable[[np.ndarray], Any]
 
 
-ridge = lambda alpha, gamma: KernelRidge(alpha=alpha, kernel="rbf", gamma=gamma)
-svc = lambda alpha, gamma: SVC(C=0.5 / alpha, gamma=gamma, cache_size=4000)
-svr = lambda alpha, gamma: SVR(C=0.5 / alpha, gamma=gamma, epsilon=0.1, cache_size=4000)
+# The modules that have each library's support vector machines.
+LIBRARIES = {"scikit-learn": "sklearn.svm", "intelex": "sklearnex.svm"}
+ridge = lambda svm, alpha, gamma: KernelRidge(alpha=alpha, kernel="rbf", gamma=gamma)
+svc = lambda svm, alpha, gamma: svm.SVC(C=0.5 / alpha, gamma=gamma, cache_size=4000)
+svr = lambda svm, alpha, gamma: svm.SVR(C=0.5 / alpha, gamma=gamma, epsilon=0.1, cache_size=4000)
 PROBLEMS = {
     "ridge": Problem("kin40k", 15000, "squared", 1.5, 1e-6, peer=ridge),
     "svc": Problem("magic", 17000, "hinge", 2.0, 3e-6, True, svc),
@@ -77,12 +81,16 @@ def judge(problem: Problem, data: datasets.Split, model: Model) -> Row:
     return row | {"rmse": f"{np.sqrt(np.mean((predictions - data.y_test) ** 2)):.4f}"}
 
 
-def exact_peer(problem: Problem, data: datasets.Split) -> Model:
-    n = len(data.X)
-    model, alpha = (
-        problem.peer(n * problem.lam, 0.5 / problem.lengthscale**2).fit(data.X, data.y),
-        np.zeros(n),
-    )
+def exact_peers(problem: Problem, data: datasets.Split, libraries: list[str]) -> dict[str, Any]:
+    """intelex has no kernel ridge regression of its own."""
+    names = [name for name in libraries if problem.peer is not ridge or name == "scikit-learn"]
+    found = {name: LIBRARIES[name] for name in names if find_spec(LIBRARIES[name].partition(".")[0])}
+    return {name: functools.partial(exact_peer, problem, data, import_module(found[name])) for name in found}
+
+
+def exact_peer(problem: Problem, data: datasets.Split, svm: Any) -> Model:
+    alpha = np.zeros(n := len(data.X))
+    model = problem.peer(svm, n * problem.lam, 0.5 / problem.lengthscale**2).fit(data.X, data.y)
     alpha[getattr(model, "support_", slice(None))] = model.dual_coef_.ravel()
     return Model(alpha, np.sum(getattr(model, "intercept_", 0)), None, model.predict)
 
@@ -121,9 +129,11 @@ def matched_peers(problem: Problem, data: datasets.Split, features: Nystroem, ou
     return peers
 
 
-def compare(name: str, limit: int | None, repeats: int, clock: Compilation) -> list[Row]:
+def compare(
+    name: str, limit: int | None, repeats: int, libraries: list[str], clock: Compilation
+) -> list[Row]:
     problem = PROBLEMS[name]
-    data = datasets.load(problem.data, min(problem.n, limit or problem.n))
+    source, data = datasets.load_or_invent(problem.data, min(problem.n, limit or problem.n))
     features = nystroem(problem, data) if problem.centers else None
     options = {
         "loss": LOSSES[problem.loss],
@@ -142,21 +152,21 @@ def compare(name: str, limit: int | None, repeats: int, clock: Compilation) -> l
     ours |= {"steps": int(sol.steps), "gap": float(sol.gap)}
 
     calls, models = {"jaxrkhs": fit}, {"jaxrkhs": Model(sol.alpha, sol.intercept, centers, sol)}
-    if features:
+    if features and "scikit-learn" in libraries:
         calls |= matched_peers(problem, data, features, models["jaxrkhs"])
     elif problem.peer:
-        calls["scikit-learn"] = lambda: exact_peer(problem, data)
+        calls |= exact_peers(problem, data, libraries)
     # Taking turns spreads the machine's drift over all methods.
     times: dict[str, list[float]] = {method: [] for method in calls}
     for _ in range(repeats):
         for method, call in calls.items():
-            if sum(times[method]) < 25:
-                seconds, result = timed(call)
-                times[method].append(seconds)
-                models.setdefault(method, result)
+            time.sleep(0.2)  # For idle threads to stop spinning.
+            seconds, result = timed(call)
+            times[method].append(seconds)
+            models.setdefault(method, result)
     rows = []
     for method, seconds in times.items():
-        row = {"problem": name, "data": problem.data, "n": len(data.X), "method": method}
+        row = {"problem": name, "data": source, "n": len(data.X), "method": method}
         row |= {
             "run_s": (run := statistics.median(seconds)),
             "vs_first": run / statistics.median(times["jaxrkhs"]),
@@ -167,13 +177,13 @@ def compare(name: str, limit: int | None, repeats: int, clock: Compilation) -> l
 
 def path(limit: int | None) -> list[Row]:
     """Twenty values of λ at once, beside the slowest of the same fits made singly."""
-    X, y, *_ = datasets.load("kin40k", min(10000, limit or 10000))
+    source, (X, y, *_) = datasets.load_or_invent("kin40k", min(10000, limit or 10000))
     lams, options = np.logspace(-6, -1, 20), {"loss": LOSSES["squared"], "progress": False}
     along = lambda lams: rk.path(rk.RBF(1.5), X, y, penalties=lams, **options)
     along(lams[-2:])
     slowest = max(timed(lambda lam=lam: along([lam]))[0] for lam in lams[:3])
     seconds, solutions = timed(lambda: along(lams))
-    label = {"problem": "path", "data": "kin40k", "n": len(X)}
+    label = {"problem": "path", "data": source, "n": len(X)}
     converged = all(sol.converged for sol in solutions)
     return [
         label | {"method": "slowest single fit", "run_s": slowest, "vs_first": 1.0},
@@ -186,14 +196,15 @@ def main(argv: list[str] | None = None) -> None:
     parser = arguments(__doc__)
     parser.add_argument("--problems", nargs="+", choices=[*PROBLEMS, "path"], default=[*PROBLEMS, "path"])
     parser.add_argument("--max-rows", type=int, help="use at most this many training rows")
-    parser.add_argument("--repeats", type=int, default=5, help="at most; a method stops after 25 s in all")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--peers", nargs="*", choices=list(LIBRARIES), default=list(LIBRARIES))
     args = parser.parse_args(argv)
-    datasets.require(parser)
     clock, rows = Compilation(), []
     for name in args.problems:
         print(name, file=sys.stderr)
-        rows += path(args.max_rows) if name == "path" else compare(name, args.max_rows, args.repeats, clock)
-    report("fits", rows, args.out, lambda row: f"{row['problem']}, n={row['n']}")
+        options = args.max_rows, args.repeats, args.peers, clock
+        rows += path(args.max_rows) if name == "path" else compare(name, *options)
+    report("fits", rows, args.out, lambda row: f"{row['problem']}, {row['data']}, n={row['n']}")
 
 
 if __name__ == "__main__":

@@ -6,9 +6,13 @@ import gc
 import json
 import os
 import platform
+import shutil
+import subprocess
+import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -17,6 +21,7 @@ import jax
 import psutil
 
 Row = dict[str, Any]
+ROOT = Path(__file__).parents[1]
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
@@ -32,7 +37,16 @@ def environment() -> Row:
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     cpu = next((line.split(":")[1].strip() for line in lines if "model name" in line), platform.machine())
     versions = {"python": platform.python_version()}
-    for name in ("jaxrkhs", "jax", "optax", "numpy", "scikit-learn", "torch", "pykeops"):
+    for name in (
+        "jaxrkhs",
+        "jax",
+        "optax",
+        "numpy",
+        "scikit-learn",
+        "scikit-learn-intelex",
+        "torch",
+        "pykeops",
+    ):
         for found in metadata.distributions(name=name):
             versions[name] = found.version
     device = jax.devices()[0]
@@ -41,6 +55,16 @@ def environment() -> Row:
         "cpu": cpu,
         "cores": os.cpu_count(),
     } | versions
+
+
+@contextmanager
+def checked_out(commit: str) -> Iterator[Path]:
+    """A folder that holds the package as it was at that commit."""
+    with tempfile.TemporaryDirectory() as folder:
+        archive = f"{folder}/package.zip"
+        subprocess.check_call(["git", "archive", "--output", archive, commit, "jaxrkhs"], cwd=ROOT)
+        shutil.unpack_archive(archive, folder)
+        yield Path(folder)
 
 
 def in_float64() -> Any:

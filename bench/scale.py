@@ -1,9 +1,14 @@
-"""Time fits that never store their matrix. Each runs in a new process, whose peak memory is reported."""
+"""Time large fits. Each runs in a new process, whose peak memory is reported."""
 
+import itertools
 import multiprocessing
 import resource
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import jax
 import numpy as np
@@ -12,7 +17,7 @@ import jaxrkhs as rk
 
 from . import datasets
 from .fits import LOSSES, TOL
-from .harness import Compilation, Row, arguments, report, timed
+from .harness import ROOT, Compilation, Row, arguments, checked_out, report, timed
 
 MEMORY = 2**30
 
@@ -26,8 +31,12 @@ def synthetic(n: int, loss: str) -> datasets.Split:
     return datasets.Split(X[:n], y[:n], X[n:], y[n:])
 
 
-def measure(loss: str, n: int | None, centers: int | None, memory: int | None) -> Row:
-    data, lengthscale = (synthetic(n, loss), 3.0) if n else (datasets.load("kin40k"), 1.5)
+def measure(loss: str, n: int | None, centers: int | None, method: str) -> Row:
+    """The methods "default" and "stored" have no limit on their memory."""
+    source, data = ("synthetic", synthetic(n, loss)) if n else datasets.load_or_invent("kin40k")
+    lengthscale, memory = 3.0 if n else 1.5, None if method in ("default", "stored") else MEMORY
+    if method == "stored":
+        patch("jaxrkhs.operators.design.storing_pays", return_value=True).start()
     options = {"loss": LOSSES[loss], "penalty": 1e-6, "intercept": bool(n), "tol": TOL, "progress": False}
     clock = Compilation()
     seconds, sol = timed(
@@ -41,7 +50,7 @@ def measure(loss: str, n: int | None, centers: int | None, memory: int | None) -
         "logistic": lambda: f"accuracy {np.mean(np.sign(f) == data.y_test):.4f}",
         "pinball": lambda: f"coverage {np.mean(data.y_test <= f):.4f}",
     }[loss]()
-    row = {"loss": loss, "n": len(data.X), "centers": centers, "method": "streamed" if memory else "stored"}
+    row = {"loss": loss, "data": source, "n": len(data.X), "centers": centers, "method": method}
     row |= {"compile_s": compile_s, "run_s": seconds - compile_s, "peak_MB": round(peak / 1e6), "test": test}
     return row | {
         "converged": bool(sol.converged),
@@ -50,22 +59,37 @@ def measure(loss: str, n: int | None, centers: int | None, memory: int | None) -
     }
 
 
+def in_new_process(package: Path, *run: Any) -> Row:
+    """measure(*run), with the jaxrkhs that lies in that folder. A new process inherits `sys.path`."""
+    context = multiprocessing.get_context("spawn")
+    with patch.object(sys, "path", [str(package), *sys.path]), ProcessPoolExecutor(1, context) as pool:
+        print(row := pool.submit(measure, *run).result(), file=sys.stderr)
+    return row
+
+
+def compare(task: tuple[Any, ...], methods: dict[str, Path], repeats: int) -> list[Row]:
+    """Each method's median run. Taking turns spreads the machine's drift over all of them."""
+    turns = [[in_new_process(methods[name], *task, name) for name in methods] for _ in range(repeats)]
+    rows = [sorted(own, key=lambda row: row["run_s"])[repeats // 2] for own in zip(*turns, strict=True)]
+    return [row | {"vs_first": row["run_s"] / rows[0]["run_s"]} for row in rows]
+
+
 def main(argv: list[str] | None = None) -> None:
     parser, tasks = arguments(__doc__), ["ridge", "logistic", "pinball"]
     parser.add_argument("--tasks", nargs="+", choices=tasks, default=tasks)
     parser.add_argument("--n", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--centers", type=int, default=2000)
-    args = parser.parse_args(argv)
-    runs = [(loss, n, args.centers, MEMORY) for loss in args.tasks if loss != "ridge" for n in args.n]
+    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--before", help="a commit to compare the fits on centres with, such as a50f342")
+    args, rows = parser.parse_args(argv), []
+    with checked_out(args.before) if args.before else nullcontext() as old:
+        methods = {"streamed": ROOT} | ({args.before: old} if old else {})
+        for loss, n in itertools.product([task for task in args.tasks if task != "ridge"], args.n):
+            rows += compare((loss, n, args.centers), methods, args.repeats)
     if "ridge" in args.tasks:
-        datasets.require(parser)
-        runs += [("squared", None, None, memory) for memory in (None, MEMORY)]
-    rows = []
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        for run in runs:
-            rows.append(pool.submit(measure, *run).result())
-            print(rows[-1], file=sys.stderr)
-    report("scale", rows, args.out, lambda row: f"{row['loss']}, n={row['n']}")
+        plans = dict.fromkeys(["default", "stored", "streamed"], ROOT)
+        rows += compare(("squared", None, None), plans, args.repeats)
+    report("scale", rows, args.out, lambda row: f"{row['loss']}, {row['data']}, n={row['n']}")
 
 
 if __name__ == "__main__":

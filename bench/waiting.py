@@ -2,16 +2,12 @@
 
 import json
 import os
-import shutil
 import statistics
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
-from .harness import Row, arguments, report
-
-ROOT = Path(__file__).parents[1]
+from .harness import ROOT, Row, arguments, checked_out, report
 
 
 def turn(package: Path, n: int, steps: int, cache: str | None = None) -> list[Row]:
@@ -39,14 +35,9 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--steps", type=int, default=8, help="take only this many")
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args(argv)
-    with tempfile.TemporaryDirectory() as folder:
-        archive = f"{folder}/before.zip"
-        subprocess.check_call(["git", "archive", "--output", archive, args.before, "jaxrkhs"], cwd=ROOT)
-        shutil.unpack_archive(archive, folder)
+    with checked_out(args.before) as folder:
         # Taking turns spreads the machine's drift over both.
-        pairs = [
-            [turn(each, args.n, args.steps) for each in (ROOT, Path(folder))] for _ in range(args.repeats)
-        ]
+        pairs = [[turn(each, args.n, args.steps) for each in (ROOT, folder)] for _ in range(args.repeats)]
         cached = [turn(ROOT, args.n, 1, f"{folder}/cache") for _ in range(args.repeats + 1)][1:]
     ours, theirs = map(medians, ("jaxrkhs", args.before), map(list, zip(*pairs, strict=True)))
     rows = medians("jaxrkhs, cache on disk", cached)
