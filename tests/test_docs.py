@@ -10,7 +10,6 @@ import pytest
 import jaxrkhs as rk
 from bench import fits, gram, scale, waiting
 from jaxrkhs.__main__ import main
-from tests.helpers import real_data
 
 ROOT = Path(__file__).parents[1]
 
@@ -78,10 +77,12 @@ def test_the_gram_benchmark(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_fit_benchmark(tmp_path):
-    real_data("magic")
-    fits.main(["--problems", "svc", "--max-rows", "60", "--repeats", "1", "--out", str(tmp_path)])
-    ours, theirs = json.loads((tmp_path / "fits.json").read_text())["results"][-2:]
+def test_the_fit_benchmark_without_its_data(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(fits.datasets, "FOLDER", tmp_path)
+    sizes = ["--max-rows", "60", "--repeats", "1", "--peers", "scikit-learn"]
+    fits.main(["--problems", "svc", *sizes, "--out", str(tmp_path)])
+    ours, theirs = json.loads((tmp_path / "fits.json").read_text())["results"]
+    assert ours["data"] == "synthetic magic" and "doi.org" in capsys.readouterr().err
     assert float(ours["objective64"]) <= float(theirs["objective64"]) + ours["gap"]
 
 

@@ -14,8 +14,8 @@ from ..core.checks import as_parameter
 from ..core.named import Columns
 from .base import POSITIVE, Kernel, Skip, flatten
 
-# Features added in one fused pass over the matrix.
-_CHUNK = 12
+# Features added in one fused pass over the matrix: if that is all of them, and if there are more passes.
+_ONE_PASS, _CHUNK = 12, 8
 # Up to this many features, direct differences are as fast as a matrix product.
 _FEW_FEATURES = 4
 
@@ -93,7 +93,7 @@ class Radial(Stationary):
         a, b = A.norm2.max(), B.norm2.max()
         safe = (a + b <= near) | (jnp.minimum(a, b) <= 0.35 * near)
         # In one pass, the careful formula costs less than the search for a close pair.
-        if skip is None or A.raw.shape[1] <= _CHUNK:
+        if skip is None or A.raw.shape[1] <= _ONE_PASS:
             return ~safe
 
         def has_close_pair() -> Array:
@@ -129,7 +129,7 @@ def sum_differences(term: Callable[[Array], Array], X: Array, Z: Array, scale: A
         terms = [term((x[:, None] - z[None, :]) * s) for x, z, s in zip(*chunk, strict=True)]
         return sum(terms[1:], terms[0])
 
-    if d <= _CHUNK:
+    if d <= _ONE_PASS:
         # The loop needs contiguous columns. XLA would fuse a plain transpose into it, even past a barrier.
         return add((X.T, dot(jnp.eye(d, dtype=Z.dtype), Z.T), scale))
     passes = -(-d // _CHUNK)

@@ -34,6 +34,15 @@ def test_skipping_zeros_changes_nothing(nonzero):
     assert_allclose(solved + S * (K @ (S * solved)), y, atol=1e-4)
 
 
+@pytest.mark.parametrize("kernel", [rk.RBF(0.05), rk.Polynomial(3)], ids=repr)
+def test_the_sampled_sizes_of_streamed_rows_err_on_the_high_side(kernel):
+    X = sample(n=4200)[0] ** 3  # Heavy tails, and a tight cluster far from the rest.
+    X[:5] = 9
+    K = np.asarray(rk.gram(kernel, X), float)
+    ratio = np.asarray(exact_span(*prepare(kernel, X), False).row_size) / np.sqrt((K**2).mean(1))
+    assert ratio.min() > 0.6 and 0.95 < np.median(ratio) < 5
+
+
 INDEFINITE = {
     "sigmoid": lambda x, z: jnp.tanh(x @ z + 1),
     "distance": lambda x, z: jnp.sum((x - z) ** 2),
@@ -77,3 +86,7 @@ def test_asymmetry_and_bad_gradients_are_refused():
 def test_overflow_suggests_scaling():
     with pytest.raises(ValueError, match=r"row 0 of X.*Scale X"):
         rk.fit(rk.Polynomial(5) + rk.RBF(), [[1, 50000], [2, 50000]], [0, 1], loss=squared, penalty=0.1)
+    X = sample(n=4200)[0]
+    X[77] = 1e4
+    with pytest.raises(ValueError, match=r"row 77 of X.*Scale X"):
+        exact_span(*prepare(rk.Polynomial(3), X), False)

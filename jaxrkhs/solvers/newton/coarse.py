@@ -1,6 +1,6 @@
 """Newton's method on centres, from the fit to a sample of the rows.
 
-Both fits lie in the same span. So the early steps, which only bring f near, can be taken where they are cheap.
+Both fits lie in the same span. So the early steps, which only bring f near, are taken where they are cheap.
 """
 
 import dataclasses
