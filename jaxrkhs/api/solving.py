@@ -71,7 +71,7 @@ def _prepare(problem: Problem, fixed: Problem, start: Start, settings: Settings)
     require_agreement(design, lambda: (loss, basis, diagnosis.survey, tables(), start, options))
     # A traced fit could not change its method, if direct steps or working sets were to stall.
     settings = settings._replace(direct=is_eager(fixed, start))
-    once = len(Qs) == 1 and ridge_weight(Qs[0]) and is_eager(problem)  # Derivatives take more products.
+    once = is_eager(problem) and len(Qs) == 1 and ridge_weight(Qs[0])  # Derivatives take more products.
     with progress_bar(settings.progress, None, "preparing K"):
         needs = surely(diagnosis.survey.quadratic), demand(diagnosis, settings) if once else None
         factors = design.build(settings.key, settings.memory, *needs)
