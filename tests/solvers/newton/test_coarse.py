@@ -17,7 +17,7 @@ from tests.problem.problems import BASES, LAM, X, solver
 @pytest.mark.parametrize(
     ("name", "memory"),
     [
-        ("pinball", 2e4),
+        ("pinball", 7e4),
         pytest.param("logistic", None, marks=pytest.mark.full),
         pytest.param("hinge", None, marks=pytest.mark.full),
     ],
