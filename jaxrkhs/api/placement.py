@@ -1,14 +1,24 @@
 """The points of a fit, put where it will use them: on one device, on a mesh, or left on disk."""
 
 import hashlib
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from ..core import Batch, Key, PyTree, count_rows, is_eager, is_placed, require_concrete, working_dtype
+from ..core import (
+    Batch,
+    Key,
+    PyTree,
+    count_rows,
+    fetch,
+    is_eager,
+    is_placed,
+    require_concrete,
+    to_device,
+    working_dtype,
+)
 from ..core.batches import batch_length, join_batches, take_batch
 from ..core.checks import as_count, make_rng
 from ..core.devices import unplaced
@@ -16,15 +26,20 @@ from ..core.memory import apparent_rows, copy_bytes, require_room
 from ..kernels import KernelLike, as_kernel, prepare, prepare_like
 from ..kernels.inputs.tables import in_order_of
 from ..kernels.points import Source
+from ..objectives.penalties import radii, tabulate
+from ..objectives.term import row_values
 from ..operators.budget import Size, choose_budget
 from ..operators.design import Design
 from ..operators.layout import Layout, exchange, flatten_mesh, together, working_mesh
 from ..operators.ondisk import is_on_disk, open_points
 from ..operators.slabs import Placed, count_points
+from ..problem import Problem
+from ..solvers.stopping import Settings
 from .centres import uniform_rows
 
 # Even to evaluate the objective takes this many vectors: y, the weights, α, Kα, the losses and copies.
 _VECTORS = 8
+_PROBES = 0, 0.013, -1.7, 290  # Predictions at which different losses will differ.
 
 
 def budget_for(
@@ -132,10 +147,21 @@ def bring_home(design: Design, result: PyTree) -> PyTree:
     return _release(result) if design.layout else result
 
 
-def require_agreement(design: Design, shared: Callable[[], PyTree]) -> None:
+def require_agreement(problem: Problem, settings: Settings, *others: PyTree) -> None:
     """Raise unless every process has the same numbers. If not, their parts would add up to nonsense."""
+    design, loss, basis, Qs, *_ = problem
     if design.layout and design.layout.mesh.is_multi_process:
-        leaves = jax.tree.leaves((design.kernels, design.centers, shared()))
+        options = (
+            settings.optimiser is None,
+            settings.tol,
+            settings.max_steps,
+            make_rng(settings.key).random(),
+        )
+        losses = [fetch(row_values(loss, to_device(np.full(loss.shape, f))))[1] for f in _PROBES]
+        tables = [tabulate(Q, radii()) for Q in Qs]
+        leaves = jax.tree.leaves(
+            (design.kernels, design.centers, loss, basis, losses, tables, options, others)
+        )
         digest = hashlib.sha256(b"".join(np.asarray(leaf).tobytes() for leaf in leaves)).digest()
         if len(set(exchange(digest))) > 1:
             raise ValueError(

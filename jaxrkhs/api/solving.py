@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..core import Batch, fetch, frozen, is_eager, is_traced, jit, jit_briefly, surely, take_rows
-from ..core.checks import make_rng
+from ..core.division import dividing
 from ..core.padding import fold, take
 from ..core.progress import progress_bar
 from ..core.threads import few_threads
@@ -15,7 +15,7 @@ from ..inference.derivative import attach
 from ..inference.optimum import Fitted, locate
 from ..kernels import Points
 from ..kernels.parameters import check_parameters
-from ..objectives.penalties import Penalty, radii, ridge_weight, tabulate
+from ..objectives.penalties import Penalty, ridge_weight
 from ..objectives.probe.assumed import examine_loss
 from ..objectives.probe.diagnosis import Kind
 from ..operators.design import Design
@@ -37,6 +37,12 @@ from .rounding import Fit
 def solve(problem: Problem, padded: Problem, settings: Settings, init: Batch = None) -> list[Fit]:
     """A fit for each penalty. Its intercept still lacks the problem's origin."""
     fixed, start = frozen((padded, as_start(problem, padded, init)))
+    require_agreement(fixed, settings, start)
+    with dividing(padded.design.division):
+        return _solve(problem, padded, fixed, start, settings)
+
+
+def _solve(problem: Problem, padded: Problem, fixed: Problem, start: Start, settings: Settings) -> list[Fit]:
     solver = Solver(_prepare(problem, fixed, start, settings))
     with few_threads(math.prod(fixed.loss.shape)):
         outcomes = solver.solve_all(fixed.penalties, start, settings.progress)
@@ -66,9 +72,6 @@ def _prepare(problem: Problem, fixed: Problem, start: Start, settings: Settings)
         ridge_weight(Q)  # It raises for a Q that decreases.
     diagnosis = examine_loss(loss, bool(basis.intercept))
     refuse_traced_memmap(problem)
-    options = settings.optimiser is None, settings.tol, settings.max_steps, make_rng(settings.key).random()
-    tables = lambda: [tabulate(Q, radii()) for Q in Qs]
-    require_agreement(design, lambda: (loss, basis, diagnosis.survey, tables(), start, options))
     # A traced fit could not change its method, if direct steps or working sets were to stall.
     settings = settings._replace(direct=is_eager(fixed, start))
     once = is_eager(problem) and len(Qs) == 1 and ridge_weight(Qs[0])  # Derivatives take more products.

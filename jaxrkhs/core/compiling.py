@@ -18,6 +18,7 @@ from jax import Array
 
 from .aliases import PyTree
 from .arrays import is_placed
+from .division import constrained, current_division, release, scatter
 from .tracing import is_eager
 
 _Function = Callable[..., Any]
@@ -60,7 +61,7 @@ def jit_pass(fn: _Function) -> _Function:
 
 def _jit(fn: _Function, effort: Callable[[int], _Options]) -> _Function:
     """`effort` gives the options for the longest axis among the arguments."""
-    static = _keywords(fn)
+    static, fn = _keywords(fn), constrained(fn)
     plain = jax.jit(fn, static_argnames=static)
 
     @functools.cache
@@ -87,7 +88,7 @@ def _jit(fn: _Function, effort: Callable[[int], _Options]) -> _Function:
         if started:
             futures.wait(started[:])
             started.clear()
-        return suited(leaves)(*args, **kwargs)
+        return release(suited(leaves)(*scatter(args), **kwargs))
 
     call.lower = lambda *args: suited(jax.tree.leaves(args)).lower(*args)  # type: ignore[attr-defined]
     return call
@@ -111,7 +112,7 @@ def rehearsal(fn: _Function) -> _Function:
 
     def start(*args: PyTree, **kwargs: PyTree) -> None:
         leaves, unjitted = jax.tree.leaves(args), jax.config.jax_disable_jit  # type: ignore[attr-defined]
-        usual = is_eager(leaves) and not (unjitted or any(map(is_placed, leaves)))
+        usual = is_eager(leaves) and not (unjitted or current_division() or any(map(is_placed, leaves)))
         if usual and _longest(leaves) <= _REHEARSED:
             traced.trace(*args, **kwargs)
 

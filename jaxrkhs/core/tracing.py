@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 
 from .aliases import P, PyTree, Scalar, T
+from .division import current_division, whole
 
 _HOME: Any = jax.extend.core if hasattr(jax.extend.core, "get_opaque_trace_state") else jax.core  # It moved.
 with jax.core.eval_context():
@@ -84,6 +85,8 @@ def fetch(tree: T) -> tuple[Any, T]:
     leaves, structure = jax.tree.flatten(tree)
     if is_traced(leaves):
         return jnp, tree
+    if current_division():
+        return np, jax.device_get(jax.tree.map(whole, tree))
     if jax.default_backend() != "cpu":
         return np, jax.device_get(tree)
     # With no transfers to overlap, this is several times as fast, and a fit calls it at every step.

@@ -9,6 +9,7 @@ from jax import Array
 
 from ..core import PyTree, by_row, dot
 from ..core.devices import default_device
+from ..core.division import current_division
 from ..core.memory import LEAST_DEVICE_BYTES, device_size
 
 GROUP = 64  # Blocks have a multiple of this many rows, where they can.
@@ -66,8 +67,8 @@ def block_entries() -> int:
 
 
 def skips_zeros(v: Array) -> bool:
-    """Whether `sum_over_support` ever does. Its many small steps would starve an accelerator."""
-    return len(v) >= _LONG and jax.default_backend() == "cpu"
+    """Whether `sum_over_support` ever does. Its many small steps would starve an accelerator or a mesh."""
+    return len(v) >= _LONG and jax.default_backend() == "cpu" and not current_division()
 
 
 def sum_over_support(

@@ -13,6 +13,7 @@ from jax import Array
 
 from ..core import Key, Module, count_rows
 from ..core.checks import make_rng
+from ..core.division import Division
 from ..core.errors import TooLargeError
 from ..core.padding import repeat_rows, size_for
 from ..kernels import Kernel, Points
@@ -66,8 +67,21 @@ class Design(Module):
         """Whether the points are plain arrays on one device."""
         return not self.layout and isinstance(self.points[0], Points)
 
+    @property
+    def division(self) -> Division | None:
+        """Of the vectors, once the design is padded."""
+        return self.layout.division(self.rows) if self.layout else None
+
     def padded(self, memory: float | None) -> "Design":
-        """The same span, on a number of points that other fits share. Padding never costs K its storage."""
+        """The same span, on a number of points that other fits share. Padding never costs K its storage.
+
+        On a mesh, it is a number for which the devices have equal parts of α.
+        """
+        if (layout := self.layout) and (more := -self.rows % layout.mesh.size):
+            if self.centers:
+                return dataclasses.replace(self, layout=dataclasses.replace(layout, idle=more))
+            layout = Layout.even(layout.mesh, [(self.size + more, layout.mesh.size)])
+            return dataclasses.replace(self, points=repeat_rows(self.points, layout.rows), layout=layout)
         if self.is_local and (size := min(map(size_for, self.points))) > self.size:
             budget = default_memory(None) if memory is None else memory
             with suppress(TooLargeError):

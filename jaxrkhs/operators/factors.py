@@ -95,7 +95,7 @@ class Factors:
         return self.cached("range", self._find_range)
 
     def _find_range(self) -> tuple[np.ndarray, float] | None:
-        F, rank = np.asarray(self.low_rank().F, float) * self.real, self.rank_bound() - self.unresolved()
+        F, rank = fetch(self.low_rank().F)[1].astype(float) * self.real, self.rank_bound() - self.unresolved()
         if not 0 < rank <= np.count_nonzero(F.any(1)):
             return None
         basis, values, _ = np.linalg.svd(F[F.any(1)].T, full_matrices=False)

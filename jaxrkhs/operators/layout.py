@@ -1,21 +1,28 @@
-"""Which rows each device of a mesh works on, and what its processes tell each other.
-
-Vectors with an entry for each row are whole on every device.
-"""
+"""Which rows each device of a mesh works on, and what its processes tell each other."""
 
 import dataclasses
 import pickle
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from ..core import PyTree, T, Tensor, eagerly, is_traced
+from ..core import PyTree, T, Tensor, by_row, eagerly, is_traced
+from ..core.division import Division, current_division
+
+
+class Parts(NamedTuple):
+    """What the devices give back."""
+
+    stacked: PyTree = None  # With an entry for each device.
+    rows: PyTree = None  # Each device gives its own.
+    shared: PyTree = None  # The same from all.
 
 
 @jax.tree_util.register_static
@@ -25,6 +32,7 @@ class Layout:
 
     mesh: Mesh
     counts: tuple[int, ...]
+    idle: int = 0  # Further rows that no device has. They are 0 in K.
 
     @classmethod
     def even(cls, mesh: Mesh, groups: list[tuple[int, int]]) -> "Layout":
@@ -44,30 +52,63 @@ class Layout:
     def starts(self) -> np.ndarray:
         return np.cumsum([0, *self.counts[:-1]])
 
+    @property
+    def rows(self) -> int:
+        return sum(self.counts) + self.idle
+
+    def division(self, rows: int) -> Division | None:
+        """Of vectors with that many rows. JAX refuses to index one that is divided along an explicit axis."""
+        automatic = all(kind == AxisType.Auto for kind in self.mesh.axis_types)
+        return Division(self.mesh, rows) if automatic and self.mesh.size > 1 else None
+
     def spread(
-        self, fn: Callable[..., PyTree], stacked: PyTree, shared: PyTree, stack: bool = False
-    ) -> PyTree:
-        """fn(its entry of `stacked`, shared) on each device. The results are stacked, or else equal."""
-
-        def local(own: PyTree, shared: PyTree) -> PyTree:
-            result = fn(jax.tree.map(lambda leaf: leaf[0], own), shared)
-            return jax.tree.map(lambda leaf: leaf[None], result) if stack else result
-
+        self, fn: Callable[..., Parts], stacked: PyTree = None, rows: PyTree = None, shared: PyTree = None
+    ) -> Parts:
+        """fn(its entry of `stacked`, its own `rows`, shared) on each device."""
         split, same = PartitionSpec(self.axes), PartitionSpec()
-        specs: dict[str, Any] = {"in_specs": (split, same), "out_specs": split if stack else same}
-        return jax.shard_map(local, mesh=self.mesh, check_vma=False, **specs)(stacked, shared)
+        divided, size = current_division() is not None, -(-self.rows // self.mesh.size)
+        even = Layout(self.mesh, (size,) * self.mesh.size)
+
+        def local(stacked: PyTree, rows: PyTree, shared: PyTree) -> Parts:
+            take = partial(self._receive, even) if divided else lambda v: v[self.own_rows()[0]]
+            parts = fn(jax.tree.map(lambda leaf: leaf[0], stacked), jax.tree.map(take, rows), shared)
+            rows = jax.tree.map(partial(even._receive, self) if divided else self._join, parts.rows)
+            return Parts(jax.tree.map(lambda leaf: leaf[None], parts.stacked), rows, parts.shared)
+
+        specs = split, split if divided else same, same
+        each = jax.shard_map(local, mesh=self.mesh, in_specs=specs, out_specs=Parts(*specs), check_vma=False)
+        parts = each(stacked, _resized(rows, even.rows) if divided else rows, shared)
+        return parts._replace(rows=_resized(parts.rows, self.rows))
 
     def own_rows(self) -> tuple[Array, Array]:
         """Within `spread`: this device's row numbers, and which of them are not padding."""
-        runs = jnp.asarray(np.stack([self.starts, self.counts], 1), jnp.int32)
-        start, count = runs[jax.lax.axis_index(self.axes)]
+        start, count = self._run(0)
         steps = jnp.arange(self.size, dtype=jnp.int32)
         return jnp.minimum(start + steps, sum(self.counts) - 1), steps < count
 
-    def join(self, own: Array) -> Array:
-        """Within `spread`: all the devices' rows, in order."""
+    def _run(self, back: int) -> Array:
+        """The first row and the count of the device that many places before this one."""
+        runs = jnp.asarray(np.roll(np.stack([self.starts, self.counts], 1), back, 0), jnp.int32)
+        return runs[jax.lax.axis_index(self.axes)]
+
+    def _join(self, own: Array) -> Array:
         parts = jax.lax.all_gather(own, self.axes)
         return jnp.concatenate([parts[i, :count] for i, count in enumerate(self.counts)])
+
+    def _receive(self, source: "Layout", held: Array) -> Array:
+        """This device's rows of an array that is `held` in another layout, or 0 where that has none."""
+        k, index = self.mesh.size, self.own_rows()[0]
+        first, last = (np.minimum(self.starts + step, sum(self.counts) - 1) for step in (0, self.size - 1))
+        meets = (source.starts[None] <= last[:, None]) & (first[:, None] < source.starts + source.counts)
+        result = jnp.zeros_like(held, shape=(self.size, *held.shape[1:]))
+        for back in sorted({int(taker - giver) % k for taker, giver in np.argwhere(meets)}):
+            sent = (
+                jax.lax.ppermute(held, self.axes, [(i, (i + back) % k) for i in range(k)]) if back else held
+            )
+            start, count = source._run(back)
+            found = by_row((index >= start) & (index < start + count), result)
+            result = jnp.where(found, sent[jnp.clip(index - start, 0, len(sent) - 1)], result)
+        return result
 
     def local_starts(self) -> np.ndarray:
         """The first row of each device, counted within the rows of its process."""
@@ -80,6 +121,12 @@ class Layout:
         own = lambda index: rows.take(starts[index[0]][:, None] + np.arange(self.size), 0, mode="clip")
         shape = (len(self.counts), self.size, *rows.shape[1:])
         return jax.make_array_from_callback(shape, NamedSharding(self.mesh, PartitionSpec(self.axes)), own)
+
+
+def _resized(tree: PyTree, n: int) -> PyTree:
+    """With rows cut off, or zeros added."""
+    ends = lambda v: [(0, n - len(v), 0)] + [(0, 0, 0)] * (v.ndim - 1)
+    return jax.tree.map(lambda v: jax.lax.pad(v, np.zeros((), v.dtype), ends(v)), tree)
 
 
 def flatten_mesh(mesh: object) -> Mesh:

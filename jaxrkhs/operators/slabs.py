@@ -11,10 +11,11 @@ from jax import Array
 from jax.tree_util import Partial
 
 from ..core import Module, PyTree, count_rows, dot, take_rows
+from ..core.division import Stacked
 from ..kernels import Kernel, Points
 from ..linalg.blocks import GROUP, Visit, keep_rows, sweep_rows
 from .grid import Grid, block, block_rows, make_grid
-from .layout import Layout
+from .layout import Layout, Parts
 from .ondisk import OnDisk
 
 
@@ -117,7 +118,7 @@ class _Chosen(_Computed):
         return self.whole.block(self.index[index], finish)
 
 
-class _Sharded(Slab):
+class _Sharded(Slab, Stacked):
     parts: Slab  # Its leaves are stacked by device.
     layout: Layout
 
@@ -126,22 +127,21 @@ class _Sharded(Slab):
         return False
 
     def sweep(self, visit: Visit, *vectors: Array) -> Any:
-        def local(part: Slab, shared: tuple[Visit, tuple[Array, ...]]) -> Any:
-            (visit, vectors), (index, real) = shared, self.layout.own_rows()
-            rows, total = part.sweep(visit, *(keep_rows(real, v[index]) for v in vectors))
-            return jax.tree.map(self.layout.join, rows), jax.lax.psum(total, self.layout.axes)
+        def local(part: Slab, vectors: tuple[Array, ...], visit: Visit) -> Parts:
+            rows, total = part.sweep(visit, *(keep_rows(self.layout.own_rows()[1], v) for v in vectors))
+            return Parts(None, rows, jax.lax.psum(total, self.layout.axes))
 
         visit = visit if isinstance(visit, Partial) else Partial(visit)
-        return self.layout.spread(local, self.parts, (visit, vectors))
+        return self.layout.spread(local, self.parts, vectors, visit)[1:]
 
     def take(self, index: Array) -> Array:
-        def local(part: Slab, index: Array) -> Array:
+        def local(part: Slab, _: None, index: Array) -> Parts:
             own, real = self.layout.own_rows()
             mine = (index >= own[0]) & (index < own[0] + jnp.sum(real))
             rows = part.take(jnp.where(mine, index - own[0], 0))
-            return jax.lax.psum(keep_rows(mine, rows), self.layout.axes)
+            return Parts(shared=jax.lax.psum(keep_rows(mine, rows), self.layout.axes))
 
-        return self.layout.spread(local, self.parts, index)
+        return self.layout.spread(local, self.parts, shared=index).shared
 
 
 def times(slab: Slab, v: Array) -> Array:
@@ -160,24 +160,25 @@ def make_slab(kernel: Kernel, X: PointSet, Z: Points | None, store: bool, layout
             size = min(block_rows(make_grid(kernel, Z, None)), own.block_rows)
             return _Read(count, size, kernel, own, Z, jnp.int32(start))
         grid = make_grid(kernel, own.points if isinstance(own, Placed) else own, Z)
-        if layout and not isinstance(own, Placed):
+        if layout and Z is None:
             index, _ = layout.own_rows()
             rows, diagonal = take_rows((grid.rows, grid.diagonal), index)
             grid = grid._replace(rows=rows, diagonal=diagonal, offset=index[0])
         return _Lazy(count, block_rows(grid), grid)
 
-    def build(placed: Placed | None, shared: PyTree) -> Slab:
+    def build(placed: Placed | None, own: Points | None, shared: PyTree) -> Parts:
         (kernel, X, Z), padded = shared, jnp.arange(count + -count % GROUP, dtype=jnp.int32)
-        slab = computed(kernel, placed or X, Z)
-        return _Dense(slab.take(jnp.minimum(padded, count - 1)), count) if store else slab
+        slab = computed(kernel, placed or own or X, Z)
+        return Parts(_Dense(slab.take(jnp.minimum(padded, count - 1)), count) if store else slab)
 
     if layout is None:
-        return build(None, (kernel, X, Z))
-    placed, shared = (X, None) if isinstance(X, Placed) else (None, X)
-    return _Sharded(layout.spread(build, placed, (kernel, shared, Z), stack=True), layout)
+        return build(None, None, (kernel, X, Z)).stacked
+    placed, own = X if isinstance(X, Placed) else None, X if isinstance(X, Points) and Z else None
+    parts = layout.spread(build, placed, own, (kernel, None if placed or own else X, Z))
+    return _Sharded(parts.stacked, layout)
 
 
 def count_points(X: PointSet, layout: Layout | None) -> int:
     if layout is not None:
-        return sum(layout.counts)
+        return layout.rows
     return X.count if isinstance(X, OnDisk) else count_rows(X)

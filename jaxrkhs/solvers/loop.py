@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from ..core import PyTree, Scalar, fetch, namespace, rehearsal, while_loop
+from ..core.division import release, resident, scatter
 from ..core.progress import advance_bar, progress_bar
 from ..problem import Iterate, RidgeProblem, Status, certify
 from .log import Log
@@ -80,10 +81,11 @@ def run(
         advance_bar(bar, count, state.best.gap, verdict(state.best).target)
         return state, steps + count, record(log, steps + count, state.best)
 
-    with progress_bar(progress, "steps") as bar:
+    with progress_bar(progress, "steps") as bar, resident():
+        problem = scatter(problem)
         first = method.init(problem, start), np.int32(0), record(Log.blank(), 0, start)
         state, steps, log = while_loop(going, step, first)
-    last, best = verdict(state.best), state.best
+    last, best = verdict(state.best), release(state.best)
     xp, (status, noise, beta, slope, _) = fetch((state.status, best.noise, best.beta, survey.slope, last))
     rounding = xp.maximum(noise, np.finfo(noise.dtype).eps * xp.max(xp.abs(beta * slope[None])))
     stuck = (status == Status.PRECISION) & (rounding < _BLAMELESS * last.required)
