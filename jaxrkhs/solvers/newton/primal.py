@@ -36,7 +36,7 @@ _LIFT = 64  # In roundings of the diagonal. It keeps the factorisation definite.
 
 
 class PrimalCG(Module):
-    noise: Array  # A uniform variate for each point.
+    noise: Array  # A uniform variate for each row.
     size: int = eqx.field(static=True)  # Of the sample.
     rank: int = eqx.field(static=True)  # The number of leading features.
 
@@ -46,7 +46,7 @@ class PrimalCG(Module):
         rank = min(m, _LEADING)
         wanted = max(min(n // _THINNING, _MOST_EACH * rank), _FEWEST_EACH * rank, SMALL)
         size = min(n, wanted, max(min(factors.room, n + m) * n // m, 2 * rank))
-        return factors.cached("sample", lambda: cls(to_device(1 - factors.rng.random(n)), size, rank))
+        return factors.cached("sample", lambda: cls(to_device(1 - factors.rng.random(n + m)), size, rank))
 
     def blank(self, problem: RidgeProblem) -> Preconditioner:
         (n, p), zeros = problem.basis.columns.shape, partial(jnp.zeros, dtype=self.noise.dtype)
@@ -66,11 +66,11 @@ def _stage(plan: PrimalCG, problem: RidgeProblem, model: Quadratic, old: PyTree,
 
 
 def _sample_hessian(plan: PrimalCG, span: CentreSpan, basis: Basis, S: Array) -> Preconditioner:
-    n = len(plan.noise)
+    n = len(S) - span.centres
     # A point that few centres are near has a high leverage.
     D, sizes, B = S[:n] ** 2, safe_divide(span.diagonal, span.row_size)[:n] ** 2, basis.columns[:n].T
     # Priority sampling: the stiffest rows all count as they are, and each of the others stands for many.
-    priority, index = jax.lax.top_k(D * sizes / plan.noise, min(plan.size + 1, n))
+    priority, index = jax.lax.top_k(D * sizes / plan.noise[:n], min(plan.size + 1, n))
     cut, index = priority[-1] * (plan.size < n), index[: plan.size]
     root = jnp.sqrt(jnp.maximum(D[index], safe_divide(cut, sizes[index])))
     rows, units = root[:, None] * span.slab.take(index), safe_divide(_BASIS_SCALE, jnp.sqrt(dot(B**2, D)))
@@ -113,7 +113,7 @@ def _direction(problem: RidgeProblem, model: Quadratic, preconditioner: PyTree, 
     def apply(v: Array) -> tuple[Array, PyTree]:
         both = times_transpose(span.T, v[p:]), v[:p]
         dz, level, pulled = jax.lax.cond(sparse, over_curved, over_all, *both) if skips else over_all(*both)
-        return jnp.concatenate([level, v[p:] + dot(span.T, pulled)]), (v, dz)
+        return jnp.concatenate([level, v[p:] + dot(span.T, pulled)]), (v, jnp.pad(dz, (0, span.centres)))
 
     def precondition(v: Array) -> Array:
         head = times_transpose(core, dot(core, v[: len(core)]))
@@ -129,9 +129,9 @@ def _direction(problem: RidgeProblem, model: Quadratic, preconditioner: PyTree, 
         return enough | (misfit <= (16 * epsilon(D)) ** 2 * dot(right, right))
 
     right = jnp.concatenate([basis.transpose(a[:n]), span.pull((a - alpha)[:n]) - dot(span.F, alpha[n:])])
-    zeros = jnp.zeros_like(right), jnp.zeros_like(a[:n])
+    zeros = jnp.zeros_like(right), jnp.zeros_like(a)
     progress = stage.run(ConjugateGradients(apply, precondition, is_enough), zeros, right)
-    x, dz = progress.best.x
+    x, dz = progress.best.x[0], progress.best.x[1][:n]
     c = times_transpose(span.T, x[p:])
     if skips:
         dz = jax.lax.cond(sparse & progress.done, lambda: times(span.slab, c) + basis(x[:p]), lambda: dz)
