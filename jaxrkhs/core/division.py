@@ -11,10 +11,12 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from .aliases import P, PyTree, T
+from .arrays import by_row
 
 
 class Division(NamedTuple):
@@ -85,6 +87,15 @@ def release(tree: T) -> T:
     if (division := current_division()) is None or _RESIDENT.get():
         return tree
     return _map(lambda leaf: whole(leaf) if division.axis(leaf) == 0 else leaf, tree)
+
+
+def append_rows(head: Array, tail: Array) -> Array:
+    """A long array and a short one, end to end. XLA would concatenate them whole on every device."""
+    if current_division() is None:
+        return jnp.concatenate([head, tail])
+    place = jnp.arange(-len(head), len(tail), dtype=jnp.int32)
+    padded = jnp.pad(head, [(0, len(tail))] + [(0, 0)] * (head.ndim - 1))
+    return jnp.where(by_row(place < 0, head), padded, tail[jnp.maximum(place, 0)])
 
 
 def whole(leaf: Any) -> Any:

@@ -20,6 +20,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from ..core import by_row, dot, epsilon, jit, norm, safe_divide, safe_sqrt, working_dtype
+from ..core.division import append_rows
 from ..core.padding import take
 from ..kernels import Kernel, Points
 from ..linalg.blocks import Visit, keep_rows, times_transpose
@@ -49,7 +50,7 @@ class CentreSpan(Span):
         """visit(K, *vectors), where K is the kernel between all the rows and the centres."""
         rows, total = self.slab.sweep(visit, *(v[: -self.centres] for v in vectors))
         more, rest = visit(self.inner, *(v[-self.centres :] for v in vectors))
-        return jax.tree.map(lambda *two: jnp.concatenate(two), rows, more), jax.tree.map(jnp.add, total, rest)
+        return jax.tree.map(append_rows, rows, more), jax.tree.map(jnp.add, total, rest)
 
     def pull(self, v: Array) -> Array:
         """Φᵀv, for a v on the points alone."""
@@ -66,7 +67,7 @@ class CentreSpan(Span):
     def at_rows(self, c: Array) -> Array:
         # The centres' own rows serve only to form inner products with c, whose derivative has K_ZZ's in it.
         own = keep_rows(self.kept, dot(jax.lax.stop_gradient(self.inner), c))
-        return jnp.concatenate([times(self.slab, c), own])
+        return append_rows(times(self.slab, c), own)
 
     def matvec(self, v: Array) -> Array:
         return self.at_rows(self.coefficients(v))
@@ -85,8 +86,8 @@ class CentreSpan(Span):
         sizes = 2 * epsilon(v) * jnp.sqrt(jnp.sum(c**2, 0))
         entries = jnp.tensordot(self.row_size, sizes, 0, precision="highest")
         own = 2 * epsilon(v) * (by_row(self.diagonal[-self.centres :], c) * jnp.abs(c))
-        errors = jnp.concatenate([v * entries, c * jnp.maximum(entries[-self.centres :], own)])
-        pulled = self.norm2_error(v.at[-self.centres :].set(0), norm2)
+        errors = append_rows(v * entries, c * jnp.maximum(entries[-self.centres :], own))
+        pulled = self.norm2_error(append_rows(v[: -self.centres], jnp.zeros_like(c)), norm2)
         error = jnp.hypot(norm(errors.ravel()), pulled) + self.lifted(c)
         return jnp.maximum(entries, self.rounding(v)), error
 
@@ -103,7 +104,7 @@ class CentreSpan(Span):
 
     def on_centres(self, v: Array) -> Array:
         """Coefficients of the same function that weight the centres alone."""
-        return jnp.zeros_like(v).at[-self.centres :].set(self.weights(v))
+        return append_rows(jnp.zeros_like(v[: -self.centres]), self.weights(v))
 
     def lifted(self, c: Array) -> Array:
         """What the lift adds to the squared norm of the function with these weights."""

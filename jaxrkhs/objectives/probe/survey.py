@@ -85,7 +85,8 @@ def survey(loss: ScalarTerm, intercept: bool) -> Survey:
     trivial = xp.all((xp.abs(lowest.point - constant) <= 2 * lowest.width) | (share == 0))
     # Minima that are a few floats apart still differ, if the values can tell.
     above = (at.value - lowest.value > 8 * eps * xp.abs(at.value)) & (share > 0)
-    trivial &= xp.all((lowest.point == lowest.point[xp.argmax(share > 0)]) | (share == 0)) | ~xp.any(above)
+    highest = xp.max(xp.where(share > 0, lowest.point, -np.inf))
+    trivial &= xp.all((lowest.point == highest) | (share == 0)) | ~xp.any(above)
     numbers = map(to_device, (constant, mean(at.value), floor, distance, typical))
     alike = xp.stack([xp.abs(cut.curvature - lowest.curvature) <= 1e-3 * lowest.curvature for cut in cuts])
     flags = (to_device(flag, bool) for flag in (sharp, trivial, ~sharp & xp.all(alike)))

@@ -15,6 +15,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from ...core import Module, PyTree, dot, epsilon, jit, safe_divide, to_device
+from ...core.division import append_rows
 from ...linalg.blocks import over_support, skips_zeros, times_transpose
 from ...linalg.cg import ConjugateGradients, Estimate
 from ...linalg.lowrank import Preconditioner
@@ -135,6 +136,6 @@ def _direction(problem: RidgeProblem, model: Quadratic, preconditioner: PyTree, 
     c = times_transpose(span.T, x[p:])
     if skips:
         dz = jax.lax.cond(sparse & progress.done, lambda: times(span.slab, c) + basis(x[:p]), lambda: dz)
-    K_delta = jnp.concatenate([dz - basis(x[:p]), span.kept * dot(span.inner, c)])
-    delta, dual = jnp.concatenate([0 * dz, c]), a - D * jnp.concatenate([dz, 0 * c])
+    K_delta = append_rows(dz - basis(x[:p]), span.kept * dot(span.inner, c))
+    delta, dual = append_rows(0 * dz, c), a - D * append_rows(dz, 0 * c)
     return Direction(delta, K_delta, x[:p], dual), progress
