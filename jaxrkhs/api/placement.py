@@ -55,7 +55,7 @@ def budget_for(
         n = sum(exchange(n))
     kernels = max(len(kernel), 1) if isinstance(kernel, list | tuple) else 1
     m = min(count(centers), n) or apparent_rows(centers)
-    size = Size(n, m, kernels, count(outputs) or kernels, _incoming(X, centers))
+    size = Size(n, m, kernels, count(outputs) or kernels, _incoming(X, centers), mesh.size if mesh else 1)
     choose = lambda: choose_budget(size, memory, mesh)
     return together(choose) if several else choose()
 
@@ -151,17 +151,12 @@ def require_agreement(problem: Problem, settings: Settings, *others: PyTree) -> 
     """Raise unless every process has the same numbers. If not, their parts would add up to nonsense."""
     design, loss, basis, Qs, *_ = problem
     if design.layout and design.layout.mesh.is_multi_process:
-        options = (
-            settings.optimiser is None,
-            settings.tol,
-            settings.max_steps,
-            make_rng(settings.key).random(),
-        )
+        draw = make_rng(settings.key).random()
+        options = settings.optimiser is None, settings.tol, settings.max_steps, draw
         losses = [fetch(row_values(loss, to_device(np.full(loss.shape, f))))[1] for f in _PROBES]
         tables = [tabulate(Q, radii()) for Q in Qs]
-        leaves = jax.tree.leaves(
-            (design.kernels, design.centers, loss, basis, losses, tables, options, others)
-        )
+        shared = design.kernels, design.centers, loss, basis, losses, tables, options, others
+        leaves = jax.tree.leaves(shared)
         digest = hashlib.sha256(b"".join(np.asarray(leaf).tobytes() for leaf in leaves)).digest()
         if len(set(exchange(digest))) > 1:
             raise ValueError(

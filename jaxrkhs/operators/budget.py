@@ -16,6 +16,7 @@ _SHARE = 0.8
 _LEAST_RANK, _FACTOR_COPIES, _CENTRE_COPIES = 8, 4, 8
 # The solver's vectors for each output: what the simplest loss takes, and what to set aside for any.
 _FEWEST_VECTORS, _MOST_VECTORS = 80, 256
+_WHOLE_VECTORS = 32  # Of the data and the results, which a mesh does not divide.
 # A loss that ties c outputs has a c × c curvature in each row, with this many working copies.
 _CURVATURE_COPIES = 8
 # Beyond a multiple of this, a larger rank is not worth compiling for.
@@ -30,17 +31,25 @@ class Size(NamedTuple):
     kernels: int
     outputs: int = 1
     data: int = 0  # Bytes that are still to be copied to the device.
+    devices: int = 1
+
+    @property
+    def per_rank(self) -> float:
+        """Numbers on a device for each rank of a factor. The rows of an exact K reach every device whole."""
+        whole = self.devices > 1 and not self.centres
+        return (_FACTOR_COPIES / self.devices + whole) * (self.rows + self.centres)
 
     @property
     def least(self) -> int:
         """Bytes for the centres' own matrices, and the smallest factor."""
         n, m = self.rows, self.centres
-        numbers = _CENTRE_COPIES * m * m + _FACTOR_COPIES * min(m or n, _LEAST_RANK) * (n + m)
-        return working_dtype().itemsize * self.kernels * numbers
+        numbers = _CENTRE_COPIES * m * m + min(m or n, _LEAST_RANK) * self.per_rank
+        return int(working_dtype().itemsize * self.kernels * numbers)
 
     def besides(self, numbers: int) -> int:
         """Bytes outside the budget, with that many numbers for each row and output."""
-        return self.data + working_dtype().itemsize * (self.rows + self.centres) * self.outputs * numbers
+        own = min(numbers, _WHOLE_VECTORS + numbers // self.devices)
+        return self.data + working_dtype().itemsize * (self.rows + self.centres) * self.outputs * own
 
     def __str__(self) -> str:
         centres = f" and {self.centres} centres" if self.centres else ""
@@ -61,8 +70,8 @@ def choose_budget(size: Size, memory: float | None, mesh: Mesh | None) -> float:
             + (
                 "Use fewer centres."
                 if size.least > need / 2
-                else "Most of that is the solver's vectors, which centers, memory and mesh do not shrink. "
-                "Use a sample of the rows."
+                else "Most of that is the solver's vectors, which centers and memory do not shrink. "
+                "Use a sample of the rows, or a mesh of more devices."
             )
         )
     if memory is not None:
@@ -79,14 +88,15 @@ def plan_memory(
 
     m is the number of centres, or 0. `memory` is for each device. K is stored only if that is `wanted`.
     """
-    size, mesh = Size(n, m, kernels, kernels), layout.mesh if layout else None
+    mesh = layout.mesh if layout else None
+    size = Size(n, m, kernels, kernels, devices=mesh.size if mesh else 1)
     memory = choose_budget(size, None, mesh) if memory is None else memory
     if layout and layout.mesh.is_multi_process:
         memory = min(exchange(memory))
     if memory < size.least:
         raise _over_budget(size, memory)
     numbers = memory / (working_dtype().itemsize * kernels) - _CENTRE_COPIES * m * m
-    own, per_rank = layout.size if layout else n, _FACTOR_COPIES * (n + m)
+    own, per_rank = layout.size if layout else n, size.per_rank
     # To compile a product for a GPU, XLA times candidates on its own copy of the operands, beside ours.
     tuned = _devices(mesh)[0].platform == "gpu"
     stored = own * (m or n) * ((2 if m else 1) + tuned / kernels)
