@@ -75,7 +75,7 @@ def make_design(
         kernels, X, rest, centers = _release((kernels, X, rest, centers))
     if mesh is not None and mesh.is_multi_process:
         counts = exchange(together(lambda: _count_own_rows(X, *rest)))
-        rest = join_batches(exchange(rest[0])), join_batches(exchange(rest[1]))
+        rest = all_rows(mesh, *rest)
         # A row of the exact K needs every point, and an encoding's length depends on the whole batch.
         if centers is None or any(as_kernel(kernel)._encodes() for kernel in kernels):
             X, counts = join_batches(exchange(X)), None
@@ -99,6 +99,13 @@ def make_design(
     bound, points, spans = zip(*parts, strict=True)
     count = np.int32(count_points(points[0], layout))
     return Design(bound, points, count, listed, spans, layout, drawn), rest
+
+
+def all_rows(mesh: Mesh | None, *batches: Batch) -> tuple[Batch, ...]:
+    """Each batch with the rows of every process, in their order."""
+    if mesh is None or not mesh.is_multi_process:
+        return batches
+    return tuple(join_batches(exchange(batch)) for batch in _release(batches))
 
 
 def _sample(X: Batch, m: int, counts: list[int] | None, weights: Batch, key: Key) -> Any:

@@ -8,12 +8,14 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from ..core import Batch, Key, Numbers, is_eager, to_device, with_leaves
 from ..core.checks import as_count, as_parameter, make_rng, require_optimiser
 from ..core.devices import on_one_device
+from ..core.division import dividing
 from ..core.threads import few_threads
-from ..kernels import Kernels, listed_points
+from ..kernels import Kernels
 from ..objectives.losses import Expectile, Loss, LossLike, Pinball
 from ..objectives.penalties import PenaltyLike, Ridge, as_penalty, ridge_weight
 from ..objectives.recording import record_loss, shifted
@@ -28,7 +30,7 @@ from ..tuning.learn import learn
 from ..tuning.parameters import Parameters
 from .arguments import Arguments, as_intercept, checked
 from .fit import solutions
-from .placement import budget_for, make_design
+from .placement import all_rows, budget_for, require_agreement
 
 
 @on_one_device
@@ -55,6 +57,7 @@ def tune(
     tol: float | None = None,
     key: Key = None,
     memory: float | None = None,
+    mesh: Mesh | None = None,
     progress: bool | None = None,
 ) -> Solution:
     """Learn the kernel's parameters and the penalty's weight by gradient, then fit all the data with them.
@@ -71,7 +74,7 @@ def tune(
         loss_parameters: starting values of the loss's own parameters, to learn those too: fields of a
             built-in loss, or keyword arguments of a function. It needs `score`.
         max_steps: of the optimiser.
-        centers: for the final fit only. The criterion uses exact fits, so on large data pass `subset` too.
+        centers: every fit and the criterion use the same ones. They are not learnt.
 
     The other arguments are those of `fit`.
 
@@ -82,9 +85,10 @@ def tune(
     max_steps = None if max_steps is None else as_count(max_steps, "max_steps", least=0)
     require_optimiser(optimizer, "optimizer")
     _check_choices(criterion, folds, subset, score, loss_parameters)
-    budget_for(kernel, X, outputs, centers, None, None)
+    budget_for(kernel, X, outputs, centers, mesh, None)
     exposed, loss_leaves, limits = _expose(loss, loss_parameters or {})
-    problem = (arguments := Arguments(kernel, X, y, exposed, weights, intercept, outputs)).pose()
+    arguments = Arguments(kernel, X, y, exposed, weights, intercept, outputs, centers, mesh, key)
+    problem = arguments.pose()
     if loss_parameters and problem.origin is not None:
         # The loss must be one of the residual at other values of its parameters too.
         others = {name: 0.9 * np.asarray(value) + 0.013 for name, value in loss_parameters.items()}
@@ -93,10 +97,11 @@ def tune(
     if not is_eager(problem, Q := as_penalty(penalty)):
         raise TypeError("tune cannot run under jit, vmap or grad. Call it outside; rk.fit works under them.")
     whole = problem.variables(Ridge(lam) if (lam := ridge_weight(Q)) else Q)
+    y, weights = all_rows(mesh, y, weights)
     scorer = None if score is None else _record_score(score, y, weights, problem)
     sample, scorer, part = take_subset(whole, scorer, subset, make_rng(key))
     used, n = sample.padded(memory), sample.design.size
-    scorer = scorer and scorer.with_idle_rows(used.design.size - n, n)
+    scorer = scorer and scorer.with_idle_rows(used.design.rows - n, n)
 
     held = [freeze] if isinstance(freeze, str) else list(freeze)
     held += ["penalty"] * (criterion == "joint" and isinstance(whole.penalty, Ridge))
@@ -104,22 +109,21 @@ def tune(
     learnt = Parameters(used, loss_leaves, held, bounds)
     weight = part * (whole.design.size if weights is None else float(np.sum(np.asarray(weights, float))))
     setup = Setup(learnt, settings, scorer, weight, part)
-    measure: Criterion = {
-        "cv": lambda: CrossValidation(setup, 5 if folds is None else folds),
-        "loo": lambda: LeaveOneOut(setup),
-        "evidence": lambda: Evidence(setup),
-        "joint": lambda: Joint(setup, whole),
-    }[criterion]()
-
-    with few_threads(math.prod(used.loss.shape)):
-        found = learn(measure, optimizer, max_steps, progress)
+    with dividing(used.design.division):
+        measure: Criterion = {
+            "cv": lambda: CrossValidation(setup, 5 if folds is None else folds),
+            "loo": lambda: LeaveOneOut(setup),
+            "evidence": lambda: Evidence(setup),
+            "joint": lambda: Joint(setup, whole),
+        }[criterion]()
+        search = criterion, optimizer is None, max_steps, learnt.moving, learnt.low, learnt.high
+        require_agreement(used, settings, search, scorer, measure.splits)
+        with few_threads(math.prod(used.loss.shape)):
+            found = learn(measure, optimizer, max_steps, progress)
     values = learnt.values(found.theta)
-    final = with_leaves(whole, learnt.moving, list(values.values()))
+    final = with_leaves(whole, Parameters(whole, loss_leaves, held, bounds).moving, list(values.values()))
     final = measure.rescale(final) if isinstance(measure, Joint) else final
     final = final._replace(origin=problem.origin, lost=problem.lost)
-    if centers is not None:
-        X = listed_points(kernels := list(final.design.kernels), X)
-        final = final.on(make_design(kernels, X, (None, weights), centers, None, key, final.design.listed)[0])
     tuning = Tuning(values, to_device(found.reading.score), to_device(found.history))
     return dataclasses.replace(solutions(final, settings)[0], tuning=tuning)
 
@@ -164,12 +168,12 @@ def _expose(loss: Any, given: Mapping[str, Numbers]) -> tuple[Any, dict[str, int
 def _record_score(score: LossLike, y: Batch, weights: Batch, problem: Problem) -> DataTerm:
     """The score of predictions that lack the problem's origin."""
     shape = problem.loss.shape
-    n, outputs = shape[0], shape[1] if len(shape) == 2 else None
+    n, outputs = problem.design.size, shape[1] if len(shape) == 2 else None
     try:
         rows, origin, _ = record_loss(score, y, weights, n, outputs, problem.origin is not None)
     except (TypeError, ValueError) as error:
         raise type(error)(f"score is not a valid loss: {error}") from error
-    places = (to_device(np.full(shape, f)) for f in (0.013, -1.7, 290))
+    places = (to_device(np.full(rows.shape, f)) for f in (0.013, -1.7, 290))
     if not any(np.any(np.asarray(row_derivatives(rows, f).slope)) for f in places):
         raise ValueError("score has no slope, so it gives no gradient. Use a smooth one, such as Logistic().")
     if problem.origin is None:

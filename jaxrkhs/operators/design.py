@@ -22,10 +22,10 @@ from ..linalg.lowrank import race_times
 from .budget import default_memory, plan_memory
 from .cost import Demand, storing_pays
 from .factors import Factors
-from .gram import matvec
+from .gram import diagonal, matvec
 from .layout import Layout
 from .nystrom import CentreSpan, centre_span
-from .slabs import count_points, make_slab, times
+from .slabs import count_points, make_slab, take_points, times
 from .span import Span, by_kernel, exact_span, require_finite_rows
 
 
@@ -46,6 +46,13 @@ class Design(Module):
     def generators(self) -> tuple[Points, ...]:
         """The points or centres that f is made of, for each kernel."""
         return self.centers or self.points
+
+    @property
+    def generating(self) -> "Design":
+        """The exact design on those."""
+        if not self.centers:
+            return self
+        return Design(self.kernels, self.centers, np.int32(count_rows(self.centers[0])), self.listed)
 
     @property
     def size(self) -> int:
@@ -88,6 +95,17 @@ class Design(Module):
                 if self._plan(size, budget)[0] == self._plan(self.size, budget)[0]:
                     return dataclasses.replace(self, points=repeat_rows(self.points, size))
         return self
+
+    def among(self, index: np.ndarray) -> "Design":
+        """The design on these of the points, which every process then has."""
+        points = tuple(take_points(X, index, self.layout) for X in self.points)
+        layout = self.layout and Layout.even(self.layout.mesh, [(len(index), self.layout.mesh.size)])
+        return dataclasses.replace(self, points=points, count=np.int32(len(index)), layout=layout)
+
+    def mean_diagonals(self) -> np.ndarray:
+        """Each kernel's k(x, x), over the points or centres that f is made of."""
+        own = self.generating
+        return np.array([np.asarray(diagonal(*pair), float).mean(where=own.real) for pair in own.pairs])
 
     def _plan(self, size: int, memory: float | None, store: bool = True) -> tuple[bool, int]:
         return plan_memory(size, self.rows - self.size, len(self.kernels), memory, self.layout, store)

@@ -80,6 +80,17 @@ class Layout:
         parts = each(stacked, _resized(rows, even.rows) if divided else rows, shared)
         return parts._replace(rows=_resized(parts.rows, self.rows))
 
+    def pick(self, take: Callable[[PyTree, Array], PyTree], stacked: PyTree, index: Array) -> Any:
+        """These rows, on every device. take(its entry of `stacked`, index) gives some of a device's own."""
+
+        def local(part: PyTree, _: None, index: Array) -> Parts:
+            start, count = self._run(0)
+            mine = (index >= start) & (index < start + count)
+            share = lambda v: jax.lax.psum(jnp.where(by_row(mine, v), v, 0), self.axes).astype(v.dtype)
+            return Parts(shared=jax.tree.map(share, take(part, jnp.where(mine, index - start, 0))))
+
+        return self.spread(local, stacked, shared=index).shared
+
     def own_rows(self) -> tuple[Array, Array]:
         """Within `spread`: this device's row numbers, and which of them are not padding."""
         start, count = self._run(0)

@@ -106,6 +106,11 @@ class CentreSpan(Span):
         """Coefficients of the same function that weight the centres alone."""
         return append_rows(jnp.zeros_like(v[: -self.centres]), self.weights(v))
 
+    def through(self, values: Array) -> Array:
+        """Coefficients of the function that takes the centres' rows of `values` there."""
+        c = times_transpose(self.T, dot(self.T, values[-self.centres :]))
+        return append_rows(jnp.zeros_like(values[: -self.centres]), c)
+
     def lifted(self, c: Array) -> Array:
         """What the lift adds to the squared norm of the function with these weights."""
         return jnp.sum(dot(self.lift, c**2))

@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from ..core import Module, PyTree, count_rows, dot, take_rows
+from ..core import Module, PyTree, count_rows, dot, jit_briefly, take_rows, to_device
+from ..core.devices import unplaced
 from ..core.division import Stacked
+from ..core.padding import take
 from ..kernels import Kernel, Points
 from ..linalg.blocks import GROUP, Visit, keep_rows, sweep_rows
 from .grid import Grid, block, block_rows, make_grid
@@ -135,13 +138,7 @@ class _Sharded(Slab, Stacked):
         return self.layout.spread(local, self.parts, vectors, visit)[1:]
 
     def take(self, index: Array) -> Array:
-        def local(part: Slab, _: None, index: Array) -> Parts:
-            own, real = self.layout.own_rows()
-            mine = (index >= own[0]) & (index < own[0] + jnp.sum(real))
-            rows = part.take(jnp.where(mine, index - own[0], 0))
-            return Parts(shared=jax.lax.psum(keep_rows(mine, rows), self.layout.axes))
-
-        return self.layout.spread(local, self.parts, shared=index).shared
+        return self.layout.pick(lambda part, own: part.take(own), self.parts, index)
 
 
 def times(slab: Slab, v: Array) -> Array:
@@ -176,6 +173,17 @@ def make_slab(kernel: Kernel, X: PointSet, Z: Points | None, store: bool, layout
     placed, own = X if isinstance(X, Placed) else None, X if isinstance(X, Points) and Z else None
     parts = layout.spread(build, placed, own, (kernel, None if placed or own else X, Z))
     return _Sharded(parts.stacked, layout)
+
+
+def take_points(X: PointSet, index: np.ndarray, layout: Layout | None) -> Points:
+    if isinstance(X, Points):
+        return take(X, index)
+    return jax.tree.map(unplaced, _collect(X, to_device(index, np.int32), layout))
+
+
+@jit_briefly
+def _collect(X: OnDisk | Placed, index: Array, layout: Layout) -> Points:
+    return X.read(index) if isinstance(X, OnDisk) else layout.pick(take_rows, X.points, index)
 
 
 def count_points(X: PointSet, layout: Layout | None) -> int:

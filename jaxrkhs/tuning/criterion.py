@@ -9,14 +9,17 @@ import jax
 import numpy as np
 from jax import Array
 
-from ..core import PyTree, Scalar, jit, to_device, with_leaves, working_dtype
+from ..core import PyTree, Scalar, jit, jit_briefly, to_device, with_leaves, working_dtype
 from ..inference.optimum import Fitted, Optimum, locate
 from ..objectives.penalties import Ball, multiple, ridge_weight
 from ..objectives.probe.assumed import examine_loss
 from ..objectives.probe.diagnosis import Diagnosis, Kind
 from ..objectives.term import DataTerm
 from ..operators.factors import Factors
+from ..operators.nystrom import CentreSpan
+from ..operators.span import Span, by_kernel
 from ..problem import Problem, Start, Status
+from ..solvers.loop import Outcome
 from ..solvers.ridge import RidgeSolver
 from ..solvers.solve import Solver
 from ..solvers.stopping import TOL, Settings, judge
@@ -69,13 +72,22 @@ def on_part(problem: Problem, share: Array, part: Scalar) -> Problem:
     return problem._replace(loss=with_share(problem.loss, share), penalties=(Q,))
 
 
+def predictions(problem: Problem, optimum: Optimum, fitted: Fitted) -> Array:
+    """At every row, with the derivatives of `problem` and of the attached fit."""
+    Ka = problem.design.matvec(fitted.alpha, optimum.problem.spans)
+    if problem.design.centers:  # The solver's own values have rounded far less.
+        Ka = optimum.best.Ka + (Ka - jax.lax.stop_gradient(Ka))
+    return Ka + problem.basis(fitted.beta)
+
+
 class Fitter:
     """Fits on one set of rows. Each starts from the one before."""
 
     def __init__(self, setup: Setup, rows: np.ndarray | float = 1.0) -> None:
         share = np.asarray(setup.learnt.problem.loss.share, float) * rows
         self.share, self.part = to_device(share / share.sum()), to_device(setup.part * share.sum())
-        self._settings, self._start = Settings(tol=setup.settings.tol), Start()
+        self._settings = Settings(tol=setup.settings.tol)
+        self._last: Outcome | None = None
         self._intercept = bool(setup.learnt.problem.basis.intercept)
         self._loss_moves = any(parameter.name.startswith("loss.") for parameter in setup.learnt.parameters)
         self.diagnosis = self._diagnose(with_share(setup.learnt.problem.loss, self.share))
@@ -97,7 +109,7 @@ class Fitter:
         rough = rough and ridge_weight(Q) is not None and diagnosis.kind == Kind.CONVEX
         factors, settings = tuple(each.reweighted() for each in factors), self._settings._replace(rough=rough)
         solver = Solver(RidgeSolver(diagnosis, basis, factors, settings))
-        outcome = solver.solve(Q, self._start)
+        outcome = solver.solve(Q, self._carried(solver.ridge.problem.spans))
         if outcome.status not in (Status.CONVERGED, Status.STATIONARY):
             return Status.PRECISION if outcome.best.noise > outcome.required else Status(int(outcome.status))
         # Without a margin, a search that ends at the limit of precision leaves a final fit that misses tol.
@@ -105,8 +117,16 @@ class Fitter:
         if self._settings.tol is None and outcome.best.noise > final.required / 2:
             return Status.PRECISION
         if solver.ridge.convex:
-            self._start = Start(outcome.best.point, outcome.lam)
-        return locate(solver.ridge, outcome, Q), Fitted.of(outcome)
+            self._last = outcome
+        optimum, fitted = locate(solver.ridge, outcome, Q), Fitted.of(outcome)
+        return optimum, fitted._replace(alpha=optimum.best.alpha) if problem.design.centers else fitted
+
+    def _carried(self, spans: tuple[Span, ...]) -> Start:
+        """Weights on centres cancel, and mean little to another kernel. So the values there carry over."""
+        if (last := self._last) is None:
+            return Start()
+        alpha = last.best.alpha if spans[0].exact else _through(spans, last.best.Ka)
+        return Start((alpha, last.best.beta), last.lam)
 
     def has_few_digits(self, optimum: Optimum) -> bool:
         """Whether only the allowance for rounding lets this fit converge, as when its loss is nearly 0."""
@@ -114,7 +134,13 @@ class Fitter:
         return float(optimum.best.noise) > (self._settings.tol or TOL) * above
 
 
+@jit_briefly
+def _through(spans: tuple[CentreSpan, ...], values: Array) -> Array:
+    return by_kernel(CentreSpan.through, spans, values)
+
+
 class Criterion(abc.ABC):
+    splits: np.ndarray | None = None  # Of the rows, into those that a fit sees and those that score it.
     extra = 0  # Entries of θ beyond the hyperparameters'.
     undefined = Status.DIVERGED  # The fault if the fits converge and yet the score is not finite.
 

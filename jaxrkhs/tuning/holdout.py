@@ -3,8 +3,6 @@
 A fold is a fit with weight 0 on its held-out rows, so all folds share one K.
 """
 
-import dataclasses
-
 import numpy as np
 from jax import Array
 
@@ -15,7 +13,7 @@ from ..inference.derivative import attach
 from ..inference.optimum import Fitted, Optimum
 from ..objectives.term import DataTerm, mean_loss
 from ..problem import Problem
-from .criterion import Bias, Criterion, Fitter, Reading, Schedule, Setup, with_share
+from .criterion import Bias, Criterion, Fitter, Reading, Schedule, Setup, predictions, with_share
 from .optimisers import resilient
 
 
@@ -24,10 +22,10 @@ class CrossValidation(Criterion):
         super().__init__(setup)
         share, n = np.asarray(self.learnt.problem.loss.share, float), self.learnt.problem.design.count
         padding = (0, 0), (0, 0), (0, len(share) - n)
-        splits = np.pad(_splits(folds, share[:n], make_rng(setup.settings.key)), padding)
-        total = sum(share @ test for _, test in splits)
+        self.splits = np.pad(_splits(folds, share[:n], make_rng(setup.settings.key)), padding)
+        total = sum(share @ test for _, test in self.splits)
         scoring = lambda test: (setup.score, to_device(share * test / total))
-        self._parts = [(Fitter(setup, train), scoring(test)) for train, test in splits]
+        self._parts = [(Fitter(setup, train), scoring(test)) for train, test in self.splits]
 
     def __call__(self, theta: np.ndarray, bias: Bias) -> Reading:
         return self.fitted(theta, bias, _held_out, self._parts)
@@ -39,7 +37,7 @@ class CrossValidation(Criterion):
 
 def _held_out(problem: Problem, optimum: Optimum, fitted: Fitted, data: PyTree) -> tuple[Array, Array]:
     fitted, (score, share) = attach(problem, optimum, fitted), data
-    z = problem.design.matvec(fitted.alpha) + problem.basis(fitted.beta)
+    z = predictions(problem, optimum, fitted)
     mean = lambda weights: mean_loss(with_share(score or problem.loss, weights), z)
     held, seen = mean(share), mean(problem.loss.share * share.sum())
     return held, held - seen
@@ -79,7 +77,7 @@ def take_subset(
     """The problem and the score on those rows, and the rows' share of the whole."""
     if subset is None:
         return problem, score, 1.0
-    share = np.asarray(problem.loss.share, float)
+    share = np.asarray(problem.loss.share, float)[: problem.design.size]
     if not np.iterable(subset):
         rows = np.sort(rng.permutation(np.flatnonzero(share))[: as_count(subset, "subset", least=2)])
     else:
@@ -90,7 +88,6 @@ def take_subset(
     if not (part := float(share[rows].sum())):
         raise ValueError("subset has no row with any weight. Pass a number of rows, or other rows.")
     narrow = lambda loss: loss.replace_rows(to_device(share[rows] / part), lambda tree: take(tree, rows))
-    points = take(problem.design.points, rows)
-    design = dataclasses.replace(problem.design, points=points, count=np.int32(len(rows)))
+    design = problem.design.among(rows)
     sample = Problem(design, narrow(problem.loss), problem.basis.take(rows), problem.penalties)
-    return sample, score and narrow(score), part
+    return sample.on(design), score and narrow(score), part

@@ -14,7 +14,6 @@ from jax import Array
 from ..core import PyTree, dot, epsilon, jit, to_device, with_leaves
 from ..kernels.algebra import Scaled
 from ..objectives.term import mean_loss
-from ..operators.gram import diagonal
 from ..operators.matrix import matrix
 from ..operators.span import by_kernel
 from ..problem import Problem
@@ -23,15 +22,18 @@ from .dense import require_dense
 
 
 class Joint(Criterion):
-    """θ ends in targets t, with α = (K + μI)⁻¹t. So f stays nearly in place when the kernel moves."""
+    """θ ends in targets t, with α = (K + μI)⁻¹t. So f stays nearly in place when the kernel moves.
+
+    With centres, K is their own matrix.
+    """
 
     def __init__(self, setup: Setup, whole: Problem) -> None:
         super().__init__(setup)
         require_dense(setup, "joint")
         self._fitter, self._whole = Fitter(setup), whole
         self._survey = self._fitter.diagnosis.survey
-        self.extra = (len(self._fitter.share) + 1) * self._survey.distance.size
-        self._sizes = to_device(_mean_diagonals(self.learnt.problem))
+        self.extra = (self.learnt.problem.design.generating.size + 1) * self._survey.distance.size
+        self._sizes = to_device(self.learnt.problem.design.mean_diagonals())
 
     def __call__(self, theta: np.ndarray, bias: Bias) -> Reading:
         fitter, survey, moving = self._fitter, self._survey, self.learnt.moving
@@ -49,15 +51,10 @@ class Joint(Criterion):
 
     def rescale(self, problem: Problem) -> Problem:
         """The model on all the data, with each kernel's mean diagonal back where it began."""
-        ratios = _mean_diagonals(self._whole) / _mean_diagonals(problem)
+        ratios = self._whole.design.mean_diagonals() / problem.design.mean_diagonals()
         pairs = zip(problem.design.kernels, ratios, strict=True)
         kernels = tuple(k if abs(c - 1) < 1e-6 else Scaled(k, c) for k, c in pairs)
         return eqx.tree_at(lambda m: m.design.kernels, problem, kernels)
-
-
-def _mean_diagonals(problem: Problem) -> np.ndarray:
-    real = problem.design.real
-    return np.array([np.asarray(diagonal(*pair), float).mean(where=real) for pair in problem.design.pairs])
 
 
 @jit
@@ -70,12 +67,16 @@ def _objective(problem: Problem, free: Array, held: PyTree, *, moving: tuple[int
         design, loss, basis, (Q,), *_ = on_part(moved, problem.loss.share, part)
         lam = Q(jnp.ones_like(part))
         mu = jnp.maximum(4 * lam * jnp.mean(survey.distance / survey.slope), 100 * epsilon(lam) * sizes.max())
-        mu, real = mu * design.count, jnp.outer(design.real, design.real)
-        Ks = [real * matrix(*pair, None) for pair in design.pairs]
-        Ks = [K * (size * design.count / jnp.trace(K)) for K, size in zip(Ks, sizes, strict=True)]
-        alpha = by_kernel(lambda K, t: jnp.linalg.solve(K + mu * jnp.eye(n), t), Ks, distance * free[1:])
-        Ka = by_kernel(dot, Ks, alpha)
+        own = design.generating
+        shift, real = mu * own.count * jnp.eye(own.size), jnp.outer(own.real, own.real)
+        Ks = [real * matrix(*pair, None) for pair in own.pairs]
+        scales = [size * own.count / jnp.trace(K) for K, size in zip(Ks, sizes, strict=True)]
+        Ks = list(map(jnp.multiply, scales, Ks))
+        alpha = by_kernel(lambda K, t: jnp.linalg.solve(K + shift, t), Ks, distance * free[1:])
+        cost = lam * jnp.sum(alpha * (Ka := by_kernel(dot, Ks, alpha)))
+        if design.centers:
+            Ka = design.evaluate(jnp.pad(by_kernel(jnp.multiply, scales, alpha), [(design.size, 0), (0, 0)]))
         z = Ka + survey.constant.reshape(1, -1) + basis.intercept * distance * free[:1]
-        return mean_loss(loss, z.reshape(n, *survey.distance.shape)) + lam * jnp.sum(alpha * Ka)
+        return mean_loss(loss, z.reshape(n, *survey.distance.shape)) + cost
 
     return jax.value_and_grad(total, (0, 1))([jax.tree.leaves(problem)[i] for i in moving], free)

@@ -13,7 +13,6 @@ from ..kernels.stationary import Stationary
 from ..kernels.transforms import Mapped
 from ..objectives.penalties import Ridge
 from ..objectives.probe.survey import Survey
-from ..operators.gram import diagonal
 from ..problem import Problem, Status
 from .criterion import Read
 from .parameters import Parameter, Parameters
@@ -23,8 +22,9 @@ from .walls import approach
 def choose_start(learnt: Parameters, read: Read, survey: Survey, part: float) -> np.ndarray:
     """The best of the user's start and a few whose lengthscales and λ come from the data."""
     problem, candidates = learnt.problem, [learnt.encode(learnt.problem)]
+    design = problem.design.generating
     for factor in (0.15, 0.5):
-        kernels = tuple(_fit_to(k, X.values, problem.design.real, factor) for k, X in problem.design.pairs)
+        kernels = tuple(_fit_to(k, X.values, design.real, factor) for k, X in design.pairs)
         candidates.append(learnt.encode(eqx.tree_at(lambda m: m.design.kernels, problem, kernels)))
     if isinstance(problem.penalty, Ridge):
         candidates[1:] = [learnt.encode(_with_usual_lam(learnt.decode(c), survey, part)) for c in candidates]
@@ -61,7 +61,7 @@ def choose_start(learnt: Parameters, read: Read, survey: Survey, part: float) ->
 
 def _with_usual_lam(problem: Problem, survey: Survey, part: float) -> Problem:
     """For the squared loss and a unit kernel, nλ = 0.2."""
-    size = np.mean([np.asarray(diagonal(*pair))[problem.design.real] for pair in problem.design.pairs])
+    size = problem.design.mean_diagonals().mean()
     lam = 0.05 * np.mean(fetch(survey)[1].curvature) * size * part / problem.design.count
     return problem.variables(Ridge(lam)) if 1e-30 < lam < 1e30 else problem
 

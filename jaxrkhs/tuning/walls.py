@@ -43,7 +43,7 @@ class Reader:
 
         The small columns then begin to count only at a λ far past the wall, and no slope points there.
         """
-        pairs = self._criterion.learnt.problem.design.pairs
+        pairs = self._criterion.learnt.problem.design.generating.pairs
         return bool(self._faults) and any(_is_lopsided(*pair) for pair in pairs)
 
     def walls(self, theta: np.ndarray, here: Reading) -> set[Status]:

@@ -23,6 +23,15 @@ VARIANTS = {
     "centres-streamed": {"centers": 10, "memory": 10_600},
     "memmap": {"centers": 10, "memory": 10_600},
 }
+STREAMING_ON_A_MESH = 5_400  # Bytes, for centres.
+TUNINGS = {
+    "cv": {"folds": 2},
+    "cv-centres": {"folds": 2, "centers": 10, "score": rk.losses.Absolute()},
+    "loo": {"criterion": "loo"},
+    "evidence-centres": {"criterion": "evidence", "centers": 10},
+    "loo-centres-subset": {"criterion": "loo", "centers": 10, "subset": 30},
+    "joint-centres": {"criterion": "joint", "centers": 10},
+}
 
 
 def fit(variant, rows=slice(None), kernel=None, folder=None, **options):
@@ -31,12 +40,39 @@ def fit(variant, rows=slice(None), kernel=None, folder=None, **options):
         np.save(path := f"{folder}/{os.getpid()}.npy", points)
         points = np.load(path, mmap_mode="r")
     options = {"penalty": 1e-3, "weights": weights[rows], "intercept": True} | VARIANTS[variant] | options
+    if "mesh" in options and "memory" in options and "centers" in options:
+        options["memory"] = STREAMING_ON_A_MESH
     return rk.fit(kernel or rk.RBF(2.0), points, y[rows], loss=pinball, **options)
+
+
+def tuning(variant, rows=slice(None), folder=None, **options):
+    options |= {"loss": rk.losses.Squared(), "penalty": 1e-2, "intercept": True, "max_steps": 3}
+    sol = rk.tune(rk.RBF(2.0), X[rows], y[rows], weights=weights[rows], **options, **TUNINGS[variant])
+    return {"tuning": [*sol.tuning.history.tolist(), float(sol.objective), float(sol.lam)]}
+
+
+def share_of_bytes(variant, mesh):
+    """What the compiled fit takes on each device of the mesh, over what it takes on a single one."""
+    n, centers = (2**20, np.float32(rng.normal(size=(64, 3)))) if variant == "centres" else (2**15, None)
+
+    def held(mesh):
+        def gap(X, y, weights):
+            options = {"centers": centers, "mesh": mesh, "memory": 200 * n if variant == "centres" else 5e8}
+            return rk.fit(rk.RBF(), X, y, loss=pinball, penalty=1e-4, weights=weights, **options).gap
+
+        sharding = mesh and jax.NamedSharding(mesh, jax.P("rows"))
+        data = (jax.ShapeDtypeStruct(shape, np.float32, sharding=sharding) for shape in [(n, 3), (n,), (n,)])
+        sizes = jax.jit(gap).lower(*data).compile().memory_analysis()
+        return sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + sizes.output_size_in_bytes
+
+    return held(jax.sharding.Mesh(mesh.devices.ravel(), ("rows",))) / held(None)
 
 
 def summary(variant, **options):
     """A variant that starts with "within-" runs inside `jax.set_mesh`, if it has a mesh."""
     variant = variant.removeprefix("within-")
+    if variant.startswith("tune-"):
+        return tuning(variant.removeprefix("tune-"), **options)
     if variant.startswith("gradient-"):
         score = lambda k: fit(variant.removeprefix("gradient-"), kernel=k, **options)(X[:3] + 0.5).sum()
         return {"gradient": float(jax.grad(score)(rk.RBF(2.0)).lengthscale)}
@@ -95,6 +131,8 @@ def main(folder, port, process, *variants):
                     result.append(str(error))
         elif variant == "arrangements":
             result = arrangements(mesh)
+        elif variant.startswith("bytes-"):
+            result = share_of_bytes(variant.removeprefix("bytes-"), mesh)
         elif variant == "death":
             if int(process):  # Part of the way through the fit.
                 rk.solvers.loop.advance_bar = lambda *_: os._exit(9)

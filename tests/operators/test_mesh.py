@@ -17,6 +17,8 @@ from tests.operators import sharded
 ROOT = Path(__file__).parents[2]
 OTHERS = ["streamed", "centres-streamed", "memmap", "gradient-stored", "gradient-centres"]
 
+TUNINGS = [f"tune-{name}" for name in sharded.TUNINGS]
+
 
 def launch(folder, processes, variants, command=None):
     """Each process's exit status, results and errors. `command` takes the port and the process's number."""
@@ -56,6 +58,9 @@ def launch(folder, processes, variants, command=None):
         pytest.param(2, ["memmap", "stored", "gradient-centres"], marks=pytest.mark.full),
         pytest.param(1, ["centres", "within-gradient-centres", *OTHERS], marks=pytest.mark.full),
         pytest.param(2, ["stored", *OTHERS], marks=pytest.mark.full),
+        (2, ["tune-loo-centres-subset"]),
+        pytest.param(1, TUNINGS, marks=pytest.mark.full),
+        pytest.param(2, TUNINGS, marks=pytest.mark.full),
     ],
 )
 def test_a_mesh_agrees_with_one_device(processes, variants, tmp_path):
@@ -67,14 +72,22 @@ def test_a_mesh_agrees_with_one_device(processes, variants, tmp_path):
             if theirs is None:
                 assert ours == [], "These depend on the caller's mesh."
                 continue
-            if "gradient" in ours:
-                assert_allclose(ours["gradient"], theirs["gradient"], rtol=1e-2)
+            if len(ours) == 1:  # A gradient, or the course of a tuning.
+                assert_allclose(*ours.values(), *theirs.values(), rtol=1e-2)
                 continue
             assert ours["converged"]
             assert -theirs["gap"] <= ours["objective"] - theirs["objective"] <= ours["gap"]
             # |f(x) − f*(x)| ≤ √(gap / λ), and the intercept moves about as much.
             reach = sum((each["gap"] / 1e-3) ** 0.5 for each in (ours, theirs))
             assert_allclose(ours["predictions"], theirs["predictions"], atol=reach)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["centres", pytest.param("exact", marks=pytest.mark.full)])
+def test_each_of_four_devices_holds_little_over_a_quarter_of_the_bytes(variant, tmp_path):
+    ((code, results, log),) = launch(tmp_path, 1, [f"bytes-{variant}"])
+    assert code == 0, log
+    assert 0.2 < results[0] <= 0.3
 
 
 @pytest.mark.slow

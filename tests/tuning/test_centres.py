@@ -1,0 +1,100 @@
+"""`tune` on centres, against the same criteria in NumPy with Nyström's matrix."""
+
+import importlib
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxrkhs as rk
+from jaxrkhs.tuning.criterion import Bias
+from tests.helpers import N, rbf, sample, squared
+
+X, y, _ = (np.asarray(v, float) for v in sample())
+Z = np.float32(np.random.default_rng(1).normal(size=(9, 2))).astype(float)
+ROWS = np.arange(N)
+FOLDS = [(k != ROWS % 2, k == ROWS % 2) for k in range(2)]
+WIDE = 1e6  # A prior this wide stands for the intercept's flat one.
+
+
+def covariance(theta):
+    length, lam = np.exp(theta)
+    near = rbf(X, Z, length)
+    return near @ np.linalg.solve(rbf(Z, None, length), near.T), N * lam
+
+
+def held_out(theta, splits):
+    K, ridge = covariance(theta)
+    total = 0
+    for train, test in splits:
+        ones = np.ones((train.sum(), 1))
+        system = np.block([[K[train][:, train] + ridge * np.eye(len(ones)), ones], [ones.T, 0]])
+        *alpha, level = np.linalg.solve(system, np.append(y[train], 0))
+        total += np.sum((K[test][:, train] @ alpha + level - y[test]) ** 2)
+    return total / N
+
+
+def evidence(theta):
+    K, ridge = covariance(theta)
+    K = K + ridge * np.eye(N) + WIDE
+    s = y @ np.linalg.solve(K, y) / (N - 1)
+    return ((N - 1) * (np.log(2 * np.pi * s) + 1) + np.linalg.slogdet(K)[1] - np.log(WIDE)) / 2
+
+
+CRITERIA = {
+    "cv": lambda theta: held_out(theta, FOLDS),
+    "loo": lambda theta: held_out(theta, [(i != ROWS, i == ROWS) for i in ROWS]),
+    "evidence": evidence,
+}
+
+
+def tune(points=X, **options):
+    options = {"loss": squared, "penalty": 3e-3, "intercept": True, "centers": Z} | options
+    return rk.tune(rk.RBF(), points, y, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("criterion", "dtype"),
+    [("cv", np.float32), ("loo", np.float32), ("evidence", np.float32)]
+    + [pytest.param(name, np.float64, marks=pytest.mark.full) for name in CRITERIA],
+    indirect=["dtype"],
+)
+def test_the_score_and_its_gradient(criterion, dtype, monkeypatch):
+    module, measures = importlib.import_module("jaxrkhs.api.tune"), []
+    learn = module.learn
+    monkeypatch.setattr(module, "learn", lambda *args: measures.append(args[0]) or learn(*args))
+    sol = tune(criterion=criterion, folds=FOLDS if criterion == "cv" else None, max_steps=0)
+    expected, start, rtol = CRITERIA[criterion], np.log([1.0, 3e-3]), 1e-3 if dtype == np.float32 else 1e-5
+    assert_allclose(sol.tuning.score, expected(start), rtol)
+    assert_allclose(sol.function.centers, Z)
+
+    theta = np.log([0.8, 1e-2])  # Its fits start from those above.
+    reading = measures[0](theta, Bias(caution=0.0))
+    slopes = [(expected(theta + step) - expected(theta - step)) / 2e-3 for step in 1e-3 * np.eye(2)]
+    assert_allclose(reading.score, expected(theta), rtol)
+    assert_allclose(reading.gradient, slopes, atol=10 * rtol * np.abs(slopes).max())
+
+
+@pytest.mark.slow
+def test_joint_descent_ends_at_the_objective_of_the_restricted_fit():
+    sol = tune(criterion="joint", max_steps=400)
+    assert (
+        sol.objective
+        < rk.fit(rk.RBF(), X, y, loss=squared, penalty=3e-3, intercept=True, centers=Z).objective
+    )
+    assert_allclose(sol.tuning.score, sol.objective, 5e-3)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("subset", [None, 30])
+def test_a_memmap_gives_the_same_as_an_array(subset, tmp_path):
+    np.save(tmp_path / "X.npy", X)
+    options = {"criterion": "loo", "subset": subset, "max_steps": 3, "score": rk.losses.Huber()}
+    ours, theirs = (tune(points, **options) for points in (np.load(tmp_path / "X.npy", mmap_mode="r"), X))
+    assert_allclose(ours.tuning.history, theirs.tuning.history, 1e-3)
+
+
+def test_the_memory_needed_is_that_of_the_centres():
+    with pytest.raises(rk.TooLargeError, match="on 40 centres .* Use fewer"):
+        tune(criterion="loo", centers=X[:40], memory=2e4)
