@@ -25,6 +25,10 @@ from ..solvers.solve import Solver
 from ..solvers.stopping import TOL, Settings, judge
 from .parameters import Parameters
 
+# In float32, centres that are only just distinct keep the gap near TOL over a wide range of lengthscales.
+# Predictions there are still accurate, and a search must be able to cross it.
+_CENTRES_TOL = 10 * TOL
+
 
 class Bias(NamedTuple):
     # This much of the optimism, by which the training loss flatters, is added to the score. A criterion
@@ -87,6 +91,7 @@ class Fitter:
         share = np.asarray(setup.learnt.problem.loss.share, float) * rows
         self.share, self.part = to_device(share / share.sum()), to_device(setup.part * share.sum())
         self._settings = Settings(tol=setup.settings.tol)
+        self._usual_tol = _CENTRES_TOL if setup.learnt.problem.design.centers else TOL
         self._last: Outcome | None = None
         self._intercept = bool(setup.learnt.problem.basis.intercept)
         self._loss_moves = any(parameter.name.startswith("loss.") for parameter in setup.learnt.parameters)
@@ -109,11 +114,13 @@ class Fitter:
         rough = rough and ridge_weight(Q) is not None and diagnosis.kind == Kind.CONVEX
         factors, settings = tuple(each.reweighted() for each in factors), self._settings._replace(rough=rough)
         solver = Solver(RidgeSolver(diagnosis, basis, factors, settings))
+        if settings.tol is None:
+            solver.ridge.goals = solver.ridge.goals._replace(tol=max(solver.ridge.goals.tol, self._usual_tol))
         outcome = solver.solve(Q, self._carried(solver.ridge.problem.spans))
         if outcome.status not in (Status.CONVERGED, Status.STATIONARY):
             return Status.PRECISION if outcome.best.noise > outcome.required else Status(int(outcome.status))
         # Without a margin, a search that ends at the limit of precision leaves a final fit that misses tol.
-        final = judge(solver.ridge.goals._replace(tol=TOL), diagnosis.survey, outcome.best)
+        final = judge(solver.ridge.goals._replace(tol=self._usual_tol), diagnosis.survey, outcome.best)
         if self._settings.tol is None and outcome.best.noise > final.required / 2:
             return Status.PRECISION
         if solver.ridge.convex:
@@ -131,7 +138,7 @@ class Fitter:
     def has_few_digits(self, optimum: Optimum) -> bool:
         """Whether only the allowance for rounding lets this fit converge, as when its loss is nearly 0."""
         above = float(optimum.best.objective) - float(self.diagnosis.survey.floor)
-        return float(optimum.best.noise) > (self._settings.tol or TOL) * above
+        return float(optimum.best.noise) > (self._settings.tol or self._usual_tol) * above
 
 
 @jit_briefly

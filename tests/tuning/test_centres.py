@@ -5,6 +5,7 @@ import importlib
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.optimize import minimize_scalar
 
 import jaxrkhs as rk
 from jaxrkhs.tuning.criterion import Bias
@@ -77,13 +78,26 @@ def test_the_score_and_its_gradient(criterion, dtype, monkeypatch):
 
 
 @pytest.mark.slow
-def test_joint_descent_ends_at_the_objective_of_the_restricted_fit():
-    sol = tune(criterion="joint", max_steps=400)
-    assert (
-        sol.objective
-        < rk.fit(rk.RBF(), X, y, loss=squared, penalty=3e-3, intercept=True, centers=Z).objective
-    )
-    assert_allclose(sol.tuning.score, sol.objective, 5e-3)
+def test_joint_descent_finds_the_least_restricted_objective():
+    def objective(log_length):
+        K, ridge = covariance([log_length, np.log(3e-3)])
+        return 3e-3 * y @ np.linalg.solve(K + ridge * np.eye(N) + WIDE, y)
+
+    sol, least = tune(criterion="joint"), minimize_scalar(objective, bounds=(-1, 1)).fun
+    assert least < 0.98 * objective(0.0)
+    assert_allclose(sol.objective, least, 2e-3)
+    assert_allclose(sol.tuning.score, least, 1e-2)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("criterion", CRITERIA)
+def test_float32_crosses_the_lengthscales_at_which_centres_are_barely_distinct(criterion):
+    rng = np.random.default_rng(0)
+    points, noise = rng.normal(size=(3000, 3)), 0.2 * rng.normal(size=3000)
+    options = {"loss": squared, "penalty": 1e-3, "criterion": criterion, "centers": 100}
+    sol = rk.tune(rk.RBF(np.ones(3)), points, np.sin(2 * points[:, 0]) + noise, **options)
+    assert sol.kernel.lengthscale[1:].min() > 5 * sol.kernel.lengthscale[0]
+    assert np.std(sol(points) - np.sin(2 * points[:, 0])) < 0.03
 
 
 @pytest.mark.full
@@ -96,5 +110,5 @@ def test_a_memmap_gives_the_same_as_an_array(subset, tmp_path):
 
 
 def test_the_memory_needed_is_that_of_the_centres():
-    with pytest.raises(rk.TooLargeError, match="on 40 centres .* Use fewer"):
+    with pytest.raises(rk.TooLargeError, match=r"on 40 centres .* Use fewer"):
         tune(criterion="loo", centers=X[:40], memory=2e4)
