@@ -110,7 +110,8 @@ def _moved(leaf: Array, sharding: NamedSharding) -> Array:
     if isinstance(leaf, jax.core.Tracer) or getattr(leaf, "sharding", None) == sharding:
         return leaf
     with jax.core.eval_context():
-        return _mover(sharding)(leaf)
+        # XLA's CPU runtime can deadlock if dozens of programs queue behind a collective.
+        return _mover(sharding)(leaf).block_until_ready()
 
 
 @functools.cache

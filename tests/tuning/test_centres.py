@@ -104,7 +104,7 @@ def test_float32_crosses_the_lengthscales_at_which_centres_are_barely_distinct(c
 @pytest.mark.parametrize("subset", [None, 30])
 def test_a_memmap_gives_the_same_as_an_array(subset, tmp_path):
     np.save(tmp_path / "X.npy", X)
-    options = {"criterion": "loo", "subset": subset, "max_steps": 3, "score": rk.losses.Huber()}
+    options = {"criterion": "loo", "subset": subset, "centers": 5, "max_steps": 3, "score": rk.losses.Huber()}
     ours, theirs = (tune(points, **options) for points in (np.load(tmp_path / "X.npy", mmap_mode="r"), X))
     assert_allclose(ours.tuning.history, theirs.tuning.history, 1e-3)
 
