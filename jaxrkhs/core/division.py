@@ -84,9 +84,10 @@ def scatter(tree: T) -> T:
 
 def release(tree: T) -> T:
     """The tree with its vectors whole, unless they are resident. A factor of K, by columns, stays divided."""
-    if (division := current_division()) is None or _RESIDENT.get():
+    if (division := current_division()) is None:
         return tree
-    return _map(lambda leaf: whole(leaf) if division.axis(leaf) == 0 else leaf, tree)
+    gather = lambda leaf: whole(leaf) if division.axis(leaf) == 0 else leaf
+    return _awaited(tree if _RESIDENT.get() else _map(gather, tree))
 
 
 def append_rows(head: Array, tail: Array) -> Array:
@@ -110,8 +111,12 @@ def _moved(leaf: Array, sharding: NamedSharding) -> Array:
     if isinstance(leaf, jax.core.Tracer) or getattr(leaf, "sharding", None) == sharding:
         return leaf
     with jax.core.eval_context():
-        # XLA's CPU runtime can deadlock if dozens of programs queue behind a collective.
-        return _mover(sharding)(leaf).block_until_ready()
+        return _awaited(_mover(sharding)(leaf))
+
+
+def _awaited(tree: T) -> T:
+    """XLA's CPU runtime can deadlock if dozens of programs queue behind a collective."""
+    return jax.block_until_ready(tree) if jax.default_backend() == "cpu" else tree
 
 
 @functools.cache
