@@ -83,11 +83,12 @@ def scatter(tree: T) -> T:
 
 
 def release(tree: T) -> T:
-    """The tree with its vectors whole, unless they are resident. A factor of K, by columns, stays divided."""
+    """The tree with its rows whole, unless they are resident or in a node that `stays_divided`."""
     if (division := current_division()) is None:
         return tree
-    gather = lambda leaf: whole(leaf) if division.axis(leaf) == 0 else leaf
-    return _awaited(tree if _RESIDENT.get() else _map(gather, tree))
+    gather = lambda leaf: leaf if division.axis(leaf) is None else whole(leaf)
+    stays = lambda node: isinstance(node, Stacked) or hasattr(node, "stays_divided")
+    return _awaited(tree if _RESIDENT.get() else jax.tree.map(gather, tree, is_leaf=stays))
 
 
 def append_rows(head: Array, tail: Array) -> Array:

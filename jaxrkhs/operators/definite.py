@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import Batch, Tensor, count_rows, jit, namespace, require_concrete, take_rows
+from ..core import Batch, Tensor, count_rows, fetch, jit, namespace, require_concrete, take_rows
 from ..core.checks import first_nonfinite_row
 from ..kernels import Kernel, KernelLike, Points, prepare
 from ..kernels.parameters import parameters
@@ -63,7 +63,7 @@ def require_valid_span(
     """Test a principal submatrix of the first `count` rows, with those that the factor has made suspect."""
     diagonal, rows = np.asarray(span.diagonal), _sample(count, rng)
     if factor is not None and len(rows) < count:
-        overshoot = np.asarray(factor().residual) / np.maximum(abs(diagonal), np.finfo(diagonal.dtype).tiny)
+        overshoot = fetch(factor().residual)[1] / np.maximum(abs(diagonal), np.finfo(diagonal.dtype).tiny)
         suspects = np.argsort(overshoot[:count])[: _SAMPLE // 2]
         rows = np.union1d(suspects, rng.permutation(np.setdiff1d(rows, suspects))[: _SAMPLE // 2])
     K = np.asarray(_submatrix(span, np.resize(rows, min(len(diagonal), _SAMPLE))))

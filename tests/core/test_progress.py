@@ -5,6 +5,7 @@ import re
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ import pytest
 
 import jaxrkhs as rk
 from jaxrkhs.core import progress
+from jaxrkhs.solvers import loop, pace
 from jaxrkhs.solvers.newton import linear, scalar
 from tests.helpers import N, pinball, rbf, sample, squared
 
@@ -95,12 +97,53 @@ def test_a_fit_in_stages_is_the_same_fit(monkeypatch, request, n, options):
         return risk + 1e-3 * np.sum(alpha * (rbf(Z, Z, 0.3) @ alpha))
 
     whole, resumed, run = fit(), [], linear.Stage.run
-    monkeypatch.setattr(linear, "ENTRIES", 1)
+    monkeypatch.setattr(pace, "ENTRIES", 1)
+    monkeypatch.setattr(pace, "_SECONDS", 1e-9)
     monkeypatch.setattr(linear.Stage, "run", lambda s, *a: resumed.append(bool(s.progress)) or run(s, *a))
     staged = fit()
     assert any(resumed) and staged.converged and abs(staged.steps - whole.steps) <= 2
     request.getfixturevalue("float64")
     assert abs(exact(staged) - exact(whole)) <= max(staged.gap, whole.gap)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"loss": pinball},
+        pytest.param({"loss": pinball, "memory": 4 * N * N}, marks=pytest.mark.full),
+        pytest.param({"loss": pinball, "centers": 10}, marks=pytest.mark.full),
+        pytest.param({"loss": coupled, "outputs": 2}, marks=pytest.mark.full),
+        pytest.param({"loss": pinball, "penalty": rk.penalties.Ball(1.0)}, marks=pytest.mark.full),
+    ],
+)
+def test_an_accelerator_takes_many_steps_at_once(monkeypatch, options):
+    fit = lambda **more: rk.fit(rk.RBF(0.3), X, y, **{"penalty": 1e-3, "intercept": True} | options | more)
+    by_host, counts = fit(), []
+    monkeypatch.setattr(pace, "is_accelerated", lambda: True)
+    monkeypatch.setattr(loop, "advance_bar", lambda _, count, *rest: counts.append(int(count)))
+    at_once = fit()
+    assert at_once.converged and sum(counts) >= at_once.steps > len(counts)
+    assert abs(at_once.objective - by_host.objective) <= max(at_once.gap, by_host.gap)
+
+    # On a device so slow that each step fills its time, every one is reported, and the digits are the same.
+    monkeypatch.setattr(pace, "_SECONDS", 1e-9)
+    monkeypatch.setattr(pace, "_MOST_STEPS", 1)
+    counts.clear()
+    np.testing.assert_array_equal(fit().alpha, at_once.alpha)
+    assert set(counts) == {1}
+    with pytest.warns(rk.ConvergenceWarning, match="max_steps"):
+        assert not fit(max_steps=1).converged
+
+
+def test_the_pace_follows_the_clock(monkeypatch):
+    clock = iter(np.cumsum([0, 0.001, 0.25, 2.0, 60.0]))
+    monkeypatch.setattr(pace, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    own, counts = pace.Pace(4, None), []
+    for _ in range(4):
+        own.update()
+        counts.append(own.count)
+    np.testing.assert_allclose(counts, [32, 64, 16, 1], atol=1)
 
 
 def test_an_interrupted_fit_leaves_nothing_behind(monkeypatch):

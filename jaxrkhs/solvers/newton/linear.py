@@ -10,19 +10,14 @@ from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from ...core import PyTree, Scalar, T, is_eager
+from ...core import PyTree, Scalar, T
 from ...linalg.cg import ConjugateGradients, Progress
 from ...linalg.lowrank import Preconditioner
 from ...problem import RidgeProblem
+from ..pace import products_at_once
 
-# Ctrl-C ends Python's wait for a program but not the program, and all later work queues behind it. So on a
-# large K, conjugate gradients return to the host after this many entries: a few seconds of streaming on a
-# CPU. It is a count, and not a time, so that all the processes of a mesh agree.
-ENTRIES, _ACCELERATION = 2**31, 64
-_FEW_PRODUCTS = 4  # Going on needs a second compilation, which only stages this short repay.
 _DRIFT = 0.1  # A preconditioner is kept while no √D has moved by more than this share.
 _LEAST_LEFT = 1e-4  # However much of the objective a direction gains, this share is taken to be left.
 SMOOTH_FORCING = 1e-2  # The loosest accuracy of a direction for a smooth loss.
@@ -91,11 +86,11 @@ def in_stages(
     problem: RidgeProblem, call: Callable[[Stage], tuple[Direction, T, Progress | None]]
 ) -> tuple[Direction, T]:
     """The direction and the preconditioner, from as many calls as conjugate gradients need."""
-    speed = 1 if jax.default_backend() == "cpu" else _ACCELERATION
-    quota = speed * ENTRIES // sum(span.entries for span in problem.spans)
-    stage = Stage(np.int32(max(quota, 1)) if quota <= _FEW_PRODUCTS and is_eager(problem) else None)
+    pace = products_at_once(problem)
+    stage = Stage(pace.count if pace else None)
     while True:
         direction, preconditioner, progress = call(stage)
-        if stage.quota is None or progress is None or progress.done:
+        if pace is None or progress is None or progress.done:
             return direction, preconditioner
-        stage = Stage(stage.quota, progress, preconditioner)
+        pace.update()
+        stage = Stage(pace.count, progress, preconditioner)
