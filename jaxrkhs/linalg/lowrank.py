@@ -30,7 +30,8 @@ class Factor(NamedTuple):
     residual: Array  # The diagonal of R.
     pivots: Array | None  # The row of K behind each row of F, or −1.
 
-    stays_divided = True  # On a mesh. The host reads it with `fetch`.
+    def stays_divided(self) -> None:
+        """A mark: on a mesh no device gets it whole, so the host must read it with `fetch`."""
 
 
 def race_times(rng: np.random.Generator, n: int) -> Array:
