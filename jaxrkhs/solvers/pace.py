@@ -44,10 +44,8 @@ def is_accelerated() -> bool:
 
 def steps_at_once(problem: RidgeProblem) -> Pace | None:
     """None if the host is to take each step."""
-    steps = _products(problem) // _STEP_PRODUCTS
-    return (
-        Pace(min(steps, _MOST_STEPS), problem) if is_accelerated() and steps and is_eager(problem) else None
-    )
+    steps = min(_products(problem) // _STEP_PRODUCTS, _MOST_STEPS) if is_accelerated() else 0
+    return Pace(steps, problem) if steps and is_eager(problem) else None
 
 
 def products_at_once(problem: RidgeProblem) -> Pace | None:

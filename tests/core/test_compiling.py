@@ -1,5 +1,7 @@
 """What compiles again and what does not; and that shared code never gives another function's fit."""
 
+import inspect
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -125,7 +127,7 @@ def test_only_short_arrays_forgo_the_optimiser(monkeypatch, tmp_path):
     asked, real = [], jax.jit
 
     def record(fn, compiler_options=None, **options):
-        if fn is identity and compiler_options is not None:
+        if inspect.unwrap(fn) is identity and compiler_options is not None:
             asked.append("xla_backend_optimization_level" in compiler_options)
         return real(fn, compiler_options=compiler_options, **options)
 

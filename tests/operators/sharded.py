@@ -21,6 +21,7 @@ VARIANTS = {
     "streamed": {"memory": 7_000},
     "centres": {"centers": 10},
     "centres-streamed": {"centers": 10, "memory": 10_600},
+    "not-convex": {"loss": lambda y, f: jnp.log1p((y - f) ** 2)},
     "memmap": {"centers": 10, "memory": 10_600},
 }
 STREAMING_ON_A_MESH = 5_400  # Bytes, for centres.
@@ -39,10 +40,11 @@ def fit(variant, rows=slice(None), kernel=None, folder=None, **options):
     if variant == "memmap" and folder:
         np.save(path := f"{folder}/{os.getpid()}.npy", points)
         points = np.load(path, mmap_mode="r")
-    options = {"penalty": 1e-3, "weights": weights[rows], "intercept": True} | VARIANTS[variant] | options
+    usual = {"loss": pinball, "penalty": 1e-3, "weights": weights[rows], "intercept": True}
+    options = usual | VARIANTS[variant] | options
     if "mesh" in options and "memory" in options and "centers" in options:
         options["memory"] = STREAMING_ON_A_MESH
-    return rk.fit(kernel or rk.RBF(2.0), points, y[rows], loss=pinball, **options)
+    return rk.fit(kernel or rk.RBF(2.0), points, y[rows], **options)
 
 
 def tuning(variant, rows=slice(None), folder=None, **options):
@@ -77,6 +79,8 @@ def summary(variant, **options):
         score = lambda k: fit(variant.removeprefix("gradient-"), kernel=k, **options)(X[:3] + 0.5).sum()
         return {"gradient": float(jax.grad(score)(rk.RBF(2.0)).lengthscale)}
     sol = fit(variant, **options)
+    if variant == "not-convex":
+        return {"objective": float(sol.objective)}
     numbers = {name: float(getattr(sol, name)) for name in ("objective", "gap", "converged")}
     return numbers | {"predictions": sol(X[:5]).tolist()}
 

@@ -55,7 +55,7 @@ def launch(folder, processes, variants, command=None):
     [
         (1, ["within-stored", "streamed", "gradient-stored", "arrangements"]),
         pytest.param(2, ["within-centres"], marks=pytest.mark.quick),
-        pytest.param(2, ["memmap", "stored", "gradient-centres"], marks=pytest.mark.full),
+        pytest.param(2, ["memmap", "not-convex", "gradient-centres"], marks=pytest.mark.full),
         pytest.param(1, ["centres", "within-gradient-centres", *OTHERS], marks=pytest.mark.full),
         pytest.param(2, ["stored", *OTHERS], marks=pytest.mark.full),
         (2, ["tune-loo-centres-subset"]),
@@ -72,7 +72,7 @@ def test_a_mesh_agrees_with_one_device(processes, variants, tmp_path):
             if theirs is None:
                 assert ours == [], "These depend on the caller's mesh."
                 continue
-            if len(ours) == 1:  # A gradient, or the course of a tuning.
+            if len(ours) == 1:  # No gap bounds its error.
                 assert_allclose(*ours.values(), *theirs.values(), rtol=1e-2)
                 continue
             assert ours["converged"]
