@@ -15,6 +15,8 @@ from .grid import make_grid
 
 # An entry's first write, which has to fault in its page; a profile; and each number in a point's features.
 _WRITE, _PROFILE, _FEATURE = 14, 2.6, 0.05
+# Beyond this many entries, few of the pages have been in use lately, and a write costs about twice as much.
+_COLD = 2**29
 _TRIANGLE = 0.6  # Of the entries, what a product computes if it uses symmetry.
 _FEW_ROWS = 6000  # Below this K takes little time and memory either way.
 
@@ -33,7 +35,8 @@ def storing_pays(kernel: Kernel, X: Points, demand: Demand) -> bool:
     if not kernel._proven() or kernel._width(grid.columns) > 1:  # Its cost is unknown.
         return True
     entry = _PROFILE * _formulas(kernel) + _FEATURE * grid.features
-    return _WRITE + entry + demand.stored < _TRIANGLE * entry * demand.streamed
+    write = _WRITE * (2 if count_rows(X) ** 2 > _COLD else 1)
+    return write + entry + demand.stored < _TRIANGLE * entry * demand.streamed
 
 
 def _formulas(kernel: Kernel) -> int:

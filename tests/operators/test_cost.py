@@ -18,6 +18,7 @@ def test_it_follows_the_number_of_products_and_the_cost_of_an_entry():
     assert pays(rk.RBF(), 20_000, 8, Demand(200, 200))
     assert pays(rk.RBF(), 20_000, 300, Demand(5, 5))
     assert pays(rk.RBF(), 1000, 8, Demand(5, 5))
+    assert pays(rk.RBF(), 15_000, 8, Demand(25, 25)) and not pays(rk.RBF(), 36_000, 8, Demand(25, 25))
 
 
 def test_a_kernel_of_unknown_cost_is_stored():
