@@ -157,7 +157,7 @@ def bring_home(design: Design, result: PyTree) -> PyTree:
 def require_agreement(problem: Problem, settings: Settings, *others: PyTree) -> None:
     """Raise unless every process has the same numbers. If not, their parts would add up to nonsense."""
     design, loss, basis, Qs, *_ = problem
-    if design.layout and design.layout.mesh.is_multi_process:
+    if design.is_shared:
         draw = make_rng(settings.key).random()
         options = settings.optimiser is None, settings.tol, settings.max_steps, draw
         losses = [fetch(row_values(loss, to_device(np.full(loss.shape, f))))[1] for f in _PROBES]

@@ -89,6 +89,8 @@ def tune(
     exposed, loss_leaves, limits = _expose(loss, loss_parameters or {})
     arguments = Arguments(kernel, X, y, exposed, weights, intercept, outputs, centers, mesh, key)
     problem = arguments.pose()
+    if problem.design.is_shared and (np.iterable(folds) or np.iterable(subset)):
+        raise ValueError("With several processes, folds and subset cannot list rows. Pass each as a number.")
     if loss_parameters and problem.origin is not None:
         # The loss must be one of the residual at other values of its parameters too.
         others = {name: 0.9 * np.asarray(value) + 0.013 for name, value in loss_parameters.items()}
@@ -116,8 +118,8 @@ def tune(
             "evidence": lambda: Evidence(setup),
             "joint": lambda: Joint(setup, whole),
         }[criterion]()
-        search = criterion, optimizer is None, max_steps, learnt.moving, learnt.low, learnt.high
-        require_agreement(used, settings, search, scorer, measure.splits)
+        search = criterion, folds, optimizer is None, max_steps, learnt.moving, learnt.low, learnt.high
+        require_agreement(used, settings, search, scorer)
         with few_threads(math.prod(used.loss.shape)):
             found = learn(measure, optimizer, max_steps, progress)
     values = learnt.values(found.theta)

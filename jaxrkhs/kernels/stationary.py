@@ -131,7 +131,8 @@ def sum_differences(term: Callable[[Array], Array], X: Array, Z: Array, scale: A
 
     if d <= _ONE_PASS:
         # The loop needs contiguous columns. XLA would fuse a plain transpose into it, even past a barrier.
-        return add((X.T, dot(jnp.eye(d, dtype=Z.dtype), Z.T), scale))
+        largest = jnp.finfo(Z.dtype).max  # Zero times infinity would be NaN.
+        return add((X.T, dot(jnp.eye(d, dtype=Z.dtype), jnp.clip(Z, -largest, largest).T), scale))
     passes = -(-d // _CHUNK)
     size = -(-d // passes)
 

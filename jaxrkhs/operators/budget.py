@@ -89,7 +89,7 @@ def plan_memory(
     m is the number of centres, or 0. `memory` is for each device. K is stored only if that is `wanted`.
     """
     mesh = layout.mesh if layout else None
-    size = Size(n, m, kernels, kernels, devices=mesh.size if mesh else 1)
+    size = Size(n, m, kernels, kernels, devices=layout.mesh.size if layout and layout.division(n + m) else 1)
     memory = choose_budget(size, None, mesh) if memory is None else memory
     if layout and layout.mesh.is_multi_process:
         memory = min(exchange(memory))

@@ -75,6 +75,11 @@ class Design(Module):
         return not self.layout and isinstance(self.points[0], Points)
 
     @property
+    def is_shared(self) -> bool:
+        """Whether several processes work on it."""
+        return bool(self.layout and self.layout.mesh.is_multi_process)
+
+    @property
     def division(self) -> Division | None:
         """Of the vectors, once the design is padded."""
         return self.layout.division(self.rows) if self.layout else None
@@ -97,10 +102,16 @@ class Design(Module):
         return self
 
     def among(self, index: np.ndarray) -> "Design":
-        """The design on these of the points, which every process then has."""
+        """The design on these of the points, which every process then has.
+
+        On no more points than centres, it is exact, since that is cheaper. Encoded points keep their centres,
+        whose codes they share.
+        """
+        few = len(index) <= self.rows - self.size and not any(kernel._encodes() for kernel in self.kernels)
         points = tuple(take_points(X, index, self.layout) for X in self.points)
         layout = self.layout and Layout.even(self.layout.mesh, [(len(index), self.layout.mesh.size)])
-        return dataclasses.replace(self, points=points, count=np.int32(len(index)), layout=layout)
+        centers = None if few else self.centers
+        return Design(self.kernels, points, np.int32(len(index)), self.listed, centers, layout, self.drawn)
 
     def mean_diagonals(self) -> np.ndarray:
         """Each kernel's k(x, x), over the points or centres that f is made of."""

@@ -153,9 +153,8 @@ def make_slab(kernel: Kernel, X: PointSet, Z: Points | None, store: bool, layout
     def computed(kernel: Kernel, own: PointSet, Z: Points | None) -> Slab:
         if isinstance(own, OnDisk):
             assert Z is not None
-            start = jnp.asarray(layout.local_starts())[jax.lax.axis_index(layout.axes)] if layout else 0
             size = min(block_rows(make_grid(kernel, Z, None)), own.block_rows)
-            return _Read(count, size, kernel, own, Z, jnp.int32(start))
+            return _Read(count, size, kernel, own, Z, _first_row(layout))
         grid = make_grid(kernel, own.points if isinstance(own, Placed) else own, Z)
         if layout and Z is None:
             index, _ = layout.own_rows()
@@ -182,8 +181,17 @@ def take_points(X: PointSet, index: np.ndarray, layout: Layout | None) -> Points
 
 
 @jit_briefly
-def _collect(X: OnDisk | Placed, index: Array, layout: Layout) -> Points:
-    return X.read(index) if isinstance(X, OnDisk) else layout.pick(take_rows, X.points, index)
+def _collect(X: Any, index: Array, layout: Layout | None) -> Points:
+    if layout is None:
+        return X.read(index)
+    if isinstance(X, Placed):
+        return layout.pick(take_rows, X.points, index)
+    return layout.pick(lambda _, own: X.read(_first_row(layout) + own), None, index)
+
+
+def _first_row(layout: Layout | None) -> Array:
+    """Of this device, in the file of its process."""
+    return jnp.int32(jnp.asarray(layout.local_starts())[jax.lax.axis_index(layout.axes)] if layout else 0)
 
 
 def count_points(X: PointSet, layout: Layout | None) -> int:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import PyTree, Scalar, fetch, jit, namespace, rehearsal, to_device, while_loop
+from ..core import PyTree, Scalar, fetch, is_traced, jit, namespace, rehearsal, to_device, while_loop
 from ..core.division import release, resident, scatter
 from ..core.progress import advance_bar, progress_bar
 from ..problem import Iterate, RidgeProblem, Status, certify
@@ -98,7 +98,10 @@ class _Loop:
             advance_bar(bar, new.steps - old.steps, new.state.best.gap, self.verdict(new.state.best).target)
             return new
 
-        if jax.tree_util.all_leaves([self.method]) or not (pace := steps_at_once(self.problem)):
+        compilable = not (
+            jax.tree_util.all_leaves([self.method]) or is_traced(self.method, self.goals, carry)
+        )
+        if not compilable or not (pace := steps_at_once(self.problem)):
             return while_loop(self.going, lambda old: shown(self.step(old), old), carry)
         goals, limit = self.goals, 0
         while carry.steps == limit and self.going(carry):

@@ -147,7 +147,6 @@ def _through(spans: tuple[CentreSpan, ...], values: Array) -> Array:
 
 
 class Criterion(abc.ABC):
-    splits: np.ndarray | None = None  # Of the rows, into those that a fit sees and those that score it.
     extra = 0  # Entries of θ beyond the hyperparameters'.
     undefined = Status.DIVERGED  # The fault if the fits converge and yet the score is not finite.
 

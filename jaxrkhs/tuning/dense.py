@@ -12,6 +12,7 @@ from ..inference.optimum import Fitted, Optimum
 from ..objectives.penalties import Ridge
 from ..objectives.probe.diagnosis import Kind
 from ..objectives.term import DataTerm, ScalarTerm, mean_loss, row_derivatives
+from ..operators.layout import exchange
 from ..problem import Problem, Status
 from .criterion import Bias, Criterion, Fitter, Reading, Schedule, Setup, with_share
 from .curvature import curved
@@ -26,7 +27,8 @@ def require_dense(setup: Setup, name: str) -> None:
         )
     own, centred = problem.design.generating, bool(problem.design.centers)
     need = 8 * own.size**2 * problem.loss.share.dtype.itemsize * len(problem.design.kernels)
-    if need > (free := available_bytes() if setup.settings.memory is None else setup.settings.memory):
+    free = available_bytes() if setup.settings.memory is None else setup.settings.memory
+    if need > (free := min(exchange(free)) if problem.design.is_shared else free):
         raise TooLargeError(
             f'criterion="{name}" on {own.count} {"centres" if centred else "rows"} needs about '
             f"{show_bytes(need)}, and memory allows {show_bytes(free)}. "

@@ -22,10 +22,10 @@ class CrossValidation(Criterion):
         super().__init__(setup)
         share, n = np.asarray(self.learnt.problem.loss.share, float), self.learnt.problem.design.count
         padding = (0, 0), (0, 0), (0, len(share) - n)
-        self.splits = np.pad(_splits(folds, share[:n], make_rng(setup.settings.key)), padding)
-        total = sum(share @ test for _, test in self.splits)
+        splits = np.pad(_splits(folds, share[:n], make_rng(setup.settings.key)), padding)
+        total = sum(share @ test for _, test in splits)
         scoring = lambda test: (setup.score, to_device(share * test / total))
-        self._parts = [(Fitter(setup, train), scoring(test)) for train, test in self.splits]
+        self._parts = [(Fitter(setup, train), scoring(test)) for train, test in splits]
 
     def __call__(self, theta: np.ndarray, bias: Bias) -> Reading:
         return self.fitted(theta, bias, _held_out, self._parts)

@@ -136,6 +136,14 @@ def test_an_accelerator_takes_many_steps_at_once(monkeypatch, options):
         assert not fit(max_steps=1).converged
 
 
+@pytest.mark.full
+def test_an_accelerator_takes_a_traced_start(monkeypatch):
+    monkeypatch.setattr(pace, "is_accelerated", lambda: True)
+    fit = lambda init: rk.fit(rk.RBF(), X, y, loss=squared, penalty=1e-3, init=init).objective
+    least = 1e-3 * y @ np.linalg.solve(rbf(X) + len(y) * 1e-3 * np.eye(len(y)), y)
+    np.testing.assert_allclose(jax.vmap(fit)(jnp.zeros((2, len(y)))), least, 1e-3)
+
+
 def test_the_pace_follows_the_clock(monkeypatch):
     clock = iter(np.cumsum([0, 0.001, 0.25, 2.0, 60.0]))
     monkeypatch.setattr(pace, "time", SimpleNamespace(perf_counter=lambda: next(clock)))

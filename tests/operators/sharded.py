@@ -31,25 +31,36 @@ TUNINGS = {
     "loo": {"criterion": "loo"},
     "evidence-centres": {"criterion": "evidence", "centers": 10},
     "loo-centres-subset": {"criterion": "loo", "centers": 10, "subset": 30},
+    "memmap": {"criterion": "loo", "centers": 10, "subset": 30},
     "joint-centres": {"criterion": "joint", "centers": 10},
 }
 
 
+def points(variant, rows, folder):
+    if variant != "memmap" or not folder:
+        return X[rows]
+    np.save(path := f"{folder}/{os.getpid()}.npy", X[rows])
+    return np.load(path, mmap_mode="r")
+
+
 def fit(variant, rows=slice(None), kernel=None, folder=None, **options):
-    points = X[rows]
-    if variant == "memmap" and folder:
-        np.save(path := f"{folder}/{os.getpid()}.npy", points)
-        points = np.load(path, mmap_mode="r")
     usual = {"loss": pinball, "penalty": 1e-3, "weights": weights[rows], "intercept": True}
     options = usual | VARIANTS[variant] | options
     if "mesh" in options and "memory" in options and "centers" in options:
         options["memory"] = STREAMING_ON_A_MESH
-    return rk.fit(kernel or rk.RBF(2.0), points, y[rows], **options)
+    return rk.fit(kernel or rk.RBF(2.0), points(variant, rows, folder), y[rows], **options)
 
 
 def tuning(variant, rows=slice(None), folder=None, **options):
     options |= {"loss": rk.losses.Squared(), "penalty": 1e-2, "intercept": True, "max_steps": 3}
-    sol = rk.tune(rk.RBF(2.0), X[rows], y[rows], weights=weights[rows], **options, **TUNINGS[variant])
+    sol = rk.tune(
+        rk.RBF(2.0),
+        points(variant, rows, folder),
+        y[rows],
+        weights=weights[rows],
+        **options,
+        **TUNINGS[variant],
+    )
     return {"tuning": [*sol.tuning.history.tolist(), float(sol.objective), float(sol.lam)]}
 
 
@@ -133,6 +144,10 @@ def main(folder, port, process, *variants):
                     fit("stored", rows, mesh=mesh, **options)
                 except ValueError as error:
                     result.append(str(error))
+            try:
+                tuning("loo", rows, mesh=mesh, subset=[0, 1, 2])
+            except ValueError as error:
+                result.append(str(error))
         elif variant == "arrangements":
             result = arrangements(mesh)
         elif variant.startswith("bytes-"):

@@ -58,7 +58,7 @@ def launch(folder, processes, variants, command=None):
         pytest.param(2, ["memmap", "not-convex", "gradient-centres"], marks=pytest.mark.full),
         pytest.param(1, ["centres", "within-gradient-centres", *OTHERS], marks=pytest.mark.full),
         pytest.param(2, ["stored", *OTHERS], marks=pytest.mark.full),
-        (2, ["tune-loo-centres-subset"]),
+        (2, ["tune-memmap"]),
         pytest.param(1, TUNINGS, marks=pytest.mark.full),
         pytest.param(2, TUNINGS, marks=pytest.mark.full),
     ],
@@ -95,6 +95,7 @@ def test_one_process_failing_ends_the_other_with_an_error(tmp_path):
     (code, (refusals,), log), (other, (theirs,), _) = launch(tmp_path, 2, ["refusals", "death"])
     assert "different arguments" in refusals[0] and "different arguments" in theirs[0]
     assert "Process 1 refused" in refusals[1] and "but weights has 13" in theirs[1]
+    assert "cannot list rows" in refusals[2] and "cannot list rows" in theirs[2]
     assert other == 9 and code != 0 and "Error" in log
 
 

@@ -112,3 +112,9 @@ def test_a_memmap_gives_the_same_as_an_array(subset, tmp_path):
 def test_the_memory_needed_is_that_of_the_centres():
     with pytest.raises(rk.TooLargeError, match=r"on 40 centres .* Use fewer"):
         tune(criterion="loo", centers=X[:40], memory=2e4)
+
+
+@pytest.mark.slow
+def test_a_subset_no_larger_than_the_centres_is_fitted_exactly():
+    options = {"criterion": "loo", "subset": ROWS[:8], "max_steps": 0}
+    assert_allclose(tune(**options).tuning.score, tune(centers=None, **options).tuning.score, 1e-4)

@@ -16,7 +16,7 @@ from ..term import DataTerm, ScalarTerm, nudge, row_values, sides
 
 _DISTANCES = 1.0471 * 2.0 ** np.arange(-40, 40, 0.5)
 _DENT, _HOLE = 1, 2
-_BLOCK = 8192
+_FEW, _BLOCK = 64, 8192  # Rows that walk together.
 
 
 def require_usable(loss: ScalarTerm) -> None:
@@ -67,7 +67,7 @@ def _long_faults(loss: ScalarTerm, centre: Tensor) -> tuple[np.ndarray, np.ndarr
     rows = distinct(live) if len(distinct(live[:_BLOCK])) < _BLOCK / 2 else live
     scales, fault, where = _scales(loss), np.zeros(len(centre), np.int32), np.zeros_like(centre)
     for part in np.array_split(rows, -(-len(rows) // _BLOCK)):
-        index = np.resize(part, _BLOCK)
+        index = np.resize(part, _FEW if len(rows) <= _FEW else _BLOCK)
         own = loss.replace_rows(take(loss.share, index), partial(take, index=index))
         fault[index], where[index] = faults(own, centre[index], scales)
     return fault, where

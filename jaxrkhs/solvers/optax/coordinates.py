@@ -32,6 +32,9 @@ class Spectrum(NamedTuple):
     eigenvalues: Array
     missed: Array
 
+    def stays_divided(self) -> None:
+        """A mark for a mesh."""
+
 
 class Coordinates(NamedTuple):
     """θ has a row for each output: n entries that move α, and p that move the regression of z on B."""

@@ -16,9 +16,20 @@ _DOUBT = 2.5  # A blend aims this many of its norm's errors below the radius.
 _DECADE = 10  # Beyond all the fits, λ falls by this factor.
 
 
+class _Points(NamedTuple):
+    """Of each fit."""
+
+    alpha: Array
+    beta: Array
+    Ka: Array
+
+    def stays_divided(self) -> None:
+        """A mark for a mesh."""
+
+
 class Table(NamedTuple):
     fits: Fits
-    points: tuple[Array, Array, Array]  # α, β and Kα of each fit.
+    points: _Points
     norm_error: Array  # Relative.
     filled: Array
     best: Iterate
@@ -29,7 +40,7 @@ class Table(NamedTuple):
 def begin_table(zero: Iterate, floor: Array) -> Table:
     fill = lambda value: jnp.broadcast_to(jnp.asarray(value, zero.loss.dtype), (MOST_FITS, *jnp.shape(value)))
     fits = Fits(*map(fill, (jnp.inf, 0, zero.loss, zero.rounding, -jnp.inf, 0, 0)))
-    points = fill(zero.alpha), fill(zero.beta), fill(zero.Ka)
+    points = _Points(fill(zero.alpha), fill(zero.beta), fill(zero.Ka))
     return Table(fits, points, fill(0), jnp.int32(1), zero._replace(gap=zero.objective - floor), fits.lam[0])
 
 
@@ -45,7 +56,7 @@ def insert_fit(table: Table, fit: Iterate, lam: Array) -> Table:
     order = jnp.minimum(slot, table.filled)
     old, fresh = order - (order > position), jnp.where(order == position, slot, MOST_FITS)
     place = lambda column, new: column[old].at[fresh].set(new[None], mode="drop")
-    columns = jax.tree.map(place, table[:3], (row, (fit.alpha, fit.beta, fit.Ka), relative))
+    columns = jax.tree.map(place, table[:3], (row, _Points(fit.alpha, fit.beta, fit.Ka), relative))
     best = table.best._replace(kinked=fit.kinked)
     return Table._make((*columns, table.filled + 1, best, table.lam))
 
