@@ -1,5 +1,6 @@
 """Large matrices, which are written in one go where that is safe."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -33,3 +34,8 @@ def test_a_kernel_that_would_need_a_second_matrix_takes_blocks(monkeypatch):
     K = rk.gram(rk.RBF(2.0) * rk.RBF(3.0) * rk.Linear(), X)
     assert used
     assert_allclose(K, rbf(X, None, 2.0) * rbf(X, None, 3.0) * (X.astype(float) @ X.T), atol=2e-5)
+
+
+def test_an_infinite_feature_is_infinitely_far():
+    K = rk.gram(rk.RBF().after(jnp.log), np.array([[1.0, 2.0]]), np.array([[0.0, 1.0], [1.0, 2.0]]))
+    assert_array_equal(K, [[0, 1]])
