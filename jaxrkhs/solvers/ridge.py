@@ -73,7 +73,7 @@ class RidgeSolver:
             starts = [measure(problem, *point) for point in ([init] if init else self._guesses(problem))]
             return functools.reduce(_lower, starts)
         if init is None:
-            return certify_zero(problem) if self.goals.max_steps else certify(problem, *problem.zero)
+            return certify_zero(problem)
         start = certify(problem, *init)
         _, (warm, cold) = fetch((start.objective, problem.survey.start))
         return when(~(warm < cold), lambda _: certify_zero(problem), start)

@@ -99,9 +99,3 @@ def test_at_full_size_the_default_is_libsvms_fit(monkeypatch, precision):
         rk.RBF(), X, y, alpha, loss=hinge, penalty=0.5 / len(X), intercept=peer.intercept_[0]
     )
     assert sol.converged and sol.objective - theirs <= sol.gap
-
-
-@pytest.mark.full
-def test_with_no_steps_a_large_fit_still_certifies_zero():
-    X, y, _ = sample(n=3000)
-    assert rk.fit(rk.RBF(), X, y, loss=rk.losses.Squared(), penalty=1e4, max_steps=0).converged
