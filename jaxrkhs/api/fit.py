@@ -72,10 +72,10 @@ def fit(
         max_steps: for each ridge fit. By default 200, or 10,000 for an optax optimiser.
         init: a warm start: a `Solution` or `Function` on as many centres, or coefficients α.
         key: a JAX key or an integer seed for the preconditioner and the centres. The default is fixed.
-        memory: a budget in bytes on each device for K and its factor. If K does not fit, it is recomputed
-            at each use.
-        mesh: a `jax.sharding.Mesh`, whose devices share the rows of K. If it spans several processes, each
-            passes its own rows of X, y and weights.
+        memory: a budget in bytes on each device for K and its factor. K is recomputed at each use if it
+            does not fit, or if that is quicker.
+        mesh: a `jax.sharding.Mesh`, whose devices share the rows of K and of the solver's vectors. If it
+            spans several processes, each passes its own rows of X, y and weights.
         progress: whether to show a bar. By default, long fits show one in a terminal or a notebook.
 
     Returns:
