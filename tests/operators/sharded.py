@@ -65,12 +65,15 @@ def tuning(variant, rows=slice(None), folder=None, **options):
 
 
 def share_of_bytes(variant, mesh):
-    """What the compiled fit takes on each device of the mesh, over what it takes on a single one."""
+    """What the compiled fit takes on each device of the mesh, over what it takes on a single one.
+
+    The budget gives both the same plan: a streamed K, and a factor of the usual rank.
+    """
     n, centers = (2**20, np.float32(rng.normal(size=(64, 3)))) if variant == "centres" else (2**15, None)
 
     def held(mesh):
         def gap(X, y, weights):
-            options = {"centers": centers, "mesh": mesh, "memory": 200 * n if variant == "centres" else 5e8}
+            options = {"centers": centers, "mesh": mesh, "memory": 150 * n if variant == "centres" else 1e9}
             return rk.fit(rk.RBF(), X, y, loss=pinball, penalty=1e-4, weights=weights, **options).gap
 
         sharding = mesh and jax.NamedSharding(mesh, jax.P("rows"))

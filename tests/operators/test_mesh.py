@@ -58,7 +58,7 @@ def launch(folder, processes, variants, command=None):
         pytest.param(2, ["memmap", "not-convex", "gradient-centres"], marks=pytest.mark.full),
         pytest.param(1, ["centres", "within-gradient-centres", *OTHERS], marks=pytest.mark.full),
         pytest.param(2, ["stored", *OTHERS], marks=pytest.mark.full),
-        (2, ["tune-memmap"]),
+        (1, ["tune-evidence-centres"]),
         pytest.param(1, TUNINGS, marks=pytest.mark.full),
         pytest.param(2, TUNINGS, marks=pytest.mark.full),
     ],

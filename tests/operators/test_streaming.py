@@ -37,7 +37,7 @@ def test_a_gradient_stays_within_the_memory(options):
     assert compiled.memory_analysis().temp_size_in_bytes < 2**27 + 2**27  # K itself takes 40 GB.
 
 
-def test_tuning_streams_and_can_refit_on_centres():
+def test_tuning_streams_and_ends_with_a_fit_on_its_centres():
     X, y, _ = sample()
     tune = lambda **options: rk.tune(
         rk.RBF(), X, y, loss=squared, penalty=1e-3, folds=3, max_steps=5, **options
@@ -45,6 +45,6 @@ def test_tuning_streams_and_can_refit_on_centres():
     stored, streamed, restricted = tune(), tune(memory=4 * N * N), tune(centers=12)
     assert_allclose(streamed.tuning.score, stored.tuning.score, rtol=1e-3)
     assert_allclose(streamed(X), stored(X), atol=0.02)
-    direct = rk.fit(stored.kernel, X, y, loss=squared, penalty=stored.penalty, centers=12)
+    direct = rk.fit(restricted.kernel, X, y, loss=squared, penalty=restricted.penalty, centers=12)
     assert restricted.status == rk.Status.RESTRICTED
     assert_allclose(restricted(X), direct(X), atol=1e-3)
