@@ -1,6 +1,7 @@
 """The shortcuts of large fits leave their optimum and their gap as they are."""
 
 import cvxpy as cp
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -31,7 +32,8 @@ def test_a_fit_from_a_sample_has_the_whole_problems_optimum(name, memory, monkey
     monkeypatch.setattr(primal, "_SKIPPING", 0)
     monkeypatch.setattr(blocks, "_LONG", n)  # No other test has this n.
     X, y, weights = sample(case.targets, n)
-    Z, options = X[:9], {"penalty": 1e-3, "weights": weights, "intercept": True, "memory": memory}
+    budget = memory and memory * jnp.zeros(1).itemsize / 4
+    Z, options = X[:9], {"penalty": 1e-3, "weights": weights, "intercept": True, "memory": budget}
     sol = rk.fit(rk.RBF(), X, y, loss=case.loss, centers=Z, tol=1e-4, **options)
 
     alpha, b, root = cp.Variable(9), cp.Variable(), np.linalg.cholesky(rbf(Z))
