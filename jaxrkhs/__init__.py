@@ -1,9 +1,10 @@
 """Kernel methods in JAX: write any loss as a lambda, and get the optimum with a bound on its error."""
 
-from . import kernels, losses, measures, penalties, plot
+from . import constraints, kernels, losses, measures, penalties, plot
 from . import legacy as _legacy  # noqa: F401
 from .api.centres import choose_centers
 from .api.fit import fit, objective, path
+from .api.terms import Constraint, Term
 from .api.tune import tune
 from .core.errors import ConvergenceWarning, PrecisionWarning, TooLargeError
 from .kernels import *  # noqa: F403
@@ -25,5 +26,5 @@ __all__ += ["check_kernel", "constrain", "kernel", "parameters", "unconstrain"]
 __all__ += ["distance", "gram", "gram_diag", "gram_matvec"]
 __all__ += ["Function", "Mercer", "inner", "interpolate", "mean_embedding", "mercer", "mmd"]
 __all__ += ["ConvergenceWarning", "PrecisionWarning", "TooLargeError"]
-__all__ += ["losses", "measures", "penalties", "plot"]
+__all__ += ["Constraint", "Term", "constraints", "losses", "measures", "penalties", "plot"]
 __all__ += kernels.__all__

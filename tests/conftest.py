@@ -45,7 +45,7 @@ def precision(request):
 def steps_by(request, monkeypatch):
     """Runs a small test by the method for small problems, and by the one for large problems."""
     if request.param == "iterative":
-        monkeypatch.setattr("jaxrkhs.operators.factors.Factors.is_small", lambda self, outputs: False)
+        monkeypatch.setattr("jaxrkhs.operators.factors.Factors.is_small", lambda *_: False)
 
 
 @pytest.fixture

@@ -2,26 +2,30 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from ..core import Batch, Key, Tensor, fetch, to_device
+from ..core import Batch, Key, Tensor, fetch, frozen, to_device
 from ..core.batches import warn_if_misaligned
-from ..core.checks import as_count, as_numeric, require_optimiser
+from ..core.checks import as_count, as_numeric, require_finite, require_optimiser
 from ..core.padding import rearrange, with_zeros
 from ..kernels import Kernels, listed_points
 from ..objectives.losses import LossLike
 from ..objectives.penalties import PenaltyLike, as_penalty
 from ..objectives.recording import record_loss
 from ..operators.gram import as_coefficients
+from ..operators.observed.design import ObservedDesign
 from ..problem import Basis, Problem, Solution, Start
 from ..solvers.stopping import Settings
 from ..space.function import Function
 from ..space.stack import Stack
+from .basis import Unpenalised, at_points
+from .observed import as_list, pose_observed
 from .placement import make_design
+from .terms import Constraint, Observe, Term
 
 
 class Arguments(NamedTuple):
@@ -32,12 +36,16 @@ class Arguments(NamedTuple):
     y: Batch
     loss: LossLike
     weights: Batch
-    intercept: bool
+    intercept: Any
     outputs: int | None
     centers: Batch = None
     mesh: Mesh | None = None
     key: Key = None
     penalties: Sequence[PenaltyLike] = ()
+    observe: Observe | None = None
+    terms: Sequence[Term] = ()
+    constraints: Sequence[Constraint] = ()
+    basis: Any = None
 
     def pose(self) -> Problem:
         penalties = tuple(map(as_penalty, self.penalties))
@@ -50,19 +58,44 @@ class Arguments(NamedTuple):
                     f"kernel lists {len(kernels)} kernels, but outputs is {outputs}. Give one each."
                 )
             outputs = len(kernels)
-        X = listed_points(kernels, self.X)
+        parts = Unpenalised.of(self.intercept, self.basis, outputs)
+        if self.observe is not None or self.terms or self.constraints or not parts.is_shared:
+            if self.mesh is not None:
+                raise TypeError(
+                    "mesh cannot divide a fit with observe, terms, constraints, or a list as intercept or basis. "
+                    "Leave it out; for many rows, pass centers."
+                )
+            terms = [
+                Term(self.X, self.y, loss=self.loss, observe=self.observe, weights=self.weights),
+                *self.terms,
+            ]
+            problem = pose_observed(
+                kernels, listed, outputs, terms, self.constraints, parts, self.centers, self.key
+            )
+            return problem._replace(penalties=penalties)
+        X, (intercept,) = listed_points(kernels, self.X), parts.intercept
         warn_if_misaligned(X=X, y=self.y, weights=self.weights)
         rest = self.y, self.weights
         design, (y, weights) = make_design(kernels, X, rest, self.centers, self.mesh, self.key, listed)
-        loss, origin, lost = record_loss(self.loss, y, weights, design.size, outputs, self.intercept)
-        basis = Basis.constant(design.size, self.intercept)
-        return Problem(design, loss, basis, penalties, origin, lost).on(design)
+        loss, origin, lost = record_loss(self.loss, y, weights, design.size, outputs, intercept)
+        if parts.kernel is None:
+            basis, frame = Basis.constant(design.size, intercept), None
+        elif design.is_shared:
+            raise TypeError(
+                "A fit over several processes cannot have a basis. Add rk.Linear().after(basis) to the kernel."
+            )
+        else:
+            basis, frame = at_points(parts, X, loss.share, outputs)
+        return Problem(design, loss, basis, penalties, origin, (lost,), frame).on(design)
 
 
-def as_intercept(intercept: object) -> bool:
-    if not isinstance(intercept, bool | np.bool_):
-        raise TypeError(f"intercept is {intercept!r}. Pass True to fit a constant, or False.")
-    return bool(intercept)
+def additions(observe: Observe | None, terms: Any, constraints: Any, basis: Any) -> dict[str, Any]:
+    """Those fields of `Arguments`."""
+    lists = {
+        "terms": as_list(terms, Term, "terms"),
+        "constraints": as_list(constraints, Constraint, "constraints"),
+    }
+    return {"observe": observe, "basis": basis, **lists}
 
 
 def checked(given: Settings) -> Settings:
@@ -76,7 +109,16 @@ def checked(given: Settings) -> Settings:
 
 def as_alpha(problem: Problem, given: Batch, name: str) -> Array:
     """A function's weights on its centres, as α."""
-    alpha, full = as_coefficients(given, name, problem.design.generators[0]), problem.loss.shape
+    design, full = problem.design, problem.loss.shape
+    if isinstance(design, ObservedDesign):
+        flat, count = as_numeric(given, name).reshape(-1), design.rows - design.size or design.size
+        if len(flat) != count:
+            raise ValueError(
+                f"{name} has {len(flat)} coefficients, but this fit has {count}. Pass a solution of the same rows."
+            )
+        require_finite(flat, name)
+        return rearrange(lambda xp, v: xp.pad(v, (design.rows - count, 0)), to_device(flat))
+    alpha = as_coefficients(given, name, design.generators[0])
     if alpha.size != math.prod(shape := (len(alpha), *full[1:])):
         raise ValueError(f"{name} has shape {alpha.shape}. Pass coefficients of shape {shape}.")
     ends = [(full[0] - shape[0], 0)] + [(0, 0)] * len(shape[1:])
@@ -90,6 +132,16 @@ def as_start(problem: Problem, padded: Problem, init: Batch) -> Start:
     given = init.alpha if isinstance(init, Solution | Function | Stack) else init
     alpha = as_alpha(padded if problem.design.centers else problem, given, "init")
     beta: Tensor = np.zeros((1, *alpha.shape[1:]))
-    if (solved := isinstance(init, Solution)) and problem.basis.intercept:
+    solved = isinstance(init, Solution)
+    if frame := problem.frame:
+        xp, (T, level, rest) = fetch(
+            frozen((frame.transform, init.intercept, init.beta) if solved else (frame.transform, 0, 0))
+        )
+        given = xp.append(problem.relative(level), rest)
+        shape = len(T), *alpha.shape[1:]
+        beta = xp.linalg.lstsq(
+            T, given.reshape(shape) if given.size == math.prod(shape) else xp.zeros(shape)
+        )[0]
+    elif solved and problem.intercept:
         beta = problem.relative(fetch(init.intercept)[1].reshape(beta.shape[1:]))[None]
     return Start((with_zeros(alpha, padded.design.rows), to_device(beta)), init.lam if solved else None)

@@ -50,7 +50,7 @@ def in_features(
 ) -> list[Fit]:
     """The fits in the features for the chosen penalties; or none, if there are no such features to use."""
     design = problem.design
-    if not arguments or not design.is_local or not is_eager(problem):
+    if not arguments or problem.frame or not design.is_local or not is_eager(problem):
         return []
     if not all(has_features(kernel, points.values) for kernel, points in design.pairs):
         return []

@@ -1,6 +1,6 @@
 """`fit`, `path` and `objective`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,13 +20,14 @@ from ..operators.ondisk import OnDisk
 from ..operators.span import NotFinite
 from ..problem import Problem, Solution
 from ..solvers.stopping import Optimiser, Settings
-from .arguments import Arguments, as_alpha, as_intercept, checked
+from .arguments import Arguments, additions, as_alpha, checked
 from .features import in_features
 from .placement import bring_home, budget_for
 from .refit import refit
 from .report import report
 from .rounding import as_returned
 from .solving import refuse_traced_memmap, solve
+from .terms import Constraint, Observe, Term
 
 
 def fit(
@@ -37,7 +38,11 @@ def fit(
     loss: LossLike,
     penalty: PenaltyLike,
     weights: Batch = None,
-    intercept: bool = False,
+    intercept: bool | Sequence[bool] = False,
+    observe: Observe | None = None,
+    terms: Sequence[Term] = (),
+    constraints: Sequence[Constraint] = (),
+    basis: Any = None,
     outputs: int | None = None,
     solver: Optimiser | None = None,
     centers: Batch = None,
@@ -51,18 +56,24 @@ def fit(
 ) -> Solution:
     """Minimise J(f) = mean of loss(y_i, f(x_i)) + Q(‖f‖) over the kernel's space, and bound the error.
 
-    It works under jit and vmap, and has first derivatives in everything that it reads.
+    It works under jit and vmap, and has derivatives in everything that it reads.
 
     Args:
         kernel: a kernel, or a function of one pair of points; or a list of them, one for each output.
         X: the points, counted along the first axis.
         y: an array with one row for each point, or a dict, tuple or DataFrame of such fields.
         loss: `loss(y_i, f_i)` for one sample, written with jax.numpy. Or a list of n functions of
-            f_i, with `y=None`. It must be finite at f = 0. Kinks are allowed, and so is jnp.inf outside an
+            f_i, with `y=None`. Or an `rk.losses.Coupled`. Kinks are allowed, and so is jnp.inf outside an
             interval. A convex loss gets a gap; for any other, `status` says what was found.
         penalty: a number λ for λ‖f‖², a nondecreasing function Q(r) of r = ‖f‖, or one of `rk.penalties`.
         weights: turn the mean into Σ w_i ℓ_i / Σ w_i.
-        intercept: whether to fit an unpenalised constant as well.
+        intercept: whether to fit an unpenalised constant as well; or a list, with an entry for each output.
+        observe: `observe(f, x)` gives what a row's loss sees in place of f(x): a number or a short vector,
+            linear in f, such as `jax.grad(f)(x)`. Here f is the whole model, at one point.
+        terms: each `rk.Term` adds a loss on other rows to J.
+        constraints: each `rk.Constraint`, or one of `rk.constraints`, bounds f or an observation of it.
+        basis: a function of one point, whose values are fitted without a penalty; or a list, with a function
+            or None for each output.
         outputs: c gives f values in R^c. The loss sees the whole vector, and ‖f‖² sums over the outputs.
         solver: an optax optimiser, in place of the default method.
         centers: restrict f to the span of these points, or of this many rows of X chosen uniformly. The gap
@@ -83,6 +94,7 @@ def fit(
     """
     options = {"weights": weights, "intercept": intercept, "outputs": outputs, "solver": solver, "tol": tol}
     options |= {"max_steps": max_steps, "init": init, "key": key, "memory": memory, "progress": progress}
+    options |= additions(observe, terms, constraints, basis)
     return path(kernel, X, y, loss=loss, penalties=[penalty], centers=centers, mesh=mesh, **options)[0]
 
 
@@ -95,7 +107,11 @@ def path(
     loss: LossLike,
     penalties: Iterable[PenaltyLike],
     weights: Batch = None,
-    intercept: bool = False,
+    intercept: bool | Sequence[bool] = False,
+    observe: Observe | None = None,
+    terms: Sequence[Term] = (),
+    constraints: Sequence[Constraint] = (),
+    basis: Any = None,
     outputs: int | None = None,
     solver: Optimiser | None = None,
     centers: Batch = None,
@@ -108,12 +124,24 @@ def path(
     progress: bool | None = None,
 ) -> list[Solution]:
     """`fit` for each of the penalties, in the order given. The fits share K, its factor and warm starts."""
-    intercept = as_intercept(intercept)
     settings = checked(Settings(solver, tol, max_steps, key, memory, progress))
     if not np.iterable(penalties) or not (given := list(penalties)):
         raise TypeError(f"penalties is {penalties!r}. Pass a list of them, such as np.logspace(-6, -1, 20).")
     settings = settings._replace(memory=budget_for(kernel, X, outputs, centers, mesh, memory))
-    arguments = Arguments(kernel, X, y, loss, weights, intercept, outputs, centers, mesh, key, given)
+    arguments = Arguments(
+        kernel,
+        X,
+        y,
+        loss,
+        weights,
+        intercept,
+        outputs,
+        centers,
+        mesh,
+        key,
+        given,
+        **additions(observe, terms, constraints, basis),
+    )
     return solutions(arguments.pose(), settings, init, arguments)
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..core import fetch, frozen, surely, to_device, working_dtype
+from ..core import fetch, frozen, or_float64, surely, to_device, working_dtype
 from ..core.errors import ENABLE_FLOAT64, ConvergenceWarning, PrecisionWarning, warn
 from ..objectives.penalties import Penalty, ridge_weight, tabulate
 from ..objectives.probe.diagnosis import Kind
@@ -41,6 +41,7 @@ def report(fit: Fit, Q: Penalty, settings: Settings, design: Design) -> Solution
         steps=to_device(outcome.steps, np.int32),
         history=History(to_device(table[:, 0], np.int32), objectives, gaps),
         _status=to_device(status, np.int32),
+        _extras=fit.extras,
     )
 
 
@@ -48,9 +49,11 @@ def _warn_short(fit: Fit, Q: Penalty, optimiser: Optimiser | None, design: Desig
     outcome, kind, restricted = fit.outcome, fit.kind, bool(design.centers)
     status, best = Status(int(outcome.status)), outcome.best
     figures = f"After {outcome.steps} steps the objective is {float(best.objective):.6g}"
-    if kind == Kind.CONVEX:
+    if kind == Kind.CONVEX and status != Status.INFEASIBLE:
         figures += f" and the gap is {float(fit.gap):.3g}, where tol needs {float(outcome.required):.3g}"
         figures += ", within the span of the centres" * restricted
+    if fit.extras and fit.extras.violation > 0:
+        figures += f". A constraint is missed by {float(fit.extras.violation):.3g}"
     remedy = _why_heuristic(outcome, kind, Q) if status == Status.HEURISTIC else _remedy(fit, Q, optimiser)
     if status == Status.PRECISION:
         remedy += " Fewer centres round less, too." * restricted
@@ -87,6 +90,8 @@ def _remedy(fit: Fit, Q: Penalty, optimiser: Optimiser | None) -> str:
         "check that it cannot overflow or jump.",
         Status.DIVERGED: "The objective may have no lower bound; raise the penalty.",
         Status.NOT_ATTAINED: "A logistic loss does this on separable classes. Use a penalty such as λ > 0.",
+        Status.INFEASIBLE: "Check that they do not contradict each other, the loss's domain or the penalty; "
+        f"if they do not, use a more flexible kernel{or_float64()}.",
     }
     if optimiser is not None:
         remedies |= {
@@ -101,7 +106,7 @@ def _remedy(fit: Fit, Q: Penalty, optimiser: Optimiser | None) -> str:
 
 def _why_heuristic(outcome: Outcome, kind: Kind, Q: Penalty) -> str:
     if kind == Kind.NONSMOOTH:
-        return "The loss has kinks that tie several outputs together, or such a constraint. Smooth them."
+        return "The loss is infinite beyond an edge that ties several outputs together. Pass that as constraints=."
     if kind != Kind.DISCONTINUOUS:
         return "The loss is not convex round the result, or has no slope there. Pass a start as init."
     text = "The loss has no useful slope, so this is the best of several fits to convex surrogates."

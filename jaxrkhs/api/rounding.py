@@ -6,12 +6,14 @@ import numpy as np
 from jax import Array
 from numpy.typing import DTypeLike
 
-from ..core import Scalar, fetch, if_concrete, is_wide, surely, to_device, working_dtype
+from ..core import Scalar, fetch, frozen, if_concrete, is_wide, surely, to_device, working_dtype
+from ..core.padding import with_zeros
 from ..objectives.probe.diagnosis import Kind
 from ..objectives.probe.survey import Survey
 from ..objectives.rounding import cost_of_rounding
 from ..objectives.term import DataTerm, mean_loss
-from ..problem import CAUTION, Problem, Status, loss_with_noise
+from ..objectives.terms import each_term
+from ..problem import CAUTION, Extras, Frame, Problem, Status, loss_with_noise
 from ..solvers.loop import Outcome
 from ..solvers.stopping import SLIGHT, cautious_gap
 
@@ -29,6 +31,7 @@ class Fit(NamedTuple):
     survey: Survey
     unresolved: int = 0  # How many of the centres rounding hid.
     coarse: bool = False  # Whether the rounding of y takes up most of tol.
+    extras: Extras | None = None
 
     @property
     def gap(self) -> Array:
@@ -51,11 +54,16 @@ def as_returned(fit: Fit, problem: Problem, error: np.ndarray | None = None) -> 
     `error` is any other error in the predictions that the gap leaves out.
     """
     fit = _for_given_y(fit, problem) or fit
+    if fit.extras and fit.extras.trend and problem.frame:
+        fit = _widened(fit, _cost_of_trend(fit, problem, problem.frame))
     if problem.origin is None and error is None:
         return fit
     xp, (Ka, beta) = fetch((fit.outcome.best.Ka, fit.outcome.best.beta))
-    origin = np.zeros(beta.shape[1:]) if problem.origin is None else problem.origin
-    z, known = to_device(Ka + beta), xp.zeros(Ka.shape) if error is None else error
+    z, beta = _predictions(fit, problem), beta[:1]
+    origin, known = (
+        np.zeros(beta.shape[1:]) if problem.origin is None else problem.origin,
+        xp.zeros(Ka.shape) if error is None else error,
+    )
 
     def summed(dtype: DTypeLike) -> Fit:
         own = 4 * xp.minimum(np.finfo(dtype).eps * xp.abs(origin[None] + beta), xp.abs(Ka) + xp.abs(beta))
@@ -65,17 +73,34 @@ def as_returned(fit: Fit, problem: Problem, error: np.ndarray | None = None) -> 
     short = (result.converged != fit.converged) | (result.outcome.best.gap > result.outcome.required)
     if surely(short) and is_wide(wide := if_concrete(np.asarray)(intercept)):
         return summed(np.float64)._replace(intercept=wide)
-    return result.revised({"beta": beta + origin[None]})._replace(intercept=to_device(intercept))
+    return result.revised({"beta": fetch(fit.outcome.best.beta)[1] + origin[None]})._replace(
+        intercept=to_device(intercept)
+    )
+
+
+def _predictions(fit: Fit, problem: Problem) -> Array:
+    xp, (Ka, level) = fetch((fit.outcome.best.Ka, frozen(problem.basis)(fit.outcome.best.beta)))
+    return to_device(Ka + level)
+
+
+def _cost_of_trend(fit: Fit, problem: Problem, frame: Frame) -> Array:
+    """The terms of the user's basis can be far larger than their sum, which the solver's are not."""
+    xp, (sizes, coefficients) = fetch((frame.sizes, frame.coefficients(fit.outcome.best.beta)))
+    shape = fit.outcome.best.Ka.shape
+    terms = sizes @ abs(coefficients).reshape(sizes.shape[1], *shape[1:])
+    error = with_zeros(to_device(np.finfo(working_dtype()).eps * terms), shape[0])
+    return loss_with_noise(frozen(problem.loss), _predictions(fit, problem), error)[1]
 
 
 @if_concrete
 def _for_given_y(fit: Fit, problem: Problem) -> Fit | None:
     """The fit with a gap that holds for y as it was before rounding, unless it does already."""
-    if all(error is None for error in problem.lost):
+    if all(error is None for own in problem.lost for error in own):
         return None
-    z = np.asarray(fit.outcome.best.Ka) + np.asarray(fit.outcome.best.beta)
+    z = np.asarray(_predictions(fit, problem))
     distance = 0 if fit.survey.trivial else np.min(np.asarray(fit.survey.distance))
-    if not (cost := cost_of_rounding(problem.loss, problem.lost, z, distance)):
+    pairs = zip(each_term(problem.loss, z), problem.lost, strict=True)
+    if not (cost := sum(cost_of_rounding(term, lost, own, distance) for (term, own), lost in pairs if lost)):
         return None
     result = _widened(fit, z.dtype.type(cost))
     return result._replace(coarse=bool(cost > result.outcome.required / 2))

@@ -1,12 +1,25 @@
 """A problem's way through the solver, and back out as functions that carry their derivatives."""
 
+import dataclasses
 import math
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core import Batch, fetch, frozen, is_eager, is_traced, jit, jit_briefly, surely, take_rows
+from ..core import (
+    Batch,
+    count_rows,
+    fetch,
+    frozen,
+    is_eager,
+    is_traced,
+    jit,
+    jit_briefly,
+    surely,
+    take_rows,
+    to_device,
+)
 from ..core.division import dividing
 from ..core.padding import fold, take
 from ..core.progress import progress_bar
@@ -16,17 +29,19 @@ from ..inference.optimum import Fitted, locate
 from ..kernels import Points
 from ..kernels.parameters import check_parameters
 from ..objectives.penalties import Penalty, ridge_weight
-from ..objectives.probe.assumed import examine_loss
 from ..objectives.probe.diagnosis import Kind
+from ..objectives.probe.examine import examine_loss
 from ..operators.design import Design
 from ..operators.nystrom import CentreSpan
+from ..operators.observed.design import ObservedDesign
 from ..operators.ondisk import OnDisk
 from ..operators.span import Span
-from ..problem import Problem, Start
+from ..problem import Extras, Problem, Start
 from ..solvers.choice import demand
 from ..solvers.ridge import RidgeSolver
-from ..solvers.solve import Solver
+from ..solvers.solve import Solver, without_constraints
 from ..solvers.stopping import Settings
+from ..space.derived import representers
 from ..space.function import Function
 from ..space.stack import Stack
 from .arguments import as_start
@@ -49,6 +64,7 @@ def _solve(problem: Problem, padded: Problem, fixed: Problem, start: Start, sett
     ridge, fits = solver.ridge, []
     spans, unresolved = ridge.problem.spans, sum(each.unresolved() for each in ridge.factors)
     for outcome, Q, given in zip(outcomes, fixed.penalties, problem.penalties, strict=True):
+        outcome, violation = without_constraints(ridge, outcome, fixed.loss, Q)
         fitted = Fitted.of(outcome)
         if problem.design.centers:
             fitted = _without_lift(fitted, outcome.best.loss, Q, spans)
@@ -58,9 +74,19 @@ def _solve(problem: Problem, padded: Problem, fixed: Problem, start: Start, sett
             fitted = attach(padded.variables(given), optimum, fitted)
         design = padded.design if problem.design.centers else problem.design
         function = _function(design, spans, fitted.alpha, outcome.best.alpha)
-        numbers = take(fitted.beta, 0), fitted.norm, fitted.objective, fitted.lam
-        fits.append(Fit(outcome, function, *numbers, ridge.diagnosis.kind, ridge.problem.survey, unresolved))
+        beta = problem.frame.coefficients(fitted.beta) if problem.frame else fitted.beta
+        numbers = take(beta, 0), fitted.norm, fitted.objective, fitted.lam
+        fit = Fit(outcome, function, *numbers, ridge.diagnosis.kind, ridge.problem.survey, unresolved)
+        fits.append(fit._replace(extras=_extras(problem, fitted.alpha, beta, violation)))
     return fits
+
+
+def _extras(problem: Problem, alpha: Array, beta: Array, violation: Array) -> Extras | None:
+    if not problem.frame:
+        return None
+    trend = problem.frame.trend and dataclasses.replace(problem.frame.trend, beta=take(beta, slice(1, None)))
+    observed = isinstance(problem.design, ObservedDesign) and not problem.design.centers
+    return Extras(trend, to_device(alpha) if observed else None, violation)
 
 
 def _prepare(problem: Problem, fixed: Problem, start: Start, settings: Settings) -> RidgeSolver:
@@ -70,7 +96,7 @@ def _prepare(problem: Problem, fixed: Problem, start: Start, settings: Settings)
         check_parameters(kernel)
     for Q in Qs:
         ridge_weight(Q)  # It raises for a Q that decreases.
-    diagnosis = examine_loss(loss, bool(basis.intercept))
+    diagnosis = examine_loss(loss, fixed.intercept)
     refuse_traced_memmap(problem)
     # A traced fit could not change its method, if direct steps or working sets were to stall.
     settings = settings._replace(direct=is_eager(fixed, start))
@@ -103,22 +129,34 @@ def _without_lift(fitted: Fitted, loss: Array, Q: Penalty, spans: tuple[CentreSp
 def _function(design: Design, spans: tuple[Span, ...], alpha: Array, optimum: Array) -> Function | Stack:
     """With centres, the function's values come from `optimum`, and only its derivatives from `alpha`."""
 
-    def part(j: int, v: Array, fixed: Array) -> Function:
+    def weights(j: int, v: Array, fixed: Array) -> Array:
         if not design.centers:
-            return Function(*design.pairs[j], fold(v, design.size))
+            return fold(v, design.size)
         c = spans[j].weights(fixed)
         if is_traced(v):
             moving = design.following(j, spans[j]).coefficients(v)
             c += moving - jax.lax.stop_gradient(moving)
-        centres = _only_kept(design.centers[j], spans[j]) if design.drawn else design.centers[j]
-        return Function(design.kernels[j], centres, c)
+        return c
 
-    if not design.listed:
-        return part(0, alpha, optimum)
-    return Stack(tuple(map(part, range(len(spans)), fetch(alpha)[1].T, fetch(optimum)[1].T)))
+    def part(j: int, c: Array) -> Function:
+        points = design.generators[j]
+        return Function(
+            design.kernels[j], _only_kept(points, spans[j % len(spans)].kept) if design.drawn else points, c
+        )
+
+    if not isinstance(design, ObservedDesign):
+        columns = (fetch(own)[1].T if design.listed else [own] for own in (alpha, optimum))
+        parts = [part(j, weights(j, *pair)) for j, pair in enumerate(zip(*columns, strict=True))]
+    elif design.centers:
+        c = fetch(weights(0, alpha, optimum))[1].reshape(-1, *[design.outputs] if design.outputs else ())
+        parts = [part(j, own) for j, own in enumerate(c.T if design.listed else [c])]
+    else:
+        parts = representers(design, alpha)
+    return Stack(tuple(parts)) if design.listed else parts[0]
 
 
 @jit_briefly
-def _only_kept(centres: Points, span: CentreSpan) -> Points:
+def _only_kept(centres: Points, kept: Array) -> Points:
     """The centres, with a repeat in place of each that was left out. Their span is then the one certified."""
-    return take_rows(centres, jnp.where(span.kept, jnp.arange(len(span.kept)), jnp.argmax(span.kept)))
+    kept = kept.reshape(count_rows(centres), -1).any(1)
+    return take_rows(centres, jnp.where(kept, jnp.arange(len(kept)), jnp.argmax(kept)))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -11,26 +11,30 @@ import numpy as np
 from jax.sharding import Mesh
 
 from ..core import Batch, Key, Numbers, is_eager, to_device, with_leaves
+from ..core.batches import take_batch
 from ..core.checks import as_count, as_parameter, make_rng, require_optimiser
 from ..core.devices import on_one_device
 from ..core.division import dividing
 from ..core.threads import few_threads
 from ..kernels import Kernels
+from ..objectives.coupled import Coupled
 from ..objectives.losses import Expectile, Loss, LossLike, Pinball
 from ..objectives.penalties import PenaltyLike, Ridge, as_penalty, ridge_weight
-from ..objectives.recording import record_loss, shifted
-from ..objectives.term import DataTerm, row_derivatives
+from ..objectives.recording import record_loss
+from ..objectives.term import DataTerm, RowTerm, row_derivatives
+from ..operators.observed.design import ObservedDesign
 from ..problem import Problem, Solution, Tuning
 from ..solvers.stopping import Optimiser, Settings
 from ..tuning.criterion import Criterion, Setup
 from ..tuning.dense import Evidence, LeaveOneOut
-from ..tuning.holdout import CrossValidation, take_subset
+from ..tuning.holdout import CrossValidation, count_samples, subset_rows, take_subset
 from ..tuning.joint import Joint
 from ..tuning.learn import learn
 from ..tuning.parameters import Parameters
-from .arguments import Arguments, as_intercept, checked
+from .arguments import Arguments, additions, checked
 from .fit import solutions
 from .placement import all_rows, budget_for, require_agreement
+from .terms import Constraint, Observe, Term
 
 
 @on_one_device
@@ -51,7 +55,11 @@ def tune(
     loss_parameters: Mapping[str, Numbers] | None = None,
     max_steps: int | None = None,
     weights: Batch = None,
-    intercept: bool = False,
+    intercept: bool | Sequence[bool] = False,
+    observe: Observe | None = None,
+    terms: Sequence[Term] = (),
+    constraints: Sequence[Constraint] = (),
+    basis: Any = None,
     outputs: int | None = None,
     centers: Batch = None,
     tol: float | None = None,
@@ -81,13 +89,25 @@ def tune(
     Returns:
         The refitted `Solution`. Its `tuning` holds the learnt `parameters`, the `score` and its `history`.
     """
-    intercept, settings = as_intercept(intercept), checked(Settings(None, tol, None, key, memory, progress))
+    settings = checked(Settings(None, tol, None, key, memory, progress))
     max_steps = None if max_steps is None else as_count(max_steps, "max_steps", least=0)
     require_optimiser(optimizer, "optimizer")
     _check_choices(criterion, folds, subset, score, loss_parameters)
     budget_for(kernel, X, outputs, centers, mesh, None)
     exposed, loss_leaves, limits = _expose(loss, loss_parameters or {})
-    arguments = Arguments(kernel, X, y, exposed, weights, intercept, outputs, centers, mesh, key)
+    arguments = Arguments(
+        kernel,
+        X,
+        y,
+        exposed,
+        weights,
+        intercept,
+        outputs,
+        centers,
+        mesh,
+        key,
+        **additions(observe, terms, constraints, basis),
+    )
     problem = arguments.pose()
     if problem.design.is_shared and (np.iterable(folds) or np.iterable(subset)):
         raise ValueError("With several processes, folds and subset cannot list rows. Pass each as a number.")
@@ -95,21 +115,24 @@ def tune(
         # The loss must be one of the residual at other values of its parameters too.
         others = {name: 0.9 * np.asarray(value) + 0.013 for name, value in loss_parameters.items()}
         if not np.all(arguments._replace(loss=_expose(loss, others)[0]).pose().origin == problem.origin):
-            problem = arguments._replace(intercept=False).pose()._replace(basis=problem.basis)
+            unshifted = arguments._replace(intercept=False).pose()
+            problem = unshifted._replace(basis=problem.basis, frame=problem.frame)
     if not is_eager(problem, Q := as_penalty(penalty)):
         raise TypeError("tune cannot run under jit, vmap or grad. Call it outside; rk.fit works under them.")
     whole = problem.variables(Ridge(lam) if (lam := ridge_weight(Q)) else Q)
     y, weights = all_rows(mesh, y, weights)
-    scorer = None if score is None else _record_score(score, y, weights, problem)
-    sample, scorer, part = take_subset(whole, scorer, subset, make_rng(key))
-    used, n = sample.padded(memory), sample.design.size
-    scorer = scorer and scorer.with_idle_rows(used.design.rows - n, n)
+    arguments = arguments._replace(y=y, weights=weights)
+    sample, scorer, part = _on_subset(
+        arguments, problem, whole, score, subset_rows(whole, subset, make_rng(key))
+    )
+    used, n = sample.padded(memory), count_samples(sample)
+    scorer = scorer and scorer.with_idle_rows(used.loss.terms[0].shape[0] - n, n)
 
     held = [freeze] if isinstance(freeze, str) else list(freeze)
     held += ["penalty"] * (criterion == "joint" and isinstance(whole.penalty, Ridge))
     bounds = limits | dict(bounds) if isinstance(bounds, Mapping) else bounds or limits
     learnt = Parameters(used, loss_leaves, held, bounds)
-    weight = part * (whole.design.size if weights is None else float(np.sum(np.asarray(weights, float))))
+    weight = part * (count_samples(whole) if weights is None else float(np.sum(np.asarray(weights, float))))
     setup = Setup(learnt, settings, scorer, weight, part)
     with dividing(used.design.division):
         measure: Criterion = {
@@ -125,9 +148,36 @@ def tune(
     values = learnt.values(found.theta)
     final = with_leaves(whole, Parameters(whole, loss_leaves, held, bounds).moving, list(values.values()))
     final = measure.rescale(final) if isinstance(measure, Joint) else final
-    final = final._replace(origin=problem.origin, lost=problem.lost)
+    final = final._replace(origin=problem.origin, lost=problem.lost, frame=problem.frame)
     tuning = Tuning(values, to_device(found.reading.score), to_device(found.history))
     return dataclasses.replace(solutions(final, settings)[0], tuning=tuning)
+
+
+def _on_subset(
+    arguments: Arguments, problem: Problem, whole: Problem, score: LossLike | None, rows: np.ndarray | None
+) -> tuple[Problem, DataTerm | None, float]:
+    """The problem and the score on those rows, and the rows' share of the whole."""
+    scored = lambda own, problem: None if score is None else _record_score(score, own.y, own.weights, problem)
+    if rows is None:
+        return whole, scored(arguments, problem), 1.0
+    part = float(np.asarray(whole.loss.terms[0].share, float)[rows].sum())
+    if (
+        not isinstance(whole.design, ObservedDesign)
+        and isinstance(whole.loss, RowTerm)
+        and not isinstance(score, Coupled)
+    ):
+        return *take_subset(whole, scored(arguments, problem), rows, part), part
+    # Other rows cannot be cut out once they are posed. The further terms keep their weight against the penalty.
+    cut: Any = {
+        name: None if (v := getattr(arguments, name)) is None else take_batch(v, rows)
+        for name in ("X", "y", "weights")
+    }
+    if isinstance(arguments.loss, list | tuple):
+        cut["loss"] = [arguments.loss[i] for i in rows]
+    own = arguments._replace(
+        terms=[dataclasses.replace(t, scale=t.scale / part) for t in arguments.terms], **cut
+    )
+    return (sample := own.pose()).variables(whole.penalty), scored(own, sample), part
 
 
 def _check_choices(
@@ -155,7 +205,9 @@ def _expose(loss: Any, given: Mapping[str, Numbers]) -> tuple[Any, dict[str, int
         return loss, {}, {}
     values = {name: as_parameter(value, name, sign="finite", vector=True) for name, value in given.items()}
     values = {name: to_device(np.asarray(value)) for name, value in values.items()}
-    if not isinstance(loss, Loss):
+    if type(loss) is Coupled:
+        loss = Coupled(jax.tree_util.Partial(loss.fn, **values))
+    elif not isinstance(loss, Loss | Coupled):
         loss = jax.tree_util.Partial(loss, **values)
     elif unknown := set(values) - set(fields := vars(loss)):
         raise ValueError(f"loss_parameters names {sorted(unknown)}, but {loss!r} has {sorted(fields)}.")
@@ -169,8 +221,8 @@ def _expose(loss: Any, given: Mapping[str, Numbers]) -> tuple[Any, dict[str, int
 
 def _record_score(score: LossLike, y: Batch, weights: Batch, problem: Problem) -> DataTerm:
     """The score of predictions that lack the problem's origin."""
-    shape = problem.loss.shape
-    n, outputs = problem.design.size, shape[1] if len(shape) == 2 else None
+    shape = problem.loss.terms[0].shape
+    n, outputs = count_samples(problem), shape[1] if len(shape) == 2 else None
     try:
         rows, origin, _ = record_loss(score, y, weights, n, outputs, problem.origin is not None)
     except (TypeError, ValueError) as error:
@@ -181,4 +233,6 @@ def _record_score(score: LossLike, y: Batch, weights: Batch, problem: Problem) -
     if problem.origin is None:
         return rows
     offset = problem.origin if origin is None else problem.origin - origin
-    return shifted(rows, offset) if offset.any() else rows
+    if not isinstance(rows, RowTerm):
+        raise ValueError("y has a large offset, which a Coupled score cannot take. Subtract it from y first.")
+    return rows.about(to_device(np.broadcast_to(offset, rows.shape))) if offset.any() else rows

@@ -4,28 +4,44 @@ A row away from kinks has α_i + C_i ℓ_i′(z_i) = 0, and a row at a kink has 
 gives one linear system, with the matrix of a Newton step. No step of the solver is stored or retraced.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from ..core import PyTree, by_row, epsilon, jit, jit_briefly, poisoned, safe_divide, surely, with_leaves
-from ..objectives.penalties import Penalty, Ridge
+from ..core import (
+    PyTree,
+    T,
+    by_row,
+    epsilon,
+    fetch,
+    frozen,
+    jit,
+    jit_briefly,
+    poisoned,
+    safe_divide,
+    surely,
+    with_leaves,
+)
+from ..objectives.penalties import Ball, Penalty, Ridge
 from ..objectives.term import DataTerm
+from ..objectives.terms import Bounds
 from ..problem import Problem, RidgeProblem
 from .corners import find_corner, penalty_slope, penalty_terms, tension
 from .linearised import Linearised, linearise
 from .optimum import Fitted, Optimum
-from .response import mean_diagonals, responder
+from .response import Parts, Triple, mean_diagonals, responder
 
 
 @jax.custom_jvp
 def attach(problem: Problem, optimum: Optimum, fitted: Fitted) -> Fitted:
-    """`fitted`, as a function of the problem's variables that can be differentiated once."""
+    """`fitted`, as a function of the problem's variables that can be differentiated."""
     return fitted
 
 
@@ -34,33 +50,52 @@ def _attach_jvp(primals: PyTree, tangents: PyTree) -> tuple[Fitted, Fitted]:
     problem, optimum, fitted = primals
     is_moving = lambda dot: not isinstance(dot, SymbolicZero)
     dots = {i: dot for i, dot in enumerate(jax.tree.leaves(tangents[0])) if is_moving(dot)}
-    problem = with_leaves(problem, list(dots), [_once(jax.tree.leaves(problem)[i]) for i in dots])
-    rows, corner, at_jump, at_wall = examine(problem.loss, problem.penalty, optimum)
+    rows, corner, at_jump, at_wall = examine(*frozen((problem.loss, problem.penalty)), optimum)
     if surely(at_jump):
         raise ValueError(
             f"The fit's norm, {float(fitted.norm):.6g}, lies at a jump of penalty, and autodiff cannot see "
             "how a jump moves. For a constraint, use rk.penalties.Ball(radius); otherwise smooth the jump."
         )
-    # The weights alone cannot move the end of the loss's domain.
-    data = jax.tree.leaves(eqx.tree_at(lambda loss: loss.share, tangents[0].loss, None))
-    if surely(at_wall := any(map(is_moving, data)) and at_wall):
+    # Neither the weights nor the constraints can move the end of the loss's domain.
+    data = [
+        eqx.tree_at(lambda own: own.share, term, None)
+        for term in tangents[0].loss.terms
+        if not isinstance(term, Bounds)
+    ]
+    if surely(at_wall := any(map(is_moving, jax.tree.leaves(data))) and at_wall):
         raise ValueError(
             "Some predictions lie where loss becomes infinite, and autodiff cannot see how that point moves "
-            "with y or the loss's parameters. Replace jnp.inf by a steep slope."
+            "with y or the loss's parameters. Replace jnp.inf by a steep slope, or use constraints=."
         )
-    return fitted, _tangent(problem, dots, optimum, rows, corner, at_jump | at_wall)
+    # A second derivative differentiates this rule, in which the fit must then move too.
+    fitted = attach(problem, optimum, fitted)
+    _, (smooth, bent) = fetch((rows.smooth, corner))
+    moved = _if_smooth(_change(fitted), smooth & (~bent | isinstance(problem.penalty, Ball)))
+    return fitted, _tangent(problem, dots, optimum, moved, rows, corner, at_jump | at_wall)
 
 
 @jax.custom_jvp
-def _once(x: Array) -> Array:
-    return x
+def _change(tree: T) -> T:
+    """Zeros with the tree's derivatives. A first derivative then has no need of its values."""
+    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), tree)
 
 
-@_once.defjvp
+_change.defjvp(lambda primals, tangents: (_change(*primals), tangents[0]))
+
+
+@jax.custom_jvp
+def _if_smooth(tree: T, smooth: Array) -> T:
+    return tree
+
+
+@_if_smooth.defjvp
 def _refuse(primals: PyTree, tangents: PyTree) -> Any:
-    raise NotImplementedError(
-        "fit has first derivatives only. For a Hessian, take finite differences of them."
-    )
+    if surely(~primals[1]):
+        raise NotImplementedError(
+            "This fit lies at a kink of its loss or its penalty, and has first derivatives only. For a "
+            "Hessian, use a smooth loss such as Huber's, or take finite differences of them."
+        )
+    return _if_smooth(*primals), jax.tree.map(lambda dot: poisoned(dot, ~primals[1]), tangents[0])
 
 
 @jit_briefly
@@ -73,38 +108,54 @@ def examine(loss: DataTerm, Q: Penalty, optimum: Optimum) -> tuple[Linearised, A
 
 
 @jit
-def _tangent(
-    problem: Problem, dots: dict[int, Array], optimum: Optimum, rows: Linearised, corner: Array, broken: Array
-) -> Fitted:
-    """`dots` has the tangents of the problem's moving leaves, by position. x_dot is the change in x."""
-    best, Q, kink = optimum.best, problem.penalty, rows.jump > 0
-    r, zero = jnp.sqrt(best.norm2), best.norm2 == 0
-    ridge, multiplier = optimum.problem, optimum.multiplier
+def _tangent(problem: Problem, dots: dict[int, Array], optimum: Optimum, moved: Fitted, *rest: Any) -> Fitted:
+    """`dots` has the tangents of the problem's moving leaves, by position. x_dot is the change in x.
+
+    `moved` is 0, and carries the derivatives of the fit itself.
+    """
+    (rows, corner, broken), best, Q = rest, optimum.best, problem.penalty
+    ridge, multiplier, kink, zero = optimum.problem, optimum.multiplier, rows.jump > 0, best.norm2 == 0
     if not isinstance(Q, Ridge):
         ridge, multiplier = _at_zero(optimum, rows)
-    lam, radius = ridge.lam, jnp.where(zero, 1, r)
+    alpha, beta, r = best.alpha + moved.alpha, best.beta + moved.beta, jnp.sqrt(best.norm2) + moved.norm
+    lam, radius, live = ridge.lam + moved.lam, jnp.where(zero, 1, r), ~by_row(ridge.span.is_centre, alpha)
 
-    # 1. How K, the losses and Q change while α stays fixed.
-    def terms(*values: Array) -> PyTree:
-        moved = with_leaves(problem, list(dots), values)
-        Ka = moved.design.matvec(best.alpha, ridge.spans)
-        return Ka, rows.terms(moved.loss), penalty_terms(moved.penalty, radius, lam)
+    def changes(fn: Callable[[Problem], PyTree]) -> PyTree:
+        moving = [jax.tree.leaves(problem)[i] for i in dots]
+        return jax.jvp(
+            lambda *values: fn(with_leaves(problem, list(dots), values)), moving, list(dots.values())
+        )
 
-    moving = [jax.tree.leaves(problem)[i] for i in dots]
-    Ka_dot, (loss_dot, pull_dot, away_dot), Q_dot = jax.jvp(terms, moving, list(dots.values()))[1]
-    norm2_dot = jnp.sum(best.alpha * Ka_dot)
-    norm_change = lambda alpha_dot, own: safe_divide(jnp.sum(best.Ka * alpha_dot) + own / 2, r)
+    # 1. How K, B, the losses and Q change while α and β stay fixed.
+    def model(own: Problem) -> Triple:
+        return (
+            own.design.matvec(alpha, ridge.spans),
+            live * own.basis(beta),
+            own.basis.transpose(live * alpha),
+        )
+
+    (Ka, level, _), (Ka_dot, level_dot, balance_dot) = changes(model)
+    Ka, dz = best.Ka + _change(Ka), _change(Ka + level)
+    terms = lambda own: (rows.terms(own.loss, dz), penalty_terms(own.penalty, radius, lam))
+    (loss_dot, pull_dot, away_dot), Q_dot = changes(terms)[1]
+    norm2_dot = jnp.sum(alpha * Ka_dot)
+    norm_change = lambda alpha_dot, own: safe_divide(jnp.sum(Ka * alpha_dot) + own / 2, r)
 
     # 2. How α and β respond to that.
-    respond, by_lam = responder(ridge, optimum.factors, rows), jnp.where(kink, 0, best.alpha / lam)
-    force, shift = jnp.where(kink, 0, pull_dot / (2 * lam)), Ka_dot + away_dot
+    K, D = (
+        partial(problem.design.matvec, spans=ridge.spans),
+        lambda v: rows.bend(problem.loss, dz, v) / (2 * lam),
+    )
+    respond = responder(ridge, optimum.factors, rows, Parts(K, problem.basis, D))
+    by_lam, force = jnp.where(kink, 0, alpha / lam), jnp.where(kink, 0, pull_dot / (2 * lam))
+    shift = Ka_dot + level_dot + away_dot
     if isinstance(Q, Ridge):
         lam_dot, cost_dot = Q_dot.slope, Q_dot.cost
-        alpha_dot, beta_dot = respond(force + by_lam * lam_dot, shift)
+        alpha_dot, beta_dot = respond(force + by_lam * lam_dot, shift, -balance_dot)
     else:
         # λ moves too: so that 2λr stays equal to Q′(r), or so that r stays at Q's corner.
-        alpha_dot, beta_dot = respond(force, shift)
-        alpha_by_lam, beta_by_lam = respond(by_lam, jnp.zeros_like(shift))
+        alpha_dot, beta_dot = respond(force, shift, -balance_dot)
+        alpha_by_lam, beta_by_lam = respond(by_lam, jnp.zeros_like(shift), jnp.zeros_like(beta))
         r_dot, r_by_lam = norm_change(alpha_dot, norm2_dot), norm_change(alpha_by_lam, 0)
         bend = penalty_slope(Q, radius, 2) - 2 * lam
         lam_dot = jnp.where(corner, Q_dot.radius - r_dot, Q_dot.slope + bend * r_dot)
@@ -115,20 +166,26 @@ def _tangent(
         cost_dot = Q_dot.origin + jnp.where(zero, 0, cost_dot)
 
     # 3. By the envelope theorem, the objective needs no response.
-    at_kinks = jnp.sum(by_row(ridge.share, kink) * (multiplier - rows.slope) * kink * away_dot)
-    objective_dot = loss_dot + at_kinks - jnp.where(zero, 0, lam) * norm2_dot + cost_dot
-    changes = alpha_dot, beta_dot, lam_dot, norm_change(alpha_dot, norm2_dot), objective_dot
-    return Fitted(*(poisoned(change, broken) for change in changes))
+    share = by_row(ridge.share, kink)
+    pull = share * multiplier - _change(2 * lam * alpha)
+    by_rows = jnp.sum(pull * level_dot + (pull - share * rows.slope) * kink * away_dot)
+    objective_dot = loss_dot + by_rows - jnp.where(zero, 0, lam) * norm2_dot + cost_dot
+    found = alpha_dot, beta_dot, lam_dot, norm_change(alpha_dot, norm2_dot), objective_dot
+    return Fitted(*(poisoned(change, broken) for change in found))
 
 
 def _at_zero(optimum: Optimum, rows: Linearised) -> tuple[RidgeProblem, Array]:
     """The ridge problem and the multipliers, for a penalty that can hold f at 0.
 
-    Only the intercept moves then. A very large λ gives its derivative, and the rows at kinks balance it.
+    Only β moves then. A very large λ gives its derivative, and the rows at kinks balance it.
     """
     ridge, zero, kink = optimum.problem, optimum.best.norm2 == 0, rows.jump > 0
-    share = by_row(ridge.share, kink)
     stiffest = jnp.max(ridge.survey.curvature) * jnp.max(mean_diagonals(ridge))
-    balance = -safe_divide(jnp.sum(share * ~kink * rows.slope, 0), jnp.sum(share * kink, 0))
-    multiplier = jnp.where(zero, (ridge.basis.intercept * balance)[None], optimum.multiplier)
-    return ridge._replace(lam=jnp.where(zero, stiffest / epsilon(share), ridge.lam)), multiplier
+
+    def balanced(kink: Array, slope: Array) -> Array:
+        found = -ridge.basis(ridge.basis.solve(ridge.share * kink, ridge.share * ~kink * slope))
+        return jnp.where(kink, found, slope)
+
+    slopes = (balanced if kink.ndim == 1 else jax.vmap(balanced, 1, 1))(kink, rows.slope)
+    lam = jnp.where(zero, stiffest / epsilon(slopes), ridge.lam)
+    return ridge._replace(lam=lam), jnp.where(zero, slopes, optimum.multiplier)

@@ -1,24 +1,43 @@
-"""How the optimum responds to small forces on its rows: one linear solve, in either mode of autodiff."""
+"""How the optimum responds to small forces on its rows: one linear solve, in either mode of autodiff.
+
+The changes δ in α, b in β and dz in the predictions satisfy a symmetric system:
+
+    Kδ + B b − dz = −w,    Bᵀδ = h,    −δ − D dz = g.
+"""
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core import by_row, dot, epsilon
+from ..core import PyTree, by_row, dot, epsilon, safe_divide
 from ..linalg.cg import Map
-from ..linalg.lowrank import Factor, precondition
+from ..linalg.lowrank import Factor
 from ..linalg.minres import minres
-from ..linalg.small import eigh_each, pseudo_inverse
-from ..problem import Point, RidgeProblem
+from ..linalg.small import pseudo_inverse
+from ..objectives.pieces import times
+from ..objectives.terms import join, split
+from ..problem import Basis, Point, RidgeProblem
 from ..solvers.newton.cholesky import saddle_solver
-from ..solvers.newton.system import rotated_system, scalar_system
+from ..solvers.newton.system import eigenvectors, system_in
 from .linearised import Linearised
 
 # A kink is infinitely stiff. Stopping at eps to minus this power keeps the system regular when rows repeat.
 _STIFFEST = 2 / 3
+_MOST_STEPS = 500  # For a loss that ties rows together.
+
+Triple = tuple[Array, Array, Array]
+
+
+class Parts(NamedTuple):
+    """Those of the system, with their own derivatives. Only a second derivative of the fit reads those."""
+
+    K: Map
+    basis: Basis
+    D: Map  # Away from kinks.
 
 
 def mean_diagonals(problem: RidgeProblem) -> Array:
@@ -26,49 +45,86 @@ def mean_diagonals(problem: RidgeProblem) -> Array:
 
 
 def responder(
-    problem: RidgeProblem, factors: tuple[Factor, ...] | None, rows: Linearised
-) -> Callable[[Array, Array], Point]:
-    """The linear map from (g, w) to the δ and δβ with  δ + g + D (Kδ + B δβ + w) = 0  and  Bᵀδ = 0.
+    problem: RidgeProblem, factors: tuple[Factor, ...] | None, rows: Linearised, parts: Parts
+) -> Callable[[Array, Array, Array], Point]:
+    """The linear map from (g, w, h) to δ and b. Without `factors` the loss is convex, and it is direct."""
+    solve, stiffest = _solver(problem, factors, rows)
 
-    Without `factors` the loss is convex, and the system is solved directly.
-    """
-    shape, coupled = rows.point.shape, rows.curvature.ndim == 3
-    curvature, V = eigh_each(rows.curvature) if coupled else (rows.curvature, None)
+    def matrix(x: Triple) -> Triple:
+        delta, b, dz = x
+        pull = jnp.where(rows.jump > 0, stiffest * dz, parts.D(dz))
+        return parts.K(delta) + parts.basis(b) - dz, parts.basis.transpose(delta), -delta - pull
+
+    def missed(dz: Array) -> Array:
+        own = split(dz, [H.shape[:2] for H in rows.curvature])
+        return parts.D(dz) - by_row(problem.C, dz) * join(list(map(times, rows.curvature, own)), dz.shape)
+
+    inverse = partial(_corrected, solve, missed) if rows.is_whole else solve
+    return lambda g, w, h: jax.lax.custom_linear_solve(
+        matrix, (-w, h, g), lambda _, right: inverse(right), symmetric=True
+    )[:2]
+
+
+def _solver(problem: RidgeProblem, factors: tuple[Factor, ...] | None, rows: Linearised) -> PyTree:
+    """The inverse of the system with the rows' own curvatures; and the D of a kink."""
+    shape = rows.slope.shape
+    curvature, V = eigenvectors(rows.curvature, shape)
     smooth = by_row(problem.C, curvature) * (curvature if factors else jnp.maximum(curvature, 0))
-    stiffest = 1 / (epsilon(curvature) ** _STIFFEST * mean_diagonals(problem))
-    stiffest = stiffest[None] if len(shape) > 1 else stiffest
+    sizes = mean_diagonals(problem)[None] if len(shape) > 1 else mean_diagonals(problem)
+    if problem.survey.pieces and len(shape) == 1:  # Each term has its own units.
+        sizes = V.mixed(problem.span.diagonal)
+    stiffest = 1 / (epsilon(curvature) ** _STIFFEST * jnp.where(sizes > 0, sizes, jnp.mean(sizes)))
     D = jnp.where(rows.jump > 0, stiffest, jnp.minimum(smooth, stiffest))
     # A smooth row that is stiffer still has its force scaled down with its stiffness.
     ratio = jnp.where(rows.jump > 0, 1, stiffest / jnp.maximum(smooth, stiffest)).ravel()
-    if len(shape) > 1:
-        V = jnp.broadcast_to(jnp.eye(shape[1], dtype=D.dtype), (*shape, shape[1])) if V is None else V
-        system = rotated_system(problem, factors, V, jnp.abs(D))
-    elif factors:
-        preconditioner = precondition(factors[0], problem.span.diagonal, jnp.abs(D) ** 0.5)
-        system = scalar_system(problem, partial(preconditioner.apply, factors[0]))
-    else:
-        system = scalar_system(problem)
-    D = D.ravel()
+    system, D = system_in(problem, factors, V, jnp.abs(D)), D.ravel()
     S, sign, size = jnp.sqrt(jnp.abs(D)), jnp.where(D < 0, -1, 1).astype(D.dtype), len(D)
     normal = system.basis * S[None]
 
-    def matrix(x: Array, matvec: Map = system.matvec) -> Array:
+    def matrix(x: Array) -> Array:
         u, beta = x[:size], x[size:]
-        return jnp.concatenate([sign * u + S * matvec(S * u) + dot(beta, normal), dot(normal, u)])
+        return jnp.concatenate(
+            [sign * u + S * system.sparse_matvec(S * u) + dot(beta, normal), dot(normal, u)]
+        )
 
     if factors:
         level = pseudo_inverse(dot(system.precondition_rows(normal), normal.T))
         inverse = lambda x: jnp.concatenate([system.precondition(x[:size]), dot(level, x[size:])])
-        solve = lambda _, right: minres(partial(matrix, matvec=system.sparse_matvec), inverse, right)
+        reduced = lambda *right: jnp.split(minres(matrix, inverse, jnp.concatenate(right)), [size])
     else:
-        direct = saddle_solver(system, S, 0.0)
-        solve = lambda _, right: jnp.concatenate(direct(right[:size], right[size:]))
+        reduced = saddle_solver(system, S, 0.0)
 
-    def respond(g: Array, w: Array) -> Point:
-        _, start, left = system.split(D, -ratio * system.inward(g))
-        left -= S * (system.matvec(start) + system.inward(w))
-        right = jnp.concatenate([left, -dot(system.basis, start)])
-        x = jax.lax.custom_linear_solve(matrix, right, solve, symmetric=True)
-        return system.outward(start + S * x[:size]), x[size:].reshape(-1, *shape[1:])
+    def solve(right: Triple) -> Triple:
+        w, h, g = -system.inward(right[0]), right[1].ravel(), ratio * system.inward(right[2])
+        stiff, start, left = system.split(D, -g)
+        u, b = reduced(left - S * (system.matvec(start) + w), h - dot(system.basis, start))
+        delta = start + S * u
+        # In a stiff row the sum would cancel.
+        dz = jnp.where(
+            stiff, -ratio * safe_divide(delta + g, D), system.matvec(delta) + dot(b, system.basis) + w
+        )
+        return system.outward(delta), b.reshape(right[1].shape), system.outward(dz)
 
-    return respond
+    return solve, stiffest
+
+
+def _corrected(solve: Callable[[Triple], Triple], missed: Map, right: Triple) -> Triple:
+    """The solution with D larger by `missed`, or NaN. Conjugate gradients find the force that this adds."""
+    w, h, _ = jax.tree.map(jnp.zeros_like, right)
+    plus = lambda p, t, q: jax.tree.map(lambda a, b: a + t * b, p, q)
+
+    def step(state: PyTree) -> PyTree:
+        x, residual, search, before, first, steps = state
+        y = solve((w, h, residual))
+        size = -jnp.sum(residual * y[2])
+        force, move = search = plus((residual, y), safe_divide(size, before), search)
+        image, first = force - missed(move[2]), jnp.maximum(first, size)
+        done = ~(size > epsilon(w) ** 1.2 * first)
+        length = safe_divide(size, -jnp.sum(move[2] * image))
+        x = jax.tree.map(lambda a, b, c: a + jnp.where(done, b, length * c), x, y, move)
+        return x, residual - length * image, search, jnp.where(done, 0, size), first, steps + 1
+
+    x, zero = solve(right), jnp.zeros((), w.dtype)
+    first = x, missed(x[2]), (w, (w, h, w)), zero + 1, zero, jnp.int32(0)
+    x, _, _, size, top, _ = jax.lax.while_loop(lambda s: (s[3] > 0) & (s[5] < _MOST_STEPS), step, first)
+    return jax.tree.map(lambda own: jnp.where(size <= 1e-4 * top, own, jnp.nan), x)

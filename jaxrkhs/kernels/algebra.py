@@ -32,6 +32,9 @@ class Constant(Kernel):
     def _reads(self) -> set[Any]:
         return set()
 
+    def _smoothness(self) -> float:
+        return float("inf")
+
     def _stationary(self) -> bool:
         return True
 

@@ -96,6 +96,10 @@ class Kernel(Module):
         """Whether k depends on x − z alone."""
         return False
 
+    def _smoothness(self) -> float:
+        """Functions of the space surely have the derivatives of every order below this."""
+        return min((part._smoothness() for part in self._parts()), default=0.5)
+
     def _proven(self) -> bool:
         """Whether k is positive semidefinite by construction, so that a fit need not test it."""
         return self._built_in() and all(part._proven() for part in self._parts())

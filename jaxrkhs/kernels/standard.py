@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import Batch, Numbers, PyTree, dot, safe_sqrt
+from ..core import Batch, Numbers, PyTree, dot, epsilon, safe_sqrt
 from ..core.checks import as_count, as_parameter, first_bad_row
 from .base import NONNEGATIVE, POSITIVE, Kernel, flatten
 from .inputs.prepare import prepare
@@ -29,6 +29,9 @@ class RBF(Radial):
 
     def _steepness(self) -> float:
         return 0.5
+
+    def _smoothness(self) -> float:
+        return float("inf")
 
 
 class Matern(Radial):
@@ -51,6 +54,9 @@ class Matern(Radial):
     def _steepness(self) -> float:
         return self.nu / (2 * self.nu - 2) if self.nu > 1 else float("inf")
 
+    def _smoothness(self) -> float:
+        return self.nu
+
 
 def _matern(order: int, s2: Array) -> Array:
     return _smooth_matern(order, s2) if order else jnp.exp(-safe_sqrt(s2))
@@ -66,7 +72,9 @@ def _smooth_matern(order: int, s2: Array) -> Array:
 def _smooth_matern_jvp(order: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     # The derivative in s² is the kernel one order down. Autodiff through √ would lose it at s = 0.
     (s2,), (tangent,) = primals, tangents
-    return _smooth_matern(order, s2), -_matern(order - 1, s2) / (4 * order - 2) * tangent
+    # Higher derivatives divide by powers of s, which would overflow where it is 0 but for rounding.
+    apart = jnp.where(s2 < (4 * epsilon(s2)) ** 2, 0, s2) if order == 1 else s2
+    return _smooth_matern(order, s2), -_matern(order - 1, apart) / (4 * order - 2) * tangent
 
 
 class RationalQuadratic(Radial):
@@ -83,6 +91,9 @@ class RationalQuadratic(Radial):
 
     def _steepness(self) -> float:
         return 0.5
+
+    def _smoothness(self) -> float:
+        return float("inf")
 
 
 class Periodic(RBF):
@@ -141,6 +152,9 @@ class DotProduct(Kernel):
 
     def _matrix(self, A: Array, B: Array, careful: bool) -> Array:
         return self.profile(dot(A, B.T))
+
+    def _smoothness(self) -> float:
+        return float("inf")
 
     def _width(self, features: PyTree) -> int:
         return 1

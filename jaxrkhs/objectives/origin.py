@@ -13,14 +13,14 @@ import numpy as np
 
 from ..core import PyTree, Scalar, Tensor, eagerly, to_device, working_dtype
 from ..core.padding import size_for
-from .term import DataTerm, row_derivatives
+from .term import RowTerm, row_derivatives
 
 # An offset counts from this many times the spread of y, where it takes four bits.
 _LARGE = 16
 
 
 @eagerly
-def recentre(loss: DataTerm, targets: PyTree) -> tuple[DataTerm, PyTree, np.ndarray | None]:
+def recentre(loss: RowTerm, targets: PyTree) -> tuple[RowTerm, PyTree, np.ndarray | None]:
     """The loss and the targets less an offset, and the offset; or the first two unchanged, and None.
 
     `targets` is y on the host, with all its digits. The loss must be concrete.
@@ -34,7 +34,7 @@ def recentre(loss: DataTerm, targets: PyTree) -> tuple[DataTerm, PyTree, np.ndar
         moved = (_subtract(np.asarray(a), c) if np.any(c) else a for a, c in zip(leaves, shifts, strict=True))
         return jax.tree.unflatten(structure, moved)
 
-    def on(rows: PyTree) -> DataTerm:
+    def on(rows: PyTree) -> RowTerm:
         y, context = jax.tree.map(lambda new, old: to_device(new, old.dtype), rows, (loss.y, loss.context))
         return dataclasses.replace(loss, y=y, context=context)
 
@@ -78,7 +78,7 @@ def _candidates(offsets: Sequence[Scalar], shape: tuple[int, ...]) -> Iterator[t
         yield from ((shifts, c * one_output) for one_output in np.eye(shape[0] if shape else 0))
 
 
-def _is_translate(loss: DataTerm, moved: DataTerm, origin: np.ndarray) -> bool:
+def _is_translate(loss: RowTerm, moved: RowTerm, origin: np.ndarray) -> bool:
     """Whether moved(f − origin) is loss(f), from the last digit of the origin to far beyond it."""
     n, dtype, rng = len(loss.share), working_dtype(), np.random.default_rng(0)
     loss, moved = (each.with_idle_rows(size_for((loss.y, loss.context)) - n, n) for each in (loss, moved))

@@ -1,13 +1,14 @@
 """Proximal points of any convex loss, found by bisection on its slope, and line searches through them."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import epsilon, jit_briefly, safe_divide, sums
+from ..core import T, epsilon, jit_briefly, safe_divide, sums
 from .term import DataTerm, nudge
 
 
@@ -133,31 +134,45 @@ class _Search(NamedTuple):
     moves: Array  # The last two.
     steps: Array
     done: Array
-    cut: Cut
+    found: Any
 
 
 @jit_briefly
 def line_search(
     loss: DataTerm, z: Array, slope: Array, rho: Array, slope_scale: Array, line: Line
 ) -> tuple[Array, Cut]:
-    """Solve `line` by Newton's method inside a bracket. Returns t and the cuts there.
+    """The t that solves `line`, and the cuts there.
 
     Every use of the prox goes through this function, so that a new loss is compiled only once.
     """
 
-    def refine(s: _Search) -> _Search:
-        t = s.next
+    def at(t: Array) -> tuple[Array, Cut]:
         # Moving the slope is the same as moving z, and does not round a small move away.
         cut = prox(loss, z, slope + rho * (t * line.direction), rho, slope_scale)
         pulls = loss.share * line.direction * cut.slope
-        pull, size, rate = sums(pulls, jnp.abs(pulls), loss.share * line.direction**2 * stiffness(cut, rho))
+        return sums(pulls, jnp.abs(pulls), loss.share * line.direction**2 * stiffness(cut, rho)), cut
+
+    zero = jnp.zeros_like(z)
+    return solve_line(line, at, Cut(*(zero for _ in Cut._fields))._replace(undefined=zero > 0))
+
+
+def solve_line(line: Line, at: Callable[[Array], tuple[Array, T]], blank: T) -> tuple[Array, T]:
+    """By Newton's method inside a bracket.
+
+    at(t) gives the equation's sum, the size of its terms and its derivative; and what is to be returned.
+    """
+    eps = epsilon(line.direction)
+
+    def refine(s: _Search) -> _Search:
+        t = s.next
+        (pull, size, rate), found = at(t)
         residual, rate = pull + line.offset + t * line.quadratic, rate + line.quadratic
-        rounding = 2 * epsilon(z) * size
+        rounding = 2 * eps * size
         low, high = jnp.where(residual < 0, t, s.low), jnp.where(residual < 0, s.high, t)
 
         limit = jnp.maximum(line.reach, 8 * jnp.abs(t))
         move = jnp.clip(-residual / rate, -limit, limit)
-        open_ended, tiny = jnp.isinf(high - low), jnp.abs(move) <= 2 * epsilon(z) * jnp.abs(t)
+        open_ended, tiny = jnp.isinf(high - low), jnp.abs(move) <= 2 * eps * jnp.abs(t)
         trusted = (t + move > low) & (t + move < high) & (jnp.abs(move) < s.moves[0] / 2) & ~tiny
         # Towards an open end, a move that did not shrink fast enough grows instead.
         onward = -jnp.sign(residual) * jnp.minimum(jnp.maximum(jnp.abs(move), 2 * s.moves[1]), limit)
@@ -167,11 +182,9 @@ def line_search(
         settled |= tiny & (line.tolerance == 0)
         settled |= (following <= low) | (following >= high) | (s.steps >= 50)
         moves = jnp.stack([s.moves[1], jnp.abs(following - t)])
-        return _Search(t, following, low, high, moves, s.steps + 1, settled, cut)
+        return _Search(t, following, low, high, moves, s.steps + 1, settled, found)
 
-    zero = jnp.zeros_like(z)
-    blank = Cut(*(zero for _ in Cut._fields))._replace(undefined=zero > 0)
-    moves = jnp.full(2, jnp.inf, z.dtype)
+    moves = jnp.full(2, jnp.inf, line.direction.dtype)
     first = _Search(line.start, line.start, line.low, line.high, moves, jnp.int32(0), jnp.bool(False), blank)
     last = jax.lax.while_loop(lambda s: ~s.done, refine, first)
-    return last.t, last.cut
+    return last.t, last.found

@@ -19,11 +19,12 @@ from ..core.padding import size_for
 from ..core.tracing import eagerly, if_concrete
 from ..core.userfunction import explain_tracing, with_fewest_integers
 from .arguments import as_shares, as_targets, check_signature, warn_if_coarse
+from .coupled import Coupled, record_coupled
 from .losses import Loss, LossLike
 from .losslist import merge_losses
 from .origin import recentre
 from .rounding import Lost, lost_from, lost_in_tracing
-from .term import DataTerm, ScalarTerm, VectorTerm
+from .term import DataTerm, RowTerm, ScalarTerm, VectorTerm
 
 Value = Callable[[PyTree, PyTree, Array], Array]  # Of the parameters, one row's (y, context), and f.
 
@@ -44,6 +45,8 @@ def record_loss(
     f = jax.ShapeDtypeStruct(() if outputs is None else (outputs,), working_dtype())
     share = as_shares(weights, n)
     with explain_tracing("loss"):
+        if isinstance(loss, Coupled):
+            return Recorded(record_coupled(loss, y, weights is not None, share, f), None, ())
         if isinstance(loss, list | tuple):
             merged, context = merge_losses(loss, y, n, f)
             value = lambda _, row, f: one_number(merged(row[1], f))
@@ -56,22 +59,15 @@ def record_loss(
 
 
 @if_concrete
-def _with_digits(rows: DataTerm, targets: PyTree, intercept: bool) -> PyTree:
+def _with_digits(rows: RowTerm, targets: PyTree, intercept: bool) -> PyTree:
     in_tracing = lost_in_tracing(rows)  # While the constants still have their offset.
     rows, targets, origin = recentre(rows, targets) if intercept else (rows, targets, None)
     return rows, targets, origin, lost_from(targets, rows) + in_tracing
 
 
-def shifted(loss: DataTerm, offset: np.ndarray) -> DataTerm:
-    """f ↦ ℓ_i(f + offset)."""
-    value = lambda parameters, row, f: loss.derivatives(parameters, row, f + to_device(offset))[0]
-    f = loss.derivatives.program.inputs[-1]
-    return make_term(value, loss.parameters, loss.y, loss.share, loss.context, f)
-
-
 def _record_function(
     loss: LossLike, y: Batch, share: Array, f: jax.ShapeDtypeStruct
-) -> tuple[DataTerm, PyTree]:
+) -> tuple[RowTerm, PyTree]:
     """Also y on the host."""
     check_signature(loss)
     arrays, rest = eqx.partition(loss, eqx.is_inexact_array)
@@ -116,7 +112,7 @@ def one_number(result: Numbers | None, y: PyTree = None) -> Array:
 
 def make_term(
     value: Value, parameters: PyTree, y: PyTree, share: Array, context: PyTree, f: jax.ShapeDtypeStruct
-) -> DataTerm:
+) -> RowTerm:
     row = row_spec((y, context))
     traced = capture(with_numbers_as_data(value, parameters, row, f), parameters, row, f)
     # Differentiating takes longer than a small fit, and under jit it is done once for each program. But a
@@ -156,7 +152,7 @@ _derivatives_once = jax.jit(_derivatives, static_argnames="reverse")
 
 
 @jit_pass
-def _strays(loss: DataTerm) -> Array:
+def _strays(loss: RowTerm) -> Array:
     f = loss.derivatives.program.inputs[-1]
     value = lambda y: loss.derivatives(loss.parameters, (y, None), jnp.zeros(f.shape, f.dtype))[0]
     errors = jax.vmap(lambda y: checkify.checkify(value, checkify.index_checks)(y)[0])(loss.y)
@@ -166,7 +162,7 @@ def _strays(loss: DataTerm) -> Array:
 
 @if_concrete
 @eagerly
-def _require_indices_in_range(loss: DataTerm) -> None:
+def _require_indices_in_range(loss: RowTerm) -> None:
     """JAX takes the last entry in place of any beyond it, so labels from 1 to c would silently merge."""
     n = len(loss.share)
     if (row := first_bad_row(np.asarray(_strays(loss.with_idle_rows(size_for(loss.y) - n, n))))) is not None:

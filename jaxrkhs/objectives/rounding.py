@@ -7,13 +7,13 @@ import numpy as np
 from jax import Array
 
 from ..core import PyTree, Tensor, eagerly, if_concrete, to_device, with_leaves
-from .term import DataTerm, row_values
+from .term import RowTerm, row_values
 
 # For each field of the rows' data, what rounding took from its entries; or None, if it took nothing.
 Lost = tuple[np.ndarray | None, ...]
 
 
-def lost_from(targets: PyTree, loss: DataTerm) -> Lost:
+def lost_from(targets: PyTree, loss: RowTerm) -> Lost:
     """`targets` is y on the host, with all its digits."""
 
     @if_concrete
@@ -26,7 +26,7 @@ def lost_from(targets: PyTree, loss: DataTerm) -> Lost:
     return tuple(map(lost, jax.tree.leaves(targets), jax.tree.leaves(loss.y)))
 
 
-def lost_in_tracing(loss: DataTerm) -> Lost:
+def lost_in_tracing(loss: RowTerm) -> Lost:
     """The likely loss from the constants in a list of functions, which JAX has rounded already."""
     exact = lambda v: v.dtype.kind != "f" or np.all((v % 1 == 0) & (np.abs(np.spacing(v)) < 1))
     fields = map(np.asarray, jax.tree.leaves(loss.context))
@@ -35,7 +35,7 @@ def lost_in_tracing(loss: DataTerm) -> Lost:
 
 
 @eagerly
-def cost_of_rounding(loss: DataTerm, lost: Lost, z: np.ndarray, distance: float) -> float:
+def cost_of_rounding(loss: RowTerm, lost: Lost, z: np.ndarray, distance: float) -> float:
     """How far above the optimum for the given y the optimum z for the rounded y may lie.
 
     Where the loss is linear in y, rounding moves both objectives alike, so only its bend counts.

@@ -3,16 +3,18 @@
 A `DataTerm` gives values, slopes and curvatures. From those, `problem/minorants.py` finds the lines below it.
 """
 
+import abc
 import dataclasses
-from collections.abc import Callable
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from ..core import Module, PyTree, by_row, jit_pass, show, take_rows
-from ..core.capture import Captured
+from ..core.capture import Captured, Program
 from ..core.padding import idle_rows, rearrange, take
 
 
@@ -27,7 +29,43 @@ class Derivatives(NamedTuple):
 class DataTerm(Module):
     """The losses ℓ_i, and each row's share of their mean. Rows with no share count as ℓ_i = 0."""
 
-    derivatives: Captured
+    share: eqx.AbstractVar[Array]
+
+    @abc.abstractmethod
+    def __call__(self, f: Array) -> Derivatives: ...
+
+    @property
+    @abc.abstractmethod
+    def shape(self) -> tuple[int, ...]:
+        """Of the predictions."""
+
+    def with_idle_rows(self, count: int, at: int) -> Self:
+        """The same losses, with `count` rows that have no share put in before row `at`."""
+        return self.with_share(
+            rearrange(lambda xp, s: xp.append(xp.pad(s[:at], (0, count)), s[at:]), self.share)
+        )
+
+    @property
+    def terms(self) -> tuple[Any, ...]:
+        """Those that it is a sum of. The first is that of X and y."""
+        return (self,)
+
+    def with_terms(self, terms: Iterable["DataTerm"]) -> Any:
+        (only,) = terms
+        return only
+
+    def with_share(self, share: Array) -> Self:
+        return dataclasses.replace(self, share=share)
+
+    def beside(self, f: Array) -> Derivatives:
+        """Just above f. Autodiff can be wrong exactly where a formula switches, as it often does at 0."""
+        return self(f + nudge(f))
+
+
+class RowTerm(DataTerm):
+    """Each row's loss is one function, of that row's data and prediction."""
+
+    derivatives: "Captured | _Shifted"
     parameters: PyTree
     y: PyTree
     share: Array
@@ -37,13 +75,8 @@ class DataTerm(Module):
         results = jax.vmap(self.derivatives, (None, 0, 0))(self.parameters, (self.y, self.context), f)
         return Derivatives(*(jnp.where(by_row(self.share, result) > 0, result, 0) for result in results))
 
-    def beside(self, f: Array) -> Derivatives:
-        """Just above f. Autodiff can be wrong exactly where a formula switches, as it often does at 0."""
-        return self(f + nudge(f))
-
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the predictions."""
         return len(self.share), *self.derivatives.program.inputs[-1].shape
 
     def replace_rows(self, share: Array, pick: Callable[[PyTree], PyTree]) -> Self:
@@ -51,26 +84,51 @@ class DataTerm(Module):
         return dataclasses.replace(self, share=share, y=pick(self.y), context=pick(self.context))
 
     def with_idle_rows(self, count: int, at: int) -> Self:
-        """The same losses, with `count` repeats that have no share put in before row `at`."""
         if not count:
             return self
         index = idle_rows(len(self.share), count, at)
-        share = rearrange(lambda xp, s: xp.append(xp.pad(s[:at], (0, count)), s[at:]), self.share)
-        return self.replace_rows(share, lambda tree: take(tree, index))
+        return self.replace_rows(
+            DataTerm.with_idle_rows(self, count, at).share, lambda tree: take(tree, index)
+        )
+
+    def about(self, anchor: Array | None) -> Self:
+        """f ↦ ℓ_i(anchor_i + f)."""
+        if anchor is None:
+            return self
+        programs = {
+            name: _Shifted(own) for name, own in vars(self).items() if isinstance(own, Captured | _Shifted)
+        }
+        return dataclasses.replace(self, context=(self.context, anchor), **programs)
 
     def describe(self, row: int, f: float | list[float]) -> str:
         targets = "" if self.y is None else f"y={show(take_rows(jax.device_get(self.y), row))}, "
         return f"row {row} ({targets}f={f if isinstance(f, list) else format(f, '.6g')})"
 
 
-class ScalarTerm(DataTerm):
+class _Shifted(Module):
+    """A program for rows whose context ends in an anchor."""
+
+    captured: "Captured | _Shifted"
+
+    @property
+    def program(self) -> Program:
+        return self.captured.program
+
+    def __call__(self, parameters: PyTree, row: PyTree, f: Array) -> PyTree:
+        y, (context, last) = row
+        if jnp.shape(last) == jnp.shape(f):
+            return self.captured(parameters, (y, context), last + f)
+        return self.captured(parameters, (y, (context[0], context[1] + last)), f)  # The base of a section.
+
+
+class ScalarTerm(RowTerm):
     """Losses of one number."""
 
 
-class VectorTerm(DataTerm):
+class VectorTerm(RowTerm):
     """Losses of a vector of outputs."""
 
-    sections: Captured  # The derivatives in t at base + t · direction.
+    sections: Captured | _Shifted  # The derivatives in t at base + t · direction.
 
     @property
     def outputs(self) -> int:
@@ -80,6 +138,10 @@ class VectorTerm(DataTerm):
         """t ↦ ℓ_i(base_i + t · direction). All sections share one compiled program."""
         parameters, context = (self.parameters, direction), (self.context, base)
         return ScalarTerm(self.sections, parameters, self.y, self.share, context)
+
+
+def row_sums(terms: Array) -> Array:
+    return terms if terms.ndim == 1 else jnp.sum(terms, 1)
 
 
 def nudge(f: Array) -> Array:

@@ -24,7 +24,8 @@ from .cost import Demand, storing_pays
 from .factors import Factors
 from .gram import diagonal, matvec
 from .layout import Layout
-from .nystrom import CentreSpan, centre_span
+from .matrix import matrix
+from .nystrom import CentreSpan, centre_matrices, centre_span
 from .slabs import count_points, make_slab, take_points, times
 from .span import Span, by_kernel, exact_span, require_finite_rows
 
@@ -155,6 +156,10 @@ class Design(Module):
 
         return by_kernel(product, range(len(self.kernels)), alpha)
 
+    def matrix(self) -> Array:
+        """The exact K of one kernel."""
+        return matrix(*self.pairs[0], None)
+
     def evaluate(self, alpha: Array) -> Array:
         """Kα, for an α that weights only the centres, if there are any."""
         if not (centers := self.centers):
@@ -169,4 +174,4 @@ class Design(Module):
     def following(self, j: int, span: Span) -> CentreSpan:
         """The span of kernel j's centres, with derivatives in this design."""
         assert self.centers and isinstance(span, CentreSpan)
-        return span.over(*self.pairs[j], self.centers[j], self.layout)
+        return span.over(*centre_matrices(*self.pairs[j], self.centers[j], self.layout, False))

@@ -53,10 +53,13 @@ class Factors:
         """Those of a span on some of the rows."""
         return dataclasses.replace(self, span=span, real=np.ones(len(span.diagonal), bool), _cache={})
 
-    def is_small(self, outputs: int) -> bool:
-        """Whether factorising a step's whole system beats conjugate gradients, and fits in memory."""
+    def is_small(self, outputs: int, stiff: bool = False) -> bool:
+        """Whether factorising a step's whole system beats conjugate gradients, and fits in memory.
+
+        They take longer if some rows are far more `stiff` than others.
+        """
         fits = isinstance(self.span, Stored) and len(self.real) * outputs**2 <= self.room
-        return fits and len(self.real) <= SMALL // max(outputs, 2)
+        return fits and len(self.real) <= SMALL // max(outputs, 2 - stiff)
 
     def low_rank(self, rank: int | None = None) -> Factor:
         span, n = self.span, len(self.real)

@@ -11,6 +11,7 @@ the product, and so it enters the gap.
 """
 
 import dataclasses
+from functools import partial
 from typing import Any
 
 import jax
@@ -62,7 +63,8 @@ class CentreSpan(Span):
         c = times_transpose(self.T, self.pull(v)) + keep_rows(self.kept, own)
         # T has no derivative of its own. This term is 0, and carries the derivative of K_ZZ⁻¹.
         change = dot(self.inner - jax.lax.stop_gradient(self.inner), c)
-        return c - times_transpose(self.T, dot(self.T, change))
+        solve = lambda _, v: times_transpose(self.T, dot(self.T, v))
+        return c - jax.lax.custom_linear_solve(partial(dot, self.inner), change, solve, symmetric=True)
 
     def at_rows(self, c: Array) -> Array:
         # The centres' own rows serve only to form inner products with c, whose derivative has K_ZZ's in it.
@@ -130,10 +132,9 @@ class CentreSpan(Span):
         m = self.centres
         return Stored(self.diagonal[-m:], self.row_size[-m:], self.inner - jnp.diag(self.lift))
 
-    def over(self, kernel: Kernel, X: PointSet, Z: Points, layout: Layout | None) -> "CentreSpan":
-        """The same span, recomputed at each use so that it has derivatives in the arguments."""
-        inner = whole(make_grid(kernel, Z, None)) + jnp.diag(self.lift)
-        return dataclasses.replace(self, slab=make_slab(kernel, X, Z, False, layout), inner=inner)
+    def over(self, slab: Slab, inner: Array) -> "CentreSpan":
+        """The same span, with the derivatives that these copies of its matrices have."""
+        return dataclasses.replace(self, slab=slab, inner=inner + jnp.diag(self.lift))
 
 
 @jit
@@ -141,7 +142,17 @@ def centre_span(
     kernel: Kernel, X: PointSet, Z: Points, noise: Array, layout: Layout | None, *, store: bool
 ) -> CentreSpan:
     """`noise` has the `race_times` of the centres."""
-    inner = whole(make_grid(kernel, Z, None))
+    return span_of(*centre_matrices(kernel, X, Z, layout, store), noise)
+
+
+def centre_matrices(
+    kernel: Kernel, X: PointSet, Z: Points, layout: Layout | None, store: bool
+) -> tuple[Slab, Array]:
+    """k(X, Z) and k(Z, Z)."""
+    return make_slab(kernel, X, Z, store, layout), whole(make_grid(kernel, Z, None))
+
+
+def span_of(slab: Slab, inner: Array, noise: Array) -> CentreSpan:
     own = jnp.diagonal(inner)
 
     def measure(own: Array, K: Array) -> tuple[tuple[Array, Array], None]:
@@ -149,7 +160,6 @@ def centre_span(
         return (jnp.maximum(nearest, size), size), None
 
     lift, kept, T, F = _whiten(Stored(own, own, inner), noise)
-    slab = make_slab(kernel, X, Z, store, layout)
     span = CentreSpan(own, own, slab, inner + jnp.diag(lift), lift, kept, T, F)
     diagonal, row_size = span.sweep(Partial(measure, own))[0]
     return dataclasses.replace(span, diagonal=diagonal, row_size=row_size)

@@ -74,7 +74,7 @@ class _Dense(Slab):
         return self.K[index]
 
 
-class _Computed(Slab):
+class Computed(Slab):
     """Its blocks are computed at each use."""
 
     count: int = eqx.field(static=True)
@@ -94,15 +94,19 @@ class _Computed(Slab):
         chosen = lambda places, finish: self.block(index[places].astype(jnp.int32), finish)
         return sweep_rows(chosen, len(index), self.size, lambda K: (K, None))[0]
 
+    def stored(self) -> Slab:
+        padded = jnp.arange(self.count + -self.count % GROUP, dtype=jnp.int32)
+        return _Dense(self.take(jnp.minimum(padded, self.count - 1)), self.count)
 
-class _Lazy(_Computed):
+
+class _Lazy(Computed):
     grid: Grid
 
     def block(self, index: Array, finish: Callable[[Array], PyTree]) -> Any:
         return block(self.grid, index, finish)
 
 
-class _Read(_Computed):
+class _Read(Computed):
     kernel: Kernel
     points: OnDisk
     columns: Points
@@ -113,7 +117,7 @@ class _Read(_Computed):
         return block(grid, jnp.arange(len(index), dtype=jnp.int32), finish)
 
 
-class _Chosen(_Computed):
+class _Chosen(Computed):
     whole: Slab
     index: Array
 
@@ -150,7 +154,7 @@ def make_slab(kernel: Kernel, X: PointSet, Z: Points | None, store: bool, layout
     """k(X, Z), with Z = X by default."""
     count = layout.size if layout else count_points(X, None)
 
-    def computed(kernel: Kernel, own: PointSet, Z: Points | None) -> Slab:
+    def computed(kernel: Kernel, own: PointSet, Z: Points | None) -> Computed:
         if isinstance(own, OnDisk):
             assert Z is not None
             size = min(block_rows(make_grid(kernel, Z, None)), own.block_rows)
@@ -163,9 +167,9 @@ def make_slab(kernel: Kernel, X: PointSet, Z: Points | None, store: bool, layout
         return _Lazy(count, block_rows(grid), grid)
 
     def build(placed: Placed | None, own: Points | None, shared: PyTree) -> Parts:
-        (kernel, X, Z), padded = shared, jnp.arange(count + -count % GROUP, dtype=jnp.int32)
+        kernel, X, Z = shared
         slab = computed(kernel, placed or own or X, Z)
-        return Parts(_Dense(slab.take(jnp.minimum(padded, count - 1)), count) if store else slab)
+        return Parts(slab.stored() if store else slab)
 
     if layout is None:
         return build(None, None, (kernel, X, Z)).stacked

@@ -9,6 +9,7 @@ import abc
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -41,6 +42,9 @@ class Evaluation(NamedTuple):
 class Span(Module):
     diagonal: Array
     row_size: Array  # The root mean square of each row.
+    column_size: Array | None = eqx.field(
+        default=None, kw_only=True
+    )  # Relative; if they differ in their units.
 
     @property
     def trace(self) -> Array:
@@ -88,7 +92,8 @@ class Span(Module):
         """The likely error in each entry of K v, from rounding in K and in the sum."""
         if v.ndim > 1:
             return jax.vmap(self.rounding, 1, 1)(v)
-        largest = jnp.maximum(self.row_size * jnp.sqrt(dot(v, v)), self.diagonal * jnp.abs(v))
+        weighted = v if self.column_size is None else self.column_size * v
+        largest = jnp.maximum(self.row_size * jnp.sqrt(dot(weighted, weighted)), self.diagonal * jnp.abs(v))
         return 2 * epsilon(v) * largest
 
     def norm2_error(self, v: Array, value: Array) -> Array:
@@ -178,11 +183,11 @@ def stored(grid: Grid) -> Stored:
     return Stored(grid.diagonal, _row_sizes(K := dense(grid)), K)
 
 
-def require_finite_rows(span: Span) -> Span:
+def require_finite_rows(span: Span, noun: str = "") -> Span:
     """Raise if K has an entry that is not finite, or too large to compute with."""
     if (row := first_nonfinite_row(span.row_size)) is not None:
         n = len(span.diagonal) - span.centres
-        place = f"row {row} of X" if row < n else f"row {row - n} of centers"
+        place = f"row {row - n} of centers" if row >= n else f"{noun} {row}" if noun else f"row {row} of X"
         raise NotFinite(
             f"The kernel's values in {place} are nan, or too large for {span.diagonal.dtype} "
             f"(k(x, x) = {np.asarray(span.diagonal)[row]!s}). Scale X to about unit size, or "

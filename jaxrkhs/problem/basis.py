@@ -2,17 +2,21 @@
 
 from typing import NamedTuple
 
+import equinox as eqx
 import numpy as np
 from jax import Array
 
-from ..core import by_row, dot, fetch, to_device
+from ..core import Module, by_row, dot, fetch, to_device
+from ..core.padding import rearrange
 from ..linalg.small import pseudo_inverse
+from ..space.trend import Trend
 
 
 class Basis(NamedTuple):
     """An n × p matrix B, which adds Bβ to the predictions. β has shape (p,), or (p, c) for c outputs.
 
-    The first column is the intercept's. A column of zeros stands for no function at all, and its β stays 0.
+    Unless the loss has pieces, the first column is the intercept's.
+    A column of zeros stands for no function at all, and its β stays 0.
     So fits with and without an intercept share their compiled code.
     """
 
@@ -26,6 +30,11 @@ class Basis(NamedTuple):
     def intercept(self) -> Array:
         """Whether there is one."""
         return fetch(self.columns)[1][0, 0] != 0
+
+    @property
+    def used(self) -> Array:
+        """Which columns are not zeros."""
+        return (self.columns != 0).any(0)
 
     def take(self, rows: np.ndarray) -> "Basis":
         """On the host, so that a concrete basis stays concrete inside jit."""
@@ -55,3 +64,18 @@ class Basis(NamedTuple):
         right = self.transpose(v)
         flat = right.ravel() if weights.ndim > 1 else right
         return dot(pseudo_inverse(self.gram(weights)), flat).reshape(right.shape)
+
+
+class Frame(Module):
+    """How the solver's β gives the user's intercept and the coefficients of their basis."""
+
+    transform: Array
+    trend: Trend | None  # Without its coefficients.
+    sizes: Array  # Of what each of the user's coefficients multiplies, in each row.
+    outputs: tuple[int, ...] = eqx.field(static=True)
+    level: bool = eqx.field(static=True)  # Whether B's first column is all ones.
+
+    def coefficients(self, beta: Array) -> Array:
+        """The intercept, and then one row for each function of the basis."""
+        product = lambda xp, T, beta: (dot if xp is not np else np.dot)(T, beta).reshape(-1, *self.outputs)
+        return rearrange(product, self.transform, beta)

@@ -8,7 +8,7 @@ losses gives a quadratic whose minimum is known, and that minimum is a lower bou
 The minimum is finite only if Bᵀa = 0.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +17,7 @@ from jax import Array
 from ..core import dot, is_eager, jit, jit_pass, safe_sqrt, select, surely, to_device
 from ..operators.nystrom import CentreSpan
 from ..operators.span import Evaluation
+from .balance import planes
 from .iterate import CAUTION, Iterate, evaluate, without_gap
 from .minorants import Minorant, minorant
 from .ridge import Point, RidgeProblem
@@ -41,7 +42,7 @@ def certify(problem: RidgeProblem, alpha: Array, beta: Array, dual: Array | None
     bare, sparse = problem.bare, alpha.ndim == 1
     # Recomputed, because a running product drifts by more than tol in float32.
     product = evaluate(bare, alpha, sparse=sparse)
-    below = minorant(problem.loss, bare, (alpha, beta), product, alpha if dual is None else dual)
+    below = _below(problem, (alpha, beta), product, alpha if dual is None else dual)
     if _is_costly(problem):
         if isinstance(span := problem.span, CentreSpan):
             return _bound(bare, (alpha, beta), product, below, _on_centres(span, below.misfit))
@@ -54,7 +55,7 @@ def certify(problem: RidgeProblem, alpha: Array, beta: Array, dual: Array | None
 def certify_known(problem: RidgeProblem, point: Point, product: Evaluation, v: Array, far: Array) -> Iterate:
     """`certify` with dual = α − v and no product, on an exact span. It takes Kα, and a bound on vᵀKv."""
     bare, dual = problem.bare, to_device(np.asarray(point[0]) - np.asarray(v))
-    below = minorant(problem.loss, bare, point, product, dual)
+    below = _below(problem, point, product, dual)
     return _bound(bare, point, product, below, _at_most(bare, below, v, far)[0])
 
 
@@ -69,8 +70,12 @@ def certify_by_floor(problem: RidgeProblem, point: Point) -> Iterate:
     product = (
         evaluate(bare, alpha, sparse=True) if np.asarray(alpha).any() else Evaluation(alpha, alpha, zero)
     )
-    below = minorant(problem.loss, bare, point, product, alpha)
+    below = _below(problem, point, product, alpha)
     return _bound(bare, point, product, below._replace(excess=to_device(np.inf)), _Form(zero, zero))
+
+
+def _below(problem: RidgeProblem, *rest: Any) -> Minorant:
+    return planes(problem, *rest) if problem.survey.pieces else minorant(problem.loss, problem.bare, *rest)
 
 
 def _is_costly(problem: RidgeProblem) -> bool:

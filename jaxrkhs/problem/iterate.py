@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..core import epsilon, jit, jit_pass, norm, select, sums
-from ..objectives.term import DataTerm
+from ..objectives.term import DataTerm, row_sums
 from ..operators.span import Evaluation
 from .basis import Basis
 from .ridge import Point, RidgeProblem
@@ -49,10 +49,6 @@ def without_gap(problem: RidgeProblem, point: Point, product: Evaluation, values
     bound = {"gap": zero + jnp.inf, "noise": zero, "margin": zero, "dual2": norm2, "dual2_error": error}
     rows = {"kinked": zero > 0, "undefined": share < 0, "slope": jnp.full_like(alpha, jnp.nan)}
     return Iterate(alpha, beta, product.Kv, mean, norm2, error, objective, rounding, **bound, **rows)
-
-
-def row_sums(terms: Array) -> Array:
-    return terms if terms.ndim == 1 else jnp.sum(terms, 1)
 
 
 def prediction_error(basis: Basis, product: Evaluation, beta: Array) -> Array:

@@ -10,7 +10,7 @@ from ..objectives.penalties import Penalty
 from ..objectives.rounding import Lost
 from ..objectives.term import DataTerm
 from ..operators.design import Design
-from .basis import Basis
+from .basis import Basis, Frame
 
 
 class Problem(NamedTuple):
@@ -21,7 +21,13 @@ class Problem(NamedTuple):
     basis: Basis
     penalties: tuple[Penalty, ...] = ()
     origin: np.ndarray | None = None  # An offset that was taken out of y, and belongs to the intercept.
-    lost: Lost = ()  # What rounding took from y.
+    lost: tuple[Lost, ...] = ()  # What rounding took from each term's y.
+    frame: Frame | None = None  # Unless β is the intercept alone.
+
+    @property
+    def intercept(self) -> bool:
+        """Whether B's first column is all ones."""
+        return self.frame.level if self.frame else bool(self.basis.intercept)
 
     @property
     def penalty(self) -> Penalty:
@@ -34,7 +40,7 @@ class Problem(NamedTuple):
 
     def on(self, design: Design) -> "Problem":
         """The same problem on a design with more rows, be they padding or centres. They get no loss."""
-        n = len(self.loss.share)
+        n = self.loss.shape[0]
         if not (count := design.rows - n):
             return self._replace(design=design)
         basis = self.basis.take(idle_rows(n, count, self.design.size))

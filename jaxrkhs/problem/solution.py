@@ -7,12 +7,13 @@ import equinox as eqx
 import numpy as np
 from jax import Array
 
-from ..core import Batch, Module, fetch, is_traced, is_wide, show
+from ..core import Batch, Module, fetch, is_traced, is_wide, show, to_device
 from ..core.padding import rearrange
 from ..objectives.penalties import Penalty
 from ..operators.ondisk import slices
 from ..space.function import Function
 from ..space.stack import Stack
+from ..space.trend import Trend
 
 
 class Status(enum.IntEnum):
@@ -28,6 +29,7 @@ class Status(enum.IntEnum):
     NOT_ATTAINED = 7
     INVALID = 8
     RESTRICTED = 9
+    INFEASIBLE = 10
 
     @property
     def message(self) -> str:
@@ -44,6 +46,7 @@ class Status(enum.IntEnum):
             "to see why.",
             Status.RESTRICTED: "The gap is within tol for the problem restricted to the span of the centres. "
             "The exact problem's optimum may be lower.",
+            Status.INFEASIBLE: "No function that the solver can reach meets the constraints.",
         }[self]
 
 
@@ -66,8 +69,16 @@ class Tuning(NamedTuple):
     history: Array  # The score at each step.
 
 
+class Extras(NamedTuple):
+    """What only a fit with a basis, `observe`, `terms` or `constraints` has."""
+
+    trend: Trend | None
+    alpha: Array | None  # One for each number that was observed.
+    violation: Array
+
+
 class Solution(Module):
-    """A fitted function and a bound on its error. `solution(X)` predicts function(X) + intercept."""
+    """A fitted function and a bound on its error. `solution(X)` predicts function(X) + intercept + beta·basis."""
 
     function: Function | Stack
     intercept: Array
@@ -81,24 +92,45 @@ class Solution(Module):
     history: History
     _status: Array = eqx.field(repr=False)
     tuning: Tuning | None = None
+    _extras: Extras | None = eqx.field(default=None, repr=False)
 
     def __call__(self, X: Batch) -> Array:
         if isinstance(X, np.memmap) and X.size and len(parts := slices(X)) > 1:
-            values = rearrange(lambda xp, *f: xp.concatenate(f), *(self.function(X[part]) for part in parts))
+            values = rearrange(lambda xp, *f: xp.concatenate(f), *(self._varying(X[part]) for part in parts))
         else:
-            values = self.function(X)
+            values = self._varying(X)
         if is_wide(self.intercept) and not is_traced(values):
             return np.asarray(values) + self.intercept[None]  # type: ignore[return-value]
         return rearrange(lambda xp, f, b: f + b[None], values, self.intercept)
 
+    def _varying(self, X: Batch) -> Array:
+        values = self.function(X)
+        return rearrange(lambda xp, a, b: a + b, values, self._trend(X)) if self._trend else values
+
+    @property
+    def _trend(self) -> Trend | None:
+        return self._extras.trend if self._extras else None
+
     def at(self, x: Batch) -> Array:
         """The prediction at one point."""
-        value = self.function.at(x)
+        value = self.function.at(x) + self._trend.at(x) if self._trend else self.function.at(x)
         return (fetch(value)[1] if is_wide(self.intercept) else value) + self.intercept
 
     @property
     def alpha(self) -> Array:
-        return self.function.alpha
+        """One coefficient for each centre; or, if the fit observes more than f at X, for each number observed."""
+        return self._extras.alpha if self._extras and self._extras.alpha is not None else self.function.alpha
+
+    @property
+    def beta(self) -> Array:
+        """One coefficient for each function of the basis, and none without one."""
+        batch, outputs = self.norm.shape, self.intercept.shape[self.norm.ndim :]
+        return self._trend.beta if self._trend else to_device(np.zeros((*batch, 0, *outputs)))
+
+    @property
+    def violation(self) -> Array:
+        """The most by which a constraint is missed."""
+        return self._extras.violation if self._extras else to_device(np.zeros(self.norm.shape))
 
     @property
     def kernel(self) -> Any:

@@ -1,5 +1,7 @@
 """Which method solves a ridge problem. A new method gets its line in `choose_method`."""
 
+from typing import Any
+
 from ..core import surely
 from ..linalg.lowrank import Factor
 from ..objectives.probe.diagnosis import Diagnosis, Kind
@@ -9,11 +11,13 @@ from ..operators.cost import Demand
 from ..operators.factors import SMALL, Factors
 from ..problem import RidgeProblem
 from .loop import Method, compile_step
+from .newton.augmented import AugmentedNewton
 from .newton.cholesky import Cholesky
 from .newton.coarse import CoarseToFine
 from .newton.coupled import CoupledNewton
 from .newton.dual import DualCG
 from .newton.primal import PrimalCG
+from .newton.rotated import Rotated
 from .newton.scalar import Newton
 from .optax.coordinates import spectrum
 from .optax.descent import CertifiedDescent, LocalDescent
@@ -31,22 +35,34 @@ def choose_method(
 ) -> Method:
     """It is chosen once, and then serves every λ. So `problem.lam` means nothing here."""
     spectra = lambda: tuple(spectrum(each, problem) for each in factors)
-    if not convex:
+    pieces = problem.survey.pieces
+    if not convex and not (pieces and settings.optimiser is None):
         return LocalDescent(spectra(), settings.optimiser)
     newton: Method
-    if isinstance(problem.loss, VectorTerm):
-        newton = CoupledNewton(low_rank(problem, convex, factors, settings))
+    if pieces:
+        newton = AugmentedNewton(_linear_solver(problem, factors, settings), convex)
+    elif isinstance(problem.loss, VectorTerm):
+        newton = CoupledNewton(Rotated(low_rank(problem, convex, factors, settings)))
     elif not problem.span.exact:
         if _is_plain(settings) and (levels := CoarseToFine(factors[0])).applies:
             return levels
-        newton = Newton(PrimalCG.plan(factors[0]))
+        newton = Newton(_linear_solver(problem, factors, settings))
     elif _may_settle(problem.survey, settings) and (sets := WorkingSets(factors[0])).applies:
         return sets
     else:
-        preconditioning = low_rank(problem, convex, factors, settings)
-        newton = Newton(Cholesky() if preconditioning is None else DualCG(*preconditioning))
+        newton = Newton(_linear_solver(problem, factors, settings))
     compile_step(newton, problem)
     return newton if settings.optimiser is None else CertifiedDescent(spectra(), settings.optimiser, newton)
+
+
+def _linear_solver(problem: RidgeProblem, factors: tuple[Factors, ...], settings: Settings) -> Any:
+    diagonal = not problem.loss.shape[1:] and all(piece.is_diagonal for piece in problem.survey.pieces)
+    if diagonal and not problem.span.exact:
+        return PrimalCG.plan(factors[0])
+    preconditioning = low_rank(problem, True, factors, settings)
+    if not diagonal:
+        return Rotated(preconditioning)
+    return Cholesky() if preconditioning is None else DualCG(*preconditioning)
 
 
 def demand(diagnosis: Diagnosis, settings: Settings) -> Demand | None:
@@ -59,7 +75,7 @@ def demand(diagnosis: Diagnosis, settings: Settings) -> Demand | None:
 
 
 def _may_settle(survey: Survey, settings: Settings) -> bool:
-    return _is_plain(settings) and surely(survey.sharp)
+    return _is_plain(settings) and surely(survey.sharp) and not survey.pieces
 
 
 def _is_plain(settings: Settings) -> bool:
@@ -69,7 +85,8 @@ def _is_plain(settings: Settings) -> bool:
 
 def is_direct(problem: RidgeProblem, convex: bool, factors: tuple[Factors, ...], settings: Settings) -> bool:
     """Whether the system of a Newton step is solved by a Cholesky factor."""
-    return convex and settings.direct and all(each.is_small(problem.survey.constant.size) for each in factors)
+    outputs, general = problem.survey.constant.size, bool(problem.survey.pieces)
+    return convex and settings.direct and all(each.is_small(outputs, general) for each in factors)
 
 
 def low_rank(
@@ -79,4 +96,4 @@ def low_rank(
     if is_direct(problem, convex, factors, settings):
         return None
     rank = max(min(SMALL // problem.survey.constant.size, _MOST_RANK), _LEAST_RANK)
-    return tuple(each.low_rank(rank if isinstance(problem.loss, VectorTerm) else None) for each in factors)
+    return tuple(each.low_rank(rank if problem.loss.shape[1:] else None) for each in factors)

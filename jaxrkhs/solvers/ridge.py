@@ -6,9 +6,11 @@ import jax
 import numpy as np
 
 from ..core import TINY, Scalar, choose, fetch, surely, to_device, when
-from ..objectives.probe.diagnosis import Diagnosis, Kind, diagnose
+from ..objectives.probe.diagnosis import Diagnosis, Kind
+from ..objectives.probe.examine import examine_loss
 from ..operators.factors import Factors
 from ..problem import Basis, Iterate, Point, RidgeProblem, Status, certify, certify_zero, measure
+from ..problem.constraints import calibrated
 from .choice import choose_method, is_direct
 from .log import Log
 from .loop import Outcome, run
@@ -24,13 +26,15 @@ class RidgeSolver:
     def __init__(
         self, diagnosis: Diagnosis, basis: Basis, factors: tuple[Factors, ...], settings: Settings
     ) -> None:
+        diagnosis = calibrated(diagnosis, factors[0].span.diagonal)
         self.diagnosis, self.factors, self.settings = diagnosis, factors, settings
         loss, spans = diagnosis.loss, tuple(each.span for each in factors)
         self.problem = RidgeProblem(loss, spans, basis, loss.share, to_device(1), diagnosis.survey)
         self.convex = diagnosis.kind == Kind.CONVEX
         self.goals = settings.goals(len(loss.share), self.convex)
+        parts = [part._replace(intercept=diagnosis.intercept) for part in diagnosis.parts]
         own = lambda j: (factors[j % len(factors)],)
-        self.parts = [RidgeSolver(part, basis, own(j), settings) for j, part in enumerate(diagnosis.parts)]
+        self.parts = [RidgeSolver(part, basis, own(j), settings) for j, part in enumerate(parts)]
         if not self.parts:
             self.method = choose_method(self.problem, self.convex, factors, settings)
             guiding = Settings(tol=TOL, direct=settings.direct)
@@ -57,13 +61,13 @@ class RidgeSolver:
         """The solver for the convex surrogate of this loss, with these factors on its rows."""
         assert self.diagnosis.valleys is not None
         loss, basis = self.diagnosis.valleys.loss(self.problem.share, weights), self.problem.basis
-        return RidgeSolver(diagnose(loss, bool(basis.intercept)), basis, self.factors, settings)
+        return RidgeSolver(examine_loss(loss, self.diagnosis.intercept), basis, self.factors, settings)
 
     def leverages(self) -> list[np.ndarray | float]:
         """Equal weights; and, if some points lie far out, weights that keep those from ruling a surrogate."""
         xp, diagonal = fetch(self.problem.span.diagonal)
         typical = xp.median(diagonal[self.factors[0].real])
-        if not surely((diagonal.max() > _FAR_OUT * typical) & (typical > 0)):
+        if self.problem.survey.pieces or not surely((diagonal.max() > _FAR_OUT * typical) & (typical > 0)):
             return [1.0]
         weights = typical / xp.maximum(diagonal, typical)
         return [1.0, weights[:, None] if self.problem.loss.shape[1:] else weights]
@@ -75,6 +79,8 @@ class RidgeSolver:
         if init is None:
             return certify_zero(problem)
         start = certify(problem, *init)
+        if problem.survey.pieces:  # f = 0 may not be feasible.
+            return _lower(start, certify_zero(problem))
         _, (warm, cold) = fetch((start.objective, problem.survey.start))
         return when(~(warm < cold), lambda _: certify_zero(problem), start)
 
@@ -87,7 +93,7 @@ class RidgeSolver:
         reach = xp.maximum(xp.mean(xp.stack(sizes)[:, real], 1) * real.sum() ** 0.5, TINY)
         noise = np.zeros(alpha.shape)
         noise[real] = np.random.default_rng(0).normal(size=noise[real].shape)
-        return [(to_device(noise * (_NUDGE * distance / reach)[None]), beta)]
+        return [(to_device(noise * (_NUDGE * distance / reach).reshape(1, *alpha.shape[1:])), beta)]
 
     def _solve_parts(
         self, problem: RidgeProblem, init: Point | None, goals: Goals, progress: bool | None

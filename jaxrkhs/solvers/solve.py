@@ -7,14 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import fetch, if_concrete, is_traced, to_device
+from ..core import by_row, dot, fetch, if_concrete, is_traced, jit_pass, to_device
 from ..core.progress import progress_bar
 from ..objectives.penalties import Penalty, is_valid, ridge_weight
-from ..objectives.probe.assumed import holds
 from ..objectives.probe.convexity import require_defined
-from ..objectives.probe.diagnosis import Diagnosis, Kind, diagnose, is_confirmed
-from ..objectives.term import row_derivatives
-from ..problem import Start, Status
+from ..objectives.probe.diagnosis import Diagnosis, Kind
+from ..objectives.probe.examine import confirm, confirm_traced, examine_loss, with_kinks
+from ..objectives.term import DataTerm, row_derivatives
+from ..objectives.terms import each_term, violations
+from ..problem import Iterate, RidgeProblem, Start, Status
 from .loop import Outcome
 from .path.continuation import extrapolate
 from .path.search import search
@@ -22,6 +23,8 @@ from .ridge import RidgeSolver
 from .surrogates import fit_by_surrogates
 
 _HEURISTIC = np.int32(Status.HEURISTIC)
+_STALLS = Status.PRECISION, Status.STUCK
+_FAR = 1000  # Rounding does not explain a gap of so many times its noise, or so many times the allowed miss.
 
 
 class Solver:
@@ -43,7 +46,11 @@ class Solver:
             for i in if_concrete(_descending)(lams) or range(len(Qs)):
                 # Any other loss starts afresh, so that its result does not depend on the other penalties.
                 if (earlier := list(outcomes.values())) and self.ridge.convex:
-                    point = None if lams[i] is None else extrapolate(self.ridge.problem, earlier, lams[i])
+                    point = (
+                        None
+                        if lams[i] is None or self.ridge.problem.survey.pieces
+                        else extrapolate(self.ridge.problem, earlier, lams[i])
+                    )
                     start = Start(point, lams[i]) if point else Start(earlier[-1].best.point, earlier[-1].lam)
                 outcomes[i] = self.solve(Qs[i], start)
                 bar.update()
@@ -61,8 +68,14 @@ class Solver:
         z: Any = ridge.problem.predictions(outcome.best.Ka, outcome.best.beta)
         if is_traced(outcome):
             return _nan_unless_valid(_as_promised(outcome, kind), ridge, Q, z)
-        require_defined(ridge.problem.loss, outcome.best.undefined, z)
-        if ridge.settings.rough or is_confirmed(ridge.diagnosis, z):
+        for term, undefined, own in each_term(ridge.problem.loss, _spread(outcome.best.undefined, z), z):
+            require_defined(term, undefined, own)
+        # The probes can miss a kink, and Newton's method then stalls far above the level of rounding.
+        stalled = outcome.status in _STALLS and float(outcome.best.gap) > _FAR * float(outcome.best.noise)
+        if stalled and (kinked := with_kinks(ridge.diagnosis)):
+            self.ridge = RidgeSolver(kinked, ridge.problem.basis, ridge.factors, ridge.settings)
+            return self.solve(Q, start, progress)
+        if ridge.settings.rough or confirm(ridge.diagnosis, z):
             heuristic = kind == Kind.NONCONVEX and _is_on_plateau(ridge.diagnosis, outcome, z)
         elif self._rediagnose(z):
             return self.solve(Q, start, progress)
@@ -74,20 +87,28 @@ class Solver:
         """Probe the loss round these predictions too. Whether that has changed its kind."""
         self._visited += (z,)
         ridge, basis = self.ridge, self.ridge.problem.basis
-        old, new = ridge.diagnosis, diagnose(ridge.problem.loss, bool(basis.intercept), self._visited)
-        if changed := (new.kind, len(new.parts)) != (old.kind, len(old.parts)):
+        old, new = ridge.diagnosis, examine_loss(ridge.problem.loss, ridge.diagnosis.intercept, self._visited)
+        if changed := _form(new) != _form(old):
             self.ridge = RidgeSolver(new, basis, ridge.factors, ridge.settings)
         return changed
+
+
+def _form(diagnosis: Diagnosis) -> object:
+    return diagnosis.kind, len(diagnosis.parts), [type(piece) for piece in diagnosis.survey.pieces]
 
 
 def _descending(lams: list[float | None]) -> list[int]:
     return sorted(range(len(lams)), key=lambda i: -(lams[i] or 0))
 
 
+def _spread(rows: Array, like: np.ndarray) -> np.ndarray:
+    return np.broadcast_to(by_row(fetch(rows)[1], like), like.shape)
+
+
 def _nan_unless_valid(outcome: Outcome, ridge: RidgeSolver, Q: Penalty, z: Array) -> Outcome:
     """A traced fit cannot raise. Where a concrete one would raise or change its method, it gives NaN."""
     best = outcome.best
-    valid = holds(ridge.diagnosis, z) & ~jnp.any(best.undefined) & is_valid(Q)
+    valid = confirm_traced(ridge.diagnosis, z) & ~jnp.any(best.undefined) & is_valid(Q)
     for each in ridge.factors:
         valid &= each.valid
     names = ("alpha", "beta", "norm2", "objective", "gap")
@@ -111,3 +132,29 @@ def _as_promised(outcome: Outcome, kind: Kind) -> Outcome:
     status = xp.where(stalled, Status.HEURISTIC, status)
     log = outcome.log._replace(table=table * np.array([[1, 1, np.nan]], table.dtype))
     return outcome._replace(best=outcome.best._replace(gap=to_device(np.nan)), status=status, log=log)
+
+
+def without_constraints(
+    ridge: RidgeSolver, outcome: Outcome, loss: DataTerm, Q: Penalty
+) -> tuple[Outcome, Array]:
+    """The outcome with the objective of the user's `loss`, which has no price on a miss; and the violation."""
+    if not ridge.problem.survey.pieces:
+        return outcome, to_device(0)
+    best = outcome.best
+    mean, objective, violation, missed = _user_objective(ridge.problem._replace(spans=()), loss, Q, best)
+    xp, (status, missed, objective) = fetch((outcome.status, missed, objective))
+    # A search over λ does not say why its fits could not meet the constraints within Q's own limits.
+    hopeless = xp.isposinf(objective) | ((missed > _FAR) & (ridge_weight(Q) is None))
+    stalled = (status == Status.PRECISION) | (status == Status.STUCK) | (status == Status.NOT_ATTAINED)
+    status = xp.where(hopeless & stalled, Status.INFEASIBLE, status).astype(np.int32)
+    return outcome._replace(
+        best=best._replace(loss=mean, objective=to_device(objective)), status=status
+    ), violation
+
+
+@jit_pass
+def _user_objective(problem: RidgeProblem, loss: DataTerm, Q: Penalty, best: Iterate) -> tuple[Array, ...]:
+    z = problem.predictions(best.Ka, best.beta)
+    violation, missed = violations(problem.loss, z)
+    mean = jnp.nan_to_num(dot(problem.share, loss(z).value), nan=jnp.inf, posinf=jnp.inf)
+    return mean, mean + Q(jnp.sqrt(best.norm2)), violation + 0 * best.norm2, missed

@@ -76,7 +76,7 @@ Judge = Callable[[Iterate], Verdict]
 def judge(goals: Goals, survey: Survey, best: Iterate) -> Verdict:
     numbers = best.objective, best.gap, best.noise, best.rounding, best.kinked
     xp, (survey, cap, (objective, gap, noise, rounding, kinked)) = fetch((survey, goals.cap, numbers))
-    bounded, gain = xp.isfinite(survey.floor), xp.maximum(survey.start - objective, 0)
+    bounded, gain = xp.isfinite(survey.floor), xp.abs(survey.start - objective)
     scale = xp.where(bounded, xp.maximum(objective - survey.floor, 0), gain)
     required = goals.tol * scale + allowance(survey, rounding)
     goal = xp.where(kinked, goals.kinked, goals.smooth)

@@ -39,12 +39,12 @@ class Explicit(Function):
         return Explicit(kernel, points, alpha, self._weights)
 
     def _values(self, X: Points) -> Array:
-        values = crop(_combine(self.kernel, self._padded(X), self._weights), count_rows(X))
+        values = crop(combine(self.kernel, self._padded(X), self._weights), count_rows(X))
         warn_if_overflowed(self.kernel, values)
         return values
 
     def _slopes(self, X: Points) -> PyTree:
-        return gradients(Partial(_combine, self.kernel), self._padded(X), self._weights)
+        return gradients(Partial(combine, self.kernel), self._padded(X), self._weights)
 
     def _padded(self, X: Points) -> Points:
         return X if is_traced(self, X) else repeat_rows(X, size_for(X))
@@ -56,6 +56,11 @@ class Explicit(Function):
         alpha = in_same_space(self, other)
         if isinstance(other, Explicit):
             return other._weights
+        if type(other) is not Function:
+            raise TypeError(
+                "One function is held by its features and the other is made of derivatives, so they cannot be "
+                "combined. Scale X to about unit size, and fit the first again."
+            )
         return dot(features(self.kernel, other._points.values).T, alpha)
 
     def norm(self) -> Array:
@@ -80,6 +85,6 @@ class Explicit(Function):
 
 
 @jit
-def _combine(kernel: Kernel, X: Points, weights: Array) -> Array:
+def combine(kernel: Kernel, X: Points, weights: Array) -> Array:
     one = lambda x: dot(features(kernel, jax.tree.map(lambda leaf: leaf[None], x)), weights)[0]
     return jax.lax.map(one, X.values, batch_size=4096)

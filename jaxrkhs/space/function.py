@@ -150,7 +150,7 @@ class Function(Element):
         if not isinstance(other, Function):
             return NotImplemented
         alpha = in_same_space(self, other)
-        if _same_values(self._points, other._points):
+        if same_values(self._points, other._points):
             # Subtracting coefficients first keeps the digits of a small difference.
             return Function(self.kernel, self._points, rearrange(lambda xp, a, b: a + b, self.alpha, alpha))
         both = rearrange(lambda xp, *each: xp.concatenate(each), self.alpha, alpha)
@@ -222,7 +222,7 @@ def inner(f: Element, g: Any) -> Array:
 def in_same_space(f: Function, g: Function) -> Array:
     """The coefficients of g, once it is known to share f's space. If traced kernels differ, they are NaN."""
     traced = is_traced(f.kernel, g.kernel)
-    if not (same_form if traced else _same_values)(f.kernel, g.kernel):
+    if not (same_form if traced else same_values)(f.kernel, g.kernel):
         raise ValueError(
             f"The two functions lie in different spaces: their kernels are {f.kernel!r} and {g.kernel!r}. "
             "Build both on one kernel."
@@ -242,7 +242,7 @@ def same_form(a: PyTree, b: PyTree) -> bool:
     return len({jax.tree.structure(a), jax.tree.structure(b)}) == 1
 
 
-def _same_values(a: PyTree, b: PyTree) -> bool:
+def same_values(a: PyTree, b: PyTree) -> bool:
     if not same_form(a, b):
         return False
     pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)

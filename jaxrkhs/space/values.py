@@ -41,7 +41,8 @@ def grain(values: Tensor) -> float:
 
 def _call(g: FunctionLike, kernel: Kernel, points: Points, name: str) -> Any:
     if isinstance(getattr(g, "function", None), Function | Stack):  # A fitted solution.
-        return _call(g.function, kernel, points, name) + g.intercept[None]
+        values = _call(g.function, kernel, points, name) + g.intercept[None]
+        return values + g._trend(shown_points(points)) if g._trend else values
     if isinstance(g, Stack):
         raise ValueError(f"{name} has several outputs. Pass one of them at a time.")
     if kernel._encodes() or (isinstance(g, Function) and g.kernel._encodes()):

@@ -4,7 +4,6 @@ import abc
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
@@ -12,8 +11,8 @@ from jax import Array
 from ..core import PyTree, Scalar, jit, jit_briefly, to_device, with_leaves, working_dtype
 from ..inference.optimum import Fitted, Optimum, locate
 from ..objectives.penalties import Ball, multiple, ridge_weight
-from ..objectives.probe.assumed import examine_loss
 from ..objectives.probe.diagnosis import Diagnosis, Kind
+from ..objectives.probe.examine import examine_loss
 from ..objectives.term import DataTerm
 from ..operators.factors import Factors
 from ..operators.nystrom import CentreSpan
@@ -66,14 +65,10 @@ class Setup(NamedTuple):
     part: float  # Their share of all the rows'.
 
 
-def with_share(loss: DataTerm, share: Array) -> DataTerm:
-    return eqx.tree_at(lambda rows: rows.share, loss, share)
-
-
 def on_part(problem: Problem, share: Array, part: Scalar) -> Problem:
     """The problem on a part of the data. What carries over between sizes is Q · Σw, not Q."""
     Q = multiple(problem.penalty, 1 / part)
-    return problem._replace(loss=with_share(problem.loss, share), penalties=(Q,))
+    return problem._replace(loss=problem.loss.with_share(share), penalties=(Q,))
 
 
 def predictions(problem: Problem, optimum: Optimum, fitted: Fitted) -> Array:
@@ -88,19 +83,22 @@ class Fitter:
     """Fits on one set of rows. Each starts from the one before."""
 
     def __init__(self, setup: Setup, rows: np.ndarray | float = 1.0) -> None:
-        share = np.asarray(setup.learnt.problem.loss.share, float) * rows
-        self.share, self.part = to_device(share / share.sum()), to_device(setup.part * share.sum())
+        """`rows` picks from those of X. Further terms stay whole, and keep their weight against the penalty."""
+        main, *others = (loss := setup.learnt.problem.loss).terms
+        kept = np.asarray(main.share, float) * rows
+        share = np.asarray(loss.with_terms([main.with_share(to_device(kept)), *others]).share, float)
+        self.share, self.part = to_device(share / kept.sum()), to_device(setup.part * kept.sum())
         self._settings = Settings(tol=setup.settings.tol)
         self._usual_tol = _CENTRES_TOL if setup.learnt.problem.design.centers else TOL
         self._last: Outcome | None = None
-        self._intercept = bool(setup.learnt.problem.basis.intercept)
+        self._intercept = setup.learnt.problem.intercept
         self._loss_moves = any(parameter.name.startswith("loss.") for parameter in setup.learnt.parameters)
-        self.diagnosis = self._diagnose(with_share(setup.learnt.problem.loss, self.share))
+        self.diagnosis = self._diagnose(loss.with_share(self.share))
 
     def _diagnose(self, loss: DataTerm) -> Diagnosis:
         if (diagnosis := examine_loss(loss, self._intercept)).kind >= Kind.NONSMOOTH:
             raise ValueError(
-                "loss has no useful slope, or has kinks that tie outputs together, so its fit has no "
+                "loss has no useful slope, or an edge that ties outputs together, so its fit has no "
                 "derivative. Tune with a surrogate, such as rk.losses.Hinge() or rk.losses.Softmax()."
             )
         return diagnosis
@@ -152,7 +150,7 @@ class Criterion(abc.ABC):
 
     def __init__(self, setup: Setup) -> None:
         self.setup, self.learnt = setup, setup.learnt
-        self.rows = int(np.count_nonzero(np.asarray(self.learnt.problem.loss.share)))
+        self.rows = int(np.count_nonzero(np.asarray(self.learnt.problem.loss.terms[0].share)))
 
     @abc.abstractmethod
     def __call__(self, theta: np.ndarray, bias: Bias) -> Reading: ...
@@ -180,13 +178,14 @@ class Criterion(abc.ABC):
         if not np.isfinite([*totals, *gradient]).all():
             return Reading(np.inf, np.inf, np.inf, gradient, self.undefined)
         value, score = totals
-        floor = float(parts[0][0].diagnosis.survey.floor) if self.setup.score is None else 0
+        diagnosis = parts[0][0].diagnosis
+        floor = float((diagnosis.terms or [diagnosis])[0].survey.floor) if self.setup.score is None else 0
         scale = abs(score - floor) if np.isfinite(floor) else abs(score)
         return Reading(value, score, scale, gradient, fault)
 
     def is_perfect(self, reading: Reading) -> bool:
         """Whether the score is above the least loss by no more than the rounding of a constant's loss."""
-        survey = examine_loss(self.setup.score or self.learnt.problem.loss, True).survey
+        survey = examine_loss(self.setup.score or self.learnt.problem.loss.terms[0], True).survey
         floor, constant = float(survey.floor), float(survey.start)
         return bool(reading.score - floor <= 4 * np.finfo(working_dtype()).eps * (constant - floor) < np.inf)
 

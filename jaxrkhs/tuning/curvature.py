@@ -9,10 +9,8 @@ from jax.tree_util import Partial
 
 from ..core import PyTree, dot, epsilon, safe_sqrt
 from ..inference.optimum import Fitted, Optimum
-from ..linalg.blocks import times_transpose
 from ..linalg.small import inverse_and_logdet, inverse_root
 from ..objectives.term import nudge
-from ..operators.matrix import matrix
 from ..operators.nystrom import CentreSpan
 from ..problem import Problem
 from .criterion import predictions
@@ -22,9 +20,9 @@ class Curved(NamedTuple):
     z: Array
     curvature: Array  # ℓ″.
     D: Array
-    kept: Array  # The diagonal of B⁻¹, with the intercept allowed for.
+    kept: Array  # The diagonal of B⁻¹, with the basis allowed for.
     logdet: Array
-    level: Array  # SᵀB⁻¹S, with S as a vector.
+    level: Array  # NᵀB⁻¹N, where N is S times the basis. An unused column has 1 on the diagonal.
 
 
 def curved(problem: Problem, optimum: Optimum, fitted: Fitted, least: float) -> Curved:
@@ -34,31 +32,33 @@ def curved(problem: Problem, optimum: Optimum, fitted: Fitted, least: float) -> 
         span = design.following(0, optimum.problem.span)
         K, z = span.inner, predictions(problem, optimum, fitted)
     else:
-        K = matrix(*design.pairs[0], None)
+        K = design.matrix()
         z = dot(K, fitted.alpha) + problem.basis(fitted.beta)
     curvature = loss(z + nudge(jax.lax.stop_gradient(z))).curvature
-    size = jnp.mean(jnp.diagonal(K), where=design.generating.real)
+    size = jnp.mean(jnp.diagonal(K), where=True if design.centers else design.real)
     D = jnp.maximum(loss.share * curvature / (2 * fitted.lam), least / size)
     S = safe_sqrt(D) * (jnp.arange(len(D)) < design.count)
-    A, diagonal, logdet, v, level = _in_features(span, S) if design.centers else _in_full(K, S)
+    N = S[:, None] * problem.basis.columns
+    A, diagonal, logdet, v, level = _in_features(span, S, N) if design.centers else _in_full(K, S, N)
+    level += jnp.diag(~problem.basis.used)
     # Beyond this, rounding in A would swamp the identity.
     sound = jnp.where(epsilon(A) * jnp.max(jnp.sum(jnp.abs(A), 1)) < 0.1, 1, jnp.nan)
-    kept = diagonal - problem.basis.intercept * v**2 / level
+    kept = diagonal - jnp.sum(v * jnp.linalg.solve(level, v.T).T, 1)
     return Curved(z, curvature, D, sound * kept, sound * logdet, level)
 
 
-def _in_full(K: Array, S: Array) -> tuple[Array, ...]:
-    """What is added to the identity; the diagonal of B⁻¹; log det B; B⁻¹S; and SᵀB⁻¹S."""
-    diagonal, logdet, v = _factorise(A := S[:, None] * K * S[None], S)
-    return A, diagonal, logdet, v, dot(S, v)
+def _in_full(K: Array, S: Array, N: Array) -> tuple[Array, ...]:
+    """What is added to the identity; the diagonal of B⁻¹; log det B; B⁻¹N; and NᵀB⁻¹N."""
+    diagonal, logdet, v = _factorise(A := S[:, None] * K * S[None], N)
+    return A, diagonal, logdet, v, dot(N.T, v)
 
 
-def _in_features(span: CentreSpan, S: Array) -> tuple[Array, ...]:
+def _in_features(span: CentreSpan, S: Array, N: Array) -> tuple[Array, ...]:
     """The same for K = ΦΦᵀ, by Woodbury's identity, in two passes over the rows."""
 
-    def gather(T: Array, K: Array, S: Array) -> tuple[None, PyTree]:
+    def gather(T: Array, K: Array, S: Array, N: Array) -> tuple[None, PyTree]:
         F = S[:, None] * dot(K, T.T)
-        return None, (dot(F.T, F), times_transpose(F, S))
+        return None, (dot(F.T, F), dot(F.T, N))
 
     def explain(R: Array, u: Array, K: Array) -> tuple[PyTree, None]:
         F = dot(K, R.T)
@@ -66,27 +66,27 @@ def _in_features(span: CentreSpan, S: Array) -> tuple[Array, ...]:
 
     # T has no derivative of its own. This term is 0, and carries that of K_ZZ.
     change = dot(span.T, dot(span.inner - jax.lax.stop_gradient(span.inner), span.T.T))
-    A, pull = span.sweep(Partial(gather, span.T), S)[1]
+    A, pull = span.sweep(Partial(gather, span.T), S, N)[1]
     root = inverse_root(A + change)
     leverage, explained = span.sweep(Partial(explain, dot(root, span.T), u := dot(root, pull)))[0]
     logdet = -2 * jnp.sum(jnp.log(jnp.diagonal(root))) - jnp.trace(change)
-    v, w = S * (1 - explained), dot(u, root)
+    v, w = N - S[:, None] * explained, dot(root.T, u)
     # As a sum of squares, the level does not cancel.
-    return A, 1 - S**2 * leverage, logdet, v, dot(v, v) + dot(w, w + dot(change, w))
+    return A, 1 - S**2 * leverage, logdet, v, dot(v.T, v) + dot(w.T, w + dot(change, w))
 
 
 @jax.custom_jvp
-def _factorise(A: Array, S: Array) -> tuple[Array, Array, Array]:
-    """For B = I + A: the diagonal of B⁻¹, log det B, and B⁻¹S."""
-    return _factorise_jvp((A, S), (A, S))[0]
+def _factorise(A: Array, N: Array) -> tuple[Array, Array, Array]:
+    """For B = I + A: the diagonal of B⁻¹, log det B, and B⁻¹N."""
+    return _factorise_jvp((A, N), (A, N))[0]
 
 
 @_factorise.defjvp
 def _factorise_jvp(primals: PyTree, tangents: PyTree) -> Any:
     # Several times faster than differentiating through the Cholesky factor.
-    (A, S), (A_dot, S_dot) = primals, tangents
+    (A, N), (A_dot, N_dot) = primals, tangents
     inverse, logdet = inverse_and_logdet(A)
-    v = dot(inverse, S)
+    v = dot(inverse, N)
     values = jnp.diagonal(inverse), logdet, v
     by_diagonal = -jnp.sum(dot(inverse, A_dot) * inverse, 1)
-    return values, (by_diagonal, jnp.sum(inverse * A_dot), dot(inverse, S_dot - dot(A_dot, v)))
+    return values, (by_diagonal, jnp.sum(inverse * A_dot), dot(inverse, N_dot - dot(A_dot, v)))

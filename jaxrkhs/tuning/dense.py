@@ -14,7 +14,7 @@ from ..objectives.probe.diagnosis import Kind
 from ..objectives.term import DataTerm, ScalarTerm, mean_loss, row_derivatives
 from ..operators.layout import exchange
 from ..problem import Problem, Status
-from .criterion import Bias, Criterion, Fitter, Reading, Schedule, Setup, with_share
+from .criterion import Bias, Criterion, Fitter, Reading, Schedule, Setup
 from .curvature import curved
 from .optimisers import quasi_newton
 
@@ -25,7 +25,8 @@ def require_dense(setup: Setup, name: str) -> None:
         raise ValueError(
             f'criterion="{name}" needs penalty to be a number λ. Use criterion="cv" for any other.'
         )
-    own, centred = problem.design.generating, bool(problem.design.centers)
+    centred = bool(problem.design.centers)
+    own = problem.design.generating if centred else problem.design
     need = 8 * own.size**2 * problem.loss.share.dtype.itemsize * len(problem.design.kernels)
     free = available_bytes() if setup.settings.memory is None else setup.settings.memory
     if need > (free := min(exchange(free)) if problem.design.is_shared else free):
@@ -44,7 +45,7 @@ class _Smooth(Criterion):
         super().__init__(setup)
         require_dense(setup, self.name)
         if not isinstance(self.learnt.problem.loss, ScalarTerm):
-            self._refuse("a single output")
+            self._refuse("a single output, and one term that is a loss of one number for each row")
         self.fitter = Fitter(setup)
         if self.fitter.diagnosis.kind != Kind.CONVEX:
             self._refuse("a convex loss")
@@ -71,7 +72,7 @@ class LeaveOneOut(_Smooth):
 
 
 class Evidence(_Smooth):
-    """Minus the log marginal likelihood, with a flat prior on any intercept.
+    """Minus the log marginal likelihood, with a flat prior on the intercept and the basis.
 
     A quadratic loss stands for normal noise, whose variance is profiled out. Any other is read as a
     negative log-likelihood, under the prior K / (2λΣw), and gets Laplace's approximation.
@@ -99,23 +100,28 @@ class Evidence(_Smooth):
 def _left_out(problem: Problem, optimum: Optimum, fitted: Fitted, score: DataTerm | None) -> PyTree:
     fitted = attach(problem, optimum, fitted)
     z, _, D, kept, *_ = curved(problem, optimum, fitted, epsilon(fitted.lam) ** 0.5)
-    score = with_share(score or problem.loss, problem.loss.share)
+    score = (score or problem.loss).with_share(problem.loss.share)
     held = mean_loss(score, z - fitted.alpha * safe_divide(1 - kept, D * kept))
     return held, held - mean_loss(score, z)
+
+
+def _log_volume(problem: Problem, level: Array, factor: Array) -> Array:
+    """log det (factor · level), over the columns of the basis that are in use."""
+    return jnp.linalg.slogdet(level)[1] + jnp.sum(problem.basis.used) * jnp.log(factor)
 
 
 def _laplace(problem: Problem, optimum: Optimum, fitted: Fitted, weight: Array) -> tuple[Array, Array]:
     fitted = attach(problem, optimum, fitted)
     *_, logdet, level = curved(problem, optimum, fitted, 0.0)
-    volume = logdet + problem.basis.intercept * jnp.log(fitted.lam * weight * level / np.pi)
+    volume = logdet + _log_volume(problem, level, fitted.lam * weight / np.pi)
     return weight * fitted.objective + volume / 2, logdet
 
 
 def _gaussian(problem: Problem, optimum: Optimum, fitted: Fitted, weight: Array) -> tuple[Array, Array]:
-    fitted, intercept = attach(problem, optimum, fitted), problem.basis.intercept
+    fitted, free = attach(problem, optimum, fitted), jnp.sum(problem.basis.used)
     _, curvature, _, _, logdet, level = curved(problem, optimum, fitted, 0.0)
-    unit, freedom = dot(problem.loss.share, curvature) / 2, weight - intercept
+    unit, freedom = dot(problem.loss.share, curvature) / 2, weight - free
     variance = weight * (fitted.objective - optimum.problem.survey.floor) / unit / freedom
-    volume = logdet + intercept * jnp.log(fitted.lam * weight * level / unit)
+    volume = logdet + _log_volume(problem, level, fitted.lam * weight / unit)
     score = (freedom * (jnp.log(2 * np.pi * variance) + 1) + volume) / 2
     return score, logdet

@@ -3,6 +3,8 @@
 A fold is a fit with weight 0 on its held-out rows, so all folds share one K.
 """
 
+from typing import Any
+
 import numpy as np
 from jax import Array
 
@@ -11,20 +13,31 @@ from ..core.checks import as_count, make_rng
 from ..core.padding import take
 from ..inference.derivative import attach
 from ..inference.optimum import Fitted, Optimum
+from ..objectives.coupled import CoupledTerm
 from ..objectives.term import DataTerm, mean_loss
+from ..objectives.terms import each_term
 from ..problem import Problem
-from .criterion import Bias, Criterion, Fitter, Reading, Schedule, Setup, predictions, with_share
+from .criterion import Bias, Criterion, Fitter, Reading, Schedule, Setup, predictions
 from .optimisers import resilient
 
 
 class CrossValidation(Criterion):
     def __init__(self, setup: Setup, folds: Batch) -> None:
         super().__init__(setup)
-        share, n = np.asarray(self.learnt.problem.loss.share, float), self.learnt.problem.design.count
+        loss = self.learnt.problem.loss
+        share = np.asarray(loss.terms[0].share, float)
+        n = min(len(share), self.learnt.problem.design.count)
         padding = (0, 0), (0, 0), (0, len(share) - n)
         splits = np.pad(_splits(folds, share[:n], make_rng(setup.settings.key)), padding)
         total = sum(share @ test for _, test in splits)
-        scoring = lambda test: (setup.score, to_device(share * test / total))
+        # A loss that ties rows together sees only those of a fold.
+        sizes = np.count_nonzero(splits * share, 2).ravel().tolist()
+        ready = lambda term: term.for_sizes(sizes) if isinstance(term, CoupledTerm) else term
+        self.learnt.problem = self.learnt.problem._replace(
+            loss=loss.with_terms([ready(loss.terms[0]), *loss.terms[1:]])
+        )
+        score = ready(setup.score)
+        scoring = lambda test: (score, to_device(share * test / total))
         self._parts = [(Fitter(setup, train), scoring(test)) for train, test in splits]
 
     def __call__(self, theta: np.ndarray, bias: Bias) -> Reading:
@@ -37,9 +50,9 @@ class CrossValidation(Criterion):
 
 def _held_out(problem: Problem, optimum: Optimum, fitted: Fitted, data: PyTree) -> tuple[Array, Array]:
     fitted, (score, share) = attach(problem, optimum, fitted), data
-    z = predictions(problem, optimum, fitted)
-    mean = lambda weights: mean_loss(with_share(score or problem.loss, weights), z)
-    held, seen = mean(share), mean(problem.loss.share * share.sum())
+    main, z = next(iter(each_term(problem.loss, predictions(problem, optimum, fitted))))
+    mean = lambda weights: mean_loss((score or main).with_share(weights), z)
+    held, seen = mean(share), mean(main.share * share.sum())
     return held, held - seen
 
 
@@ -71,13 +84,15 @@ def as_mask(rows: Batch, n: int) -> np.ndarray:
     return mask
 
 
-def take_subset(
-    problem: Problem, score: DataTerm | None, subset: Batch, rng: np.random.Generator
-) -> tuple[Problem, DataTerm | None, float]:
-    """The problem and the score on those rows, and the rows' share of the whole."""
+def count_samples(problem: Problem) -> int:
+    """The rows of X, with any padding."""
+    return min(problem.loss.terms[0].shape[0], problem.design.size)
+
+
+def subset_rows(problem: Problem, subset: Batch, rng: np.random.Generator) -> np.ndarray | None:
     if subset is None:
-        return problem, score, 1.0
-    share = np.asarray(problem.loss.share, float)[: problem.design.size]
+        return None
+    share = np.asarray(problem.loss.terms[0].share, float)[: count_samples(problem)]
     if not np.iterable(subset):
         rows = np.sort(rng.permutation(np.flatnonzero(share))[: as_count(subset, "subset", least=2)])
     else:
@@ -85,9 +100,17 @@ def take_subset(
             rows = np.flatnonzero(as_mask(subset, len(share)))
         except (ValueError, IndexError) as error:
             raise ValueError(f"subset is not a choice among {len(share)} rows ({error}).") from None
-    if not (part := float(share[rows].sum())):
+    if not share[rows].any():
         raise ValueError("subset has no row with any weight. Pass a number of rows, or other rows.")
-    narrow = lambda loss: loss.replace_rows(to_device(share[rows] / part), lambda tree: take(tree, rows))
+    return rows
+
+
+def take_subset(
+    problem: Problem, score: Any, rows: np.ndarray, part: float
+) -> tuple[Problem, DataTerm | None]:
+    """The problem and the score on those rows, whose share of the whole is `part`."""
+    share = to_device(np.asarray(problem.loss.share, float)[rows] / part)
+    narrow = lambda loss: loss.replace_rows(share, lambda tree: take(tree, rows))
     design = problem.design.among(rows)
     sample = Problem(design, narrow(problem.loss), problem.basis.take(rows), problem.penalties)
-    return sample.on(design), score and narrow(score), part
+    return sample.on(design), score and narrow(score)

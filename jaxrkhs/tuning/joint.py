@@ -15,6 +15,7 @@ from ..core import PyTree, dot, epsilon, jit, to_device, with_leaves
 from ..kernels.algebra import Scaled
 from ..objectives.term import mean_loss
 from ..operators.matrix import matrix
+from ..operators.observed.design import ObservedDesign
 from ..operators.span import by_kernel
 from ..problem import Problem
 from .criterion import Bias, Criterion, Fitter, Reading, Schedule, Setup, on_part
@@ -30,6 +31,10 @@ class Joint(Criterion):
     def __init__(self, setup: Setup, whole: Problem) -> None:
         super().__init__(setup)
         require_dense(setup, "joint")
+        if isinstance(whole.design, ObservedDesign) or whole.basis.columns.shape[1] > 1:
+            raise ValueError(
+                'criterion="joint" takes no observe, terms, constraints or basis. Use criterion="cv".'
+            )
         self._fitter, self._whole = Fitter(setup), whole
         self._survey = self._fitter.diagnosis.survey
         self.extra = (self.learnt.problem.design.generating.size + 1) * self._survey.distance.size

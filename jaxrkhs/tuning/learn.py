@@ -8,7 +8,7 @@ from tqdm import tqdm
 from ..core import or_float64
 from ..core.errors import ConvergenceWarning, warn
 from ..core.progress import progress_bar
-from ..objectives.probe.assumed import examine_loss
+from ..objectives.probe.examine import examine_loss
 from ..problem import Status
 from ..solvers.stopping import Optimiser
 from .criterion import Bias, Criterion, Schedule
@@ -80,7 +80,7 @@ def _search(criterion: Criterion, bias: Bias, optimizer: Optimiser | None, steps
     read, theta = Reader(criterion, bias._replace(rough=rough)), learnt.encode(learnt.problem)
     if steps:  # The training objective is no guide to a start, since it rewards memorising.
         guide = Reader(CrossValidation(setup, 2), bias) if isinstance(criterion, Joint) else read
-        survey = examine_loss(learnt.problem.loss, bool(learnt.problem.basis.intercept)).survey
+        survey = examine_loss(learnt.problem.loss, learnt.problem.intercept).survey
         theta = choose_start(learnt, guide, survey, setup.part)
     schedule = Schedule(optimizer, 30) if optimizer else criterion.default(theta, steps)
     found = descend(read, learnt, np.append(theta, np.zeros(criterion.extra)), schedule, steps, bar)

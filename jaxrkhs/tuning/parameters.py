@@ -36,7 +36,7 @@ class Parameters:
             for leaf, i in zip(describe(kernel), jax.tree.leaves(numbers), strict=True):
                 if not leaf.fixed and leaf.value.dtype.kind == "f":
                     found[f"{j}." * problem.design.listed + leaf.name] = i, leaf.sign is not None
-        extra = {f"loss.{name}": numbered.loss.parameters[i] for name, i in loss_leaves.items()}
+        extra = {f"loss.{name}": numbered.loss.terms[0].parameters[i] for name, i in loss_leaves.items()}
         if not isinstance(problem.penalty, Custom):
             extra["penalty"] = jax.tree.leaves(numbered.penalty)[0]
         if clash := set(found) & set(extra):

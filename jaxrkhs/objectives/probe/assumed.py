@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ...core import eagerly, if_concrete, is_traced, to_device
-from ..term import DataTerm, ScalarTerm, VectorTerm
-from .convexity import centres, faults, require_dependence
-from .coupling import probe_outputs
-from .diagnosis import Diagnosis, Kind, beside_zero, diagnose, diagnose_separable, survey_coupled
+from ...core import T, eagerly, is_traced, to_device
+from ..term import DataTerm, RowTerm, ScalarTerm, VectorTerm
+from .convexity import centres, faults
+from .coupling import Findings, probe_outputs
+from .diagnosis import Diagnosis, Kind, probe_everywhere, diagnose_separable, outside_domain, survey_coupled, survey_kinked
 from .survey import survey
 
 
@@ -17,22 +17,32 @@ def assume_convex(loss: DataTerm, intercept: bool, visited: object = ()) -> Diag
     if isinstance(loss, ScalarTerm):
         return Diagnosis(loss, Kind.CONVEX, survey(loss, intercept))
     assert isinstance(loss, VectorTerm)
-    if not _seems_coupled(loss):
+    likely = _likely(loss)
+    if not likely.coupled:
         return diagnose_separable(loss, intercept, (), assume_convex)
-    return Diagnosis(loss, Kind.CONVEX, survey_coupled(loss, intercept))
+    return Diagnosis(loss, Kind.CONVEX, (survey_kinked if likely.kinked else survey_coupled)(loss, intercept))
 
 
 @eagerly
-def _seems_coupled(loss: VectorTerm) -> bool:
-    """Judged with made-up numbers in place of the traced ones."""
+def _likely(loss: VectorTerm) -> Findings:
+    return probe_everywhere(_invented(loss))
+
+
+@eagerly
+def seems_finite_at_zero(loss: RowTerm) -> bool:
+    return not outside_domain(_invented(loss)).any()
+
+
+def _invented(loss: T) -> T:
+    """With made-up numbers in place of the traced ones."""
     rng = np.random.default_rng(0)
     invent = lambda x: to_device(rng.uniform(0.25, 0.75, x.shape), x.dtype) if is_traced(x) else x
-    return bool(probe_outputs(jax.tree.map(invent, loss), beside_zero(loss)).coupled)
+    return jax.tree.map(invent, loss)
 
 
 def holds(diagnosis: Diagnosis, z: Array) -> Array:
     """Whether the diagnosis passes the probes, in the usual places and round the predictions z."""
-    loss, kind, survey, _, parts = diagnosis
+    loss, kind, survey, _, parts, *_ = diagnosis
     usable = jnp.isfinite(survey.start) & jnp.all(loss.share >= 0)
     if isinstance(loss, ScalarTerm):
         if kind != Kind.CONVEX:
@@ -43,12 +53,3 @@ def holds(diagnosis: Diagnosis, z: Array) -> Array:
     if parts:
         return usable & ~found.coupled & jnp.all(jnp.stack(list(map(holds, parts, z.T))))
     return usable & ~(found.nonconvex | ~found.sloped) if kind == Kind.CONVEX else usable
-
-
-def examine_loss(loss: DataTerm, intercept: bool) -> Diagnosis:
-    """The diagnosis: probed if the loss is concrete, and otherwise assumed."""
-    if (diagnosis := if_concrete(diagnose)(loss, intercept)) is None:
-        return assume_convex(loss, intercept)
-    if diagnosis.survey.trivial:
-        require_dependence(loss)
-    return diagnosis

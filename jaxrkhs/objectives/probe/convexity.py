@@ -12,21 +12,22 @@ from ...core import Tensor, dot, eagerly, epsilon, fetch, jit_briefly, select
 from ...core.checks import first_bad_row
 from ...core.devices import default_device
 from ...core.padding import take
-from ..term import DataTerm, ScalarTerm, nudge, row_values, sides
+from ..term import RowTerm, ScalarTerm, nudge, row_values, sides
 
 _DISTANCES = 1.0471 * 2.0 ** np.arange(-40, 40, 0.5)
 _DENT, _HOLE = 1, 2
 _FEW, _BLOCK = 64, 8192  # Rows that walk together.
 
 
+class NotFiniteAtZero(ValueError):
+    """It reaches the user only if no other point will do."""
+
+
 def require_usable(loss: ScalarTerm) -> None:
     zeros = np.zeros(len(loss.share), loss.share.dtype)
     value, below, above = jax.device_get(sides(loss, zeros, zeros))
     if (row := first_bad_row(~np.isfinite(value))) is not None:
-        raise ValueError(
-            f"loss returned {value[row]} for {loss.describe(row, 0)}. It must be finite at f = 0; if it "
-            "takes a logarithm or a root, check the range of y, or let f be the logarithm of the quantity."
-        )
+        raise NotFiniteAtZero(f"loss returned {value[row]} for {loss.describe(row, 0)}.")
     if (row := first_bad_row(~np.isfinite(below) & ~np.isfinite(above))) is not None:
         raise ValueError(
             f"loss has slope {above[row]} on both sides of {loss.describe(row, 0)}. Autodiff fails on a root "
@@ -74,7 +75,7 @@ def _long_faults(loss: ScalarTerm, centre: Tensor) -> tuple[np.ndarray, np.ndarr
 
 
 @eagerly
-def require_dependence(loss: DataTerm) -> None:
+def require_dependence(loss: RowTerm) -> None:
     """Raise if the loss is the same at 0 and far out on both sides, which makes f = 0 look optimal."""
     at = lambda f: np.asarray(row_values(loss, np.full(loss.shape, f, loss.share.dtype)))
     first, *others = map(at, (0, -1e12, 1e12))
@@ -85,7 +86,7 @@ def require_dependence(loss: DataTerm) -> None:
         )
 
 
-def require_defined(loss: DataTerm, undefined: Array, f: np.ndarray) -> None:
+def require_defined(loss: RowTerm, undefined: Array, f: np.ndarray) -> None:
     """Raise if a NaN has acted on the fit as if it were a constraint."""
     if (row := first_bad_row(np.asarray(undefined))) is not None:
         place = loss.describe(row, f[row].tolist())

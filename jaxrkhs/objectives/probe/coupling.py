@@ -23,13 +23,14 @@ class Findings(NamedTuple):
     coupled: Any
     nonconvex: Any  # Not convex.
     kinked: Any
+    walled: Any  # Whether it becomes infinite.
     sloped: Any  # Whether any gradient is other than 0.
 
 
 def probe_outputs(loss: VectorTerm, centre: np.ndarray | Array, kinks: bool = False) -> Findings:
     """Probe round `centre`, which holds a vector for each row. Each scale samples its own rows.
 
-    The search for kinks is most of the work, so `kinked` means nothing unless `kinks` asks for it.
+    The search for kinks is most of the work, so `kinked` and `walled` mean nothing unless `kinks` asks.
     """
     rng, dtype = np.random.default_rng(0), loss.share.dtype
     live = np.arange(len(loss.share)) if is_traced(loss.share) else np.flatnonzero(np.asarray(loss.share))
@@ -38,6 +39,8 @@ def probe_outputs(loss: VectorTerm, centre: np.ndarray | Array, kinks: bool = Fa
     # Outputs may have different units, so half of the rows stretch each of them by its own factor.
     stretch = np.exp(3 * rng.normal(size=shape) * (rng.random((*rows.shape, 1)) < 0.5))
     moves = (rng.normal(size=(2, *shape)) * stretch * _SCALES[:, None, None]).astype(dtype)
+    # Only a line through the centre itself would meet the tip of a cone there.
+    moves[1, :, ::8] = -0.7 * moves[0, :, ::8]
     mask = rng.permuted(np.broadcast_to(np.arange(loss.outputs) % 2 > 0, shape), axis=-1)
     return Findings(*fetch(_probe(loss, centre, np.int32(40 * kinks), rows, *moves, mask))[1].any(0))
 
@@ -94,11 +97,10 @@ def _probe(loss: VectorTerm, centre: Array, halvings: Array, *draws: Array) -> A
         rates = dot(slopes, step)
         kept, wider = rates[2] - rates[1], rates[3] - rates[0]
         least = 1e-2 * dot(jnp.max(jnp.abs(slopes), 0) + typical_slope, jnp.abs(step))
-        kinked = (kept > 0.7 * wider) & (kept > least)
-        kinked |= jnp.any(jnp.isinf(values))
+        kinked, walled = (kept > 0.7 * wider) & (kept > least), jnp.any(jnp.isinf(values))
         # Far out any bend looks like a kink, and an overflow like the end of the domain.
-        kinked &= dot(jnp.abs(reach), typical_slope) < 1e-2 * typical
-        kinked &= jnp.min(jnp.abs(values)) < 1e3 * typical
-        return jnp.stack([coupled, nonconvex, kinked, jnp.any(jnp.abs(slope) > 0)])
+        near = dot(jnp.abs(reach), typical_slope) < 1e-2 * typical
+        near &= jnp.min(jnp.abs(values)) < 1e3 * typical
+        return jnp.stack([coupled, nonconvex, kinked & near, walled & near, jnp.any(jnp.abs(slope) > 0)])
 
     return jax.lax.map(lambda draw: jax.vmap(row)(*draw).any(0), draws)

@@ -9,12 +9,13 @@ import numpy as np
 from jax import Array
 
 from ...core import eagerly, fetch, namespace, rehearsal, to_device
+from ...core.checks import first_bad_row
 from ...core.padding import take
 from ..prox import line_search, shift_line
-from ..term import DataTerm, ScalarTerm, VectorTerm, mean_loss, row_values, sides
-from .convexity import centres, faults, is_convex, require_usable
-from .coupling import probe_outputs
-from .minimum import best_constant, lowest_mean, scales, typical_move
+from ..term import DataTerm, RowTerm, ScalarTerm, VectorTerm, mean_loss, row_values, sides
+from .convexity import NotFiniteAtZero, centres, faults, is_convex, require_usable
+from .coupling import Findings, probe_outputs
+from .minimum import best_constant, kinked_scales, lowest_mean, scales, typical_move
 from .survey import Survey, lowest_points, survey
 from .valleys import Valleys, explore
 
@@ -24,7 +25,7 @@ class Kind(enum.IntEnum):
 
     CONVEX = 0
     NONCONVEX = 1
-    NONSMOOTH = 2  # Convex, with kinks that tie several outputs together.
+    NONSMOOTH = 2  # Convex, but infinite beyond an edge that ties several outputs together.
     DISCONTINUOUS = 3  # It rises by jumps, of which its slope says nothing.
 
 
@@ -32,8 +33,10 @@ class Diagnosis(NamedTuple):
     loss: DataTerm
     kind: Kind
     survey: Survey
-    valleys: Valleys | None = None
+    valleys: Any = None  # `Valleys`, or the like for several terms.
     parts: tuple["Diagnosis", ...] = ()  # One for each output, if the loss is a sum over them.
+    terms: tuple[Any, ...] = ()  # One for each of the survey's pieces; None for a constraint.
+    intercept: bool = False  # Whether the survey allowed for one.
 
 
 @eagerly
@@ -65,7 +68,7 @@ def _compile_probes(loss: ScalarTerm) -> None:
 
 def is_confirmed(diagnosis: Diagnosis, z: np.ndarray) -> bool:
     """Whether what was assumed of the loss also holds round the predictions z."""
-    loss, kind, _, _, parts = diagnosis
+    loss, kind, _, _, parts, *_ = diagnosis
     if isinstance(loss, ScalarTerm):
         return kind != Kind.CONVEX or is_convex(loss, z)
     assert isinstance(loss, VectorTerm)
@@ -94,21 +97,36 @@ def beside_zero(loss: VectorTerm) -> Array:
     return to_device(np.full((len(loss.share), loss.outputs), 64 * np.finfo(loss.share.dtype).tiny ** 0.5))
 
 
+def outside_domain(loss: RowTerm) -> np.ndarray:
+    """The rows that need an anchor. A formula of several outputs may fail at 0 alone, and be usable."""
+    places = [np.zeros(loss.shape), *([-np.asarray(beside_zero(loss))] if isinstance(loss, VectorTerm) else [])]
+    return np.all([~np.isfinite(row_values(loss, to_device(f))) for f in places], 0)
+
+
+def probe_everywhere(loss: VectorTerm, visited: tuple[np.ndarray, ...] = ()) -> Findings:
+    """Round 0, the targets, and any predictions that a fit has `visited`."""
+    n, c = loss.shape
+    alike = [leaf for leaf in jax.tree.leaves((loss.y, loss.context)) if leaf.shape in ((n,), (n, c))]
+    targets = [to_device(np.broadcast_to(np.asarray(v).reshape(n, -1), (n, c))) for v in alike[:2]]
+    around: list[Any] = [beside_zero(loss), *targets, *visited]
+    return Findings(*np.any([probe_outputs(loss, centre, True) for centre in around], 0))
+
+
 def _diagnose_vector(loss: VectorTerm, intercept: bool, visited: tuple[np.ndarray, ...]) -> Diagnosis:
     n, c = len(loss.share), loss.outputs
     everywhere = lambda constant: to_device(np.broadcast_to(constant, (n, c)))
     directions = list(map(to_device, np.eye(c)))
     origin = beside_zero(loss)
+    if (row := first_bad_row(outside_domain(loss))) is not None:
+        raise NotFiniteAtZero(f"loss is not finite for {loss.describe(row, 0)}.")
     for direction in directions:
         require_usable(loss.section(origin, direction))
-    alike = [leaf for leaf in jax.tree.leaves((loss.y, loss.context)) if leaf.shape in ((n,), (n, c))]
-    around: list[Any] = [origin, *(everywhere(np.asarray(v).reshape(n, -1)) for v in alike[:2]), *visited]
-    coupled, nonconvex, kinked, sloped = np.any([probe_outputs(loss, centre, True) for centre in around], 0)
+    coupled, nonconvex, kinked, walled, sloped = probe_everywhere(loss, visited)
     if not coupled:
         return diagnose_separable(loss, intercept, visited, diagnose)
 
-    if sloped and not (nonconvex or kinked):
-        return Diagnosis(loss, Kind.CONVEX, survey_coupled(loss, intercept))
+    if sloped and not (nonconvex or walled):
+        return Diagnosis(loss, Kind.CONVEX, (survey_kinked if kinked else survey_coupled)(loss, intercept))
 
     constant = best_constant(loss) if intercept else to_device(np.zeros(c))
     start, floor, valleys = mean_loss(loss, everywhere(constant)), to_device(-np.inf), None
@@ -118,7 +136,9 @@ def _diagnose_vector(loss: VectorTerm, intercept: bool, visited: tuple[np.ndarra
     else:
         kind = Kind.NONCONVEX if nonconvex else Kind.NONSMOOTH
         few, base = _sample(loss, everywhere(np.asarray(constant) + np.asarray(origin)[0]))
-        if kinked:  # Outputs tie at a constant, and then no single one can move without meeting a kink.
+        if (
+            kinked or walled
+        ):  # Outputs tie at a constant, and then no single one can move without meeting a kink.
             jitter = np.random.default_rng(0).normal(size=base.shape) * float(typical_move(few, base))
             allowed = np.isfinite(np.asarray(row_values(few, to_device(np.asarray(base) + jitter))))
             base = to_device(np.asarray(base) + jitter * allowed[:, None])
@@ -144,6 +164,14 @@ def _survey_coupled(loss: VectorTerm, *, intercept: bool) -> Survey:
 _compile_survey = rehearsal(_survey_coupled)
 
 
+def survey_kinked(loss: VectorTerm, intercept: bool) -> Survey:
+    """Of a convex loss with kinks that tie its outputs together. Its floor is left to its piece."""
+    constant = best_constant(loss) if intercept else to_device(np.zeros(loss.outputs))
+    start, distance, slope = kinked_scales(loss, beside_zero(loss), constant)
+    yes, no = to_device(True, bool), to_device(False, bool)
+    return Survey(constant, start, to_device(-np.inf), distance, slope, yes, no, no)
+
+
 def diagnose_separable(
     loss: VectorTerm, intercept: bool, visited: tuple[np.ndarray, ...], examine: Callable[..., Diagnosis]
 ) -> Diagnosis:
@@ -157,7 +185,9 @@ def diagnose_separable(
     start = mean_loss(loss, to_device(xp.broadcast_to(each.constant, base.shape)))
     floor = rest + xp.sum(xp.asarray(each.floor) - rest)
     flags = (to_device(flag, bool) for flag in (each.sharp.any(), each.trivial.all(), each.quadratic.all()))
-    found = Survey._make([*map(to_device, (each.constant, start, floor, each.distance, each.slope)), *flags])
+    found = Survey._make(
+        [*map(to_device, (each.constant, start, floor, each.distance, each.slope)), *flags, ()]
+    )
     kind, valleys = max(part.kind for part in parts), None
     if kind == Kind.DISCONTINUOUS:
         own = [part.valleys or explore(part.loss, intercept).valleys for part in parts]  # type: ignore[arg-type]

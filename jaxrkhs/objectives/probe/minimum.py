@@ -27,7 +27,7 @@ class _State(NamedTuple):
 def best_constant(loss: VectorTerm) -> Array:
     zeros = jnp.zeros((len(loss.share), loss.outputs), loss.share.dtype)
     mean = lambda b: [jnp.tensordot(loss.share, v, 1, precision="highest") for v in loss(zeros + b[None])]
-    return _minimise(mean, zeros[0])[0]
+    return minimise(mean, zeros[0])[0]
 
 
 @jit_briefly
@@ -35,7 +35,7 @@ def lowest_mean(loss: VectorTerm, constant: Array) -> Array:
     """The mean of inf ℓ_i for a convex, smooth loss; or −∞, if some row's search did not come to rest."""
 
     def row(data: PyTree) -> Array:
-        return _minimise(lambda f: loss.derivatives(loss.parameters, data, f), constant)[1]
+        return minimise(lambda f: loss.derivatives(loss.parameters, data, f), constant)[1]
 
     return dot(loss.share, jnp.where(loss.share > 0, jax.vmap(row)((loss.y, loss.context)), 0))
 
@@ -73,7 +73,17 @@ def typical_move(loss: VectorTerm, z: Array) -> Array:
     return safe_divide(dot(weights, halfway), weights.sum())
 
 
-def _minimise(fn: Callable[[Array], Sequence[Array]], start: Array) -> tuple[Array, Array]:
+@jit_briefly
+def kinked_scales(loss: VectorTerm, origin: Array, constant: Array) -> tuple[Array, Array, Array]:
+    """As `scales`. Outputs tie at a constant, so that no single one can move without meeting a kink."""
+    value, slope, _ = loss(z := origin + constant[None])
+    slopes, move = dot(loss.share, jnp.abs(jnp.nan_to_num(slope))), typical_move(loss, z)
+    steepest = jnp.where(slopes.any(), slopes.max(), 1)
+    slopes = jnp.where(slopes > epsilon(z) ** 0.5 * steepest, slopes, steepest)
+    return dot(loss.share, value), jnp.where(move > 0, move, 1) * steepest / slopes, slopes
+
+
+def minimise(fn: Callable[[Array], Sequence[Array]], start: Array) -> tuple[Array, Array]:
     """Levenberg and Marquardt's method. Returns the point, and its value if that is the least."""
     eps, initial = epsilon(start), fn(start)[0]
     lengths = jnp.asarray(_LENGTHS, start.dtype)

@@ -22,6 +22,7 @@ class Survey(NamedTuple):
     sharp: Array  # Whether the slope turns within a small fraction of that distance.
     trivial: Array  # Whether the constant minimises every row's loss, up to its own rounding.
     quadratic: Array  # Whether each row had the same curvature wherever it was probed.
+    pieces: tuple[Any, ...] = ()  # One for each term, if the loss needs them. See `pieces.py`.
 
     @property
     def curvature(self) -> Array:

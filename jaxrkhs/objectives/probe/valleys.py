@@ -12,7 +12,7 @@ from jax import Array
 
 from ...core import Tensor, jit_briefly, to_device
 from ..recording import make_term
-from ..term import DataTerm, ScalarTerm, row_derivatives
+from ..term import RowTerm, ScalarTerm, row_derivatives
 from .convexity import centres
 
 # Distances from 2⁻⁴⁰ to 2⁴⁰, about 1% apart where they are of ordinary size.
@@ -31,7 +31,7 @@ class Valleys(NamedTuple):
     right: np.ndarray
     width: np.ndarray  # The distance over which the true loss rises.
 
-    def loss(self, share: Array, weights: np.ndarray | float = 1.0) -> DataTerm:
+    def loss(self, share: Array, weights: np.ndarray | float = 1.0) -> RowTerm:
         def value(_: None, row: tuple[list[Array], None], f: Array) -> Array:
             low, high, left, right = row[0]
             return jnp.sum(left * jnp.maximum(low - f, 0) + right * jnp.maximum(f - high, 0))

@@ -1,11 +1,6 @@
-"""Newton's method for a smooth convex loss that ties several outputs together.
-
-In the eigenvectors of each row's Hessian the curvature is diagonal, so a step's system is that of a scalar
-loss on n · c rows.
-"""
+"""Newton's method for a smooth convex loss that ties several outputs together."""
 
 import dataclasses
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -14,16 +9,13 @@ import numpy as np
 from jax import Array
 
 from ...core import PyTree, Scalar, dot, epsilon, jit, jit_briefly, jit_pass, select, to_device
-from ...linalg.lowrank import Factor
-from ...linalg.small import eigh_each
 from ...objectives.term import Derivatives
 from ...problem import Iterate, RidgeProblem, better, certify
 from ..loop import RUNNING, watch_progress
 from ..stopping import Judge
-from .cholesky import cholesky_direction
-from .dual import dual_direction
-from .linear import SMOOTH_FORCING, Accuracy, Direction, Quadratic, Stage, forcing_term, in_stages
-from .system import rotated_system
+from .linear import SMOOTH_FORCING, Accuracy, Direction, Quadratic, forcing_term
+from .rotated import Rotated
+from .system import Rotation, eigenvectors
 
 
 class _State(NamedTuple):
@@ -37,7 +29,7 @@ class _State(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class CoupledNewton:
-    factors: tuple[Factor, ...] | None  # For conjugate gradients; None to solve the system directly.
+    linear: Rotated
 
     stride = 1
     damping = 1e-3  # A loss that is linear far out has no curvature there, and a step could have no end.
@@ -52,7 +44,7 @@ class CoupledNewton:
 
     def step(self, problem: RidgeProblem, state: _State, verdict: Judge, count: Scalar) -> _State:
         now, at = state.current, _derivatives(problem, state.current)
-        direction, _ = in_stages(problem, partial(_stage, problem.bare, self, now.alpha, at, state.forcing))
+        direction = self.linear.solve(problem.bare, *_model(problem.bare, now.alpha, at, state.forcing))
         point, gained, forcing = _line_search(problem, now, at, direction)
         return _adapt(state, certify(problem, *point), gained, forcing)
 
@@ -63,22 +55,14 @@ def _derivatives(problem: RidgeProblem, now: Iterate) -> Derivatives:
 
 
 @jit
-def _stage(
-    problem: RidgeProblem, method: CoupledNewton, alpha: Array, at: Derivatives, forcing: Array, stage: Stage
-) -> PyTree:
-    curvatures, V = eigh_each(jnp.nan_to_num(at.curvature, posinf=0, neginf=0))
+def _model(
+    problem: RidgeProblem, alpha: Array, at: Derivatives, forcing: Array
+) -> tuple[Quadratic, Rotation]:
+    curvatures, V = eigenvectors([jnp.nan_to_num(at.curvature, posinf=0, neginf=0)], alpha.shape)
     steepness = jnp.sqrt(jnp.sum(at.slope**2, 1, keepdims=True))
-    least = method.damping * forcing * steepness / jnp.max(problem.survey.distance)
+    least = CoupledNewton.damping * forcing * steepness / jnp.max(problem.survey.distance)
     D = problem.C[:, None] * jnp.maximum(curvatures, least)
-    system = rotated_system(problem, method.factors, V, D, stage.preconditioner)
-    accuracy = Accuracy(forcing, 0.0, jnp.zeros(D.size, D.dtype))
-    model = Quadratic(system.inward(alpha), system.inward(problem.dual(at.slope)), D.ravel(), accuracy)
-    if method.factors is None:
-        found, progress = cholesky_direction(system, model), None
-    else:
-        found, progress = dual_direction(system, problem.lam, model, stage)
-    delta, K_delta, dual = map(system.outward, (found.delta, found.K_delta, found.dual))
-    return Direction(delta, K_delta, found.beta.reshape(-1, D.shape[1]), dual), system.root, progress
+    return Quadratic(alpha, problem.dual(at.slope), D, Accuracy(forcing, 0.0, jnp.zeros_like(D))), V
 
 
 @jit_briefly

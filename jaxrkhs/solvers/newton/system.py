@@ -4,7 +4,8 @@ Writing S = √D and δ = δ₀ + S u gives a system in u with the matrix I + S 
 K is singular.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,8 +14,9 @@ from jax import Array
 
 from ...core import dot, epsilon, safe_divide
 from ...linalg.cg import Map
-from ...linalg.lowrank import Factor
-from ...linalg.small import inverse_root
+from ...linalg.lowrank import Factor, precondition
+from ...linalg.small import eigh_each, inverse_root
+from ...objectives.terms import join, split
 from ...operators.span import by_kernel
 from ...problem import RidgeProblem
 
@@ -29,7 +31,7 @@ class System(NamedTuple):
     basis: Array  # Bᵀ, with a row for each entry of β.
     inward: Map = lambda v: v  # From the shape of α to these coordinates.
     outward: Map = lambda v: v
-    root: Array | None = None  # The costly part of the preconditioner, for `rotated_system` to use again.
+    root: Any = None  # The costly part of the preconditioner, for `system_in` to use again.
 
     def precondition_rows(self, rows: Array) -> Array:
         return jax.lax.map(self.precondition, rows) if len(rows) > 1 else self.precondition(rows[0])[None]
@@ -50,8 +52,55 @@ def scalar_system(problem: RidgeProblem, precondition: Map | None = None) -> Sys
     return System(K.matvec, K.sparse_matvec, K.diagonal, K.trace, lambda: K.K, precondition, basis)
 
 
-def rotated_system(
-    problem: RidgeProblem, factors: tuple[Factor, ...] | None, V: Array, D: Array, known: Array | None = None
+class Rotation(NamedTuple):
+    """The eigenvectors of each row's curvature, term by term. A diagonal has ones in their place."""
+
+    parts: tuple[Array, ...]  # Of shape (n, q, q) or (n,).
+
+    def apply(self, v: Array, fn: Callable[[Array], Array] = lambda V: V) -> Array:
+        """Vᵀv, with fn(V) in place of V."""
+        pairs = zip(self.parts, split(v, [V.shape[:2] for V in self.parts]), strict=True)
+        rotated = [own if V.ndim == 1 else jnp.sum(fn(V) * own[:, :, None], 1) for V, own in pairs]
+        count = sum(own.size for own in rotated)
+        return join([*rotated, v.ravel()[count:]], v.shape)
+
+    def back(self, v: Array) -> Array:
+        return self.apply(v, lambda V: V.transpose(0, 2, 1))
+
+    def mixed(self, diagonal: Array) -> Array:
+        """The diagonal of Vᵀ diag(diagonal) V."""
+        return self.apply(diagonal, jnp.square)
+
+
+def eigenvectors(curvatures: Sequence[Array], shape: tuple[int, ...]) -> tuple[Array, Rotation]:
+    """Each term has a matrix for each row, or only a diagonal. The eigenvalues come in the given shape."""
+    pairs = [eigh_each(H) if H.ndim == 3 else (H, jnp.ones(H.size, H.dtype)) for H in curvatures]
+    return join([values for values, _ in pairs], shape), Rotation(tuple(V for _, V in pairs))
+
+
+def system_in(
+    problem: RidgeProblem, factors: tuple[Factor, ...] | None, V: Rotation, D: Array, known: Any = None
+) -> System:
+    """The system along V, where the curvature has the eigenvalues D ≥ 0."""
+    if D.ndim > 1:
+        (own,), identity = V.parts, jnp.eye(D.shape[1], dtype=D.dtype)[None].repeat(len(D), 0)
+        return _of_outputs(problem, factors, own if own.ndim == 3 else identity, D, known)
+    span: Any = problem.span
+    each, diagonal = jax.vmap(V.apply), V.mixed(span.diagonal)
+    matvec, matrix = lambda u: V.apply(span.matvec(V.back(u))), lambda: each(each(span.K).T)
+    sparse = lambda u: V.apply(span.sparse_matvec(V.back(u)))
+    system = System(
+        matvec, sparse, diagonal, span.trace, matrix, None, each(problem.basis.columns.T), V.apply, V.back
+    )
+    if factors is None:
+        return system
+    factor = Factor(each(factors[0].F), V.mixed(factors[0].residual), None)
+    known = precondition(factor, diagonal, jnp.sqrt(D)) if known is None else known
+    return system._replace(precondition=partial(known.apply, factor), root=known)
+
+
+def _of_outputs(
+    problem: RidgeProblem, factors: tuple[Factor, ...] | None, V: Array, D: Array, known: Array | None
 ) -> System:
     """For several outputs. Row i's curvature has the eigenvectors V[i] and the eigenvalues D[i]."""
     (n, c), spans = D.shape, problem.spans

@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ...core import TINY, by_row, dot, epsilon, jit, jit_briefly, safe_divide
+from ...core import TINY, by_row, dot, epsilon, jit, jit_briefly, jit_pass, safe_divide
 from ...linalg.blocks import keep_rows
 from ...linalg.lowrank import Factor
+from ...objectives.pieces import typical_curvature
 from ...operators.factors import SMALL, Factors
 from ...operators.span import Span
 from ...problem import Basis, Iterate, RidgeProblem
@@ -49,7 +50,7 @@ class Coordinates(NamedTuple):
 
     def point(self, problem: RidgeProblem, theta: Array) -> tuple[Array, Array, Array]:
         """α, Kα and β."""
-        (basis, share), count = (problem.basis, problem.share), len(self.vectors)
+        (basis, share), count = (problem.basis, _weights(problem)), len(self.vectors)
         free, rest = jnp.split(theta, [len(share)], 1)
         extra = self.gain - self.tail_gain
         parts = zip(self.vectors, jnp.split(free, count), jnp.split(extra, count), strict=True)
@@ -61,6 +62,17 @@ class Coordinates(NamedTuple):
         return alpha, Ka, regression - basis.solve(share, by_row(share, Ka) * Ka)
 
 
+@jit_pass
+def _scaled_shares(problem: RidgeProblem) -> Array:
+    pieces, shape = problem.survey.pieces, problem.share.shape
+    return problem.share * typical_curvature(pieces, shape) / problem.survey.curvature
+
+
+def _weights(problem: RidgeProblem) -> Array:
+    """The rows' shares. Among several terms, each counts by its own curvature too."""
+    return _scaled_shares(problem.bare) if len(problem.survey.pieces) > 1 else problem.share
+
+
 def _project(basis: Basis, share: Array, rows: Array) -> Array:
     """The rows without their parts along the columns of √share · B."""
     root = jnp.sqrt(share)[:, None]
@@ -68,7 +80,7 @@ def _project(basis: Basis, share: Array, rows: Array) -> Array:
 
 
 def spectrum(factors: Factors, problem: RidgeProblem) -> Spectrum:
-    compute = lambda: _spectrum(factors.span, factors.low_rank(SMALL), problem.basis, problem.share)
+    compute = lambda: _spectrum(factors.span, factors.low_rank(SMALL), problem.basis, _weights(problem))
     return factors.cached("spectrum", compute)
 
 
@@ -89,7 +101,7 @@ def _spectrum(span: Span, factor: Factor, basis: Basis, share: Array) -> Spectru
 
 @jit_briefly
 def make_coordinates(problem: RidgeProblem, spectra: tuple[Spectrum, ...], start: Iterate) -> Coordinates:
-    survey, basis, share, eps = problem.survey, problem.basis, problem.share, epsilon(problem.share)
+    survey, basis, share, eps = problem.survey, problem.basis, _weights(problem), epsilon(problem.share)
     eigenvalues, missed = jnp.stack([s.eigenvalues for s in spectra]), jnp.stack([s.missed for s in spectra])
     curvature = 0.5 * survey.curvature.reshape(-1)
     sigma = curvature / (2 * problem.lam)

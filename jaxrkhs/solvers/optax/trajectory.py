@@ -19,8 +19,10 @@ from jax import Array
 from ...core import PyTree, Scalar, dot, epsilon, jit, jit_pass, sums, to_device
 from ...core.capture import capture
 from ...core.jaxprs import content
+from ...objectives.pieces import gather, round_all, times, typical_curvature
 from ...objectives.prox import prox, stiffness
 from ...objectives.term import VectorTerm
+from ...objectives.terms import join
 from ...problem import Iterate, RidgeProblem, row_sums
 from ...problem.minorants import STIFF
 from ..stopping import Optimiser
@@ -121,6 +123,14 @@ class _Seen(NamedTuple):
 
 def _round(problem: RidgeProblem, z: Array, path: _Path) -> _Rounded:
     loss, survey = problem.loss, problem.survey
+    if pieces := survey.pieces:
+        sharp = gather(pieces, z.shape, lambda piece: piece.sharp) > 0
+        rho = typical_curvature(pieces, z.shape) * jnp.where(sharp, _RHO, STIFF)
+        found = round_all(loss, pieces, z, jnp.zeros_like(z), path.multiplier, rho)
+        line = loss(found.point).value + row_sums(found.slope * (away := z - found.point))
+        diagonal = join([jnp.diagonal(H, 0, 1, 2) if H.ndim > 2 else H for H in found.stiffness], z.shape)
+        value, undefined = line - row_sums(rho * away**2) / 2, row_sums(found.undefined) > 0
+        return _Rounded(value, found.slope, diagonal, jnp.any(found.jump > 0), line, undefined)
     if isinstance(loss, VectorTerm):
         at = loss.beside(z)
         return _Rounded(*at, jnp.bool(False), at.value, jnp.isnan(at.value))
@@ -134,7 +144,7 @@ def _round(problem: RidgeProblem, z: Array, path: _Path) -> _Rounded:
 
 def _bend(curvature: Array, dz: Array) -> Array:
     """The second derivative of each row's loss along dz."""
-    return row_sums((curvature * dz if dz.ndim == 1 else jnp.sum(curvature * dz[:, None], 2)) * dz)
+    return row_sums(times(curvature, dz) * dz)
 
 
 def _promise(problem: RidgeProblem, coordinates: Coordinates, grad: Array, curvature: Array) -> Array:

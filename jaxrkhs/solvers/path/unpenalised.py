@@ -111,7 +111,7 @@ def _least_loss(solver: RidgeSolver, fit: Outcome) -> float | None:
     the slopes can be shifted until they are orthogonal to it, and then their line is level.
     """
     best, parts = jax.device_get(fit.best), solver.parts or [solver]
-    if not solver.convex or isinstance(parts[0].problem.loss, VectorTerm):
+    if not solver.convex or solver.problem.survey.pieces or isinstance(parts[0].problem.loss, VectorTerm):
         return None
     both = _slopes(solver, fit.lam, best.alpha), solver.problem.predictions(best.Ka, best.beta)
     excess = sum(map(_excess, parts, *(v.reshape(len(v), -1).T for v in both)))

@@ -1,0 +1,165 @@
+"""A fit with `observe`, `terms` or `constraints`, as one problem on all the numbers that they observe."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from ..core import fetch, frozen, if_concrete, is_traced, require_concrete, surely, to_device
+from ..core.batches import warn_if_misaligned
+from ..core.checks import as_count, as_numeric, as_parameter, first_bad_row, make_rng
+from ..core.padding import rearrange, take
+from ..kernels import prepare_like
+from ..objectives.recording import record_loss
+from ..objectives.term import DataTerm, ScalarTerm
+from ..objectives.terms import Bounds, Terms
+from ..operators.observed.design import ObservedDesign
+from ..problem import Problem
+from .basis import Observed, Unpenalised
+from .centres import uniform_rows
+from .sites import Block, Observations, read_block
+from .terms import Constraint, Term
+
+
+def as_list(given: Any, kind: type, name: str) -> list[Any]:
+    items = (
+        [] if given is None else [given] if isinstance(given, kind) or not np.iterable(given) else list(given)
+    )
+    for i, item in enumerate(items):
+        if not isinstance(item, kind):
+            raise TypeError(
+                f"{name}[{i}] is of type {type(item).__name__}. Pass a list of rk.{kind.__name__}."
+            )
+    return items
+
+
+@contextmanager
+def _within(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError, IndexError) as error:
+        if not name or type(error) not in (TypeError, ValueError, IndexError):
+            raise
+        raise type(error)(f"In {name}, {error}") from error
+
+
+def pose_observed(
+    kernels: list[Any],
+    listed: bool,
+    outputs: int | None,
+    terms: list[Term],
+    constraints: list[Constraint],
+    parts: Unpenalised,
+    centers: Any,
+    key: Any,
+) -> Problem:
+    """The first of the `terms` is that of X and y."""
+    blocks, losses, lost = list[Block](), list[DataTerm](), []
+    names = [
+        "",
+        *(f"terms[{i}]" for i in range(len(terms) - 1)),
+        *(f"constraints[{i}]" for i in range(len(constraints))),
+    ]
+    for name, item in zip(names, [*terms, *constraints], strict=True):
+        with _within(name):
+            if isinstance(item, Term) and surely(
+                fetch(scale := as_parameter(item.scale, "scale", sign="nonnegative"))[1] == 0
+            ):
+                continue
+            blocks.append(
+                block := read_block(name or "the fit", kernels, item.X, item.observe, outputs, terms[0].X)
+            )
+            loss, own = _term(item, block, scale) if isinstance(item, Term) else (_bounds(item, block), ())
+        losses.append(loss)
+        lost.append(own)
+    seen = Observations.of(blocks)
+    bound, sites = zip(*map(seen.sites, kernels), strict=True)
+    design = ObservedDesign(
+        bound, sites, np.int32(seen.weights.count), listed, weights=seen.weights, outputs=outputs
+    )
+    design = design if centers is None else _with_centres(design, centers, key, blocks[0], terms[0])
+
+    basis, ends = Observed.of(parts, seen), np.cumsum([0, *(math.prod(loss.shape) for loss in losses)])
+    shifts = [frozen(basis.shifts(own)) for own in map(slice, ends[:-1], ends[1:])]
+    levels = tuple(
+        bool(basis.mask[0].any()) and 0 in block.weights and not surely(~own.any())
+        for own, block in zip(shifts, blocks, strict=True)
+    )
+    # One loss of one number needs no pieces, if an intercept adds the same to every row or nothing to any.
+    level = bool(if_concrete(np.allclose)(shifts[0][:, np.argmax(basis.mask[0])], 1, 0, 1e-6))
+    alone = len(losses) == 1 and isinstance(losses[0], ScalarTerm) and (level or not levels[0])
+    loss = losses[0] if alone else Terms(tuple(losses), levels)
+    columns, frame = basis.columns(loss.share, outputs, alone and level, alone)
+    return Problem(design, loss, columns, lost=tuple(lost), frame=frame).on(design)
+
+
+def _term(term: Term, block: Block, scale: Any) -> tuple[DataTerm, Any]:
+    if len(block.shape) > 1:
+        raise ValueError(
+            f"observe returned shape {block.shape}. It must return a number or a vector; use .ravel()."
+        )
+    warn_if_misaligned(X=term.X, y=term.y, weights=term.weights)
+    loss, _, lost = record_loss(term.loss, term.y, term.weights, block.rows, *block.shape or (None,))
+    return loss.with_share(rearrange(lambda xp, a, b: a * b, scale, loss.share)), lost
+
+
+def _bounds(constraint: Constraint, block: Block) -> Bounds:
+    if constraint.low is None and constraint.high is None:
+        raise ValueError("low and high are both None, so nothing is constrained. Pass at least one.")
+    warn_if_misaligned(X=constraint.X, low=constraint.low, high=constraint.high)
+    n, q = block.rows, math.prod(block.shape)
+
+    def bound(name: str, default: float) -> Any:
+        given = getattr(constraint, name)
+        xp, values = fetch(as_numeric(default if given is None else given, name))
+        if (shape := np.shape(values)) not in (
+            (),
+            (n,),
+            (n, 1),
+            (n, *block.shape),
+            (1, *block.shape),
+            block.shape,
+        ):
+            raise ValueError(
+                f"{name} has shape {shape}, but X has {n} rows that each observe shape {block.shape}. Pass a "
+                "number, or one for each row."
+            )
+        rows = n if shape[:1] == (n,) and (shape != block.shape or len(shape) == 1) else 1
+        values = xp.broadcast_to(xp.reshape(values, (rows, -1)).astype(float), (n, q))
+        if (row := first_bad_row(frozen((values != values) | (values == -default)))) is not None:
+            raise ValueError(
+                f"{name} has {frozen(values)[row].min()} in row {row}. For no bound there, use {default}."
+            )
+        return values
+
+    low, high = bound("low", -np.inf), bound("high", np.inf)
+    if (row := first_bad_row(crossed := frozen(low > high))) is not None:
+        a, b = (float(frozen(own)[row][np.argmax(crossed[row])]) for own in (low, high))
+        raise ValueError(f"low is above high in row {row}: {a:.6g} > {b:.6g}. No f can meet that; swap them.")
+    return Bounds(to_device(low), to_device(high), to_device(np.full(n, 1 / n)))
+
+
+def _with_centres(design: ObservedDesign, centers: Any, key: Any, block: Block, term: Term) -> ObservedDesign:
+    """A number of centres is drawn from the points at which the rows of X read f."""
+    order = min(block.sites)
+    if drawn := np.isscalar(centers) or getattr(centers, "shape", None) == ():
+        require_concrete(
+            "A random choice of centres", centers, key, remedy="Pass the points themselves as centers."
+        )
+        count, each = as_count(np.asarray(centers).item(), "centers"), block.weights[order].shape[2]
+        weights = (
+            None
+            if term.weights is None or is_traced(term.weights)
+            else np.repeat(np.ravel(term.weights), each)
+        )
+        index = uniform_rows(block.rows * each, count, weights, make_rng(key))
+        found = tuple(take(own.points[order], index) for own in design.points)
+    else:
+        found = tuple(
+            prepare_like(k, centers, own.points[order], "centers", "the points of f")
+            for k, own in design.pairs
+        )  # type: ignore[attr-defined]
+    return dataclasses.replace(design, centers=found, drawn=drawn)

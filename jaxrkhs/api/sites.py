@@ -1,0 +1,175 @@
+"""Where the terms and the constraints of a fit read f, as its kernels take those points."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ..core import Batch, PyTree, count_rows, is_traced, to_device, working_dtype
+from ..core.batches import batch_length, take_batch
+from ..core.checks import as_rows, is_coarse
+from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
+from ..core.named import Columns
+from ..core.padding import rearrange
+from ..kernels import Kernel, KernelLike, Points, as_kernel, listed_points, prepare, prepare_like
+from ..kernels.base import encoded_rows
+from ..kernels.inputs.tables import column_names, in_order_of, named_columns
+from ..kernels.points import concatenate
+from ..operators.observed.functionals import Weights
+from ..operators.observed.jets import Sites
+from ..operators.observed.stencil import Stencil, find_stencil
+from .terms import Observe
+
+
+class _Table:
+    """An array with names for its columns."""
+
+    def __init__(self, values: np.ndarray, columns: Sequence[Any]) -> None:
+        self.values, self.columns, self.shape = values, list(columns), values.shape
+
+    def __array__(self, *args: Any, **options: Any) -> np.ndarray:
+        return self.values
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.values[:, self.columns.index(key)]
+
+
+class Block(NamedTuple):
+    """A term or a constraint."""
+
+    name: str
+    sites: dict[int, Batch]  # By the order of the derivative, as a user would pass them.
+    weights: dict[int, Any]  # As in a `Stencil`.
+    rows: int
+    shape: tuple[int, ...]  # Of one row's observation.
+
+
+def read_block(
+    name: str, kernels: list[Any], X: Batch, observe: Observe | None, outputs: int | None, first: Batch
+) -> Block:
+    """`first` is the X of the fit, whose order of columns holds for all."""
+    X, c = in_order_of(listed_points(kernels, X), first), outputs or 1
+    if observe is None:
+        n = batch_length(X, "X")
+        identity = to_device(np.broadcast_to(np.eye(c)[:, None, :, None], (n, c, 1, c, 1)))
+        return Block(name, {0: X}, {0: identity}, n, (outputs,) if outputs else ())
+    if any(as_kernel(kernel)._encodes() for kernel in kernels):
+        return _of_items(name, X, observe, outputs)
+    rows = as_rows(X, "X")
+    if any(map(is_coarse, jax.tree.leaves(rows))):
+        warn(
+            f"observe sees X rounded to {working_dtype()}, which changes it by over 0.1% of its range. "
+            f"Subtract an offset from X first, or {ENABLE_FLOAT64}.",
+            PrecisionWarning,
+        )
+    columns = column_names(X) or column_names(_named(rows, column_names(first)))
+    stencil = find_stencil(observe, rows, columns, outputs)
+    sites = {k: _named(_flattened(own), columns) for k, own in stencil.points.items()}
+    return Block(name, sites, stencil.weights, count_rows(rows), stencil.shape)
+
+
+def _flattened(points: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: rearrange(lambda xp, a: a.reshape(-1, *a.shape[2:]), leaf), points)
+
+
+def _named(points: PyTree, columns: Columns) -> Batch:
+    fits = columns and getattr(points, "shape", ())[1:] == (len(columns),) and not is_traced(points)
+    return _Table(np.asarray(points), columns) if columns and fits else points
+
+
+def _of_items(name: str, X: Batch, observe: Observe, outputs: int | None) -> Block:
+    """Strings and graphs cannot be traced, so `observe` is given their numbers."""
+    n = batch_length(X, "X")
+    numbers: PyTree = {"item": np.arange(n)}
+    head = X[0] if isinstance(X, list | np.ndarray) else None
+    if isinstance(head, list | tuple | np.ndarray) and all(
+        isinstance(v, str) or hasattr(v, "nodes") for v in head
+    ):
+        if any(len(row) != len(head) for row in X):
+            raise ValueError("The rows of X hold different numbers of strings or graphs. Give each as many.")
+        numbers, X = (
+            tuple({"item": np.arange(n) * len(head) + i} for i in range(len(head))),
+            [v for row in X for v in row],
+        )
+    try:
+        stencil: Stencil | None = find_stencil(observe, numbers, None, outputs)
+    except (KeyError, AttributeError):
+        stencil = None
+    if stencil is None or set(stencil.points) != {0} or not isinstance(stencil.points[0], dict):
+        raise TypeError(
+            "kernel encodes its inputs, so observe cannot look into them or differentiate f. It can pass f a "
+            "row of X, or one item of a row that lists strings or graphs."
+        )
+    sites = take_batch(X, np.asarray(stencil.points[0]["item"]).astype(int).ravel())
+    return Block(name, {0: sites}, stencil.weights, n, stencil.shape)
+
+
+class Observations(NamedTuple):
+    blocks: list[Block]
+    weights: Weights
+    directions: Batch  # The coordinates in which any derivative is taken, as a batch of points.
+
+    @classmethod
+    def of(cls, blocks: list[Block]) -> "Observations":
+        """Derivatives are kept only in the coordinates that have any weight."""
+        derived = [(k, block) for block in blocks for k in block.weights if k]
+        if not derived:
+            return cls(blocks, Weights(tuple(block.weights for block in blocks)), None)
+        like = derived[0][1].sites[derived[0][0]]
+        point = jax.tree.map(
+            lambda leaf: np.zeros(leaf.shape[1:], np.float32),
+            like.values if isinstance(like, _Table) else like,
+        )
+        d = sum(leaf.size for leaf in jax.tree.leaves(point))
+        used = np.zeros(d, bool)
+        for k, block in derived:
+            if (own := block.weights[k]).shape[-1] != d**k:
+                raise ValueError(f"{block.name} reads f at points of another shape than the other terms do.")
+            touched = (
+                np.ones((d,) * k, bool)
+                if is_traced(own)
+                else np.asarray(own).any((0, 1, 2, 3)).reshape((d,) * k)
+            )
+            used[np.concatenate(np.nonzero(touched))] = True
+        axes = np.flatnonzero(used) if used.any() else np.zeros(1, int)
+        narrow = lambda k, own: (
+            rearrange(
+                lambda xp, w: w[..., np.arange(d**k).reshape((d,) * k)[np.ix_(*[axes] * k)].ravel()], own
+            )
+            if k
+            else own
+        )
+        leaves, structure = jax.tree.flatten(point)
+        parts = np.split(np.eye(d)[axes], np.cumsum([leaf.size for leaf in leaves])[:-1], 1)
+        directions = jax.tree.unflatten(
+            structure, [v.reshape(len(axes), *leaf.shape) for v, leaf in zip(parts, leaves, strict=True)]
+        )
+        weights = Weights(tuple({k: narrow(k, own) for k, own in block.weights.items()} for block in blocks))
+        return cls(blocks, weights, _named(directions, getattr(like, "columns", None)))
+
+    def sites(self, kernel: KernelLike) -> tuple[Kernel, Sites]:
+        """The kernel, bound to the points."""
+        found: dict[int, list[Points]] = {}
+        bound = like = None
+        for block in self.blocks:
+            for k, own in sorted(block.sites.items()):
+                if like is None:
+                    bound, like = prepare(kernel, own)
+                    found[k] = [like]
+                else:
+                    found.setdefault(k, []).append(
+                        prepare_like(bound, own, like, f"The X of {block.name}", "the X of the fit")
+                    )  # type: ignore[arg-type]
+        assert bound and like
+        points = {k: functools.reduce(concatenate, own) for k, own in found.items()}
+        if self.directions is None:
+            return bound, Sites(points, None)
+        if any(leaf.dtype.kind != "f" for leaf in jax.tree.leaves(like.values)):
+            raise TypeError(f"f has no derivative, because the inputs of {bound!r} are discrete.")
+        rows = encoded_rows(bound, named_columns(bound._reads(), self.directions, "X"), "X")
+        directions = jax.tree.unflatten(
+            jax.tree.structure(like.values), map(to_device, jax.tree.leaves(rows))
+        )
+        return bound, Sites(points, directions)

@@ -1,0 +1,124 @@
+"""Several terms as one, on a vector that holds all the numbers that they observe."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+
+from ..core import by_row, fetch
+from ..core.padding import rearrange
+from .term import DataTerm, Derivatives, row_sums
+
+Shape = tuple[int, ...]
+
+
+def split(v: Array, shapes: Iterable[Shape]) -> list[Array]:
+    """The leading entries of v, as arrays of these shapes."""
+    parts, start = [], 0
+    for shape in shapes:
+        parts.append(v.ravel()[start : (start := start + math.prod(shape))].reshape(shape))
+    return parts
+
+
+def join(parts: Sequence[Array], shape: Shape, xp: Any = jnp) -> Array:
+    """The inverse of `split`. Any further entries are 0."""
+    flat = xp.concatenate([part.ravel() for part in parts])
+    return xp.pad(flat, (0, math.prod(shape) - len(flat))).reshape(shape)
+
+
+def each_term(loss: DataTerm, *arrays: Array) -> Iterable[tuple[Any, ...]]:
+    """Each term, with its part of each array."""
+    shapes = [term.shape for term in loss.terms]
+    return zip(loss.terms, *(split(v, shapes) for v in arrays), strict=True)
+
+
+class Terms(DataTerm):
+    """A row that observes q numbers becomes q rows here. Each has that row's share, and 1/q of its loss."""
+
+    parts: tuple[DataTerm, ...]
+    levels: tuple[bool, ...] = eqx.field(static=True)  # Whether an intercept moves each one's predictions.
+    idle: int = eqx.field(static=True, default=0)
+
+    @property
+    def terms(self) -> tuple[Any, ...]:
+        return self.parts
+
+    @property
+    def shape(self) -> Shape:
+        return (sum(math.prod(term.shape) for term in self.parts) + self.idle,)
+
+    @property
+    def share(self) -> Array:  # type: ignore[override]
+        return self.spread([term.share for term in self.parts])
+
+    def spread(self, rows: Sequence[Array]) -> Array:
+        """From a number for each row of each term."""
+
+        def flat(xp: Any, *rows: Array) -> Array:
+            pairs = zip(rows, self.parts, strict=True)
+            return join([xp.repeat(own, math.prod(term.shape[1:])) for own, term in pairs], self.shape, xp)
+
+        return rearrange(flat, *rows)
+
+    def __call__(self, f: Array) -> Derivatives:
+        """`curvature` has only the diagonal."""
+        found = [term(own) for term, own in each_term(self, f)]
+        values = self.spread([at.value / (at.slope.size // len(at.slope)) for at in found])
+        diagonals = [jnp.diagonal(H, 0, 1, 2) if H.ndim > 2 else H for _, _, H in found]
+        return Derivatives(values, join([at.slope for at in found], f.shape), join(diagonals, f.shape))
+
+    def with_share(self, share: Array) -> Self:
+        def own(j: int) -> Array:
+            return rearrange(lambda xp, v: split(v, shapes)[j].reshape(shapes[j][0], -1)[:, 0], share)
+
+        shapes = [term.shape for term in self.parts]
+        return self.with_terms([term.with_share(own(j)) for j, term in enumerate(self.parts)])
+
+    def with_terms(self, terms: Iterable[DataTerm]) -> Self:
+        return dataclasses.replace(self, parts=tuple(terms))
+
+    def with_idle_rows(self, count: int, at: int) -> Self:
+        return dataclasses.replace(self, idle=self.idle + count)
+
+
+class Bounds(DataTerm):
+    """The constraint low ≤ z ≤ high, on arrays of shape (n, q).
+
+    Its value is 0, so the objective leaves it out. For the solver, a miss by more than `allowed` has a
+    steep `price`, which keeps any such point from counting as converged.
+    """
+
+    low: Array
+    high: Array
+    share: Array
+    allowed: Array | None = None
+    price: Array | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.low.shape
+
+    def misses(self, z: Array) -> Array:
+        xp, (z, low, high) = fetch((z, self.low, self.high))
+        return xp.maximum(xp.maximum(low - z, z - high), 0)
+
+    def __call__(self, f: Array) -> Derivatives:
+        zeros = jnp.zeros_like(f)
+        if self.price is None:
+            return Derivatives(zeros[:, 0], zeros, zeros)
+        beyond = jnp.maximum(self.misses(f) - self.allowed, 0) * (by_row(self.share, f) > 0)
+        slope = jnp.where(beyond > 0, jnp.where(f < self.low, -self.price, self.price), 0)
+        return Derivatives(row_sums(self.price * beyond), slope, zeros)
+
+
+def violations(loss: DataTerm, z: Array) -> tuple[Any, Any]:
+    """The most by which a constraint is missed; and the same in units of what the solver allows."""
+    xp, z = fetch(z)
+    found = [(term.misses(own), term.allowed) for term, own in each_term(loss, z) if isinstance(term, Bounds)]
+    xp, found = fetch(found)
+    most = lambda arrays: xp.max(xp.stack([xp.zeros((), z.dtype), *map(xp.max, arrays)]))
+    return most(miss for miss, _ in found), most(miss / own for miss, own in found if own is not None)

@@ -1,0 +1,1 @@
+"""K for linear functionals of f: derivatives, differences, quadratures and several outputs."""

@@ -1,0 +1,79 @@
+"""A test that a kernel has the derivatives that are asked of it.
+
+Functions of its space have derivatives of order k if those of the kernel are continuous at x = z, up to order
+k in each argument. Autodiff cannot see a kink there, and would return any number.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ...core import PyTree, count_rows, epsilon, fetch, jit_briefly, surely, take_rows
+from ...kernels import Kernel, Points
+from ...kernels.points import resolve
+from .functionals import Functionals
+
+_SITES = 8  # That are tested, for each order.
+_STEP = 16  # In roundings of the points.
+_JUMP = 1e-2  # Over that step, a continuous derivative changes by less than this share of its size.
+
+
+def check_smoothness(kernels: tuple[Kernel, ...], L: Functionals) -> Array | bool:
+    """Raise if a kernel is too rough. If that is traced, return whether they all are smooth enough."""
+    valid: Array | bool = True
+    for j, (kernel, sites) in enumerate(zip(kernels, L.sites, strict=True)):
+        for order in sorted(k for k in sites.points if k >= kernel._smoothness()):
+            xp, weights = fetch([own for k, _, _, own in L.weights.parts() if k == order])
+            used = xp.stack(
+                [xp.split(own != 0, len(kernels), 3)[j].any((0, 1, 2, 3)) for own in weights]
+            ).any(0)
+            used = used.reshape((sites.width,) * order)
+            used = xp.stack(
+                [xp.moveaxis(used, i, 0).reshape(sites.width, -1).any(1) for i in range(order)]
+            ).any(0)
+            rough = (
+                used & ~fetch(_is_continuous(kernel, sites.points[order], sites.directions, order=order))[1]
+            ).any()
+            if surely(rough):
+                raise ValueError(
+                    f"kernel is too rough for a derivative of order {order}, which observe or a constraint takes: "
+                    f"the derivatives of {kernel!r} jump, or are nan, at x = z. Use a smoother one: Matern has "
+                    "order 1 with nu=1.5 and order 2 with nu=2.5, and RBF has all. In a kernel of your own, "
+                    "avoid a root or an absolute value of the distance."
+                )
+            valid &= ~rough
+    return valid
+
+
+@jit_briefly
+def _is_continuous(kernel: Kernel, points: Points, directions: PyTree, *, order: int) -> Array:
+    """Along each direction."""
+    X = resolve(kernel, points, points)
+    few = take_rows(X, np.linspace(0, count_rows(X) - 1, _SITES).astype(np.int32))
+
+    def along(v: PyTree, x: PyTree) -> Array:
+        at = lambda t: jax.tree.map(lambda own, v: own + t * v, x, v)
+        sizes = jax.tree.map(lambda X, v: jnp.max(jnp.abs(X * v[None])), X, v)
+        size = jnp.max(jnp.stack(jax.tree.leaves(sizes)))
+        steps = _STEP * epsilon(size) * jnp.where(size > 0, size, 1) * jnp.array([0, -1, 1], size.dtype)
+        fn, found = lambda s, t: kernel.evaluate(at(s), at(t)), []
+        for i in range(2 * order + 1):
+            found.append(jax.vmap(fn, (None, 0))(0 * size, steps))
+            fn = partial(_slope, fn, i % 2)
+        table = jnp.stack(found)
+        own = jnp.sqrt(jnp.abs(table[::2, 0]))
+        scale = own[np.arange(len(table)) // 2] * own[(np.arange(len(table)) + 1) // 2]
+        # Where a derivative vanishes, as that of a polynomial does at 0, the next one sets the scale.
+        slack = jnp.append(4 * steps[2] * jnp.max(jnp.abs(table[1:]), 1), 0) + epsilon(size) * jnp.max(scale)
+        return jnp.all(jnp.abs(table - table[:, :1]) <= (_JUMP * scale + slack)[:, None])
+
+    return jax.lax.map(lambda v: jax.vmap(partial(along, v))(few).all(), directions)
+
+
+def _slope(fn: Callable[[Array, Array], Array], second: int, s: Array, t: Array) -> Array:
+    own = (lambda t: fn(s, t)) if second else (lambda s: fn(s, t))
+    return jax.jvp(own, (t if second else s,), (jnp.ones_like(s),))[1]

@@ -1,0 +1,133 @@
+"""A function that is made of derivatives of the kernel, as well as of its values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from ..core import Batch, Numbers, PyTree, count_rows, fetch, jit, jit_pass, show, to_device
+from ..core.checks import as_parameter
+from ..core.padding import crop, rearrange, repeat_rows, size_for
+from ..kernels import Kernel, Points
+from ..kernels.overflow import warn_if_overflowed
+from ..operators.observed.design import ObservedDesign
+from ..operators.observed.functionals import Weights
+from ..operators.observed.jets import Jets, Sites, jets
+from .explicit import Explicit
+from .function import Function, gradients, in_same_space, same_values
+
+Part = tuple[Sites, Jets]  # Weights on the derivatives of k(z, ·) at some sites z.
+
+
+class Derived(Function):
+    """f = Σ_j alpha[j] k(centers[j], ·), plus weighted derivatives of k(z, ·) in z."""
+
+    _derivatives: tuple[Part, ...] = eqx.field(repr=False)
+
+    def __init__(self, kernel: Kernel, points: Points, alpha: Batch, derivatives: tuple[Part, ...]) -> None:
+        super().__init__(kernel, points, alpha)
+        self._derivatives = derivatives
+
+    def _with(self, kernel: Kernel, points: Points, alpha: Batch) -> Derived:
+        return Derived(kernel, points, alpha, self._derivatives)
+
+    def _padded(self, X: Points) -> Points:
+        return repeat_rows(
+            X, size_for(X, sum(count_rows(own) for _, weights in _parts(self) for own in weights.values()))
+        )
+
+    def _values(self, X: Points) -> Array:
+        values = crop(_at(self, self._padded(X)), count_rows(X))
+        warn_if_overflowed(self.kernel, values)
+        return values
+
+    def _slopes(self, X: Points) -> PyTree:
+        outputs = jnp.eye(*self.alpha.shape[1:]) if self.alpha.ndim > 1 else jnp.ones(1)
+        return gradients(Partial(_mixed, self), self._padded(X), outputs)
+
+    def _inner(self, other: Function) -> Array:
+        if isinstance(other, Explicit):
+            return other._inner(self)
+        return _inner(self.kernel, _parts(self), _parts(other, in_same_space(self, other)))
+
+    def __add__(self, other: Function) -> Function:
+        if not isinstance(other, Function) or isinstance(other, Explicit):
+            return NotImplemented
+        total, more = Function.__add__(self, other), getattr(other, "_derivatives", ())
+        return Derived(self.kernel, total._points, total.alpha, _merged(self._derivatives, more))
+
+    def __radd__(self, other: object) -> Function:
+        return self + other if isinstance(other, Function) else super().__radd__(other)
+
+    def __mul__(self, factor: Numbers) -> Function:
+        if callable(factor):
+            return NotImplemented
+        scale = as_parameter(factor, "The factor c in c * f", sign="finite")
+        scaled = tuple(
+            (sites, jax.tree.map(lambda own: scale * own, weights)) for sites, weights in self._derivatives
+        )
+        return Derived(self.kernel, self._points, scale * self.alpha, scaled)
+
+    def __repr__(self) -> str:
+        orders = tuple(sorted({k for _, weights in self._derivatives for k in weights}))
+        return f"{super().__repr__()[:-1]}, derivatives={show(orders)})"
+
+
+def _merged(first: tuple[Part, ...], second: tuple[Part, ...]) -> tuple[Part, ...]:
+    """Weights on the same sites are added, which keeps the digits of a small difference."""
+    if not same_values([sites for sites, _ in first], [sites for sites, _ in second]):
+        return first + second
+    return tuple(
+        (sites, jax.tree.map(jnp.add, a, b)) for (sites, a), (_, b) in zip(first, second, strict=True)
+    )
+
+
+def _parts(f: Function, alpha: Any = None) -> list[Part]:
+    alpha = f.alpha if alpha is None else alpha
+    plain = Sites({0: f._points}, None), {0: rearrange(lambda xp, a: a.reshape(len(a), -1, 1), alpha)}
+    return [plain, *getattr(f, "_derivatives", ())]
+
+
+@jit
+def _at(f: Derived, X: Points) -> Array:
+    values = [jets(f.kernel, Sites({0: X}, None), *part)[0] for part in _parts(f)]
+    return sum(values[1:], values[0]).reshape(-1, *f.alpha.shape[1:])
+
+
+def _mixed(f: Derived, X: Points, outputs: Array) -> Array:
+    return jnp.sum(_at(f, X).reshape(count_rows(X), -1) * outputs[None], 1)
+
+
+@jit
+def _inner(kernel: Kernel, left: list[Part], right: list[Part]) -> Array:
+    pairs = [(weights, jets(kernel, sites, *part)) for sites, weights in left for part in right]
+    return jnp.sum(jnp.stack([jnp.sum(weights[k] * found[k]) for weights, found in pairs for k in weights]))
+
+
+def representers(design: ObservedDesign, alpha: Array) -> list[Function]:
+    """Σ α_r L_r k, for each kernel."""
+    found, pushed = [], fetch(_push(design.weights, alpha))[1]
+    for j, (kernel, sites) in enumerate(zip(design.kernels, design.points, strict=True)):
+        weights = {k: own[:, j : j + 1] if design.listed else own for k, own in pushed.items()}
+        points, outputs = (
+            sites.points[min(weights)],
+            () if design.listed or not design.outputs else (design.outputs,),
+        )
+        plain = (
+            weights.pop(0).reshape(-1, *outputs) if 0 in weights else np.zeros((count_rows(points), *outputs))
+        )
+        part = (
+            Sites({k: sites.points[k] for k in weights}, sites.directions),
+            jax.tree.map(to_device, weights),
+        )
+        found.append(Derived(kernel, points, plain, (part,)) if weights else Function(kernel, points, plain))
+    return found
+
+
+_push = jit_pass(Weights.push)
