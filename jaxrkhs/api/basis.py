@@ -16,6 +16,7 @@ from ..core import (
     eagerly,
     fetch,
     frozen,
+    if_concrete,
     is_traced,
     jit_pass,
     poisoned,
@@ -121,8 +122,15 @@ def at_points(parts: Unpenalised, X: Batch, share: Array, outputs: int | None) -
     kernel, points = prepare(parts.kernel, X)  # type: ignore[arg-type]
     trend, (xp, values) = _trend(kernel, points), fetch(features(kernel, points.values))
     raw = xp.concatenate([xp.ones_like(values[:, :1]), values], 1)
-    (level,), mask = parts.intercept, np.append(parts.intercept, np.ones(values.shape[1], bool))
+    mask = np.append(parts.intercept, np.ones(values.shape[1], bool))
+    level = 0 if mask[0] else if_concrete(constant_column)(frozen(raw) * mask[None])
     return _whitened(raw, abs(raw), share, mask[:, None], trend, outputs, level, True)
+
+
+def constant_column(raw: np.ndarray) -> int | None:
+    """The first that has one value in every row, other than 0."""
+    found = np.flatnonzero((np.abs(raw - raw[:1]) <= 1e-6 * np.abs(raw[:1])).all(0) & (raw[0] != 0))
+    return int(found[0]) if found.size else None
 
 
 class Observed(NamedTuple):
@@ -145,16 +153,16 @@ class Observed(NamedTuple):
         run = _observe if is_traced(kernel, sites, seen.weights) else eagerly(_observe)
         return cls(*fetch(run(kernel, sites, seen.weights))[1], mask, trend)
 
-    def shifts(self, rows: slice) -> Any:
-        """How the intercepts move these functionals, with what is only rounding as 0."""
-        xp, (raw, gross) = fetch((self.raw[rows, 0], self.gross[rows, 0]))
-        return xp.where(
-            (abs(raw) > _DEPENDENT * np.finfo(working_dtype()).eps * gross) & self.mask[:1], raw, 0
-        )
+    @property
+    def flat(self) -> Any:
+        """`raw` with one column for each function and output. What is masked, or is only rounding, is 0."""
+        xp, (raw, gross) = fetch(frozen((self.raw, self.gross)))
+        kept = (abs(raw) > _DEPENDENT * np.finfo(working_dtype()).eps * gross) & self.mask[None]
+        return xp.where(kept, raw, 0).reshape(len(raw), -1)
 
-    def columns(self, share: Array, outputs: int | None, level: bool, spare: bool) -> tuple[Basis, Frame]:
-        flat = (own.reshape(len(own), -1) for own in (self.raw, self.gross))
-        return _whitened(*flat, share, self.mask, self.trend, outputs, level, spare)  # type: ignore[call-arg]
+    def columns(self, share: Array, outputs: int | None, level: int | None, spare: bool) -> tuple[Basis, Frame]:
+        raw, gross = (own.reshape(len(own), -1) for own in (self.raw, self.gross))
+        return _whitened(raw, gross, share, self.mask, self.trend, outputs, level, spare)
 
 
 @jit_pass
@@ -188,14 +196,16 @@ def _whitened(
     mask: np.ndarray,
     trend: Trend | None,
     outputs: int | None,
-    level: bool,
+    level: int | None,
     spare: bool,
 ) -> tuple[Basis, Frame]:
     """The masked columns made orthonormal, since the solver would square the spread of their scales.
 
-    With `level`, the first is all ones and stays so. Otherwise, with `spare`, a column of zeros comes first.
+    A constant column, whose number is `level`, comes first and is all ones.
+    Otherwise, with `spare`, a column of zeros comes first.
     """
     chosen, c = np.flatnonzero(mask), mask.shape[1]
+    chosen = chosen[np.argsort(chosen != level, stable=True)]
     if (row := first_nonfinite_row(frozen(raw))) is not None:
         raise ValueError(
             f"basis gives nan or inf in row {row}. Look for a division by 0, or a root or a logarithm of a negative number."
@@ -223,13 +233,15 @@ def _whitened(
             f"{chosen[np.argmax(dependent)] // c - 1} of its result is 0 or a combination of the entries before it"
             f"{' and the intercept' * bool(constant.any())}. Leave it out; or centre and scale X, if it only seems so."
         )
-    own = ~dropped[:, None] * xp.linalg.inv(xp.sign(xp.diagonal(R))[:, None] * R) * xp.sqrt(xp.sum(live))
+    own = ~dropped[:, None] * xp.linalg.inv(R) * xp.sqrt(xp.sum(live))
+    if level is not None:
+        own *= xp.sign(table.sum(0)[0] * own[0, 0])
     own = np.eye(mask.size)[:, chosen] @ own if xp is np else dot(jnp.eye(mask.size)[:, chosen], own)
-    spare = (spare and not level) or not len(chosen)
+    spare = (spare and level is None) or not len(chosen)
     transform = poisoned(xp.pad(own, ((0, 0), (int(spare), 0))), dependent.any())
     xp, raw = fetch(raw) if not is_traced(transform) else (jnp, raw)
     columns = raw.astype(float) @ transform if xp is np else dot(raw, transform.astype(raw.dtype))
-    if level:
+    if level is not None:
         columns = xp.where(np.arange(columns.shape[1])[None] == 0, 1, columns)
-    frame = Frame(to_device(transform), trend, to_device(frozen(gross)), (outputs,) if outputs else (), level)
+    frame = Frame(to_device(transform), trend, to_device(frozen(gross)), (outputs,) if outputs else (), level is not None)
     return Basis(to_device(columns)), frame

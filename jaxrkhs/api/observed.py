@@ -18,7 +18,7 @@ from ..objectives.term import DataTerm, ScalarTerm
 from ..objectives.terms import Bounds, Terms
 from ..operators.observed.design import ObservedDesign
 from ..problem import Problem
-from .basis import Observed, Unpenalised
+from .basis import Observed, Unpenalised, constant_column
 from .centres import uniform_rows
 from .sites import Block, Observations, read_block
 from .terms import Constraint, Term
@@ -83,16 +83,20 @@ def pose_observed(
     design = design if centers is None else _with_centres(design, centers, key, blocks[0], terms[0])
 
     basis, ends = Observed.of(parts, seen), np.cumsum([0, *(math.prod(loss.shape) for loss in losses)])
-    shifts = [frozen(basis.shifts(own)) for own in map(slice, ends[:-1], ends[1:])]
-    levels = tuple(
-        bool(basis.mask[0].any()) and 0 in block.weights and not surely(~own.any())
-        for own, block in zip(shifts, blocks, strict=True)
-    )
-    # One loss of one number needs no pieces, if an intercept adds the same to every row or nothing to any.
-    level = bool(if_concrete(np.allclose)(shifts[0][:, np.argmax(basis.mask[0])], 1, 0, 1e-6))
-    alone = len(losses) == 1 and isinstance(losses[0], ScalarTerm) and (level or not levels[0])
+
+    def is_moved(block: Block, rows: np.ndarray) -> bool:
+        """Whether an unpenalised constant can move the block's predictions."""
+        if is_traced(rows):
+            return bool(basis.mask[0].any()) and 0 in block.weights
+        each = rows.reshape(block.rows, -1)
+        return bool(rows[:, : outputs or 1].any()) or constant_column(each) is not None
+
+    levels = tuple(map(is_moved, blocks, (basis.flat[own] for own in map(slice, ends[:-1], ends[1:]))))
+    # One loss of one number needs no pieces, if a constant adds the same to every row or nothing to any.
+    level = if_concrete(constant_column)(basis.flat)
+    alone = len(losses) == 1 and isinstance(losses[0], ScalarTerm) and (level is not None or not levels[0])
     loss = losses[0] if alone else Terms(tuple(losses), levels)
-    columns, frame = basis.columns(loss.share, outputs, alone and level, alone)
+    columns, frame = basis.columns(loss.share, outputs, level if alone else None, alone)
     return Problem(design, loss, columns, lost=tuple(lost), frame=frame).on(design)
 
 

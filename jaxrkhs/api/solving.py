@@ -30,7 +30,7 @@ from ..kernels import Points
 from ..kernels.parameters import check_parameters
 from ..objectives.penalties import Penalty, ridge_weight
 from ..objectives.probe.diagnosis import Kind
-from ..objectives.probe.examine import examine_loss
+from ..objectives.probe.examine import examine_loss, with_pieces
 from ..operators.design import Design
 from ..operators.nystrom import CentreSpan
 from ..operators.observed.design import ObservedDesign
@@ -109,6 +109,10 @@ def _prepare(problem: Problem, fixed: Problem, start: Start, settings: Settings)
             "loss has no useful slope, so its fit is a heuristic search that cannot run under jit, vmap or "
             "grad. Fit a surrogate, such as the hinge for the 0-1 loss."
         )
+    # Outputs that have only unpenalised parameters, or a basis, leave optax's coordinates badly scaled.
+    tied = diagnosis.kind == Kind.NONCONVEX and loss.shape[1:] and not diagnosis.parts
+    if tied and (fixed.frame or any(surely(~fetch(each.span.diagonal)[1].any()) for each in factors)):
+        diagnosis = with_pieces(diagnosis)
     return RidgeSolver(diagnosis, basis, factors, settings)
 
 

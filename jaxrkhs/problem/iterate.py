@@ -44,6 +44,8 @@ def without_gap(problem: RidgeProblem, point: Point, product: Evaluation, values
     (alpha, beta), share, eps = point, problem.share, epsilon(values)
     mean, size, norm2 = sums(share * values, share * jnp.abs(values), row_sums(alpha * product.Kv))
     norm2, zero = jnp.maximum(norm2, 0), jnp.zeros_like(mean)
+    # Outside the loss's domain the mean is infinite, and has no rounding.
+    mean, size = jnp.where(jnp.isnan(mean), jnp.inf, mean), jnp.nan_to_num(size, posinf=0)
     objective = jnp.nan_to_num(mean + problem.lam * norm2, nan=jnp.inf, posinf=jnp.inf)
     error, rounding = product.norm2_error + 2 * eps * norm2, 2 * eps * (size + problem.lam * norm2)
     bound = {"gap": zero + jnp.inf, "noise": zero, "margin": zero, "dual2": norm2, "dual2_error": error}

@@ -5,7 +5,7 @@ import functools
 import jax
 import numpy as np
 
-from ..core import TINY, Scalar, choose, fetch, surely, to_device, when
+from ..core import Scalar, choose, fetch, surely, to_device, when
 from ..objectives.probe.diagnosis import Diagnosis, Kind
 from ..objectives.probe.examine import examine_loss
 from ..operators.factors import Factors
@@ -86,14 +86,16 @@ class RidgeSolver:
 
     def _guesses(self, problem: RidgeProblem) -> list[Point]:
         """Where a loss that is not convex sets out from: its surrogates' fits, or else just off f = 0."""
-        if self._guides:
-            return [guide.solve(problem.lam, None, guide.goals).best.point for guide in self._guides]
-        (alpha, beta), real = problem.zero, self.factors[0].real
+        fits = [guide.solve(problem.lam, None, guide.goals).best.point for guide in self._guides]
+        if fits and not problem.survey.pieces:
+            return fits
+        (alpha, beta), real = fits[0] if fits else problem.zero, self.factors[0].real
         xp, (distance, sizes) = fetch((problem.survey.distance, [span.row_size for span in problem.spans]))
-        reach = xp.maximum(xp.mean(xp.stack(sizes)[:, real], 1) * real.sum() ** 0.5, TINY)
+        reach = xp.mean(xp.stack(sizes)[:, real], 1) * real.sum() ** 0.5
+        reach = xp.where(reach > 0, reach, np.inf)
         noise = np.zeros(alpha.shape)
         noise[real] = np.random.default_rng(0).normal(size=noise[real].shape)
-        return [(to_device(noise * (_NUDGE * distance / reach).reshape(1, *alpha.shape[1:])), beta)]
+        return [(to_device(fetch(alpha)[1] + noise * (_NUDGE * distance / reach).reshape(1, *alpha.shape[1:])), beta)]
 
     def _solve_parts(
         self, problem: RidgeProblem, init: Point | None, goals: Goals, progress: bool | None

@@ -179,7 +179,7 @@ class Criterion(abc.ABC):
             return Reading(np.inf, np.inf, np.inf, gradient, self.undefined)
         value, score = totals
         diagnosis = parts[0][0].diagnosis
-        floor = float((diagnosis.terms or [diagnosis])[0].survey.floor) if self.setup.score is None else 0
+        floor = float((diagnosis.terms[0].own if diagnosis.terms else diagnosis).survey.floor) if self.setup.score is None else 0
         scale = abs(score - floor) if np.isfinite(floor) else abs(score)
         return Reading(value, score, scale, gradient, fault)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ...core import by_row, fetch, jit_briefly, select
+from ...core import PyTree, by_row, dot, fetch, jit_briefly, select
 from ...core.checks import first_bad_row
 from ..term import RowTerm, row_sums, row_values
 
@@ -41,23 +41,23 @@ def _search(loss: RowTerm) -> Array:
     fields = [*(leaf for leaf in leaves if leaf.shape == loss.shape and c > 1), *fields][:_FIELDS]
     centres = [zeros, *fields, *((a + b) / 2 for a, b in itertools.combinations(fields, 2))]
 
-    def visit(best: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], None]:
-        centre, move = (
-            jnp.stack(centres)[index // len(moves)],
-            jnp.asarray(moves, zeros.dtype)[index % len(moves)],
-        )
-        value, slope, _ = loss(f := centre + move[None])
-        finite = jnp.isfinite(value + row_sums(slope)) & (
-            jnp.max(jnp.abs(f.reshape(len(f), -1)), 1) < _FAR**2
-        )
+    table, centres = jnp.asarray(moves, zeros.dtype), jnp.stack(centres)
+
+    def value(f: Array) -> Array:
+        found, slope, _ = loss(f)
+        return jnp.where(jnp.isfinite(found + row_sums(slope)), found, jnp.inf)
+
+    def visit(best: tuple[Array, Array], index: Array) -> PyTree:
+        found = value(f := centres[index // len(table)] + table[index % len(table)][None])
         # Only the first walk compares values. The others fill in the rows that it has missed.
-        better = finite & jnp.where(index < len(_OFFSETS), value < best[1], jnp.isinf(best[1]))
-        return (select(by_row(better, f), f, best[0]), jnp.where(better, value, best[1])), None
+        better = (found < best[1]) & ((index < len(_OFFSETS)) | jnp.isinf(best[1]))
+        return (select(by_row(better, f), f, best[0]), jnp.where(better, found, best[1])), dot(loss.share, found)
 
     first = zeros, jnp.full_like(loss.share, jnp.inf)
-    (found, _), _ = jax.lax.scan(visit, first, jnp.arange(len(centres) * len(moves)))
-    size = by_row(jnp.max(jnp.abs(found.reshape(len(found), -1)), 1), found)
-    nearer = jnp.where(size > _FAR, found / size, found)
-    return select(by_row(jnp.isfinite(loss(nearer).value), found), nearer, found) * by_row(
-        loss.share > 0, found
-    )
+    (anchors, _), means = jax.lax.scan(visit, first, jnp.arange(len(centres) * len(table)))
+    if c > 1:  # A constant can be a start, and a row by itself may have no use for some of its outputs.
+        means = jnp.nan_to_num(means[: len(table)], nan=jnp.inf, posinf=jnp.inf)
+        anchors = jnp.where(jnp.isfinite(means.min()), table[jnp.argmin(means)][None], anchors)
+    size = by_row(jnp.max(jnp.abs(anchors.reshape(len(anchors), -1)), 1), anchors)
+    nearer = jnp.where(size > _FAR, anchors / size, anchors)
+    return select(by_row(jnp.isfinite(value(nearer)), anchors), nearer, anchors)

@@ -9,7 +9,15 @@ from ...core import T, eagerly, is_traced, to_device
 from ..term import DataTerm, RowTerm, ScalarTerm, VectorTerm
 from .convexity import centres, faults
 from .coupling import Findings, probe_outputs
-from .diagnosis import Diagnosis, Kind, probe_everywhere, diagnose_separable, outside_domain, survey_coupled, survey_kinked
+from .diagnosis import (
+    Diagnosis,
+    Kind,
+    probe_everywhere,
+    diagnose_separable,
+    outside_domain,
+    survey_coupled,
+    survey_kinked,
+)
 from .survey import survey
 
 

@@ -99,7 +99,10 @@ def beside_zero(loss: VectorTerm) -> Array:
 
 def outside_domain(loss: RowTerm) -> np.ndarray:
     """The rows that need an anchor. A formula of several outputs may fail at 0 alone, and be usable."""
-    places = [np.zeros(loss.shape), *([-np.asarray(beside_zero(loss))] if isinstance(loss, VectorTerm) else [])]
+    places = [
+        np.zeros(loss.shape),
+        *([-np.asarray(beside_zero(loss))] if isinstance(loss, VectorTerm) else []),
+    ]
     return np.all([~np.isfinite(row_values(loss, to_device(f))) for f in places], 0)
 
 

@@ -1,7 +1,7 @@
 """Newton steps on an augmented Lagrangian, for a loss that has pieces.
 
 It is the method of `scalar.py`, with a rho for each prediction and each term rounded by its own piece. For a
-loss that is not convex, the curvature counts by its size, and a step must lower the rounded objective.
+loss that is not convex, a step must lower the rounded objective.
 """
 
 import dataclasses
@@ -33,7 +33,7 @@ from .linear import SMOOTH_FORCING, Accuracy, Direction, Quadratic, forcing_term
 from .rotated import Rotated
 from .scalar import Newton
 from .system import eigenvectors
-from .whole import refine
+from .truncated import refine
 
 
 class _Smoothing(NamedTuple):
@@ -96,7 +96,7 @@ class AugmentedNewton:
             solve = lambda model, _: (self.linear.solve(bare, model, V), None)
         else:
             solve = lambda model, old: self.linear.solve(bare, model, old)
-        if any(isinstance(piece, Whole) for piece in problem.survey.pieces):
+        if not self.convex or any(isinstance(piece, Whole) for piece in problem.survey.pieces):
             direction, preconditioner = refine(problem, at, model, solve, preconditioner)
         else:
             direction, preconditioner = solve(model, preconditioner)

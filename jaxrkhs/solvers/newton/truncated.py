@@ -1,7 +1,8 @@
-"""The direction for a loss that ties rows together, whose Hessian is known only by its products.
+"""The direction for a loss whose Hessian ties rows together, or is not semidefinite.
 
-Conjugate gradients minimise the quadratic model over functions. Their preconditioner is the direction for a
-diagonal in place of that Hessian. It is inexact, so each search is made conjugate to the last explicitly.
+Conjugate gradients minimise the quadratic model over functions, and stop at any negative curvature. Their
+preconditioner is the direction for a semidefinite stand-in, row by row. That is inexact, so each search is
+made conjugate to the last explicitly.
 """
 
 from collections.abc import Callable
