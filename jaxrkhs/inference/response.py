@@ -12,6 +12,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
 from ..core import PyTree, by_row, dot, epsilon, safe_divide
 from ..linalg.cg import Map
@@ -60,9 +61,15 @@ def responder(
         return parts.D(dz) - by_row(problem.C, dz) * join(list(map(times, rows.curvature, own)), dz.shape)
 
     inverse = partial(_corrected, solve, missed) if rows.is_whole else solve
-    return lambda g, w, h: jax.lax.custom_linear_solve(
-        matrix, (-w, h, g), lambda _, right: inverse(right), symmetric=True
-    )[:2]
+
+    def respond(g: Array, w: Array, h: Array) -> Point:
+        # As one vector, since a solve cannot be transposed if some of its right sides are constant.
+        right, unravel = ravel_pytree((-w, h, g))
+        flat = lambda fn: lambda x: ravel_pytree(fn(unravel(x)))[0]
+        x = jax.lax.custom_linear_solve(flat(matrix), right, lambda _, b: flat(inverse)(b), symmetric=True)
+        return unravel(x)[:2]
+
+    return respond
 
 
 def _solver(problem: RidgeProblem, factors: tuple[Factor, ...] | None, rows: Linearised) -> PyTree:
