@@ -28,13 +28,12 @@ from ..core import (
 from ..core.checks import first_nonfinite_row
 from ..core.errors import TooLargeError
 from ..core.padding import take
-from ..core.userfunction import UserFunction
-from ..kernels import After, Kernel, Linear, Points, prepare
+from ..kernels import Kernel, Points, prepare
 from ..kernels.explicit import features, has_features
 from ..operators.observed.functionals import Weights
 from ..operators.observed.jets import Sites, derivatives
 from ..problem import Basis, Frame
-from ..space.trend import Trend
+from ..space.trend import Trend, basis_kernel
 from .sites import Observations
 
 _DEPENDENT = 64  # In roundings of a column: the least part of it that must be its own.
@@ -72,7 +71,7 @@ class Unpenalised(NamedTuple):
     def kernel(self) -> Kernel | None:
         """One whose features are the basis."""
         given = [fn for fn in self.functions if fn is not None]
-        return After(Linear(), UserFunction.wrap(partial(_values, *given), "basis")) if given else None
+        return basis_kernel(partial(_values, *given)) if given else None
 
     def mask(self, trend: Trend | None, outputs: int) -> np.ndarray:
         """Which outputs have the intercept, and each function of the basis."""

@@ -70,10 +70,19 @@ def rule(equation: JaxprEqn) -> str | None:
     return "jax" if all(jax.__path__[0] + os.sep in source for source in sources) else "jvp"
 
 
+def inner_programs(equation: JaxprEqn) -> list[Traced]:
+    return [part for part in jax.tree.leaves(list(equation.params.values())) if hasattr(part, "eqns")]
+
+
+def called_program(equation: JaxprEqn) -> Traced | None:
+    """The program that the equation runs once on its own operands, if that is all that it does."""
+    calls = "jit", "pjit", "closed_call", "core_call", "custom_jvp", "custom_vjp", "checkpoint", "remat"
+    return inner_programs(equation)[0] if equation.primitive.name.startswith(calls) else None
+
+
 def rules(jaxpr: Traced) -> set[str]:
     """Each kind of `rule` in a jaxpr, at any depth."""
-    parts = jax.tree.leaves([list(equation.params.values()) for equation in jaxpr.eqns])
-    nested = (rules(part) for part in parts if hasattr(part, "eqns"))
+    nested = (rules(part) for equation in jaxpr.eqns for part in inner_programs(equation))
     return set(filter(None, map(rule, jaxpr.eqns))).union(*nested)
 
 

@@ -1,37 +1,42 @@
 """A model as a JSON document and a list of arrays, and back.
 
 The names of the classes below and of their fields are the file format. A file can name nothing else. To
-rename one, raise `archive.VERSION` and translate older documents on reading. Format 2 adds `Explicit` and
-the arrays marked "wide", which keep float64 in a float32 model.
+rename one, raise `archive.VERSION` and translate older documents on reading. Format 2 adds the classes in
+`_SECOND`, and the arrays marked "wide", which keep float64 in a float32 model.
 """
 
 import collections
 import dataclasses
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
 from .. import kernels
-from ..core import PyTree, Tensor, count_rows, is_wide, to_device
+from ..core import PyTree, Tensor, count_rows, is_wide, row_spec, to_device
 from ..core.checks import require_finite
 from ..core.userfunction import UserFunction
 from ..kernels import Kernel, Points
 from ..kernels.algebra import Power, Product, Scaled, Sum
 from ..kernels.explicit import features, has_features
-from ..kernels.inputs.padded import Padded
+from ..kernels.inputs.padded import Padded, point_shapes
 from ..kernels.points import Source
 from ..kernels.transforms import After, Normalized, On, _Slice
 from ..kernels.user import UserKernel
 from ..objectives.penalties import Ball, Norm, Penalty, Ridge
-from ..problem import History, Solution, Status, Tuning
+from ..operators.observed.jets import Sites
+from ..operators.observed.stencil import MOST_ORDER
+from ..problem import Extras, History, Solution, Status, Tuning
+from ..space.derived import Derived
 from ..space.explicit import Explicit
 from ..space.function import Function
 from ..space.stack import Stack
+from ..space.trend import Trend, basis_kernel
 from .archive import Damaged
 from .code import Supply, is_code, numbers_of
+from .formula import Formula, as_formula
 
 
 class UnsavedPenalty(Penalty):
@@ -44,6 +49,15 @@ class UnsavedPenalty(Penalty):
         return "<function, not saved>"
 
 
+class SavedTrend(NamedTuple):
+    """Stands for a `Trend` in a file."""
+
+    formula: Formula
+    like: Points
+    beta: Array
+
+
+_SECOND = Explicit, Derived, Sites, Extras, SavedTrend, Formula
 # Each is rebuilt by calling its class with its fields, which checks them.
 CLASSES: dict[str, Any] = {
     cls.__name__: cls
@@ -51,7 +65,8 @@ CLASSES: dict[str, Any] = {
         *(getattr(kernels, name) for name in kernels.__all__ if name != "Kernel"),
         *(Sum, Product, Scaled, Power, Normalized, On, After, UserKernel),
         *(Ridge, Norm, Ball, UnsavedPenalty),
-        *(Solution, History, Tuning, Stack, Function, Explicit, Points, Source, Padded),
+        *(Solution, History, Tuning, Stack, Function, Points, Source, Padded),
+        *_SECOND,
     )
 }
 
@@ -63,7 +78,9 @@ def encode(model: PyTree) -> tuple[Any, list[np.ndarray], int]:
 
     def node(value: Any) -> Any:
         value = value.item() if isinstance(value, np.generic) else value
-        if is_wide(value) or isinstance(value, Explicit):
+        if isinstance(value, Trend):
+            value = SavedTrend(as_formula(value.basis, row_spec(value.like.values)), value.like, value.beta)
+        if is_wide(value) or isinstance(value, _SECOND):
             formats.add(2)
         if isinstance(value, jax.Array | np.ndarray):
             arrays.append(np.asarray(value))
@@ -99,7 +116,8 @@ def _is_record(value: tuple[Any, ...]) -> bool:
 
 def _fields(value: Any) -> dict[str, Any]:
     names = value._fields if _is_record(value) else [field.name for field in dataclasses.fields(value)]
-    return {name: getattr(value, name) for name in names}
+    # A plain solution is written as format 1 has it.
+    return {name: getattr(value, name) for name in names if name != "_extras" or value._extras}
 
 
 def decode(document: Any, arrays: list[np.ndarray], supply: Supply) -> Any:
@@ -162,10 +180,32 @@ def require_matching_weights(f: Explicit) -> None:
         raise Damaged("its weights do not fit its kernel")
 
 
-def _solution(status: Array, **fields: Any) -> Solution:
-    solution = Solution(_status=status, **fields)
+def _derived(kernel: Kernel, alpha: Array, points: Points, derivatives: PyTree) -> Derived:
+    f = _function(kernel, alpha, points)
+    for sites, weights in derivatives:
+        if not set(weights) == set(sites.points) <= set(range(1, MOST_ORDER + 1)):
+            raise Damaged("its derivatives are not of the orders that a model can have")
+        for order, own in weights.items():
+            _function(kernel, own.reshape(len(own), -1), sites.points[order])
+            shapes = {point_shapes(each) for each in (points.values, sites.points[order].values, sites.directions)}
+            if len(shapes) > 1 or own.shape[1:] != (alpha[0].size, sites.width**order):
+                raise Damaged("its derivatives do not fit together")
+    return Derived(f.kernel, points, f.alpha, derivatives)
+
+
+def _trend(formula: Formula, like: Points, beta: Array) -> Trend:
+    kernel = basis_kernel(formula)._bound(row_spec(like.values))
+    require_finite(np.asarray(beta), "beta")
+    if beta.shape[:1] != jax.eval_shape(features, kernel, like.values).shape[1:]:
+        raise Damaged("its coefficients do not fit its basis")
+    return Trend(kernel, like, beta)
+
+
+def _solution(status: Array, extras: Extras | None = None, **fields: Any) -> Solution:
+    solution = Solution(_status=status, _extras=extras, **fields)
     single = (getattr(solution, name) for name in ("lam", "norm", "objective", "gap", "converged", "steps"))
-    if any(leaf.shape for leaf in (status, *single)) or solution.intercept.shape != solution.alpha.shape[1:]:
+    outputs = {solution.intercept.shape, solution.function.alpha.shape[1:], solution.beta.shape[1:]}
+    if any(leaf.shape for leaf in (status, *single)) or len(outputs) > 1:
         raise Damaged("its fields do not fit together")
     Status(int(status))
     require_finite(np.asarray(solution.intercept)[None], "intercept")
@@ -173,3 +213,4 @@ def _solution(status: Array, **fields: Any) -> Solution:
 
 
 _BUILDERS: dict[str, Any] = {"Function": _function, "Explicit": _explicit, "Solution": _solution}
+_BUILDERS |= {"Derived": _derived, "SavedTrend": _trend}

@@ -26,6 +26,7 @@ def save(path: str | os.PathLike[str], model: Model) -> None:
 
     The file appears whole or not at all, under exactly this name. It holds the centres, which for an exact
     fit are the training X. It holds no code: not the loss, a function Q, or a kernel function of yours.
+    Observations and a basis are held as numbers, so the loaded model needs neither function.
     """
     target = _as_path(path, "rk.save(path, model)")
     if not isinstance(model, Model):
@@ -38,7 +39,7 @@ def save(path: str | os.PathLike[str], model: Model) -> None:
     fingerprints = tuple(fingerprint(f) if code_in(f) else None for f in functions)
     tree, arrays, version = encode((model, fingerprints))
     document: dict[str, Any] = {"dtype": functions[0]._dtype.name, "kernel": repr(model.kernel)}
-    document |= {"code": len(code_in(model)), "model": tree[0], "witnesses": tree[1]}
+    document |= {"code": len(code_in(functions)), "model": tree[0], "witnesses": tree[1]}
     try:  # So that nothing is written that could not be read.
         decode(tree, arrays, Supply(model.kernel))
     except (archive.Damaged, TypeError, ValueError) as error:

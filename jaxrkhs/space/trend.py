@@ -1,29 +1,37 @@
 """The part of a model that is not penalised."""
 
+from collections.abc import Callable
 from typing import Any
 
 from jax import Array
 
-from ..core import Batch, Module, count_rows, is_traced
+from ..core import Batch, Module, PyTree, count_rows, is_traced
 from ..core.padding import crop, repeat_rows, size_for
-from ..kernels import Kernel, Points, prepare_like
+from ..core.userfunction import UserFunction
+from ..kernels import After, Kernel, Linear, Points, prepare_like
 from ..kernels.inputs.prepare import as_batch
 from .explicit import combine
 
 
-class Trend(Module):
-    """β·φ(x), where the basis φ is the features of a kernel."""
+def basis_kernel(basis: Callable[[PyTree], Array]) -> Kernel:
+    """The kernel whose features are the basis. It reads points, and freezes a function, as any kernel does."""
+    return After(Linear(), UserFunction.wrap(basis, "basis"))
 
-    kernel: Kernel
+
+class Trend(Module):
+    """β·φ(x), for the basis φ."""
+
+    kernel: Any  # Its `basis_kernel`.
     like: Points  # One point, whose form the others must have.
     beta: Any
 
     def __call__(self, X: Batch) -> Array:
-        return self.on(prepare_like(self.kernel, X, self.like, "X", "the training X"))
-
-    def on(self, X: Points) -> Array:
+        X = prepare_like(self.kernel, X, self.like, "X", "the training X")
         padded = X if is_traced(self, X) else repeat_rows(X, size_for(X))
         return crop(combine(self.kernel, padded, self.beta), count_rows(X))
+
+    def basis(self, x: PyTree) -> Array:
+        return self.kernel.fn(x)
 
     def at(self, x: Batch) -> Array:
         return self(as_batch(self.kernel, x))[0]

@@ -3,6 +3,7 @@
 The reference matrices come from Hermite polynomials, and use no autodiff.
 """
 
+from itertools import pairwise as pairs
 from typing import NamedTuple
 
 import cvxpy as cp
@@ -29,7 +30,7 @@ def variables(*sites, outputs=(), scale=SCALE):
     """‖f‖², and for each (points, order) that derivative of f, in cvxpy."""
     Phi = features(np.block([[rbf_block(*a, *b, scale) for b in sites] for a in sites]))
     w, ends = cp.Variable((Phi.shape[1], *outputs)), np.cumsum([0, *(len(x) for x, _ in sites)])
-    return cp.sum_squares(w), *(Phi[a:b] @ w for a, b in zip(ends[:-1], ends[1:], strict=True))
+    return cp.sum_squares(w), *(Phi[a:b] @ w for a, b in pairs(ends))
 
 
 def line(n=40, seed=0):

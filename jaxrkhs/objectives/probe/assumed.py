@@ -12,9 +12,9 @@ from .coupling import Findings, probe_outputs
 from .diagnosis import (
     Diagnosis,
     Kind,
-    probe_everywhere,
     diagnose_separable,
     outside_domain,
+    probe_everywhere,
     survey_coupled,
     survey_kinked,
 )

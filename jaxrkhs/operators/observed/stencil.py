@@ -31,7 +31,7 @@ from ...core import (
 from ...core.capture import Captured, capture
 from ...core.checks import first_bad_row
 from ...core.errors import TooLargeError
-from ...core.jaxprs import Traced, alone
+from ...core.jaxprs import Traced, alone, called_program, inner_programs
 from ...core.memory import require_room
 from ...core.named import Columns, call_on_rows
 from ...core.tracing import eagerly
@@ -160,16 +160,12 @@ def _derivative(order: int, outputs: int) -> Callable[[Array], Array]:
     return derivative
 
 
-def _inner(equation: Any) -> list[Traced]:
-    return [part for part in jax.tree.leaves(list(equation.params.values())) if hasattr(part, "eqns")]
-
-
 def _is_mark(equation: Any) -> bool:
     return equation.primitive.name == "name" and equation.params["name"].startswith(_MARK)
 
 
 def _has_mark(equation: Any) -> bool:
-    return _is_mark(equation) or any(_has_mark(own) for part in _inner(equation) for own in part.eqns)
+    return _is_mark(equation) or any(_has_mark(own) for part in inner_programs(equation) for own in part.eqns)
 
 
 def _run(jaxpr: Traced, args: list[Array], visit: Visit) -> list[Array]:
@@ -191,10 +187,10 @@ def _run(jaxpr: Traced, args: list[Array], visit: Visit) -> list[Array]:
             values = visit(order, (points := given[0][..., :d]).reshape(-1, d))
             results = [jnp.concatenate([points, values.reshape(*points.shape[:-1], -1)], -1)]
         elif kind == "cond":
-            branches = zip(*(call(part, given[1:]) for part in _inner(equation)), strict=True)
+            branches = zip(*(call(part, given[1:]) for part in inner_programs(equation)), strict=True)
             results = [jnp.stack(own)[given[0]] for own in branches]
-        elif kind not in ("while", "scan") and len(_inner(equation)) == 1:
-            results = call(*_inner(equation), given)
+        elif called := called_program(equation):
+            results = call(called, given)
         else:
             raise TypeError(
                 f"observe calls f within {kind}. It must read f at a fixed number of points; use jax.vmap(f)."
