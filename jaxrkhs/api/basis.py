@@ -146,7 +146,7 @@ class Observed(NamedTuple):
         if kernel is not None:
             kernel, sites = seen.sites(kernel)
             trend = _trend(kernel, sites.points[min(sites.points)])
-        mask, count = parts.mask(trend, seen.weights.outputs), seen.weights.count
+        mask, count = parts.mask(trend, seen.weights.outputs), seen.weights.size
         if not mask.any():
             return cls(np.zeros((count, *mask.shape)), np.zeros((count, *mask.shape)), mask, None)
         run = _observe if is_traced(kernel, sites, seen.weights) else eagerly(_observe)

@@ -78,7 +78,7 @@ def pose_observed(
     seen = Observations.of(blocks)
     bound, sites = zip(*map(seen.sites, kernels), strict=True)
     design = ObservedDesign(
-        bound, sites, np.int32(seen.weights.count), listed, weights=seen.weights, outputs=outputs
+        bound, sites, np.int32(seen.weights.size), listed, weights=seen.weights, outputs=outputs
     )
     design = design if centers is None else _with_centres(design, centers, key, blocks[0], terms[0])
 

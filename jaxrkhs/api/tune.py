@@ -27,7 +27,7 @@ from ..problem import Problem, Solution, Tuning
 from ..solvers.stopping import Optimiser, Settings
 from ..tuning.criterion import Criterion, Setup
 from ..tuning.dense import Evidence, LeaveOneOut
-from ..tuning.holdout import CrossValidation, count_samples, subset_rows, take_subset
+from ..tuning.holdout import CrossValidation, FOLDS, GUIDING_FOLDS, count_samples, for_folds, subset_rows, take_subset
 from ..tuning.joint import Joint
 from ..tuning.learn import learn
 from ..tuning.parameters import Parameters
@@ -128,6 +128,8 @@ def tune(
     used, n = sample.padded(memory), count_samples(sample)
     scorer = scorer and scorer.with_idle_rows(used.loss.terms[0].shape[0] - n, n)
 
+    folds = FOLDS if folds is None else folds
+    used, scorer = for_folds(used, scorer, GUIDING_FOLDS if criterion == "joint" else folds, key)
     held = [freeze] if isinstance(freeze, str) else list(freeze)
     held += ["penalty"] * (criterion == "joint" and isinstance(whole.penalty, Ridge))
     bounds = limits | dict(bounds) if isinstance(bounds, Mapping) else bounds or limits
@@ -136,7 +138,7 @@ def tune(
     setup = Setup(learnt, settings, scorer, weight, part)
     with dividing(used.design.division):
         measure: Criterion = {
-            "cv": lambda: CrossValidation(setup, 5 if folds is None else folds),
+            "cv": lambda: CrossValidation(setup, folds),
             "loo": lambda: LeaveOneOut(setup),
             "evidence": lambda: Evidence(setup),
             "joint": lambda: Joint(setup, whole),

@@ -26,7 +26,7 @@ class Coupled(Module):
     """
 
     fn: Any
-    _takes_weights = False
+    _takes_weights, _floor = False, -np.inf  # The second is a bound below the loss.
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         check_signature(fn)
@@ -67,6 +67,7 @@ class CoupledTerm(DataTerm):
     y: PyTree
     share: Array
     recorder: _Recorder | None  # None if the loss takes weights, so that one program will do.
+    floor: float = eqx.field(static=True)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -142,7 +143,7 @@ def record_coupled(loss: Coupled, y: Batch, weighted: bool, share: Array, f: Any
     trace = lambda y: jax.eval_shape(lambda *args: value(*args), leaves, *shapes(y, n))
     targets = jax.tree.map(to_device, rows, with_fewest_integers(trace, rows)[1])
     return CoupledTerm(
-        {n: record(n)}, leaves, targets, share, None if loss._takes_weights else _Recorder(record)
+        {n: record(n)}, leaves, targets, share, None if loss._takes_weights else _Recorder(record), loss._floor
     )
 
 

@@ -16,7 +16,7 @@ class Cox(Coupled):
     `event` is 1 for an event and 0 for a censored time. Tied times follow Breslow. f is the log hazard ratio.
     """
 
-    _takes_weights = True
+    _takes_weights, _floor = True, 0.0
 
     def __init__(self) -> None:
         self.fn = None
@@ -58,16 +58,17 @@ class Cox(Coupled):
     def _value(self, y: PyTree, f: Array, share: Array) -> Array:
         f, share = f[y["order"]], share[y["order"]]
         live = share > 0
-        # The largest term stays well below overflow, which leaves the small ones the most room.
-        top = jax.lax.stop_gradient(jnp.max(f, where=live, initial=-jnp.inf))
-        room = 0.6 * float(np.log(jnp.finfo(f.dtype).max))
-        f = jnp.where(live, f - top, 0)
-        at_risk = jnp.cumsum(share / jnp.max(share) * jnp.exp(f) * np.exp(room).astype(f.dtype))[y["last"]]
+        top, bottom = (sign * jnp.max(sign * jax.lax.stop_gradient(f), where=live, initial=-jnp.inf) for sign in (1, -1))
+        # Over a wide range of hazards, the largest term rises to make room for the small ones.
+        most = 0.6 * float(np.log(jnp.finfo(f.dtype).max))
+        room, f = jnp.clip(top - bottom - most, 0, most), jnp.where(live, f - top, 0)
+        at_risk = jnp.cumsum(share / jnp.max(share) * jnp.exp(f + room))[y["last"]]
         at_risk = jnp.where(live & (y["event"] > 0), at_risk, 1)
         # Derivatives of a logarithm square its argument, so that is first brought to 1. Not by a division,
         # which the compiler would merge with the derivative's own.
         size = jnp.log(jax.lax.stop_gradient(at_risk))
         logs = jnp.log(at_risk * jnp.exp(-size)) + (size - room)
+        logs += jnp.log(jnp.max(share) / jnp.min(share, where=live, initial=1))  # The least weight counts as 1.
         return jnp.sum(share * y["event"] * (logs - f))
 
 

@@ -6,9 +6,8 @@ A `DataTerm` gives values, slopes and curvatures. From those, `problem/minorants
 import abc
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -29,7 +28,10 @@ class Derivatives(NamedTuple):
 class DataTerm(Module):
     """The losses ℓ_i, and each row's share of their mean. Rows with no share count as ℓ_i = 0."""
 
-    share: eqx.AbstractVar[Array]
+    if TYPE_CHECKING:  # It is a field of some kinds, and computed by others.
+
+        @property
+        def share(self) -> Array: ...
 
     @abc.abstractmethod
     def __call__(self, f: Array) -> Derivatives: ...
@@ -55,7 +57,7 @@ class DataTerm(Module):
         return only
 
     def with_share(self, share: Array) -> Self:
-        return dataclasses.replace(self, share=share)
+        return dataclasses.replace(self, share=share)  # type: ignore[call-arg]
 
     def beside(self, f: Array) -> Derivatives:
         """Just above f. Autodiff can be wrong exactly where a formula switches, as it often does at 0."""

@@ -30,7 +30,7 @@ def join(parts: Sequence[Array], shape: Shape, xp: Any = jnp) -> Array:
     return xp.pad(flat, (0, math.prod(shape) - len(flat))).reshape(shape)
 
 
-def each_term(loss: DataTerm, *arrays: Array) -> Iterable[tuple[Any, ...]]:
+def each_term(loss: DataTerm, *arrays: Any) -> Iterable[tuple[Any, ...]]:
     """Each term, with its part of each array."""
     shapes = [term.shape for term in loss.terms]
     return zip(loss.terms, *(split(v, shapes) for v in arrays), strict=True)
@@ -52,7 +52,7 @@ class Terms(DataTerm):
         return (sum(math.prod(term.shape) for term in self.parts) + self.idle,)
 
     @property
-    def share(self) -> Array:  # type: ignore[override]
+    def share(self) -> Array:
         return self.spread([term.share for term in self.parts])
 
     def spread(self, rows: Sequence[Array]) -> Array:
@@ -108,7 +108,7 @@ class Bounds(DataTerm):
 
     def __call__(self, f: Array) -> Derivatives:
         zeros = jnp.zeros_like(f)
-        if self.price is None:
+        if self.price is None or self.allowed is None:
             return Derivatives(zeros[:, 0], zeros, zeros)
         beyond = jnp.maximum(self.misses(f) - self.allowed, 0) * (by_row(self.share, f) > 0)
         slope = jnp.where(beyond > 0, jnp.where(f < self.low, -self.price, self.price), 0)

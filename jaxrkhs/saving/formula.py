@@ -50,6 +50,7 @@ _STEPS: dict[str, tuple[Any, ...]] = {
     **{name: (partial(_last, getattr(lax, name)), "axis", "reverse") for name in ("cumsum", "cumprod")},
     "reduce_and": (partial(_last, jnp.all), "axes"),
     "reduce_or": (partial(_last, jnp.any), "axes"),
+    **{f"{name}_to": (getattr(lax, name),) for name in ("eq", "le", "lt")},
     "add_any": (lax.add,),
     "integer_pow": (partial(_last, lax.integer_pow), "y"),
     "round": (lambda method, x: lax.round(x, lax.RoundingMethod(method)), "rounding_method"),

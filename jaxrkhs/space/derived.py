@@ -56,6 +56,13 @@ class Derived(Function):
             return other._inner(self)
         return _inner(self.kernel, _parts(self), _parts(other, in_same_space(self, other)))
 
+    def _terms(self) -> float:
+        """Estimated with random signs."""
+        rng = np.random.default_rng(0)
+        scramble = lambda own: to_device(np.asarray(own) * rng.choice([-1, 1], own.shape))
+        parts = [(sites, jax.tree.map(scramble, weights)) for sites, weights in _parts(self)]
+        return float(_inner(self.kernel, parts, parts))
+
     def __add__(self, other: Function) -> Function:
         if not isinstance(other, Function) or isinstance(other, Explicit):
             return NotImplemented

@@ -106,6 +106,10 @@ class Function(Element):
         values = matvec(self.kernel, self._points, columns, in_same_space(self, other))
         return rearrange(lambda xp, a, b: xp.sum(a * b), self.alpha, values)
 
+    def _terms(self) -> float:
+        """What ‖f‖² would be if its terms were orthogonal."""
+        return np.sum(np.asarray(diagonal(self.kernel, self._points), float) @ np.asarray(self.alpha, float) ** 2)
+
     def _slopes(self, X: Points) -> PyTree:
         """The gradients, perhaps with padding."""
         n, m = padded_shape(self.kernel, X, self._points, self.alpha)
@@ -173,8 +177,7 @@ class Function(Element):
 def _check_norm(f: Function, squared: Array) -> None:
     if squared < 0 and not f.kernel._proven():
         require_valid_kernel(f.kernel, f._points)
-    terms = np.sum(np.asarray(diagonal(f.kernel, f._points), float) @ np.asarray(f.alpha, float) ** 2)
-    if squared < 10 * epsilon(squared) * terms:
+    if squared < 10 * epsilon(squared) * (terms := f._terms()):
         warn(
             f"‖f‖² is lost in the rounding of its terms, which add up to {terms:.3g}. To resolve it, "
             f"{ENABLE_FLOAT64}.",

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from ..core import Batch, PyTree, to_device
+from ..core import Batch, Key, PyTree, to_device
 from ..core.checks import as_count, make_rng
 from ..core.padding import take
 from ..inference.derivative import attach
@@ -21,23 +21,15 @@ from .criterion import Bias, Criterion, Fitter, Reading, Schedule, Setup, predic
 from .optimisers import resilient
 
 
+FOLDS, GUIDING_FOLDS = 5, 2  # By default; and to choose a start for the joint criterion.
+
+
 class CrossValidation(Criterion):
     def __init__(self, setup: Setup, folds: Batch) -> None:
         super().__init__(setup)
-        loss = self.learnt.problem.loss
-        share = np.asarray(loss.terms[0].share, float)
-        n = min(len(share), self.learnt.problem.design.count)
-        padding = (0, 0), (0, 0), (0, len(share) - n)
-        splits = np.pad(_splits(folds, share[:n], make_rng(setup.settings.key)), padding)
+        share, splits = _padded_splits(self.learnt.problem, folds, setup.settings.key)
         total = sum(share @ test for _, test in splits)
-        # A loss that ties rows together sees only those of a fold.
-        sizes = np.count_nonzero(splits * share, 2).ravel().tolist()
-        ready = lambda term: term.for_sizes(sizes) if isinstance(term, CoupledTerm) else term
-        self.learnt.problem = self.learnt.problem._replace(
-            loss=loss.with_terms([ready(loss.terms[0]), *loss.terms[1:]])
-        )
-        score = ready(setup.score)
-        scoring = lambda test: (score, to_device(share * test / total))
+        scoring = lambda test: (setup.score, to_device(share * test / total))
         self._parts = [(Fitter(setup, train), scoring(test)) for train, test in splits]
 
     def __call__(self, theta: np.ndarray, bias: Bias) -> Reading:
@@ -54,6 +46,24 @@ def _held_out(problem: Problem, optimum: Optimum, fitted: Fitted, data: PyTree) 
     mean = lambda weights: mean_loss((score or main).with_share(weights), z)
     held, seen = mean(share), mean(main.share * share.sum())
     return held, held - seen
+
+
+def for_folds(problem: Problem, score: Any, folds: Batch, key: Key) -> tuple[Problem, Any]:
+    """With any loss that ties rows together made ready to see only the rows of a fold."""
+    main, *others = problem.loss.terms
+    if not any(isinstance(term, CoupledTerm) for term in (main, score)):
+        return problem, score
+    share, splits = _padded_splits(problem, folds, key)
+    sizes = np.count_nonzero(splits * share, 2).ravel().tolist()
+    main, score = (term.for_sizes(sizes) if isinstance(term, CoupledTerm) else term for term in (main, score))
+    return problem._replace(loss=problem.loss.with_terms([main, *others])), score
+
+
+def _padded_splits(problem: Problem, folds: Batch, key: Key) -> tuple[np.ndarray, np.ndarray]:
+    """The shares of the rows of X, and two masks of them for each fold."""
+    share = np.asarray(problem.loss.terms[0].share, float)
+    n = min(len(share), problem.design.count)
+    return share, np.pad(_splits(folds, share[:n], make_rng(key)), ((0, 0), (0, 0), (0, len(share) - n)))
 
 
 def _splits(folds: Batch, share: np.ndarray, rng: np.random.Generator) -> list[tuple[np.ndarray, np.ndarray]]:

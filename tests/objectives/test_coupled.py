@@ -19,11 +19,11 @@ from tests.helpers import features, rbf, solve
 
 def breslow(time, event, f, weights=1.0):
     """The loss and its gradient, from the definition."""
-    w = weights * np.ones(len(f)) / np.mean(weights)
+    w = weights * np.ones(len(f))
     at_risk = (time[None] >= time[:, None]) * w[None]
     logs = logsumexp(f[None], 1, at_risk + 1e-300 * np.eye(len(f)))
     chances = np.exp(np.minimum(f[None] - logs[:, None], 600)) * at_risk
-    return (w * event) @ (logs - f) / len(f), ((w * event) @ chances - w * event) / len(f)
+    return (w * event) @ (logs - f) / w.sum(), ((w * event) @ chances - w * event) / w.sum()
 
 
 @pytest.mark.quick
@@ -109,5 +109,6 @@ def test_the_bundle_method_finds_the_prox(own, theirs, dtype):
     slopes = jax.jit(jax.vmap(lambda z, u: bundle_prox(jax.value_and_grad(own), z, u, rho).slope))(Z, U)
     for z, u, slope in zip(Z, U, slopes, strict=True):
         p = cp.Variable(4)
-        solve(theirs(p) - u @ p + rho @ cp.square(p - z) / 2)
-        assert_allclose(z + (u - slope) / rho, p.value, atol=2e-3 if dtype == np.float32 else 1e-5)
+        least = solve(merit := theirs(p) - u @ p + rho @ cp.square(p - z) / 2)
+        p.value = np.asarray(z + (u - slope) / rho, float)
+        assert merit.value - least <= (1e-5 if dtype == np.float32 else 1e-7)

@@ -68,9 +68,9 @@ def test_a_basis_that_a_file_cannot_hold_is_refused_and_still_pickles(tmp_path):
     assert_array_equal(pickle.loads(pickle.dumps(sol))(GRID), sol(GRID))
 
 
-def test_the_arithmetic_of_functions_made_of_derivatives():
+def test_the_arithmetic_of_functions_made_of_derivatives(float64):
     f, x = rk.load(FIXTURE).function, line()[0]
-    alpha, g = np.asarray(rk.load(FIXTURE).alpha, float), rk.Function(rk.RBF(SCALE), x[:3], [1, -2, 0.5])
+    alpha, g = np.asarray(rk.load(FIXTURE).alpha, float), rk.Function(f.kernel, x[:3], [1, -2, 0.5])
     sites = (x, 1), (GRID, 0)
     norm2 = alpha @ np.block([[rbf_block(*a, *b) for b in sites] for a in sites]) @ alpha
     assert_allclose(f.norm() ** 2, norm2, rtol=2e-3)

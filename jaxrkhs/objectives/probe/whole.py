@@ -29,7 +29,7 @@ def survey_whole(loss: CoupledTerm, intercept: bool) -> Survey:
             "use a smooth form, such as jnp.logaddexp(0, -t) in place of t < 0."
         )
     no = to_device(False, bool)
-    return Survey(constant, start, to_device(-np.inf), distance, slope, no, no, no)
+    return Survey(constant, start, to_device(loss.floor), distance, slope, no, no, no)
 
 
 def _mean(loss: CoupledTerm, f: Array) -> tuple[Array, Array]:

@@ -86,7 +86,7 @@ class ObservedDesign(Design):
 
     @property
     def size(self) -> int:
-        return self.weights.count
+        return self.weights.size
 
     @property
     def rows(self) -> int:
@@ -141,7 +141,7 @@ class ObservedDesign(Design):
 
 
 def _whole(kernels: Kernels, L: Functionals) -> Array:
-    K = rows(kernels, L, jnp.arange(L.weights.count, dtype=jnp.int32), L)
+    K = rows(kernels, L, jnp.arange(L.weights.size, dtype=jnp.int32), L)
     return (K + K.T) / 2
 
 
@@ -151,7 +151,7 @@ def _may_cancel(L: Functionals) -> bool:
 
 @jit
 def _exact_span(kernels: Kernels, L: Functionals, *, store: bool) -> Span:
-    n = L.weights.count
+    n = L.weights.size
     index = np.arange(n) if store else np.sort(np.random.default_rng(0).permutation(n)[:_SAMPLE])
     K = _whole(kernels, L) if store else rows(kernels, L, jnp.asarray(index, jnp.int32), L)
     diagonal, gross = [jnp.diagonal(K)] * 2 if store and not _may_cancel(L) else diagonals(kernels, L)

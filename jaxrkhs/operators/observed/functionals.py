@@ -30,7 +30,7 @@ class Weights(NamedTuple):
         return [next(iter(block.values())).shape[:2] for block in self.blocks]
 
     @property
-    def count(self) -> int:
+    def size(self) -> int:
         return sum(map(math.prod, self.shapes))
 
     @property
@@ -48,11 +48,11 @@ class Weights(NamedTuple):
 
     def read(self, found: Jets) -> Array:
         """The functionals' values, from the jets at the sites."""
-        total = jnp.zeros(self.count)
+        total = jnp.zeros(self.size)
         for k, first, start, own in self.parts():
             n, q, s, c, width = own.shape
             values = jnp.sum(own * found[k][start : start + n * s].reshape(n, 1, s, c, width), (2, 3, 4))
-            total += jnp.pad(values.ravel(), (first, self.count - first - n * q))
+            total += jnp.pad(values.ravel(), (first, self.size - first - n * q))
         return total
 
     def push(self, alpha: Array) -> Jets:
@@ -155,4 +155,4 @@ def diagonals(kernels: Sequence[Kernel], L: Functionals) -> tuple[Array, Array]:
         return jnp.maximum(jnp.sum(terms), 0), jnp.sum(jnp.abs(terms))
 
     alone = L._replace(sites=tuple(jax.eval_shape(L.one, jnp.int32(0))[0]))
-    return in_batches(own, jnp.arange(L.weights.count, dtype=jnp.int32), row_cost(L, alone))
+    return in_batches(own, jnp.arange(L.weights.size, dtype=jnp.int32), row_cost(L, alone))

@@ -19,7 +19,7 @@ from .functionals import Functionals
 
 _SITES = 8  # That are tested, for each order.
 _STEP = 16  # In roundings of the points.
-_JUMP = 1e-2  # Over that step, a continuous derivative changes by less than this share of its size.
+_JUMP = 1e-2  # Over that step, the highest derivative may change by this share of its size.
 
 
 def check_smoothness(kernels: tuple[Kernel, ...], L: Functionals) -> Array | bool:
@@ -67,9 +67,10 @@ def _is_continuous(kernel: Kernel, points: Points, directions: PyTree, *, order:
         table = jnp.stack(found)
         own = jnp.sqrt(jnp.abs(table[::2, 0]))
         scale = own[np.arange(len(table)) // 2] * own[(np.arange(len(table)) + 1) // 2]
-        # Where a derivative vanishes, as that of a polynomial does at 0, the next one sets the scale.
-        slack = jnp.append(4 * steps[2] * jnp.max(jnp.abs(table[1:]), 1), 0) + epsilon(size) * jnp.max(scale)
-        return jnp.all(jnp.abs(table - table[:, :1]) <= (_JUMP * scale + slack)[:, None])
+        # Each of the others may change as the next one says, and by its rounding.
+        smooth = 4 * steps[2] * jnp.max(jnp.abs(table[1:]), 1) + epsilon(size) ** 0.5 * scale[:-1]
+        allowed = jnp.append(smooth, _JUMP * scale[-1]) + epsilon(size) * jnp.max(scale)
+        return jnp.all(jnp.abs(table - table[:, :1]) <= allowed[:, None])
 
     return jax.lax.map(lambda v: jax.vmap(partial(along, v))(few).all(), directions)
 
