@@ -1,4 +1,4 @@
-"""The built-in losses. Each is called as loss(y, f): for one sample or elementwise; or, if coupled, for all."""
+"""The built-in losses. Each is called as loss(y, f): for one sample, or if coupled for all."""
 
 from .objectives import losses as _of_rows
 from .objectives.coupled import Coupled

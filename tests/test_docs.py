@@ -8,7 +8,7 @@ import matplotlib.pyplot as plt
 import pytest
 
 import jaxrkhs as rk
-from bench import fits, gram, scale, waiting
+from bench import fits, gram, observed, scale, waiting
 from jaxrkhs.__main__ import main
 
 ROOT = Path(__file__).parents[1]
@@ -54,7 +54,7 @@ def test_links_lead_somewhere():
 
 def test_the_api_page_lists_every_public_name():
     listed = set(re.findall(r"`(?:rk\.)?(\w+)", read(ROOT / "docs/api.md")))
-    for module in (rk, rk.losses, rk.penalties, rk.measures):
+    for module in (rk, rk.losses, rk.penalties, rk.measures, rk.constraints):
         assert set(module.__all__) <= listed
 
 
@@ -84,6 +84,14 @@ def test_the_fit_benchmark_without_its_data(tmp_path, monkeypatch, capsys):
     ours, theirs = json.loads((tmp_path / "fits.json").read_text())["results"]
     assert ours["data"] == "synthetic magic" and "doi.org" in capsys.readouterr().err
     assert float(ours["objective64"]) <= float(theirs["objective64"]) + ours["gap"]
+
+
+@pytest.mark.full
+def test_the_benchmark_of_observations(tmp_path):
+    observed.main(["--n", "40", "--d", "3", "--repeats", "1", "--out", str(tmp_path)])
+    dense, ours, *survival = json.loads((tmp_path / "observed.json").read_text())["results"]
+    assert float(ours["objective64"]) <= float(dense["objective64"]) + ours["gap"]
+    assert [row["converged"] for row in survival] == [True, True]
 
 
 @pytest.mark.slow

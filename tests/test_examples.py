@@ -12,7 +12,9 @@ from bench import datasets
 from tests.helpers import real_data
 
 PAGE = (Path(__file__).parents[1] / "docs/examples.md").read_text(encoding="utf-8")
-SETUP, COUNTS, CENSORED, QUANTILES, SCALE, SOFTMAX = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+SETUP, COUNTS, CENSORED, QUANTILES, SCALE, TOBIT, ONE_CLASS, COX, SOFTMAX = re.findall(
+    r"```python\n(.*?)```", PAGE, re.DOTALL
+)
 
 
 @pytest.fixture
@@ -40,10 +42,43 @@ def test_censored_regression(run):
     assert latent[work["censored"]].mean() < 0 < latent[~work["censored"]].mean()
 
 
-def test_quantile_bands(run):
-    y, *bands = run(QUANTILES, "mcycle", "y", "low", "median", "high")
-    for tau, band in zip((0.1, 0.5, 0.9), bands, strict=True):
-        assert np.mean(y < band - 1e-3) <= tau <= np.mean(y < band + 1e-3)
+@pytest.mark.full
+def test_quantiles_do_not_cross_and_predict_as_well_as_separate_fits(run):
+    X, y, tau, grid, bands, options = run(QUANTILES, "mcycle", "X", "y", "tau", "grid", "bands", "options")
+    assert np.diff(bands).min() >= -1e-4
+    fit = lambda weights, **more: rk.fit(rk.RBF(0.4), X, y, weights=weights, **options, **more)
+    assert np.diff(fit(None)(grid)).min() < -1e-2
+    totals, tau = np.zeros(2), np.asarray(tau)
+    for seed in range(3):
+        for held in np.random.default_rng(seed).permutation(len(y)) % 5 == np.arange(5)[:, None]:
+            # Without the constraint, the outputs are fitted separately.
+            for j, sol in enumerate([fit(~held, constraints=[rk.constraints.Ordered(grid)]), fit(~held)]):
+                e = y[held, None] - np.asarray(sol(X[held]))
+                totals[j] += np.maximum(tau * e, (tau - 1) * e).sum() / (3 * len(y) * len(tau))
+    print("held-out pinball loss, ordered and separate", totals)
+    assert totals[0] <= totals[1]
+
+
+@pytest.mark.full
+def test_tobit_estimates_its_noise(run, dtype):
+    (sigma,) = run(TOBIT, "mroz_tobit", "sigma")
+    print("sigma", sigma)
+    assert abs(sigma - 1130.26) < (0.01 if dtype == np.float64 else 0.5)
+
+
+@pytest.mark.full
+def test_one_class(run):
+    from sklearn.svm import OneClassSVM
+
+    X, rho, unusual = run(ONE_CLASS, "mcycle", "X", "rho", "unusual")
+    theirs = OneClassSVM(gamma=0.5, nu=0.1, tol=1e-9).fit(X)
+    assert abs(rho - theirs.offset_[0] / (0.1 * len(X))) < 1e-3 and 0 < unusual.mean() <= 0.1
+
+
+@pytest.mark.full
+def test_survival(run):
+    sol, ratio = run(COX, "mcycle", "sol", "hazard_ratio")
+    assert sol.converged and 0.45 < ratio < 0.6
 
 
 def test_mean_and_scale(run):

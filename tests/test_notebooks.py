@@ -17,7 +17,7 @@ import pytest
 import jaxrkhs as rk
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
-NAMES = ["learning_the_kernel", "timing", "tour_of_the_space", "your_own_loss"]
+NAMES = ["beyond_values_at_points", "learning_the_kernel", "timing", "tour_of_the_space", "your_own_loss"]
 WHEEL = "jaxrkhs-0.1.0-py3-none-any.whl"
 
 
@@ -200,3 +200,17 @@ def test_tour_of_the_space(run, capsys):
     assert errors["Matérn 3/2"][0] < 0.1 * errors["cubic"][0]
     falling, fixed, cubic = lines(shown[4][0]).values()
     assert np.all(np.diff(falling) < 0) and 10 * falling[-1] < min(fixed[-1], cubic[-1])
+
+
+@pytest.mark.full
+def test_beyond_values_at_points(run):
+    it, shown = run("beyond_values_at_points")
+    assert len(shown) == 9
+    points = it.plane.reshape(-1, 2)
+    assert np.abs(it.field(points) - it.energy(points.T)).max() < 0.2 and np.abs(it.error).max() < 1e-4
+    assert np.diff(it.free(it.grid)).min() < -1e-2 and it.rising.function.gradient(it.grid).min() > -1e-6
+    assert np.diff(it.separate(it.grid)).min() < -1e-2 and np.diff(it.ordered(it.grid)).min() > -1e-6
+    assert np.corrcoef(it.rank(it.grid), it.utility(it.grid))[0, 1] > 0.98
+    assert np.abs(it.smooth(it.grid) - np.sin(5 * it.grid)).max() < 0.1 and abs(it.trend.beta[0] - 2) < 0.3
+    assert np.corrcoef(it.hazard(it.grid), it.grid**2)[0, 1] > 0.95
+    assert 0 < np.mean(it.support(it.cloud) @ np.array([1, -1]) < -1e-6) <= it.nu

@@ -62,8 +62,8 @@ class Arguments(NamedTuple):
         if self.observe is not None or self.terms or self.constraints or not parts.is_shared:
             if self.mesh is not None:
                 raise TypeError(
-                    "mesh cannot divide a fit with observe, terms, constraints, or a list as intercept or basis. "
-                    "Leave it out; for many rows, pass centers."
+                    "mesh cannot divide a fit with observe, terms, constraints, or a list as intercept or "
+                    "basis. Leave it out; for many rows, pass centers."
                 )
             terms = [
                 Term(self.X, self.y, loss=self.loss, observe=self.observe, weights=self.weights),
@@ -82,7 +82,8 @@ class Arguments(NamedTuple):
             basis, frame = Basis.constant(design.size, intercept), None
         elif design.is_shared:
             raise TypeError(
-                "A fit over several processes cannot have a basis. Add rk.Linear().after(basis) to the kernel."
+                "A fit over several processes cannot have a basis. Add "
+                "rk.Linear().after(basis) to the kernel."
             )
         else:
             basis, frame = at_points(parts, X, loss.share, outputs)
@@ -114,7 +115,8 @@ def as_alpha(problem: Problem, given: Batch, name: str) -> Array:
         flat, count = as_numeric(given, name).reshape(-1), design.rows - design.size or design.size
         if len(flat) != count:
             raise ValueError(
-                f"{name} has {len(flat)} coefficients, but this fit has {count}. Pass a solution of the same rows."
+                f"{name} has {len(flat)} coefficients, but this fit has {count}. "
+                "Pass a solution of the same rows."
             )
         require_finite(flat, name)
         return rearrange(lambda xp, v: xp.pad(v, (design.rows - count, 0)), to_device(flat))
@@ -133,15 +135,13 @@ def as_start(problem: Problem, padded: Problem, init: Batch) -> Start:
     alpha = as_alpha(padded if problem.design.centers else problem, given, "init")
     beta: Tensor = np.zeros((1, *alpha.shape[1:]))
     solved = isinstance(init, Solution)
-    if frame := problem.frame:
-        xp, (T, level, rest) = fetch(
-            frozen((frame.transform, init.intercept, init.beta) if solved else (frame.transform, 0, 0))
-        )
-        given = xp.append(problem.relative(level), rest)
-        shape = len(T), *alpha.shape[1:]
-        beta = xp.linalg.lstsq(
-            T, given.reshape(shape) if given.size == math.prod(shape) else xp.zeros(shape)
-        )[0]
+    if problem.frame:
+        beta = np.zeros((problem.basis.columns.shape[1], *alpha.shape[1:]))
+        if solved and init.intercept.size + init.beta.size == len(problem.frame.transform) * beta[0].size:
+            xp, (T, level, rest) = fetch(frozen((problem.frame.transform, init.intercept, init.beta)))
+            beta = xp.linalg.lstsq(
+                T, xp.append(problem.relative(level), rest).reshape(len(T), *beta.shape[1:])
+            )[0]
     elif solved and problem.intercept:
         beta = problem.relative(fetch(init.intercept)[1].reshape(beta.shape[1:]))[None]
     return Start((with_zeros(alpha, padded.design.rows), to_device(beta)), init.lam if solved else None)

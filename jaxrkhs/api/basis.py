@@ -76,16 +76,13 @@ class Unpenalised(NamedTuple):
     def mask(self, trend: Trend | None, outputs: int) -> np.ndarray:
         """Which outputs have the intercept, and each function of the basis."""
         rows = [np.broadcast_to(self.intercept, (1, outputs))]
-        for j, fn in enumerate(self.functions if trend else ()):
-            if fn is not None:
-                own = Unpenalised((False,), (fn,)).kernel._bound(
-                    row_spec(trend.like.values), trend.like.source.columns
-                )  # type: ignore[union-attr]
-                p = jax.eval_shape(features, own, trend.like.values).shape[1]  # type: ignore[union-attr]
+        for j, fn in enumerate(self.functions):
+            if fn is not None and trend:
+                values, _, source = trend.like
+                kernel = basis_kernel(partial(_values, fn))._bound(row_spec(values), source.columns)
+                own = np.arange(outputs) == j if len(self.functions) > 1 else True
                 rows.append(
-                    np.broadcast_to(
-                        np.arange(outputs) == j if len(self.functions) > 1 else True, (p, outputs)
-                    )
+                    np.broadcast_to(own, (jax.eval_shape(features, kernel, values).shape[1], outputs))
                 )
         return np.concatenate(rows)
 
@@ -118,7 +115,7 @@ def _trend(kernel: Kernel, points: Points) -> Trend:
 
 def at_points(parts: Unpenalised, X: Batch, share: Array, outputs: int | None) -> tuple[Basis, Frame]:
     """For a fit to the values of f, whose outputs share the basis."""
-    kernel, points = prepare(parts.kernel, X)  # type: ignore[arg-type]
+    kernel, points = prepare(parts.kernel, X)
     trend, (xp, values) = _trend(kernel, points), fetch(features(kernel, points.values))
     raw = xp.concatenate([xp.ones_like(values[:, :1]), values], 1)
     mask = np.append(parts.intercept, np.ones(values.shape[1], bool))
@@ -150,7 +147,8 @@ class Observed(NamedTuple):
         if not mask.any():
             return cls(np.zeros((count, *mask.shape)), np.zeros((count, *mask.shape)), mask, None)
         run = _observe if is_traced(kernel, sites, seen.weights) else eagerly(_observe)
-        return cls(*fetch(run(kernel, sites, seen.weights))[1], mask, trend)
+        raw, gross = fetch(run(kernel, sites, seen.weights))[1]
+        return cls(raw, gross, mask, trend)
 
     @property
     def flat(self) -> Any:
@@ -159,7 +157,9 @@ class Observed(NamedTuple):
         kept = (abs(raw) > _DEPENDENT * np.finfo(working_dtype()).eps * gross) & self.mask[None]
         return xp.where(kept, raw, 0).reshape(len(raw), -1)
 
-    def columns(self, share: Array, outputs: int | None, level: int | None, spare: bool) -> tuple[Basis, Frame]:
+    def columns(
+        self, share: Array, outputs: int | None, level: int | None, spare: bool
+    ) -> tuple[Basis, Frame]:
         raw, gross = (own.reshape(len(own), -1) for own in (self.raw, self.gross))
         return _whitened(raw, gross, share, self.mask, self.trend, outputs, level, spare)
 
@@ -207,7 +207,8 @@ def _whitened(
     chosen = chosen[np.argsort(chosen != level, stable=True)]
     if (row := first_nonfinite_row(frozen(raw))) is not None:
         raise ValueError(
-            f"basis gives nan or inf in row {row}. Look for a division by 0, or a root or a logarithm of a negative number."
+            f"basis gives nan or inf in row {row}. Look for a division by 0, or a root or a "
+            "logarithm of a negative number."
         )
     xp, (table, sizes, share) = fetch(frozen((raw[:, chosen], gross[:, chosen], share)))
     live, constant = (share > 0)[: len(table), None], chosen < c
@@ -229,8 +230,9 @@ def _whitened(
     if surely(dependent.any()):
         raise ValueError(
             f"basis has dependent columns: in {working_dtype()}, and as the rows observe it, entry "
-            f"{chosen[np.argmax(dependent)] // c - 1} of its result is 0 or a combination of the entries before it"
-            f"{' and the intercept' * bool(constant.any())}. Leave it out; or centre and scale X, if it only seems so."
+            f"{chosen[np.argmax(dependent)] // c - 1} of its result is 0 or a combination of the "
+            f"entries before it{' and the intercept' * bool(constant.any())}. Leave it out; or centre and "
+            "scale X, if it only seems so."
         )
     own = ~dropped[:, None] * xp.linalg.inv(R) * xp.sqrt(xp.sum(live))
     if level is not None:
@@ -242,5 +244,11 @@ def _whitened(
     columns = raw.astype(float) @ transform if xp is np else dot(raw, transform.astype(raw.dtype))
     if level is not None:
         columns = xp.where(np.arange(columns.shape[1])[None] == 0, 1, columns)
-    frame = Frame(to_device(transform), trend, to_device(frozen(gross)), (outputs,) if outputs else (), level is not None)
+    frame = Frame(
+        to_device(transform),
+        trend,
+        to_device(frozen(gross)),
+        (outputs,) if outputs else (),
+        level is not None,
+    )
     return Basis(to_device(columns)), frame

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -51,7 +51,7 @@ def pose_observed(
     listed: bool,
     outputs: int | None,
     terms: list[Term],
-    constraints: list[Constraint],
+    constraints: Sequence[Constraint],
     parts: Unpenalised,
     centers: Any,
     key: Any,
@@ -63,7 +63,8 @@ def pose_observed(
         *(f"terms[{i}]" for i in range(len(terms) - 1)),
         *(f"constraints[{i}]" for i in range(len(constraints))),
     ]
-    for name, item in zip(names, [*terms, *constraints], strict=True):
+    items: list[Term | Constraint] = [*terms, *constraints]
+    for name, item in zip(names, items, strict=True):
         with _within(name):
             if isinstance(item, Term) and surely(
                 fetch(scale := as_parameter(item.scale, "scale", sign="nonnegative"))[1] == 0
@@ -164,6 +165,6 @@ def _with_centres(design: ObservedDesign, centers: Any, key: Any, block: Block, 
     else:
         found = tuple(
             prepare_like(k, centers, own.points[order], "centers", "the points of f")
-            for k, own in design.pairs
-        )  # type: ignore[attr-defined]
+            for k, own in zip(design.kernels, design.points, strict=True)
+        )
     return dataclasses.replace(design, centers=found, drawn=drawn)

@@ -106,7 +106,7 @@ def _remedy(fit: Fit, Q: Penalty, optimiser: Optimiser | None) -> str:
 
 def _why_heuristic(outcome: Outcome, kind: Kind, Q: Penalty) -> str:
     if kind == Kind.NONSMOOTH:
-        return "The loss is infinite beyond an edge that ties several outputs together. Pass that as constraints=."
+        return "The loss is infinite beyond an edge that ties outputs together. Pass that as constraints=."
     if kind != Kind.DISCONTINUOUS:
         return "The loss is not convex round the result, or has no slope there. Pass a start as init."
     text = "The loss has no useful slope, so this is the best of several fits to convex surrogates."

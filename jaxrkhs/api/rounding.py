@@ -79,13 +79,13 @@ def as_returned(fit: Fit, problem: Problem, error: np.ndarray | None = None) -> 
 
 
 def _predictions(fit: Fit, problem: Problem) -> Array:
-    xp, (Ka, level) = fetch((fit.outcome.best.Ka, frozen(problem.basis)(fit.outcome.best.beta)))
+    _, (Ka, level) = fetch((fit.outcome.best.Ka, frozen(problem.basis)(fit.outcome.best.beta)))
     return to_device(Ka + level)
 
 
 def _cost_of_trend(fit: Fit, problem: Problem, frame: Frame) -> Array:
     """The terms of the user's basis can be far larger than their sum, which the solver's are not."""
-    xp, (sizes, coefficients) = fetch((frame.sizes, frame.coefficients(fit.outcome.best.beta)))
+    _, (sizes, coefficients) = fetch((frame.sizes, frame.coefficients(fit.outcome.best.beta)))
     shape = fit.outcome.best.Ka.shape
     terms = sizes @ abs(coefficients).reshape(sizes.shape[1], *shape[1:])
     error = with_zeros(to_device(np.finfo(working_dtype()).eps * terms), shape[0])

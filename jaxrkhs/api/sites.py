@@ -152,7 +152,8 @@ class Observations(NamedTuple):
     def sites(self, kernel: KernelLike) -> tuple[Kernel, Sites]:
         """The kernel, bound to the points."""
         found: dict[int, list[Points]] = {}
-        bound = like = None
+        bound: Any = None
+        like = None
         for block in self.blocks:
             for k, own in sorted(block.sites.items()):
                 if like is None:
@@ -161,7 +162,7 @@ class Observations(NamedTuple):
                 else:
                     found.setdefault(k, []).append(
                         prepare_like(bound, own, like, f"The X of {block.name}", "the X of the fit")
-                    )  # type: ignore[arg-type]
+                    )
         assert bound and like
         points = {k: functools.reduce(concatenate, own) for k, own in found.items()}
         if self.directions is None:

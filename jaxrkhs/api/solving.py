@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -145,7 +146,9 @@ def _function(design: Design, spans: tuple[Span, ...], alpha: Array, optimum: Ar
     def part(j: int, c: Array) -> Function:
         points = design.generators[j]
         return Function(
-            design.kernels[j], _only_kept(points, spans[j % len(spans)].kept) if design.drawn else points, c
+            design.kernels[j],
+            _only_kept(points, cast(CentreSpan, spans[j % len(spans)]).kept) if design.drawn else points,
+            c,
         )
 
     if not isinstance(design, ObservedDesign):

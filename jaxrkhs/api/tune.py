@@ -27,7 +27,15 @@ from ..problem import Problem, Solution, Tuning
 from ..solvers.stopping import Optimiser, Settings
 from ..tuning.criterion import Criterion, Setup
 from ..tuning.dense import Evidence, LeaveOneOut
-from ..tuning.holdout import CrossValidation, FOLDS, GUIDING_FOLDS, count_samples, for_folds, subset_rows, take_subset
+from ..tuning.holdout import (
+    FOLDS,
+    GUIDING_FOLDS,
+    CrossValidation,
+    count_samples,
+    for_folds,
+    subset_rows,
+    take_subset,
+)
 from ..tuning.joint import Joint
 from ..tuning.learn import learn
 from ..tuning.parameters import Parameters
@@ -169,7 +177,7 @@ def _on_subset(
         and not isinstance(score, Coupled)
     ):
         return *take_subset(whole, scored(arguments, problem), rows, part), part
-    # Other rows cannot be cut out once they are posed. The further terms keep their weight against the penalty.
+    # These must be posed anew. The further terms keep their weight against the penalty.
     cut: Any = {
         name: None if (v := getattr(arguments, name)) is None else take_batch(v, rows)
         for name in ("X", "y", "weights")
@@ -177,7 +185,7 @@ def _on_subset(
     if isinstance(arguments.loss, list | tuple):
         cut["loss"] = [arguments.loss[i] for i in rows]
     own = arguments._replace(
-        terms=[dataclasses.replace(t, scale=t.scale / part) for t in arguments.terms], **cut
+        terms=[dataclasses.replace(t, scale=np.asarray(t.scale) / part) for t in arguments.terms], **cut
     )
     return (sample := own.pose()).variables(whole.penalty), scored(own, sample), part
 
@@ -214,7 +222,7 @@ def _expose(loss: Any, given: Mapping[str, Numbers]) -> tuple[Any, dict[str, int
     elif unknown := set(values) - set(fields := vars(loss)):
         raise ValueError(f"loss_parameters names {sorted(unknown)}, but {loss!r} has {sorted(fields)}.")
     else:
-        loss = type(loss)(**(fields | values))
+        loss = type(loss)(**(fields | values))  # type: ignore[arg-type]
         values = {name: getattr(loss, name) for name in values}
     leaves = list(map(id, jax.tree.leaves(eqx.filter(loss, eqx.is_inexact_array))))
     limits = {"loss.tau": (1e-3, 1 - 1e-3)} if isinstance(loss, Pinball | Expectile) else {}

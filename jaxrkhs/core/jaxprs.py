@@ -3,7 +3,7 @@
 import operator
 import os
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -70,12 +70,16 @@ def rule(equation: JaxprEqn) -> str | None:
     return "jax" if all(jax.__path__[0] + os.sep in source for source in sources) else "jvp"
 
 
+def value_of(atom: Atom, known: dict[Atom, Any]) -> Any:
+    return np.asarray(atom.val, cast(Any, atom.aval).dtype) if isinstance(atom, Literal) else known[atom]
+
+
 def inner_programs(equation: JaxprEqn) -> list[Traced]:
     return [part for part in jax.tree.leaves(list(equation.params.values())) if hasattr(part, "eqns")]
 
 
-def called_program(equation: JaxprEqn) -> Traced | None:
-    """The program that the equation runs once on its own operands, if that is all that it does."""
+def called_program(equation: JaxprEqn) -> Traced:
+    """The program that the equation runs once on its own operands; or None, if it does more."""
     calls = "jit", "pjit", "closed_call", "core_call", "custom_jvp", "custom_vjp", "checkpoint", "remat"
     return inner_programs(equation)[0] if equation.primitive.name.startswith(calls) else None
 

@@ -28,7 +28,7 @@ def _every_row(loss: RowTerm, rows: Array) -> Any:
 
 
 class _Rows(NamedTuple):
-    """A kink lies where two pieces of the loss cross. So it moves by their difference over the jump in slope."""
+    """A kink lies where two pieces of the loss cross. It moves by their difference over the jump."""
 
     rows: Array  # Each row's own number; or, if it has no share and its loss is undefined, another's.
     point: Array  # The prediction; at a kink, just below it.

@@ -7,7 +7,7 @@ The changes δ in α, b in β and dz in the predictions satisfy a symmetric syst
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -94,6 +94,7 @@ def _solver(problem: RidgeProblem, factors: tuple[Factor, ...] | None, rows: Lin
             [sign * u + S * system.sparse_matvec(S * u) + dot(beta, normal), dot(normal, u)]
         )
 
+    reduced: Any
     if factors:
         level = pseudo_inverse(dot(system.precondition_rows(normal), normal.T))
         inverse = lambda x: jnp.concatenate([system.precondition(x[:size]), dot(level, x[size:])])

@@ -143,7 +143,12 @@ def record_coupled(loss: Coupled, y: Batch, weighted: bool, share: Array, f: Any
     trace = lambda y: jax.eval_shape(lambda *args: value(*args), leaves, *shapes(y, n))
     targets = jax.tree.map(to_device, rows, with_fewest_integers(trace, rows)[1])
     return CoupledTerm(
-        {n: record(n)}, leaves, targets, share, None if loss._takes_weights else _Recorder(record), loss._floor
+        {n: record(n)},
+        leaves,
+        targets,
+        share,
+        None if loss._takes_weights else _Recorder(record),
+        loss._floor,
     )
 
 

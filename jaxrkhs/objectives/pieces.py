@@ -105,7 +105,7 @@ class Separable(Piece):
             return cut.slope, cut.point
 
         def ahead() -> Array:
-            slope, points = jax.lax.scan(search, wanted, np.array([self.slack_rho, 0], z.dtype))
+            slope, points = jax.lax.scan(search, wanted, jnp.array([self.slack_rho, 0], z.dtype))
             return _secant(now, points[1], slope, rho)
 
         return jax.lax.cond(self.sharp, ahead, lambda: now.stiffness)
@@ -139,7 +139,7 @@ class Smooth(Piece):
         return Rounded.smooth(z + move, slope, jnp.nan_to_num(curvature, posinf=0, neginf=0))
 
 
-def _each_row(term: VectorTerm, fn: Any, *arrays: Array) -> PyTree:
+def _each_row(term: VectorTerm, fn: Any, *arrays: Any) -> PyTree:
     """fn(ℓ_i, the row of each array). Rows with no share get ℓ_i = 0."""
 
     def row(share: Array, data: PyTree, *own: Array) -> PyTree:

@@ -58,7 +58,9 @@ class Cox(Coupled):
     def _value(self, y: PyTree, f: Array, share: Array) -> Array:
         f, share = f[y["order"]], share[y["order"]]
         live = share > 0
-        top, bottom = (sign * jnp.max(sign * jax.lax.stop_gradient(f), where=live, initial=-jnp.inf) for sign in (1, -1))
+        top, bottom = (
+            sign * jnp.max(sign * jax.lax.stop_gradient(f), where=live, initial=-jnp.inf) for sign in (1, -1)
+        )
         # Over a wide range of hazards, the largest term rises to make room for the small ones.
         most = 0.6 * float(np.log(jnp.finfo(f.dtype).max))
         room, f = jnp.clip(top - bottom - most, 0, most), jnp.where(live, f - top, 0)
@@ -68,7 +70,9 @@ class Cox(Coupled):
         # which the compiler would merge with the derivative's own.
         size = jnp.log(jax.lax.stop_gradient(at_risk))
         logs = jnp.log(at_risk * jnp.exp(-size)) + (size - room)
-        logs += jnp.log(jnp.max(share) / jnp.min(share, where=live, initial=1))  # The least weight counts as 1.
+        logs += jnp.log(
+            jnp.max(share) / jnp.min(share, where=live, initial=1)
+        )  # The least weight counts as 1.
         return jnp.sum(share * y["event"] * (logs - f))
 
 
@@ -79,7 +83,7 @@ def _fields(y: Batch) -> PyTree:
     found = {key: [name for name in names if str(name).strip().lower() == key] for key in ("time", "event")}
     if any(len(own) != 1 for own in found.values()):
         raise ValueError(
-            f"y has {f'the fields {names}' if names else 'no named fields'}, but Cox() needs one time and one "
-            "event. Pass y={'time': times, 'event': died}."
+            f"y has {f'the fields {names}' if names else 'no named fields'}, but Cox() needs one time and "
+            "one event. Pass y={'time': times, 'event': died}."
         )
     return as_rows({key: y[name] for key, (name,) in found.items()}, "y")

@@ -97,7 +97,7 @@ class RowTerm(DataTerm):
         """f ↦ ℓ_i(anchor_i + f)."""
         if anchor is None:
             return self
-        programs = {
+        programs: dict[str, Any] = {
             name: _Shifted(own) for name, own in vars(self).items() if isinstance(own, Captured | _Shifted)
         }
         return dataclasses.replace(self, context=(self.context, anchor), **programs)

@@ -78,7 +78,7 @@ class Extras(NamedTuple):
 
 
 class Solution(Module):
-    """A fitted function and a bound on its error. `solution(X)` predicts function(X) + intercept + beta·basis."""
+    """A fitted function and a bound on its error. It predicts function(X) + intercept + beta·basis."""
 
     function: Function | Stack
     intercept: Array
@@ -118,7 +118,7 @@ class Solution(Module):
 
     @property
     def alpha(self) -> Array:
-        """One coefficient for each centre; or, if the fit observes more than f at X, for each number observed."""
+        """One for each centre; or, if the fit observes more than f at X, for each number observed."""
         return self._extras.alpha if self._extras and self._extras.alpha is not None else self.function.alpha
 
     @property

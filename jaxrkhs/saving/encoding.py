@@ -187,7 +187,9 @@ def _derived(kernel: Kernel, alpha: Array, points: Points, derivatives: PyTree) 
             raise Damaged("its derivatives are not of the orders that a model can have")
         for order, own in weights.items():
             _function(kernel, own.reshape(len(own), -1), sites.points[order])
-            shapes = {point_shapes(each) for each in (points.values, sites.points[order].values, sites.directions)}
+            shapes = {
+                point_shapes(each) for each in (points.values, sites.points[order].values, sites.directions)
+            }
             if len(shapes) > 1 or own.shape[1:] != (alpha[0].size, sites.width**order):
                 raise Damaged("its derivatives do not fit together")
     return Derived(f.kernel, points, f.alpha, derivatives)

@@ -1,4 +1,4 @@
-"""A user's basis as data: a list of arithmetic steps, each from a fixed table. It cannot loop or reach outside.
+"""A user's basis as data: a list of arithmetic steps, each from a fixed table. It has no loop or call.
 
 The steps are read off the traced function. What does not depend on the point becomes a constant, and any step
 that only moves numbers about becomes a `take`. So the table is short, and the same for every version of JAX.
@@ -14,17 +14,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Literal
 
 from ..core import Module, PyTree, eagerly, to_device
 from ..core.errors import Refusal
-from ..core.jaxprs import Traced, alone, called_program
+from ..core.jaxprs import Traced, alone, called_program, value_of
 
 _MOST_STEPS, _MOST_ENTRIES = 2**14, 2**22  # Of a formula, and of one step's result for one point.
 
-_ELEMENTWISE = """abs acos acosh add asin asinh atan atan2 atanh cbrt ceil clamp cos cosh div eq erf erf_inv erfc exp
-exp2 expm1 floor ge gt is_finite le lgamma log log1p logistic lt max min mul ne neg pow rem rsqrt select_n sign sin
-sinh sqrt square stop_gradient sub tan tanh"""
+_ELEMENTWISE = """abs acos acosh add asin asinh atan atan2 atanh cbrt ceil clamp cos cosh div eq erf erf_inv
+erfc exp exp2 expm1 floor ge gt is_finite le lgamma log log1p logistic lt max min mul ne neg pow rem rsqrt
+select_n sign sin sinh sqrt square stop_gradient sub tan tanh"""
 _TYPES = {"f": float, "b": bool, "i": np.int32, "u": np.uint32}
 
 
@@ -34,7 +33,9 @@ def _take(*operands: Array) -> Array:
 
 
 def _gather(dimension_numbers: PyTree, slice_sizes: PyTree, *operands: Array) -> Array:
-    return lax.gather(operands[0], operands[1], lax.GatherDimensionNumbers(*dimension_numbers), slice_sizes, mode="clip")
+    return lax.gather(
+        operands[0], operands[1], lax.GatherDimensionNumbers(*dimension_numbers), slice_sizes, mode="clip"
+    )
 
 
 def _last(fn: Callable[..., Array], *args: Any) -> Array:
@@ -46,7 +47,10 @@ def _last(fn: Callable[..., Array], *args: Any) -> Array:
 _STEPS: dict[str, tuple[Any, ...]] = {
     **{name: (getattr(lax, name),) for name in _ELEMENTWISE.split()},
     **{name: (getattr(lax, f"bitwise_{name}"),) for name in ("and", "or", "not", "xor")},
-    **{f"reduce_{name}": (partial(_last, getattr(jnp, name)), "axes") for name in ("sum", "prod", "max", "min")},
+    **{
+        f"reduce_{name}": (partial(_last, getattr(jnp, name)), "axes")
+        for name in ("sum", "prod", "max", "min")
+    },
     **{name: (partial(_last, getattr(lax, name)), "axis", "reverse") for name in ("cumsum", "cumprod")},
     "reduce_and": (partial(_last, jnp.all), "axes"),
     "reduce_or": (partial(_last, jnp.any), "axes"),
@@ -62,7 +66,9 @@ _STEPS: dict[str, tuple[Any, ...]] = {
 }
 # Steps that move numbers about, with the positions of any operands that say where.
 _MOVES = {
-    **dict.fromkeys(("broadcast_in_dim", "concatenate", "copy", "name", "pad", "reshape", "rev", "slice"), slice(0)),
+    **dict.fromkeys(
+        ("broadcast_in_dim", "concatenate", "copy", "name", "pad", "reshape", "rev", "slice"), slice(0)
+    ),
     **dict.fromkeys(("split", "squeeze", "stack", "tile", "transpose", "unstack"), slice(0)),
     **{"dynamic_slice": slice(1, None), "dynamic_update_slice": slice(2, None)},
     **{"gather": slice(1, 2), "scatter": slice(1, 2)},
@@ -118,9 +124,15 @@ class _Writer:
     def run(self, program: Traced, args: list[Any]) -> list[Any]:
         jaxpr, constants = getattr(program, "jaxpr", program), map(np.asarray, getattr(program, "consts", ()))
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *args], strict=True))
-        read = lambda atom: np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else known[atom]
+        read = partial(value_of, known=known)
         for equation in jaxpr.eqns:
-            known.update(zip(equation.outvars, self.step(jaxpr, equation, list(map(read, equation.invars))), strict=True))
+            known.update(
+                zip(
+                    equation.outvars,
+                    self.step(jaxpr, equation, list(map(read, equation.invars))),
+                    strict=True,
+                )
+            )
         return list(map(read, jaxpr.outvars))
 
     def step(self, jaxpr: Traced, equation: Any, given: list[Any]) -> list[Any]:
@@ -133,15 +145,17 @@ class _Writer:
             for i in moved:
                 shape = equation.invars[i].aval.shape
                 places[i] = np.arange(start, start := start + math.prod(shape), dtype=np.int32).reshape(shape)
-            found = jax.tree.leaves(equation.primitive.bind(*map(jnp.asarray, places), **_movable(equation.params)))
+            found = jax.tree.leaves(
+                equation.primitive.bind(*map(jnp.asarray, places), **_movable(equation.params))
+            )
             return [self.write("take", (), [*(given[i] for i in moved), index]) for index in found]
         if name in _STEPS:
             return [self.write(name, [equation.params[key] for key in _STEPS[name][1:]], given)]
         if called := called_program(equation):
             return self.run(called, given)
         raise Refusal(
-            f"basis uses the operation {name!r}, which a file cannot hold. Write it with arithmetic, comparisons "
-            "and jnp.where; or use pickle, which stores the function itself."
+            f"basis uses the operation {name!r}, which a file cannot hold. Write it with arithmetic, "
+            "comparisons and jnp.where; or use pickle, which stores the function itself."
         )
 
 

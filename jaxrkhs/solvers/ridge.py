@@ -61,7 +61,9 @@ class RidgeSolver:
         """The solver for the convex surrogate of this loss, with these factors on its rows."""
         assert self.diagnosis.valleys is not None
         loss, basis = self.diagnosis.valleys.loss(self.problem.share, weights), self.problem.basis
-        return RidgeSolver(examine_loss(loss, self.diagnosis.intercept), basis, self.factors, settings)
+        return RidgeSolver(
+            examine_loss(loss, self.diagnosis.intercept, needed=False), basis, self.factors, settings
+        )
 
     def leverages(self) -> list[np.ndarray | float]:
         """Equal weights; and, if some points lie far out, weights that keep those from ruling a surrogate."""
@@ -95,7 +97,12 @@ class RidgeSolver:
         reach = xp.where(reach > 0, reach, np.inf)
         noise = np.zeros(alpha.shape)
         noise[real] = np.random.default_rng(0).normal(size=noise[real].shape)
-        return [(to_device(fetch(alpha)[1] + noise * (_NUDGE * distance / reach).reshape(1, *alpha.shape[1:])), beta)]
+        return [
+            (
+                to_device(fetch(alpha)[1] + noise * (_NUDGE * distance / reach).reshape(1, *alpha.shape[1:])),
+                beta,
+            )
+        ]
 
     def _solve_parts(
         self, problem: RidgeProblem, init: Point | None, goals: Goals, progress: bool | None

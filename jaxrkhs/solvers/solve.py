@@ -101,7 +101,7 @@ def _descending(lams: list[float | None]) -> list[int]:
     return sorted(range(len(lams)), key=lambda i: -(lams[i] or 0))
 
 
-def _spread(rows: Array, like: np.ndarray) -> np.ndarray:
+def _spread(rows: Array, like: Array) -> np.ndarray:
     return np.broadcast_to(by_row(fetch(rows)[1], like), like.shape)
 
 
@@ -137,7 +137,7 @@ def _as_promised(outcome: Outcome, kind: Kind) -> Outcome:
 def without_constraints(
     ridge: RidgeSolver, outcome: Outcome, loss: DataTerm, Q: Penalty
 ) -> tuple[Outcome, Array]:
-    """The outcome with the objective of the user's `loss`, which has no price on a miss; and the violation."""
+    """The outcome with the objective of the user's `loss`, which leaves them out; and the violation."""
     if not ridge.problem.survey.pieces:
         return outcome, to_device(0)
     best = outcome.best

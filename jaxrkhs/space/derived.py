@@ -48,7 +48,7 @@ class Derived(Function):
         return values
 
     def _slopes(self, X: Points) -> PyTree:
-        outputs = jnp.eye(*self.alpha.shape[1:]) if self.alpha.ndim > 1 else jnp.ones(1)
+        outputs = jnp.eye(self.alpha.shape[1]) if self.alpha.ndim > 1 else jnp.ones(1)
         return gradients(Partial(_mixed, self), self._padded(X), outputs)
 
     def _inner(self, other: Function) -> Array:

@@ -58,8 +58,8 @@ class Explicit(Function):
             return other._weights
         if type(other) is not Function:
             raise TypeError(
-                "One function is held by its features and the other is made of derivatives, so they cannot be "
-                "combined. Scale X to about unit size, and fit the first again."
+                "One function is held by its features and the other is made of derivatives, so they cannot "
+                "be combined. Scale X to about unit size, and fit the first again."
             )
         return dot(features(self.kernel, other._points.values).T, alpha)
 

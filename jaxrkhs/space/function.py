@@ -108,7 +108,9 @@ class Function(Element):
 
     def _terms(self) -> float:
         """What ‖f‖² would be if its terms were orthogonal."""
-        return np.sum(np.asarray(diagonal(self.kernel, self._points), float) @ np.asarray(self.alpha, float) ** 2)
+        return np.sum(
+            np.asarray(diagonal(self.kernel, self._points), float) @ np.asarray(self.alpha, float) ** 2
+        )
 
     def _slopes(self, X: Points) -> PyTree:
         """The gradients, perhaps with padding."""

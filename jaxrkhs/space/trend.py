@@ -14,7 +14,7 @@ from .explicit import combine
 
 
 def basis_kernel(basis: Callable[[PyTree], Array]) -> Kernel:
-    """The kernel whose features are the basis. It reads points, and freezes a function, as any kernel does."""
+    """The kernel whose features are the basis. It reads points and freezes code as any kernel does."""
     return After(Linear(), UserFunction.wrap(basis, "basis"))
 
 

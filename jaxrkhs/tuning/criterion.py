@@ -83,7 +83,7 @@ class Fitter:
     """Fits on one set of rows. Each starts from the one before."""
 
     def __init__(self, setup: Setup, rows: np.ndarray | float = 1.0) -> None:
-        """`rows` picks from those of X. Further terms stay whole, and keep their weight against the penalty."""
+        """`rows` picks from those of X. Further terms stay whole, and keep their weight against Q."""
         main, *others = (loss := setup.learnt.problem.loss).terms
         kept = np.asarray(main.share, float) * rows
         share = np.asarray(loss.with_terms([main.with_share(to_device(kept)), *others]).share, float)
@@ -179,7 +179,11 @@ class Criterion(abc.ABC):
             return Reading(np.inf, np.inf, np.inf, gradient, self.undefined)
         value, score = totals
         diagnosis = parts[0][0].diagnosis
-        floor = float((diagnosis.terms[0].own if diagnosis.terms else diagnosis).survey.floor) if self.setup.score is None else 0
+        floor = (
+            float((diagnosis.terms[0].own if diagnosis.terms else diagnosis).survey.floor)
+            if self.setup.score is None
+            else 0
+        )
         scale = abs(score - floor) if np.isfinite(floor) else abs(score)
         return Reading(value, score, scale, gradient, fault)
 

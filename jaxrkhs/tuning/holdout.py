@@ -20,7 +20,6 @@ from ..problem import Problem
 from .criterion import Bias, Criterion, Fitter, Reading, Schedule, Setup, predictions
 from .optimisers import resilient
 
-
 FOLDS, GUIDING_FOLDS = 5, 2  # By default; and to choose a start for the joint criterion.
 
 

@@ -36,7 +36,11 @@ def variables(*sites, outputs=(), scale=SCALE):
 def line(n=40, seed=0):
     """Points that float32 holds exactly, noise, and a grid."""
     rng = np.random.default_rng(seed)
-    return rng.uniform(-1, 1, n).astype("f"), rng.normal(size=n).astype("f"), np.linspace(-1, 1, 16, dtype="f")
+    return (
+        rng.uniform(-1, 1, n).astype("f"),
+        rng.normal(size=n).astype("f"),
+        np.linspace(-1, 1, 16, dtype="f"),
+    )
 
 
 class Case(NamedTuple):
@@ -65,11 +69,15 @@ def _shaped(constraint, order, signal, bounds, **size):
 
 
 def monotone(**size):
-    return _shaped(rk.constraints.Increasing, 1, lambda x: x + 0.5 * np.sin(6 * x), lambda g: [g >= 0], **size)
+    return _shaped(
+        rk.constraints.Increasing, 1, lambda x: x + 0.5 * np.sin(6 * x), lambda g: [g >= 0], **size
+    )
 
 
 def convex(**size):
-    return _shaped(rk.constraints.Convex, 2, lambda x: np.abs(x) + 0.3 * np.sin(6 * x), lambda g: [g >= 0], **size)
+    return _shaped(
+        rk.constraints.Convex, 2, lambda x: np.abs(x) + 0.3 * np.sin(6 * x), lambda g: [g >= 0], **size
+    )
 
 
 def bounded(**size):
@@ -152,7 +160,9 @@ def with_basis(**size):
         f = f + np.vander(x.astype(float), 3) @ cp.Variable(3)
         return solve(cp.sum(cp.huber(y - f, 0.2)) / 2 / len(x) + Q(norm2))
 
-    return Case(x, y, {"loss": rk.losses.Huber(0.2), "basis": lambda x: [x, x**2], "intercept": True}, optimum)
+    return Case(
+        x, y, {"loss": rk.losses.Huber(0.2), "basis": lambda x: [x, x**2], "intercept": True}, optimum
+    )
 
 
 def quantiles(**size):
@@ -215,9 +225,13 @@ def precision(**size):
 
     def optimum(Q):
         norm2, f = variables((x, 0), outputs=(2,))
-        return solve(cp.sum(cp.square(cp.multiply(y, f[:, 1]) - f[:, 0]) / 2 - cp.log(f[:, 1])) / len(x) + Q(norm2))
+        return solve(
+            cp.sum(cp.square(cp.multiply(y, f[:, 1]) - f[:, 0]) / 2 - cp.log(f[:, 1])) / len(x) + Q(norm2)
+        )
 
-    return Case(x, y, {"loss": lambda y, f: (y * f[1] - f[0]) ** 2 / 2 - jnp.log(f[1]), "outputs": 2}, optimum)
+    return Case(
+        x, y, {"loss": lambda y, f: (y * f[1] - f[0]) ** 2 / 2 - jnp.log(f[1]), "outputs": 2}, optimum
+    )
 
 
 def ranking(**size):

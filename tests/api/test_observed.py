@@ -33,7 +33,10 @@ def targets(case):
     return case.y if isinstance(case.y, np.ndarray) else np.array([-1, 1])
 
 
-@cases("monotone convex bounded pairwise interval_means with_basis barrier", "multiclass survival slopes_and_values")
+@cases(
+    "monotone convex bounded pairwise interval_means with_basis barrier",
+    "multiclass survival slopes_and_values",
+)
 def test_the_optimum_is_that_of_cvxpy(name, precision):
     case = CASES[name]()
     assert_optimal(sol := case.fit(), case.best(), targets(case))
@@ -44,7 +47,9 @@ def test_the_optimum_is_that_of_cvxpy(name, precision):
 def test_any_penalty(name):
     case = CASES[name]()
     norm = lambda norm2: cp.norm(cp.vec(norm2.args[0], "C"))
-    assert_optimal(case.fit(penalty=lambda r: 0.02 * r), case.best(lambda norm2: 0.02 * norm(norm2)), targets(case))
+    assert_optimal(
+        case.fit(penalty=lambda r: 0.02 * r), case.best(lambda norm2: 0.02 * norm(norm2)), targets(case)
+    )
 
 
 @cases(on_demand="monotone")
@@ -67,7 +72,9 @@ def test_centres_restrict_f_to_their_span(name):
     norm2 = cp.quad_form(a, rbf_block(centres, 0, centres, 0))
     assert_optimal(sol, solve(loss + LAM * norm2, [rbf_block(grid, 1, centres, 0) @ a >= 0]), case.y)
     assert sol.status == rk.Status.RESTRICTED
-    assert_allclose(sol(grid), rbf_block(grid, 0, centres, 0) @ np.asarray(sol.alpha) + sol.intercept, atol=1e-5)
+    assert_allclose(
+        sol(grid), rbf_block(grid, 0, centres, 0) @ np.asarray(sol.alpha) + sol.intercept, atol=1e-5
+    )
     assert case.fit(centers=centres, init=sol).steps < sol.steps
 
 
@@ -90,7 +97,9 @@ def test_a_path_and_a_warm_start():
 def test_the_model_is_the_one_that_was_certified():
     case, grid = CASES["monotone"](), line()[2]
     sol = case.fit()
-    assert_allclose(np.abs(case.y - sol(case.X)).mean() + LAM * sol.function.norm() ** 2, sol.objective, rtol=1e-5)
+    assert_allclose(
+        np.abs(case.y - sol(case.X)).mean() + LAM * sol.function.norm() ** 2, sol.objective, rtol=1e-5
+    )
     assert_allclose(max(-sol.function.gradient(grid).min(), 0), sol.violation, atol=2e-5)
     assert sol.alpha.shape == (len(case.X) + len(grid),) and sol.beta.shape == (0,)
 
@@ -100,7 +109,9 @@ def test_the_basis_has_the_coefficients_of_generalised_least_squares():
     y, B = 3 + 5 * x + np.sin(6 * x) + 0.1 * noise, np.vander(x.astype(float), 3, increasing=True)
     inverse = np.linalg.inv(rbf_block(x, 0, x, 0) + len(x) * 0.01 * np.eye(len(x)))
     beta = np.linalg.solve(B.T @ inverse @ B, B.T @ inverse @ y)
-    expected = rbf_block(grid, 0, x, 0) @ inverse @ (y - B @ beta) + np.vander(grid, 3, increasing=True) @ beta
+    expected = (
+        rbf_block(grid, 0, x, 0) @ inverse @ (y - B @ beta) + np.vander(grid, 3, increasing=True) @ beta
+    )
     fit = lambda **more: rk.fit(rk.RBF(SCALE), x, y, loss=squared, penalty=0.01, **more)
     apart, within = fit(basis=lambda x: [x, x**2], intercept=True), fit(basis=lambda x: [x, 1, x**2])
     assert_allclose(np.append(apart.intercept, apart.beta), beta, atol=1e-4)
@@ -114,7 +125,9 @@ def test_the_basis_has_the_coefficients_of_generalised_least_squares():
 def test_a_basis_whose_terms_cancel_counts_that_in_the_gap():
     year, noise = np.arange(1980.0, 2020), line()[1]
     y, centred = 0.01 * (year - 2000) ** 2 + 0.1 * noise, year - 2000
-    fit = lambda x: fit_quietly(rk.RBF(2), x, y, loss=squared, penalty=1.0, basis=lambda x: [x, x**2], intercept=True)
+    fit = lambda x: fit_quietly(
+        rk.RBF(2), x, y, loss=squared, penalty=1.0, basis=lambda x: [x, x**2], intercept=True
+    )
     sol, best = fit(year), fit(centred)
     assert np.mean((y - sol(year)) ** 2) + sol.norm**2 - best.objective <= sol.gap
 
@@ -129,7 +142,11 @@ def test_values_and_gradients_match_the_closed_form(memory, float64):
         """Between the value and gradient at each of A and those at each of B."""
         u = (A[:, None] - B[None]) / scale**2
         K = np.ones((len(A), len(B), 4, 4))
-        K[..., 0, 1:], K[..., 1:, 0], K[..., 1:, 1:] = u, -u, np.diag(scale**-2) - u[..., None] * u[..., None, :]
+        K[..., 0, 1:], K[..., 1:, 0], K[..., 1:, 1:] = (
+            u,
+            -u,
+            np.diag(scale**-2) - u[..., None] * u[..., None, :],
+        )
         K *= np.exp(-np.sum((u * scale) ** 2, 2) / 2)[..., None, None]
         return K.transpose(0, 2, 1, 3).reshape(4 * len(A), -1)
 
@@ -156,7 +173,11 @@ laplacian, wave = (lambda f, x: jnp.trace(jax.hessian(f)(x))), lambda X, k: np.s
 @slow
 def test_poissons_equation(float64):
     X, edge, Z = unit_square(400, 80)
-    options = {"loss": squared, "penalty": 1e-8, "terms": [rk.Term(edge, np.zeros(80), loss=squared, scale=1e4)]}
+    options = {
+        "loss": squared,
+        "penalty": 1e-8,
+        "terms": [rk.Term(edge, np.zeros(80), loss=squared, scale=1e4)],
+    }
     sol = rk.fit(rk.RBF(0.2), X, 2 * np.pi**2 * wave(X, 1), observe=lambda f, x: -laplacian(f, x), **options)
     assert np.sqrt(np.mean((sol(Z) - wave(Z, 1)) ** 2)) <= 1e-5
 
@@ -183,7 +204,9 @@ def test_the_one_class_svm_has_its_own_parameter(own, precision):
     sol = rk.fit([rk.RBF(SCALE), rk.Constant(0)], x, x, loss=loss, penalty=0.5, **own)
     assert_optimal(sol, best(lambda norm2: LAM * norm2))
     theirs = OneClassSVM(gamma=0.5 / SCALE**2, nu=0.1, tol=1e-9).fit(x[:, None])
-    assert_allclose(sol(x) @ np.array([1, -1]), theirs.decision_function(x[:, None]) / (0.1 * len(x)), atol=2e-3)
+    assert_allclose(
+        sol(x) @ np.array([1, -1]), theirs.decision_function(x[:, None]) / (0.1 * len(x)), atol=2e-3
+    )
 
 
 @full
@@ -196,7 +219,9 @@ def test_a_kink_that_the_probes_miss_is_found_by_the_fit(precision):
 
 def test_constraints_that_no_function_meets():
     case, grid = CASES["bounded"](), line()[2]
-    upside_down = rk.Constraint(np.tile(grid[:8], 2), low=[1] * 8 + [-np.inf] * 8, high=[np.inf] * 8 + [0] * 8)
+    upside_down = rk.Constraint(
+        np.tile(grid[:8], 2), low=[1] * 8 + [-np.inf] * 8, high=[np.inf] * 8 + [0] * 8
+    )
     with pytest.warns(rk.ConvergenceWarning, match="meets the constraints.*missed by"):
         sol = case.fit(constraints=[upside_down])
     assert sol.status == rk.Status.INFEASIBLE and not sol.converged and sol.violation >= 0.5
@@ -217,9 +242,13 @@ def test_tables_are_matched_by_name_everywhere():
     X, G = pd.DataFrame({"a": noise, "b": x}), pd.DataFrame({"b": grid, "a": 0 * grid + 0.5})
     kernel, y = rk.RBF(1.0).on("a") * rk.RBF(SCALE).on("b"), x + 0.5 * np.sin(6 * x) + noise
     options = {"loss": squared, "penalty": 1e-2}
-    named = rk.fit(kernel, X, y, constraints=[rk.constraints.Increasing(G, "b")], basis=lambda x: x["a"], **options)
+    named = rk.fit(
+        kernel, X, y, constraints=[rk.constraints.Increasing(G, "b")], basis=lambda x: x["a"], **options
+    )
     rising = rk.constraints.Increasing(G.to_numpy()[:, ::-1], 1)
-    plain = rk.fit(rk.RBF([1.0, SCALE]), X.to_numpy(), y, constraints=[rising], basis=lambda x: x[0], **options)
+    plain = rk.fit(
+        rk.RBF([1.0, SCALE]), X.to_numpy(), y, constraints=[rising], basis=lambda x: x[0], **options
+    )
     assert_allclose(named(G), plain(G.to_numpy()[:, ::-1]), atol=1e-3)
 
 
@@ -229,7 +258,14 @@ def test_pairs_of_strings():
     pairs = [["".join(rng.choice(list("acgt"), 8)) for _ in range(2)] for _ in range(20)]
     y = np.array([1 if a.count("a") > b.count("a") else -1 for a, b in pairs])
     K, D = np.asarray(rk.gram(rk.KmerSpectrum(2), sum(pairs, [])), float), np.kron(np.eye(20), [1, -1])  # noqa: RUF017
-    sol = rk.fit(rk.KmerSpectrum(2), pairs, y, loss=rk.losses.Hinge(), observe=lambda f, p: f(p[0]) - f(p[1]), penalty=0.1)
+    sol = rk.fit(
+        rk.KmerSpectrum(2),
+        pairs,
+        y,
+        loss=rk.losses.Hinge(),
+        observe=lambda f, p: f(p[0]) - f(p[1]),
+        penalty=0.1,
+    )
     assert_optimal(sol, optimum(D @ K @ D.T, lambda f: cp.pos(1 - cp.multiply(y, f)), 0.1))
 
 
@@ -245,7 +281,9 @@ def test_under_vmap():
     case = CASES["monotone"]()
     found = jit(jax.vmap(lambda lam: case.fit(penalty=lam)))(jnp.array([1e-3, 1e-1]))
     assert found.converged.all() and found.violation.shape == (2,) and found.beta.shape == (2, 0)
-    assert_allclose(found.objective, [case.best(lambda n, lam=lam: lam * n) for lam in (1e-3, 1e-1)], rtol=1e-4)
+    assert_allclose(
+        found.objective, [case.best(lambda n, lam=lam: lam * n) for lam in (1e-3, 1e-1)], rtol=1e-4
+    )
 
 
 X, Y, GRID = line()
@@ -265,19 +303,39 @@ PAIRS = np.stack([X, X[::-1]], 1)
         ({"observe": lambda f, x: f(x) + f(jnp.stack([x, x]))}, ValueError, "f takes one point"),
         ({"observe": lambda f, x: f(x) * jnp.eye(2)}, ValueError, r"shape \(2, 2\).*ravel"),
         ({"observe": "slope"}, TypeError, "observe is 'slope'"),
-        ({"constraints": [rk.Constraint(GRID, low=GRID, high=0.5)]}, ValueError, r"In constraints\[0\], low is above high in row 12"),
+        (
+            {"constraints": [rk.Constraint(GRID, low=GRID, high=0.5)]},
+            ValueError,
+            r"In constraints\[0\], low is above high in row 12",
+        ),
         ({"constraints": [rk.Constraint(GRID)]}, ValueError, "both None"),
         ({"constraints": [rk.Constraint(GRID, low=[0, 1])]}, ValueError, r"low has shape \(2,\)"),
         ({"constraints": [rk.Constraint(GRID, high=np.nan)]}, ValueError, "high has nan in row 0"),
-        ({"constraints": [rk.constraints.Increasing(GRID, 1)]}, IndexError, "column is 1, but each point has 1"),
+        (
+            {"constraints": [rk.constraints.Increasing(GRID, 1)]},
+            IndexError,
+            "column is 1, but each point has 1",
+        ),
         ({"constraints": [rk.constraints.Ordered(GRID)]}, ValueError, "only one. Pass outputs"),
-        ({"constraints": [rk.constraints.Between(PAIRS, 0, 1)]}, ValueError, r"X of constraints\[0\] has shape"),
+        (
+            {"constraints": [rk.constraints.Between(PAIRS, 0, 1)]},
+            ValueError,
+            r"X of constraints\[0\] has shape",
+        ),
         ({"constraints": [(GRID, 0, 1)]}, TypeError, r"constraints\[0\] is of type tuple"),
-        ({"terms": [rk.Term(GRID, Y, loss=squared)]}, ValueError, r"In terms\[0\], X has 16 rows, but y has 40"),
+        (
+            {"terms": [rk.Term(GRID, Y, loss=squared)]},
+            ValueError,
+            r"In terms\[0\], X has 16 rows, but y has 40",
+        ),
         ({"terms": [rk.Term(X, Y, loss=squared, scale=-1)]}, ValueError, "scale is -1"),
         ({"basis": lambda x: [x, 2 * x]}, ValueError, "dependent columns.*entry 1"),
         ({"basis": lambda x: [x, 1], "intercept": True}, ValueError, "entry 1.*and the intercept"),
-        ({"basis": lambda x: 1, "observe": lambda f, x: jax.grad(f)(x)}, ValueError, "as the rows observe it, entry 0"),
+        (
+            {"basis": lambda x: 1, "observe": lambda f, x: jax.grad(f)(x)},
+            ValueError,
+            "as the rows observe it, entry 0",
+        ),
         ({"basis": jnp.log}, ValueError, "basis gives nan or inf in row 1"),
         ({"basis": np.ones((40, 2))}, TypeError, "Pass a function of one point"),
         ({"basis": [jnp.sin, jnp.cos]}, ValueError, "basis lists 2 entries"),
@@ -285,7 +343,11 @@ PAIRS = np.stack([X, X[::-1]], 1)
         ({"loss": rk.losses.Coupled(lambda y, f: (y - f) ** 2)}, ValueError, "one number for all the rows"),
         ({"loss": rk.losses.Coupled(squared), "weights": Y**2}, TypeError, "weights cannot apply"),
         ({"loss": rk.losses.Cox()}, ValueError, "no named fields"),
-        ({"loss": rk.losses.Cox(), "y": {"time": X, "event": 1 + (Y > 0)}}, ValueError, r"y\['event'\] has 2 in row"),
+        (
+            {"loss": rk.losses.Cox(), "y": {"time": X, "event": 1 + (Y > 0)}},
+            ValueError,
+            r"y\['event'\] has 2 in row",
+        ),
         ({"loss": rk.losses.Cox(), "y": {"time": X, "event": 0 * Y}}, ValueError, "0 in every row"),
     ],
 )

@@ -35,7 +35,9 @@ def test_the_gradient_in_float32(name):
     assert_allclose(jax.grad(fn)(SCALE), differences(fn, SCALE, 5e-3), rtol=2e-2)
 
 
-@cases(names=["interval_means", "with_basis", "slopes_and_values", "barrier", "precision", "ranking", "survival"])
+@cases(
+    names=["interval_means", "with_basis", "slopes_and_values", "barrier", "precision", "ranking", "survival"]
+)
 def test_the_hessian_in_the_lengthscale(name, float64):
     fn = lambda scale: summary(CASES[name]().fit(scale, tol=1e-13))
     assert_allclose(jax.hessian(fn)(SCALE), differences(jax.jacfwd(fn), SCALE, 1e-5), rtol=1e-3, atol=1e-5)
@@ -57,7 +59,15 @@ def test_the_whole_hessian_of_a_plain_fit(options, float64):
     def fn(theta):
         own = options | {"penalty": options.get("penalty", lambda t: 0.01 * t)(theta[1])}
         loss = lambda y, f: jnp.exp(theta[2] * f) - y * f
-        sol = rk.fit(rk.RBF(theta[0]), x, np.exp(np.sin(3 * x) + 0.3 * noise), loss=loss, intercept=True, tol=1e-13, **own)
+        sol = rk.fit(
+            rk.RBF(theta[0]),
+            x,
+            np.exp(np.sin(3 * x) + 0.3 * noise),
+            loss=loss,
+            intercept=True,
+            tol=1e-13,
+            **own,
+        )
         return summary(sol).sum()
 
     theta = np.array([SCALE, 1.0, 0.8])
@@ -74,7 +84,9 @@ def test_the_gradient_in_all_that_the_new_arguments_read(float64):
         terms = [rk.Term(grid[:4] * theta[2], noise[:4], loss=squared, scale=theta[3])]
         options = {"terms": terms, "constraints": [rk.Constraint(grid, high=theta[4])], "intercept": True}
         options |= {"basis": lambda x: jnp.sin(theta[5] * x), "observe": observe, "tol": 1e-13}
-        return summary(rk.fit(rk.RBF(SCALE), x, np.sin(3 * x) + 0.1 * noise, loss=squared, penalty=1e-2, **options))
+        return summary(
+            rk.fit(rk.RBF(SCALE), x, np.sin(3 * x) + 0.1 * noise, loss=squared, penalty=1e-2, **options)
+        )
 
     theta = np.array([0.9, 0.1, 1.1, 0.5, 0.4, 2.0])
     expected = [differences(lambda t, e=e: fn(theta + t * e), 0) for e in np.eye(6)]

@@ -50,9 +50,14 @@ def scipy_optimum(K, time, event, lam, weights=1.0):
 @pytest.mark.slow
 def test_cox_with_weights_and_an_intercept_that_it_ignores(precision):
     x, noise, _ = line()
-    y, w = {"time": np.ceil(4 * np.exp(noise - np.sin(3 * x))), "event": np.arange(40) % 4 > 0}, np.arange(40) % 3
+    y, w = (
+        {"time": np.ceil(4 * np.exp(noise - np.sin(3 * x))), "event": np.arange(40) % 4 > 0},
+        np.arange(40) % 3,
+    )
     sol = rk.fit(rk.RBF(SCALE), x, y, loss=rk.losses.Cox(), penalty=1e-3, weights=w, intercept=True)
-    assert_allclose(sol.objective, scipy_optimum(rbf(x, None, SCALE), *y.values(), 1e-3, w), atol=float(sol.gap) + 1e-9)
+    assert_allclose(
+        sol.objective, scipy_optimum(rbf(x, None, SCALE), *y.values(), 1e-3, w), atol=float(sol.gap) + 1e-9
+    )
     assert sol.converged and abs(sol.intercept) < 10
 
 
@@ -64,10 +69,14 @@ def test_cox_on_the_veterans(precision):
     time, event = table.pop("time").to_numpy(), table.pop("status").to_numpy()
     X = pd.get_dummies(table).to_numpy(float)
     X = (X - X.mean(0)) / X.std(0)
-    fit = lambda rows: rk.fit(rk.RBF(5.0), X[rows], {"time": time[rows], "event": event[rows]}, loss=rk.losses.Cox(), penalty=1e-2)
+    fit = lambda rows: rk.fit(
+        rk.RBF(5.0), X[rows], {"time": time[rows], "event": event[rows]}, loss=rk.losses.Cox(), penalty=1e-2
+    )
     sol = fit(slice(None))
     assert len(set(time)) < len(time)
-    assert_allclose(sol.objective, scipy_optimum(rbf(X, None, 5.0), time, event, 1e-2), atol=float(sol.gap) + 1e-9)
+    assert_allclose(
+        sol.objective, scipy_optimum(rbf(X, None, 5.0), time, event, 1e-2), atol=float(sol.gap) + 1e-9
+    )
     scores = []
     for seed in range(10):
         for held in np.array_split(np.random.default_rng(seed).permutation(len(X)), 5):
@@ -90,8 +99,13 @@ def test_a_coupled_loss_that_is_not_convex_in_a_few_rows_gets_no_gap():
 def test_a_coupled_loss_with_kinks_warns_and_keeps_a_true_gap():
     x, y, _ = line()
     with pytest.warns(rk.ConvergenceWarning):
-        sol = rk.fit(rk.RBF(SCALE), x, y, loss=rk.losses.Coupled(lambda y, f: jnp.abs(y - f).mean()), penalty=1e-3)
-    assert sol.objective - rk.fit(rk.RBF(SCALE), x, y, loss=rk.losses.Absolute(), penalty=1e-3).objective <= sol.gap
+        sol = rk.fit(
+            rk.RBF(SCALE), x, y, loss=rk.losses.Coupled(lambda y, f: jnp.abs(y - f).mean()), penalty=1e-3
+        )
+    assert (
+        sol.objective - rk.fit(rk.RBF(SCALE), x, y, loss=rk.losses.Absolute(), penalty=1e-3).objective
+        <= sol.gap
+    )
 
 
 @pytest.mark.parametrize(
@@ -105,7 +119,10 @@ def test_a_coupled_loss_with_kinks_warns_and_keeps_a_true_gap():
 )
 def test_the_bundle_method_finds_the_prox(own, theirs, dtype):
     rng = np.random.default_rng(0)
-    Z, U, rho = (a.astype(dtype) for a in (1 + 0.2 * rng.normal(size=(6, 4)), 0.3 * rng.normal(size=(6, 4)), 2 + rng.random(4)))
+    Z, U, rho = (
+        a.astype(dtype)
+        for a in (1 + 0.2 * rng.normal(size=(6, 4)), 0.3 * rng.normal(size=(6, 4)), 2 + rng.random(4))
+    )
     slopes = jax.jit(jax.vmap(lambda z, u: bundle_prox(jax.value_and_grad(own), z, u, rho).slope))(Z, U)
     for z, u, slope in zip(Z, U, slopes, strict=True):
         p = cp.Variable(4)

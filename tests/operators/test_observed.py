@@ -125,7 +125,9 @@ def test_differences_that_cancel_count_in_the_gap():
     (x, noise, _), h = line(), np.float32(2**-9)
     y = np.cos(3 * x) + 0.1 * noise
     with pytest.warns(rk.ConvergenceWarning, match="Rounding"):
-        sol = rk.fit(rk.RBF(SCALE), x, y, loss=squared, observe=lambda f, x: (f(x + h) - f(x)) / h, penalty=1e-2)
+        sol = rk.fit(
+            rk.RBF(SCALE), x, y, loss=squared, observe=lambda f, x: (f(x + h) - f(x)) / h, penalty=1e-2
+        )
     G = lambda a, b: rbf_block(a, 0, b, 0) / float(h) ** 2
     K, alpha = G(x + h, x + h) - G(x + h, x) - G(x, x + h) + G(x, x), np.asarray(sol.alpha, float)
     J = lambda alpha: np.mean((y - K @ alpha) ** 2) + 1e-2 * alpha @ K @ alpha

@@ -19,7 +19,9 @@ GRID, FIXTURE = line()[2], Path(__file__).parent / "format2-observed.rk"
 TABLE = np.arange(12.0).reshape(4, 3) ** 0.5
 
 
-@pytest.mark.parametrize("name", ["monotone", "pairwise", "with_basis", pytest.param("quantiles", marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "name", ["monotone", "pairwise", "with_basis", pytest.param("quantiles", marks=pytest.mark.full)]
+)
 def test_a_loaded_model_predicts_without_the_lambdas(name, tmp_path):
     sol = CASES[name]().fit()
     rk.save(tmp_path / "first", sol)
@@ -49,7 +51,9 @@ def test_the_fixture_opens(dtype):
         lambda x: jnp.concatenate([x[:2], x[::-1] ** 2, jnp.ones(1), jnp.outer(x, x)[np.triu_indices(3)]]),
         lambda x: jnp.array([jnp.sin(x[0]), jnp.maximum(x[1] - 0.5, 0) ** 3, jnp.where((x > 0).all(), 1, 0)]),
         lambda x: jnp.append(jax.nn.softmax(TABLE @ x), jax.nn.relu(x.at[1].set(2.0)).cumsum()),
-        lambda x: jnp.append(jax.nn.one_hot(x[2].astype(int), 4), jnp.asarray(TABLE)[jnp.round(x[2]).astype(int)]),
+        lambda x: jnp.append(
+            jax.nn.one_hot(x[2].astype(int), 4), jnp.asarray(TABLE)[jnp.round(x[2]).astype(int)]
+        ),
         lambda x: jnp.append(jnp.polyval(TABLE[0], x), jnp.interp(x[0], TABLE[0], TABLE[1])) % 2,
     ],
 )

@@ -24,10 +24,15 @@ def test_the_score_is_that_of_separate_fits_on_the_folds(name):
     loss, observe = case.options["loss"], case.options.get("observe", lambda f, x: f(x))
     for train, test in HALVES:
         (X, y), (Z, held) = (take_batch((case.X, case.y), np.flatnonzero(rows)) for rows in (train, test))
-        terms = [rk.Term(t.X, t.y, loss=t.loss, weights=t.weights, scale=t.scale / train.mean()) for t in case.options.get("terms", [])]
+        terms = [
+            rk.Term(t.X, t.y, loss=t.loss, weights=t.weights, scale=t.scale / train.mean())
+            for t in case.options.get("terms", [])
+        ]
         sol = case._replace(X=X, y=y).fit(penalty=LAM / train.mean(), terms=terms)
         z = jax.vmap(lambda x, sol=sol: observe(sol.at, x))(Z)
-        total += test.sum() * (loss(held, z) if isinstance(loss, rk.losses.Coupled) else jax.vmap(loss)(held, z).mean())
+        total += test.sum() * (
+            loss(held, z) if isinstance(loss, rk.losses.Coupled) else jax.vmap(loss)(held, z).mean()
+        )
     found = tune(case, folds=HALVES, max_steps=0)
     assert_allclose(found.tuning.score, total / sum(test.sum() for _, test in HALVES), rtol=2e-3)
     assert_allclose(found.objective, case.fit().objective, rtol=1e-4)
@@ -50,9 +55,11 @@ def test_leave_one_out_and_the_evidence_allow_for_the_basis(order, float64):
     A = np.linalg.inv(rbf_block(x, order, x, order) / (n * LAM) + np.eye(n))
     P = A - A @ B @ np.linalg.solve(B.T @ A @ B, B.T @ A)
     options = {"basis": lambda x: [x**2, x**3], "observe": (lambda f, x: jax.grad(f)(x)) if order else None}
-    score = lambda criterion, lam=LAM: rk.tune(
-        rk.RBF(SCALE), x, y, loss=squared, penalty=lam, criterion=criterion, max_steps=0, **options
-    ).tuning.score
+    score = lambda criterion, lam=LAM: (
+        rk.tune(
+            rk.RBF(SCALE), x, y, loss=squared, penalty=lam, criterion=criterion, max_steps=0, **options
+        ).tuning.score
+    )
     assert_allclose(score("loo"), np.mean((P @ y / np.diag(P)) ** 2), rtol=1e-6)
 
     def restricted_likelihood(lam):

@@ -23,9 +23,9 @@ def find_anchors(loss: RowTerm) -> Array:
     values = fetch(row_values(loss, anchors))[1]
     if (row := first_bad_row(~(abs(values) < np.inf))) is not None:
         raise ValueError(
-            f"loss returned {values[row]} for {loss.describe(row, 0)}, and was not finite at any other f that "
-            "was tried. If it takes a logarithm or a root, check the range of y; if it is finite only in a "
-            "narrow range, pass that range's centre as y."
+            f"loss returned {values[row]} for {loss.describe(row, 0)}, and was not finite at any other f "
+            "that was tried. If it takes a logarithm or a root, check the range of y; if it is finite only "
+            "in a narrow range, pass that range's centre as y."
         )
     return anchors
 
@@ -41,17 +41,19 @@ def _search(loss: RowTerm) -> Array:
     fields = [*(leaf for leaf in leaves if leaf.shape == loss.shape and c > 1), *fields][:_FIELDS]
     centres = [zeros, *fields, *((a + b) / 2 for a, b in itertools.combinations(fields, 2))]
 
-    table, centres = jnp.asarray(moves, zeros.dtype), jnp.stack(centres)
+    table, stacked = jnp.asarray(moves, zeros.dtype), jnp.stack(centres)
 
     def value(f: Array) -> Array:
         found, slope, _ = loss(f)
         return jnp.where(jnp.isfinite(found + row_sums(slope)), found, jnp.inf)
 
     def visit(best: tuple[Array, Array], index: Array) -> PyTree:
-        found = value(f := centres[index // len(table)] + table[index % len(table)][None])
+        found = value(f := stacked[index // len(table)] + table[index % len(table)][None])
         # Only the first walk compares values. The others fill in the rows that it has missed.
         better = (found < best[1]) & ((index < len(_OFFSETS)) | jnp.isinf(best[1]))
-        return (select(by_row(better, f), f, best[0]), jnp.where(better, found, best[1])), dot(loss.share, found)
+        return (select(by_row(better, f), f, best[0]), jnp.where(better, found, best[1])), dot(
+            loss.share, found
+        )
 
     first = zeros, jnp.full_like(loss.share, jnp.inf)
     (anchors, _), means = jax.lax.scan(visit, first, jnp.arange(len(centres) * len(table)))

@@ -74,13 +74,18 @@ class Examined(NamedTuple):
 
     def surrogate(self) -> Callable[[Array], DataTerm]:
         """For a term that is not convex: the convex one, by its shares, whose fit is the start."""
-        (loss, _, survey, valleys, *_), shift = self.own, 0 if self.anchor is None else np.asarray(self.anchor)
+        (loss, _, survey, valleys, *_), shift = (
+            self.own,
+            0 if self.anchor is None else np.asarray(self.anchor),
+        )
         if valleys:
             return valleys._replace(low=valleys.low + shift, high=valleys.high + shift).loss
         # A spring to the best constant, which lies within the loss's domain.
         y = [to_device(np.broadcast_to(own, loss.shape)) for own in (self.rest, np.asarray(survey.curvature))]
         spring = lambda _, row, f: jnp.sum(row[0][1] * (f - row[0][0]) ** 2) / 2
-        return lambda share: make_term(spring, None, y, share, None, jax.ShapeDtypeStruct(loss.shape[1:], share.dtype))
+        return lambda share: make_term(
+            spring, None, y, share, None, jax.ShapeDtypeStruct(loss.shape[1:], share.dtype)
+        )
 
     @property
     def rest(self) -> np.ndarray:
@@ -96,26 +101,35 @@ class _Surrogates:
 
     def loss(self, share: Array, weights: object = 1.0) -> DataTerm:
         pairs = zip(self.whole.terms, self.found, strict=True)
-        kept = lambda own: own is None or own.kind == Kind.CONVEX
-        return self.whole.with_terms(term if kept(own) else own.surrogate()(term.share) for term, own in pairs)  # type: ignore[union-attr]
+        terms = [
+            own.surrogate()(term.share) if own and own.kind != Kind.CONVEX else term for term, own in pairs
+        ]
+        return self.whole.with_terms(terms)
 
 
 def assemble(loss: DataTerm, found: Sequence[Examined | None]) -> Diagnosis:
     """`found` has None for each constraint, whose scales come later, from K."""
     ones = lambda term: to_device(np.ones(term.shape))
     pairs = list(zip(loss.terms, found, strict=True))
-    pieces = tuple(own.piece() if own else Box(ones(term), ones(term), to_device(True, bool)) for term, own in pairs)
+    pieces = tuple(
+        own.piece() if own else Box(ones(term), ones(term), to_device(True, bool)) for term, own in pairs
+    )
     fitted = [(term, own, piece) for (term, own), piece in zip(pairs, pieces, strict=True) if own]
     if (kind := max(own.kind for _, own, _ in fitted)) == Kind.DISCONTINUOUS:
         raise ValueError(
             "loss has no useful slope. Such a loss can be fitted only by itself, on one number for each row. "
             "Use a surrogate, such as the hinge for the 0-1 loss."
         )
-    xp, (table, sharp) = fetch(([(term.share, own.own.survey._replace(floor=own.floor(piece))) for term, own, piece in fitted], [piece.sharp for piece in pieces]))
+    xp, (table, sharp) = fetch(
+        (
+            [(term.share, own.own.survey._replace(floor=own.floor(piece))) for term, own, piece in fitted],
+            [piece.sharp for piece in pieces],
+        )
+    )
     start, floor, energy, slope = sum(
         xp.sum(share) * xp.stack([own.start, own.floor, xp.sum(own.distance * own.slope), xp.sum(own.slope)])
         for share, own in table
-    )  # type: ignore[misc]
+    )
     scales = (energy / slope, slope) if isinstance(loss, Terms) else (table[0][1].distance, table[0][1].slope)
     flags = xp.any(xp.stack(sharp)), False, xp.all(xp.stack([own.quadratic for _, own in table]))
     numbers = map(to_device, (np.zeros(loss.shape[1:]), start, floor, *scales))

@@ -25,28 +25,32 @@ from .whole import seems_convex, survey_whole
 Visited = tuple[Any, ...]  # Predictions that a fit has reached, round which to probe too.
 
 
-def examine_loss(loss: DataTerm, intercept: bool, visited: Visited = ()) -> Diagnosis:
-    return (_examine if is_traced(loss) else eagerly(_examine))(loss, intercept, visited)._replace(intercept=intercept)
+def examine_loss(loss: DataTerm, intercept: bool, visited: Visited = (), needed: bool = True) -> Diagnosis:
+    """Unless it is `needed`, the loss may ignore f."""
+    examine = _examine if is_traced(loss) else eagerly(_examine)
+    return examine(loss, intercept, visited, needed)._replace(intercept=intercept)
 
 
-def _examine(loss: DataTerm, intercept: bool, visited: Visited) -> Diagnosis:
+def _examine(loss: DataTerm, intercept: bool, visited: Visited, needed: bool) -> Diagnosis:
     if not isinstance(loss, Terms):
-        found = _examine_term(loss, intercept, visited, True)
+        found = _examine_term(loss, intercept, visited, needed)
         plain = isinstance(loss, RowTerm) and found.anchor is None and not found.has_tied_kinks
         return found.own if plain else assemble(loss, [found])
     each: list[Examined | None] = []
+    needed &= not isinstance(loss.terms[-1], Bounds)  # Constraints alone can decide a fit.
     for j, ((term, *places), level) in enumerate(zip(each_term(loss, *visited), loss.levels, strict=True)):
         xp, share = fetch(term.share)
-        unit, needed = term.with_share(to_device(share / xp.sum(share))), not isinstance(loss.terms[-1], Bounds)
+        unit = term.with_share(to_device(share / xp.sum(share)))
         try:
-            each.append(None if isinstance(term, Bounds) else _examine_term(unit, level, tuple(places), needed))
+            each.append(
+                None if isinstance(term, Bounds) else _examine_term(unit, level, tuple(places), needed)
+            )
         except ValueError as error:
             raise ValueError(f"In terms[{j - 1}], {error}") if j else error from None
     return assemble(loss, each)
 
 
 def _examine_term(term: Any, intercept: bool, visited: Visited, needed: bool) -> Examined:
-    """Unless it is `needed`, the term may ignore f, and leave the fit to the constraints."""
     if not is_traced(term):
         return _probe(term, intercept, visited, needed)
     if isinstance(term, CoupledTerm):
@@ -66,7 +70,9 @@ def _probe(term: Any, intercept: bool, visited: Visited, needed: bool) -> Examin
         found = Examined(diagnose(term, intercept, visited))
     except NotFiniteAtZero:
         anchor = find_anchors(term)
-        found = Examined(diagnose(term.about(anchor), intercept, tuple(z - np.asarray(anchor) for z in visited)), anchor)
+        found = Examined(
+            diagnose(term.about(anchor), intercept, tuple(z - np.asarray(anchor) for z in visited)), anchor
+        )
     if found.own.survey.trivial and needed:
         require_dependence(found.own.loss)
     return found
@@ -84,7 +90,13 @@ def with_kinks(diagnosis: Diagnosis) -> Diagnosis | None:
     """With each smooth convex term that ties outputs together taken to have kinks; None if there is none."""
     found, changed = _terms(diagnosis), False
     for j, each in enumerate(found):
-        if each and each.is_tied and each.kind == Kind.CONVEX and each.anchor is None and not each.has_tied_kinks:
+        if (
+            each
+            and each.is_tied
+            and each.kind == Kind.CONVEX
+            and each.anchor is None
+            and not each.has_tied_kinks
+        ):
             survey = survey_kinked(each.own.loss, bool(np.any(each.own.survey.constant)))
             found[j], changed = Examined(each.own._replace(survey=survey)), True
     return with_pieces(diagnosis._replace(terms=tuple(found))) if changed else None

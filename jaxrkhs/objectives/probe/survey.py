@@ -91,7 +91,7 @@ def survey(loss: ScalarTerm, intercept: bool) -> Survey:
     numbers = map(to_device, (constant, mean(at.value), floor, distance, typical))
     alike = xp.stack([xp.abs(cut.curvature - lowest.curvature) <= 1e-3 * lowest.curvature for cut in cuts])
     flags = (to_device(flag, bool) for flag in (sharp, trivial, ~sharp & xp.all(alike)))
-    return Survey(*numbers, *flags)
+    return Survey._make([*numbers, *flags, ()])
 
 
 def lowest_points(loss: ScalarTerm) -> Any:

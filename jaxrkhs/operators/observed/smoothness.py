@@ -6,6 +6,7 @@ k in each argument. Autodiff cannot see a kink there, and would return any numbe
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,9 +23,9 @@ _STEP = 16  # In roundings of the points.
 _JUMP = 1e-2  # Over that step, the highest derivative may change by this share of its size.
 
 
-def check_smoothness(kernels: tuple[Kernel, ...], L: Functionals) -> Array | bool:
+def check_smoothness(kernels: tuple[Kernel, ...], L: Functionals) -> Any:
     """Raise if a kernel is too rough. If that is traced, return whether they all are smooth enough."""
-    valid: Array | bool = True
+    valid: Any = True
     for j, (kernel, sites) in enumerate(zip(kernels, L.sites, strict=True)):
         for order in sorted(k for k in sites.points if k >= kernel._smoothness()):
             xp, weights = fetch([own for k, _, _, own in L.weights.parts() if k == order])
@@ -40,10 +41,10 @@ def check_smoothness(kernels: tuple[Kernel, ...], L: Functionals) -> Array | boo
             ).any()
             if surely(rough):
                 raise ValueError(
-                    f"kernel is too rough for a derivative of order {order}, which observe or a constraint takes: "
-                    f"the derivatives of {kernel!r} jump, or are nan, at x = z. Use a smoother one: Matern has "
-                    "order 1 with nu=1.5 and order 2 with nu=2.5, and RBF has all. In a kernel of your own, "
-                    "avoid a root or an absolute value of the distance."
+                    f"kernel is too rough for a derivative of order {order}, which observe or a constraint "
+                    f"takes: the derivatives of {kernel!r} jump, or are nan, at x = z. Use a smoother one: "
+                    "Matern has order 1 with nu=1.5 and order 2 with nu=2.5, and RBF has all. In a kernel of "
+                    "your own, avoid a root or an absolute value of the distance."
                 )
             valid &= ~rough
     return valid

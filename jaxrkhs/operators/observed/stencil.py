@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend.core import Literal
 from jax.flatten_util import ravel_pytree
 
 from ...core import (
@@ -31,7 +30,7 @@ from ...core import (
 from ...core.capture import Captured, capture
 from ...core.checks import first_bad_row
 from ...core.errors import TooLargeError
-from ...core.jaxprs import Traced, alone, called_program, inner_programs
+from ...core.jaxprs import Traced, alone, called_program, inner_programs, value_of
 from ...core.memory import require_room
 from ...core.named import Columns, call_on_rows
 from ...core.tracing import eagerly
@@ -117,7 +116,8 @@ def _record(observe: Callable[..., Any], columns: Columns, outputs: int | None, 
             closed = jax.make_jaxpr(observed)(row)
         if len(unravels) > 1:
             raise ValueError(
-                f"observe calls f on points of the shapes {list(unravels)}. f takes one point; for many, use jax.vmap(f)."
+                f"observe calls f on points of the shapes {list(unravels)}. f takes one point; for "
+                "many, use jax.vmap(f)."
             )
         run = lambda visit: _run(closed.jaxpr, [*closed.consts, *jax.tree.leaves(row)], visit)[0]
         points, *rest = _linearise(run, outputs or 1)
@@ -171,7 +171,7 @@ def _has_mark(equation: Any) -> bool:
 def _run(jaxpr: Traced, args: list[Array], visit: Visit) -> list[Array]:
     """The jaxpr's outputs. Marks that they do not depend on are not visited."""
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], args, strict=True))
-    read = lambda atom: jnp.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else known[atom]
+    read = lambda atom: jnp.asarray(value_of(atom, known))
     call = lambda part, args: _run(getattr(part, "jaxpr", part), [*getattr(part, "consts", ()), *args], visit)
     needed, equations = set(map(id, jaxpr.outvars)), []
     for equation in reversed(jaxpr.eqns):
@@ -217,7 +217,7 @@ def _linearise(run: Callable[[Visit], Array], outputs: int) -> PyTree:
         raise ValueError("observe does not depend on f. It must return a number or a vector, such as f(x).")
     slopes = jax.jacrev(lambda jets: again(jets)[0])(jets)
 
-    def is_linear(factor: Array, signs: list[Array]) -> Array:
+    def is_linear(factor: Any, signs: list[Any]) -> Array:
         trial = [factor * sign * jet for sign, jet in zip(signs, jets, strict=True)]
         found, places = again(trial)
         terms = jnp.concatenate(

@@ -154,7 +154,7 @@ def _is_box(problem: RidgeProblem, z: Array) -> Array:
 
 @jit_briefly
 def _model(problem: RidgeProblem, state: _State, at: Rounded, target: Array) -> PyTree:
-    """The rounded loss with the stiffness that the model gives it; the model; and the eigenvectors of its D."""
+    """The rounded loss, with the model's stiffness; the model; and the eigenvectors of its D."""
     pieces, z, (_, rho, margin, sharp) = problem.survey.pieces, state.z, state.smoothing
     at = at._replace(stiffness=look_ahead_all(problem.loss, pieces, z + margin, at, state.wanted, rho))
     curvature, V = eigenvectors(at.stiffness, z.shape)

@@ -11,6 +11,7 @@ import numpy as np
 from ...core import PyTree, Scalar, fetch, to_device
 from ...core.padding import padded_size, take
 from ...objectives.prox import line_search, still
+from ...objectives.term import RowTerm
 from ...operators.factors import Factors
 from ...operators.nystrom import CentreSpan
 from ...problem import Iterate, RidgeProblem, certify_by_floor
@@ -80,7 +81,9 @@ class CoarseToFine:
         index = np.sort(order[np.searchsorted(totals, (np.arange(size) + 0.5) / size * totals[-1])])
         rows = np.concatenate([index, np.arange(n, n + m)])
 
-        loss = problem.loss.replace_rows(to_device((rows < n) / size), lambda tree: take(tree, rows))
+        loss = cast(RowTerm, problem.loss).replace_rows(
+            to_device((rows < n) / size), lambda tree: take(tree, rows)
+        )
         own = self.factors.among(span.among(to_device(index, np.int32)))
         sample = problem._replace(
             loss=loss, spans=(own.span,), basis=problem.basis.take(rows), share=loss.share

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from ...core import PyTree, Scalar, fetch, jit_briefly, safe_divide, while_loop
@@ -52,7 +51,7 @@ def refine(
 def _begin(problem: RidgeProblem, model: Quadratic) -> _State:
     zeros, loose = (
         jnp.zeros_like(model.a),
-        model.accuracy._replace(relative=np.array(_INNER_FORCING, model.a.dtype)),
+        model.accuracy._replace(relative=jnp.array(_INNER_FORCING, model.a.dtype)),
     )
     none = Direction(zeros, zeros, problem.basis.transpose(zeros), zeros)
     return _State(none, none, model._replace(accuracy=loose), zeros.sum(), jnp.bool(True), jnp.int32(0), None)

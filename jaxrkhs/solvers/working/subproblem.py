@@ -14,7 +14,7 @@ from jax import Array
 
 from ...core import PyTree, dot, epsilon, jit_briefly, take_rows, to_device
 from ...linalg.lowrank import factorise, race_times
-from ...objectives.term import Derivatives, ScalarTerm
+from ...objectives.term import Derivatives, RowTerm, ScalarTerm
 from ...operators.span import Evaluation, Streamed
 from ...problem import CAUTION, Basis, Iterate, Point, RidgeProblem, certify
 from ...problem.iterate import evaluate
@@ -79,7 +79,7 @@ def solve_rows(
 
 @jit_briefly
 def _restrict(problem: RidgeProblem, rows: Array, z: Array, point: Point) -> PyTree:
-    loss, (alpha, beta) = problem.loss, point
+    loss, (alpha, beta) = cast(RowTerm, problem.loss), point
     # Where α is what a straight piece calls for, the tilt must cancel that piece's slope exactly.
     slope = loss.beside(z).slope
     tilt = jnp.where(_agree(problem.dual(slope), alpha, 0), slope, problem.slopes(alpha))
