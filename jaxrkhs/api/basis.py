@@ -68,8 +68,8 @@ class Unpenalised(NamedTuple):
         return len(self.intercept) == len(self.functions) == 1
 
     @property
-    def kernel(self) -> Kernel | None:
-        """One whose features are the basis."""
+    def kernel(self) -> Any:
+        """One whose features are the basis; or None."""
         given = [fn for fn in self.functions if fn is not None]
         return basis_kernel(partial(_values, *given)) if given else None
 

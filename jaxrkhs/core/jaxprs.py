@@ -16,13 +16,13 @@ Atom = Any  # A `Var` or a `Literal`.
 Traced = Any  # A `Jaxpr`, or a closed one. Recent JAX has one class for both.
 
 
-def _open(program: Traced) -> Traced:
+def opened(program: Traced) -> Traced:
     return getattr(program, "jaxpr", program)
 
 
 def form(program: Traced, values: bool = True) -> Hashable:
     """What a jaxpr computes, with or without the values of its constants. Nested ones always keep theirs."""
-    jaxpr, numbers = _open(program), dict[Atom, int]()
+    jaxpr, numbers = opened(program), dict[Atom, int]()
 
     def name(atom: Atom) -> Hashable:
         shape, dtype, fixed = atom.aval.shape, atom.aval.dtype, isinstance(atom, Literal)
@@ -57,7 +57,7 @@ def _rule(value: object) -> Hashable:
 
 
 def _source(value: object) -> str | None:
-    return getattr(getattr(_open(value), "debug_info", None), "func_src_info", None)
+    return getattr(getattr(opened(value), "debug_info", None), "func_src_info", None)
 
 
 def rule(equation: JaxprEqn) -> str | None:
@@ -130,7 +130,7 @@ def replace_equations(program: Traced, change: Callable[[Jaxpr, JaxprEqn], Jaxpr
 
     What has no change stays the same object, so that JAX's caches still know it.
     """
-    jaxpr = _open(program)
+    jaxpr = opened(program)
 
     def within(equation: JaxprEqn) -> Any:
         parts, structure = jax.tree.flatten(equation.params)

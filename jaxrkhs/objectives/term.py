@@ -127,6 +127,10 @@ class ScalarTerm(RowTerm):
     """Losses of one number."""
 
 
+class Section(ScalarTerm):
+    """Losses of a vector, along a line. Its parameters end in the direction, and its context in the base."""
+
+
 class VectorTerm(RowTerm):
     """Losses of a vector of outputs."""
 
@@ -136,10 +140,10 @@ class VectorTerm(RowTerm):
     def outputs(self) -> int:
         return self.shape[1]
 
-    def section(self, base: Array, direction: Array) -> ScalarTerm:
+    def section(self, base: Array, direction: Array) -> Section:
         """t ↦ ℓ_i(base_i + t · direction). All sections share one compiled program."""
         parameters, context = (self.parameters, direction), (self.context, base)
-        return ScalarTerm(self.sections, parameters, self.y, self.share, context)
+        return Section(self.sections, parameters, self.y, self.share, context)
 
 
 def row_sums(terms: Array) -> Array:

@@ -17,7 +17,7 @@ from jax import Array, lax
 
 from ..core import Module, PyTree, eagerly, to_device
 from ..core.errors import Refusal
-from ..core.jaxprs import Traced, alone, called_program, value_of
+from ..core.jaxprs import Traced, alone, called_program, opened, value_of
 
 _MOST_STEPS, _MOST_ENTRIES = 2**14, 2**22  # Of a formula, and of one step's result for one point.
 
@@ -122,7 +122,7 @@ class _Writer:
         return self.inputs + len(self.steps) - 1
 
     def run(self, program: Traced, args: list[Any]) -> list[Any]:
-        jaxpr, constants = getattr(program, "jaxpr", program), map(np.asarray, getattr(program, "consts", ()))
+        jaxpr, constants = opened(program), map(np.asarray, getattr(program, "consts", ()))
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *args], strict=True))
         read = partial(value_of, known=known)
         for equation in jaxpr.eqns:

@@ -53,7 +53,7 @@ def test_a_variable_that_was_not_bound_warns():
         (None, losses[1:], "48 rows, but loss has 47"),
         (None, [*losses[1:], lambda y, f: f], r"loss\[47\] failed"),
         (None, [*losses[1:], lambda f: max(f, 0)], "loss uses Python"),
-        (None, [*losses[1:], lambda f: jnp.log(f - 1)], "returned nan for row 47"),
+        (None, [*losses[1:], lambda f: jnp.log(-1 - f**2)], "returned nan for row 47"),
     ],
 )
 def test_bad_lists_are_named(targets, loss, message):

@@ -126,10 +126,9 @@ def assemble(loss: DataTerm, found: Sequence[Examined | None]) -> Diagnosis:
             [piece.sharp for piece in pieces],
         )
     )
-    start, floor, energy, slope = sum(
-        xp.sum(share) * xp.stack([own.start, own.floor, xp.sum(own.distance * own.slope), xp.sum(own.slope)])
-        for share, own in table
-    )
+    totals = lambda own: [own.start, own.floor, xp.sum(own.distance * own.slope), xp.sum(own.slope)]
+    rows = [xp.sum(share) * xp.stack(totals(own)) for share, own in table]
+    start, floor, energy, slope = xp.sum(xp.stack(rows), 0)
     scales = (energy / slope, slope) if isinstance(loss, Terms) else (table[0][1].distance, table[0][1].slope)
     flags = xp.any(xp.stack(sharp)), False, xp.all(xp.stack([own.quadratic for _, own in table]))
     numbers = map(to_device, (np.zeros(loss.shape[1:]), start, floor, *scales))

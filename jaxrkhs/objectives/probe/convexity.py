@@ -12,10 +12,11 @@ from ...core import Tensor, dot, eagerly, epsilon, fetch, jit_briefly, select
 from ...core.checks import first_bad_row
 from ...core.devices import default_device
 from ...core.padding import take
-from ..term import RowTerm, ScalarTerm, nudge, row_values, sides
+from ..term import RowTerm, ScalarTerm, Section, nudge, row_values, sides
 
 _DISTANCES = 1.0471 * 2.0 ** np.arange(-40, 40, 0.5)
 _DENT, _HOLE = 1, 2
+_COLUMNS = 4  # Of each field, round which to probe.
 _FEW, _BLOCK = 64, 8192  # Rows that walk together.
 
 
@@ -37,8 +38,17 @@ def require_usable(loss: ScalarTerm) -> None:
 
 def centres(loss: ScalarTerm) -> list[np.ndarray]:
     """Where losses tend to have their features: at 0, and at the first few fields of the rows' data."""
-    data = jax.tree.leaves((loss.y, loss.context))
-    fields = [column for leaf in fetch(data)[1] for column in leaf.reshape(len(leaf), -1).T[:4]]
+    context, direction = (
+        (loss.context[0], loss.parameters[1]) if isinstance(loss, Section) else (loss.context, ())
+    )
+    _, (data, direction) = fetch((jax.tree.leaves((loss.y, context)), direction))
+    # Of a target for each of many outputs, only this output's counts.
+    tables = [leaf.reshape(len(leaf), -1) for leaf in data]
+    each = (
+        own.T[:_COLUMNS] if not _COLUMNS < own.shape[1] == len(direction) else [own @ direction]
+        for own in tables
+    )
+    fields = [column for columns in each for column in columns]
     return [field.astype(loss.share.dtype) for field in [np.zeros(len(loss.share)), *fields[:8]]]
 
 

@@ -30,7 +30,7 @@ from ...core import (
 from ...core.capture import Captured, capture
 from ...core.checks import first_bad_row
 from ...core.errors import TooLargeError
-from ...core.jaxprs import Traced, alone, called_program, inner_programs, value_of
+from ...core.jaxprs import Traced, alone, called_program, inner_programs, opened, value_of
 from ...core.memory import require_room
 from ...core.named import Columns, call_on_rows
 from ...core.tracing import eagerly
@@ -172,7 +172,7 @@ def _run(jaxpr: Traced, args: list[Array], visit: Visit) -> list[Array]:
     """The jaxpr's outputs. Marks that they do not depend on are not visited."""
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], args, strict=True))
     read = lambda atom: jnp.asarray(value_of(atom, known))
-    call = lambda part, args: _run(getattr(part, "jaxpr", part), [*getattr(part, "consts", ()), *args], visit)
+    call = lambda part, args: _run(opened(part), [*getattr(part, "consts", ()), *args], visit)
     needed, equations = set(map(id, jaxpr.outvars)), []
     for equation in reversed(jaxpr.eqns):
         if needed & set(map(id, equation.outvars)):
