@@ -25,6 +25,7 @@ from ..space.stack import Stack
 from .basis import Unpenalised, at_points
 from .observed import as_list, pose_observed
 from .placement import make_design
+from .sites import numeric_columns
 from .terms import Constraint, Observe, Term
 
 
@@ -86,7 +87,7 @@ class Arguments(NamedTuple):
                 "rk.Linear().after(basis) to the kernel."
             )
         else:
-            basis, frame = at_points(parts, X, loss.share, outputs)
+            basis, frame = at_points(parts, numeric_columns(kernels, X, X), loss.share, outputs)
         return Problem(design, loss, basis, penalties, origin, (lost,), frame).on(design)
 
 
@@ -113,13 +114,14 @@ def as_alpha(problem: Problem, given: Batch, name: str) -> Array:
     design, full = problem.design, problem.loss.shape
     if isinstance(design, ObservedDesign):
         flat, count = as_numeric(given, name).reshape(-1), design.rows - design.size or design.size
-        if len(flat) != count:
+        first = math.prod(problem.loss.terms[0].shape)  # A fit without the further terms has only these.
+        if len(flat) != count and (design.centers or len(flat) != first):
             raise ValueError(
                 f"{name} has {len(flat)} coefficients, but this fit has {count}. "
                 "Pass a solution of the same rows."
             )
         require_finite(flat, name)
-        return rearrange(lambda xp, v: xp.pad(v, (design.rows - count, 0)), to_device(flat))
+        return rearrange(lambda xp, v: xp.pad(v, (design.rows - count, count - len(flat))), to_device(flat))
     alpha = as_coefficients(given, name, design.generators[0])
     if alpha.size != math.prod(shape := (len(alpha), *full[1:])):
         raise ValueError(f"{name} has shape {alpha.shape}. Pass coefficients of shape {shape}.")

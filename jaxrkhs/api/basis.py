@@ -89,7 +89,8 @@ class Unpenalised(NamedTuple):
 
 def _values(*arguments: Any) -> Array:
     *functions, x = arguments
-    return jnp.concatenate([_flat(fn, x) for fn in functions])
+    with jax.disable_jit():  # It unrolls loops, which a file could not hold.
+        return jnp.concatenate([_flat(fn, x) for fn in functions])
 
 
 def _flat(fn: Callable[..., Any], x: PyTree) -> Array:

@@ -13,8 +13,9 @@ from ..core.batches import warn_if_misaligned
 from ..core.checks import as_count, as_numeric, as_parameter, first_bad_row, make_rng
 from ..core.padding import rearrange, take
 from ..kernels import prepare_like
-from ..objectives.recording import record_loss
-from ..objectives.term import DataTerm, ScalarTerm
+from ..objectives.coupled import Coupled
+from ..objectives.recording import Recorded, record_loss
+from ..objectives.term import ScalarTerm
 from ..objectives.terms import Bounds, Terms
 from ..operators.observed.design import ObservedDesign
 from ..problem import Problem
@@ -57,25 +58,20 @@ def pose_observed(
     key: Any,
 ) -> Problem:
     """The first of the `terms` is that of X and y."""
-    blocks, losses, lost = list[Block](), list[DataTerm](), []
-    names = [
-        "",
-        *(f"terms[{i}]" for i in range(len(terms) - 1)),
-        *(f"constraints[{i}]" for i in range(len(constraints))),
-    ]
-    items: list[Term | Constraint] = [*terms, *constraints]
-    for name, item in zip(names, items, strict=True):
-        with _within(name):
-            if isinstance(item, Term) and surely(
-                fetch(scale := as_parameter(item.scale, "scale", sign="nonnegative"))[1] == 0
-            ):
-                continue
-            blocks.append(
-                block := read_block(name or "the fit", kernels, item.X, item.observe, outputs, terms[0].X)
-            )
-            loss, own = _term(item, block, scale) if isinstance(item, Term) else (_bounds(item, block), ())
-        losses.append(loss)
-        lost.append(own)
+    blocks, recorded, limits = list[Block](), list[Recorded](), list[Any]()
+    # An offset in y can go to the intercept, if only constraints have to follow it.
+    free = len(terms) == 1 and terms[0].observe is None and parts.intercept == (True,)
+    for i, term in enumerate(terms):
+        with _within(name := f"terms[{i - 1}]" * (i > 0)):
+            if not surely(fetch(scale := as_parameter(term.scale, "scale", sign="nonnegative"))[1] == 0):
+                blocks.append(
+                    read_block(name or "the fit", kernels, term.X, term.observe, outputs, terms[0].X)
+                )
+                recorded.append(_record(term, blocks[-1], scale, free))
+    for i, constraint in enumerate(constraints):
+        with _within(name := f"constraints[{i}]"):
+            blocks.append(read_block(name, kernels, constraint.X, constraint.observe, outputs, terms[0].X))
+            limits.append(_limits(constraint, blocks[-1]))
     seen = Observations.of(blocks)
     bound, sites = zip(*map(seen.sites, kernels), strict=True)
     design = ObservedDesign(
@@ -83,7 +79,16 @@ def pose_observed(
     )
     design = design if centers is None else _with_centres(design, centers, key, blocks[0], terms[0])
 
-    basis, ends = Observed.of(parts, seen), np.cumsum([0, *(math.prod(loss.shape) for loss in losses)])
+    basis, origin, losses = Observed.of(parts, seen), recorded[0].origin, [own.rows for own in recorded]
+    ends = np.cumsum([0, *map(math.prod, seen.weights.shapes)])
+    parts_of_basis = [basis.flat[own] for own in map(slice, ends[:-1], ends[1:])]
+    for (low, high), rows in zip(limits, parts_of_basis[len(losses) :], strict=True):
+        shift = 0 if origin is None else (rows[:, : origin.size] @ origin.ravel()).reshape(low.shape)
+        losses.append(
+            Bounds(
+                to_device(low - shift), to_device(high - shift), to_device(np.full(len(low), 1 / len(low)))
+            )
+        )
 
     def is_moved(block: Block, rows: np.ndarray) -> bool:
         """Whether an unpenalised constant can move the block's predictions."""
@@ -92,26 +97,29 @@ def pose_observed(
         each = rows.reshape(block.rows, -1)
         return bool(rows[:, : outputs or 1].any()) or constant_column(each) is not None
 
-    levels = tuple(map(is_moved, blocks, (basis.flat[own] for own in map(slice, ends[:-1], ends[1:]))))
+    levels = tuple(map(is_moved, blocks, parts_of_basis))
     # One loss of one number needs no pieces, if a constant adds the same to every row or nothing to any.
     level = if_concrete(constant_column)(basis.flat)
     alone = len(losses) == 1 and isinstance(losses[0], ScalarTerm) and (level is not None or not levels[0])
     loss = losses[0] if alone else Terms(tuple(losses), levels)
     columns, frame = basis.columns(loss.share, outputs, level if alone else None, alone)
-    return Problem(design, loss, columns, lost=tuple(lost), frame=frame).on(design)
+    lost = (*(own.lost for own in recorded), *[()] * len(limits))
+    return Problem(design, loss, columns, (), origin, lost, frame).on(design)
 
 
-def _term(term: Term, block: Block, scale: Any) -> tuple[DataTerm, Any]:
-    if len(block.shape) > 1:
+def _record(term: Term, block: Block, scale: Any, intercept: bool) -> Recorded:
+    if len(shape := block.shape) > 1:
         raise ValueError(
-            f"observe returned shape {block.shape}. It must return a number or a vector; use .ravel()."
+            f"observe returned shape {shape}. It must return a number or a vector; use .ravel()."
         )
+    shape = () if shape == (1,) and isinstance(term.loss, Coupled) else shape
     warn_if_misaligned(X=term.X, y=term.y, weights=term.weights)
-    loss, _, lost = record_loss(term.loss, term.y, term.weights, block.rows, *block.shape or (None,))
-    return loss.with_share(rearrange(lambda xp, a, b: a * b, scale, loss.share)), lost
+    own = record_loss(term.loss, term.y, term.weights, block.rows, shape[0] if shape else None, intercept)
+    return own._replace(rows=own.rows.with_share(rearrange(lambda xp, a, b: a * b, scale, own.rows.share)))
 
 
-def _bounds(constraint: Constraint, block: Block) -> Bounds:
+def _limits(constraint: Constraint, block: Block) -> tuple[Any, Any]:
+    """low and high, with an entry for each number observed."""
     if constraint.low is None and constraint.high is None:
         raise ValueError("low and high are both None, so nothing is constrained. Pass at least one.")
     warn_if_misaligned(X=constraint.X, low=constraint.low, high=constraint.high)
@@ -144,7 +152,7 @@ def _bounds(constraint: Constraint, block: Block) -> Bounds:
     if (row := first_bad_row(crossed := frozen(low > high))) is not None:
         a, b = (float(frozen(own)[row][np.argmax(crossed[row])]) for own in (low, high))
         raise ValueError(f"low is above high in row {row}: {a:.6g} > {b:.6g}. No f can meet that; swap them.")
-    return Bounds(to_device(low), to_device(high), to_device(np.full(n, 1 / n)))
+    return low, high
 
 
 def _with_centres(design: ObservedDesign, centers: Any, key: Any, block: Block, term: Term) -> ObservedDesign:

@@ -68,7 +68,7 @@ def _is_unpenalised(fit: Fit, Q: Penalty) -> bool:
 def _is_better(new: Fit, old: Fit) -> bool:
     ours, theirs = jax.device_get((new.outcome.best, old.outcome.best))
     if old.kind != Kind.CONVEX:
-        return bool(ours.objective <= theirs.objective)
+        return bool(ours.objective <= theirs.objective + new.converged * (theirs.noise + theirs.rounding))
     # If the old one converged, that may have been for the span of the centres that rounding left it.
     lower = ours.objective < theirs.objective - old.outcome.required
     return bool(new.converged or lower or (not old.converged and ours.gap < theirs.gap))

@@ -76,7 +76,10 @@ def _remedy(fit: Fit, Q: Penalty, optimiser: Optimiser | None) -> str:
             f"Use a penalty that grows faster{otherwise}"
         )
     spread = np.std(np.asarray(best.Ka, float), 0)
-    if np.any((np.abs(np.asarray(best.beta)[0]) > 1e3 * spread) & (spread > 0)) or fit.survey.trivial:
+    if (
+        np.any((np.abs(np.asarray(frozen(fit.intercept))) > 1e3 * spread) & (spread > 0))
+        or fit.survey.trivial
+    ):
         precision += " The intercept takes up most of the digits, so first subtract an offset from y."
     if fit.coarse:
         precision = (

@@ -58,24 +58,22 @@ def as_returned(fit: Fit, problem: Problem, error: np.ndarray | None = None) -> 
         fit = _widened(fit, _cost_of_trend(fit, problem, problem.frame))
     if problem.origin is None and error is None:
         return fit
-    xp, (Ka, beta) = fetch((fit.outcome.best.Ka, fit.outcome.best.beta))
-    z, beta = _predictions(fit, problem), beta[:1]
-    origin, known = (
-        np.zeros(beta.shape[1:]) if problem.origin is None else problem.origin,
-        xp.zeros(Ka.shape) if error is None else error,
-    )
+    xp, (Ka, level) = fetch((fit.outcome.best.Ka, frozen(fit.intercept)))
+    origin = np.zeros(level.shape) if problem.origin is None else problem.origin
+    z = _predictions(fit, problem)
+    known, sizes = xp.zeros(Ka.shape) if error is None else error, xp.abs(xp.stack([origin + level, level]))
+    # Where the outputs share one vector, the largest intercept stands for all.
+    whole, rest = sizes[:, None] if Ka.ndim > level.ndim else xp.max(sizes, 1)
 
     def summed(dtype: DTypeLike) -> Fit:
-        own = 4 * xp.minimum(np.finfo(dtype).eps * xp.abs(origin[None] + beta), xp.abs(Ka) + xp.abs(beta))
+        own = 4 * xp.minimum(np.finfo(dtype).eps * whole, xp.abs(Ka) + rest)
         return _widened(fit, _cost_of_error(problem.loss, z, known + own))
 
     intercept, result = fetch(fit.intercept)[1] + origin, summed(working_dtype())
     short = (result.converged != fit.converged) | (result.outcome.best.gap > result.outcome.required)
     if surely(short) and is_wide(wide := if_concrete(np.asarray)(intercept)):
         return summed(np.float64)._replace(intercept=wide)
-    return result.revised({"beta": fetch(fit.outcome.best.beta)[1] + origin[None]})._replace(
-        intercept=to_device(intercept)
-    )
+    return result._replace(intercept=to_device(intercept))
 
 
 def _predictions(fit: Fit, problem: Problem) -> Array:

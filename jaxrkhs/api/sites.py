@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..core import Batch, PyTree, count_rows, is_traced, to_device, working_dtype
+from ..core import Batch, PyTree, count_rows, fetch, is_traced, to_device
 from ..core.batches import batch_length, take_batch
-from ..core.checks import as_rows, is_coarse
-from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
+from ..core.checks import as_rows
 from ..core.named import Columns
 from ..core.padding import rearrange
 from ..kernels import Kernel, KernelLike, Points, as_kernel, listed_points, prepare, prepare_like
@@ -54,24 +53,31 @@ def read_block(
     if observe is None:
         n = batch_length(X, "X")
         identity = to_device(np.broadcast_to(np.eye(c)[:, None, :, None], (n, c, 1, c, 1)))
-        return Block(name, {0: X}, {0: identity}, n, (outputs,) if outputs else ())
+        return Block(
+            name, {0: numeric_columns(kernels, X, first)}, {0: identity}, n, (outputs,) if outputs else ()
+        )
     if any(as_kernel(kernel)._encodes() for kernel in kernels):
         return _of_items(name, X, observe, outputs)
-    rows = as_rows(X, "X")
-    if any(map(is_coarse, jax.tree.leaves(rows))):
-        warn(
-            f"observe sees X rounded to {working_dtype()}, which changes it by over 0.1% of its range. "
-            f"Subtract an offset from X first, or {ENABLE_FLOAT64}.",
-            PrecisionWarning,
-        )
+    rows = as_rows(X := numeric_columns(kernels, X, first), "X")
     columns = column_names(X) or column_names(_named(rows, column_names(first)))
     stencil = find_stencil(observe, rows, columns, outputs)
     sites = {k: _named(_flattened(own), columns) for k, own in stencil.points.items()}
-    return Block(name, sites, stencil.weights, count_rows(rows), stencil.shape)
+    return Block(name, sites, jax.tree.map(to_device, stencil.weights), count_rows(rows), stencil.shape)
 
 
 def _flattened(points: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: rearrange(lambda xp, a: a.reshape(-1, *a.shape[2:]), leaf), points)
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), fetch(points)[1])
+
+
+def numeric_columns(kernels: list[Any], X: Batch, first: Batch) -> Batch:
+    """Of a table, in the order of `first`. Kernels that read columns by name let the others hold anything."""
+    keys = [as_kernel(kernel)._reads() for kernel in kernels]
+    read = {key for own in keys for key in own or ()}
+    if not hasattr(X, "columns") or None in keys or not all(isinstance(key, str) for key in read):
+        return X
+    order = [name for name in column_names(first) or () if name in X.columns]
+    names = [*order, *(name for name in X.columns if name not in order)]
+    return X[[name for name in names if np.asarray(X[name]).dtype.kind in "biuf" or name in read]]
 
 
 def _named(points: PyTree, columns: Columns) -> Batch:
@@ -103,7 +109,7 @@ def _of_items(name: str, X: Batch, observe: Observe, outputs: int | None) -> Blo
             "row of X, or one item of a row that lists strings or graphs."
         )
     sites = take_batch(X, np.asarray(stencil.points[0]["item"]).astype(int).ravel())
-    return Block(name, {0: sites}, stencil.weights, n, stencil.shape)
+    return Block(name, {0: sites}, jax.tree.map(to_device, stencil.weights), n, stencil.shape)
 
 
 class Observations(NamedTuple):
@@ -125,8 +131,13 @@ class Observations(NamedTuple):
         d = sum(leaf.size for leaf in jax.tree.leaves(point))
         used = np.zeros(d, bool)
         for k, block in derived:
-            if (own := block.weights[k]).shape[-1] != d**k:
-                raise ValueError(f"{block.name} reads f at points of another shape than the other terms do.")
+            if (own := block.weights[k]).shape[-1] != d**k or column_names(block.sites[k]) not in (
+                None,
+                column_names(like),
+            ):
+                raise ValueError(
+                    f"The X of {block.name} has other columns than an earlier one. Give all the same."
+                )
             touched = (
                 np.ones((d,) * k, bool)
                 if is_traced(own)

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -11,7 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import Batch, Module, PyTree, by_row, count_rows, row_spec, safe_divide, take_rows, to_device
+from ..core import (
+    Batch,
+    Module,
+    PyTree,
+    by_row,
+    count_rows,
+    row_spec,
+    safe_divide,
+    show_shapes,
+    take_rows,
+    to_device,
+)
 from ..core.capture import Captured, capture, with_numbers_as_data
 from ..core.named import call_on_rows
 from ..core.userfunction import explain_tracing, with_fewest_integers
@@ -26,7 +37,8 @@ class Coupled(Module):
     """
 
     fn: Any
-    _takes_weights, _floor = False, -np.inf  # The second is a bound below the loss.
+    _takes_weights: ClassVar[bool] = False
+    _floor: ClassVar[float | None] = None  # Below the loss. It is given only if that is known to be convex.
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         check_signature(fn)
@@ -67,7 +79,7 @@ class CoupledTerm(DataTerm):
     y: PyTree
     share: Array
     recorder: _Recorder | None  # None if the loss takes weights, so that one program will do.
-    floor: float = eqx.field(static=True)
+    floor: float | None = eqx.field(static=True)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -142,6 +154,15 @@ def record_coupled(loss: Coupled, y: Batch, weighted: bool, share: Array, f: Any
     rows = loss._targets(y, n := count_rows(share), *f.shape or (None,))
     trace = lambda y: jax.eval_shape(lambda *args: value(*args), leaves, *shapes(y, n))
     targets = jax.tree.map(to_device, rows, with_fewest_integers(trace, rows)[1])
+    if {f.shape, *(leaf.shape for leaf in jax.tree.leaves(row_spec(targets)))} >= {(), (1,)}:
+        try:
+            with jax.numpy_rank_promotion("raise"):
+                trace(row_spec(targets))
+        except ValueError as error:
+            raise ValueError(
+                f"y has shape {show_shapes(targets)} and f has shape {(n, *f.shape)}, so loss would "
+                "broadcast a column against a vector. Give both one shape, as with y.ravel()."
+            ) from error
     return CoupledTerm(
         {n: record(n)},
         leaves,

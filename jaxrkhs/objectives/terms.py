@@ -9,11 +9,12 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
-from ..core import by_row, fetch
+from ..core import by_row, epsilon
 from ..core.padding import rearrange
 from .term import DataTerm, Derivatives, row_sums
 
 Shape = tuple[int, ...]
+_ROUNDINGS = 16  # Of a bound. A miss this small counts as none.
 
 
 def split(v: Array, shapes: Iterable[Shape]) -> list[Array]:
@@ -88,37 +89,54 @@ class Terms(DataTerm):
 class Bounds(DataTerm):
     """The constraint low ≤ z ≤ high, on arrays of shape (n, q).
 
-    Its value is 0, so the objective leaves it out. For the solver, a miss by more than `allowed` has a
-    steep `price`, which keeps any such point from counting as converged.
+    Its value is 0, so the objective leaves it out. For the solver, a miss of 1 + t times what is `allowed`
+    costs `price` · t (1 + t), which keeps any such point from counting as converged.
     """
 
     low: Array
     high: Array
     share: Array
-    allowed: Array | None = None
-    price: Array | None = None
+    allowed: Any = None
+    price: Any = None
 
     @property
     def shape(self) -> Shape:
         return self.low.shape
 
     def misses(self, z: Array) -> Array:
-        xp, (z, low, high) = fetch((z, self.low, self.high))
-        return xp.maximum(xp.maximum(low - z, z - high), 0)
+        return jnp.maximum(jnp.maximum(self.low - z, z - self.high), 0)
+
+    def tolerance(self, z: Array) -> Array:
+        """What is allowed, and the rounding of the nearest bound."""
+        return self.allowed + _ROUNDINGS * epsilon(z) * jnp.abs(jnp.clip(z, self.low, self.high))
 
     def __call__(self, f: Array) -> Derivatives:
         zeros = jnp.zeros_like(f)
-        if self.price is None or self.allowed is None:
+        if self.price is None:
             return Derivatives(zeros[:, 0], zeros, zeros)
-        beyond = jnp.maximum(self.misses(f) - self.allowed, 0) * (by_row(self.share, f) > 0)
-        slope = jnp.where(beyond > 0, jnp.where(f < self.low, -self.price, self.price), 0)
-        return Derivatives(row_sums(self.price * beyond), slope, zeros)
+        t = jnp.maximum(self.misses(f) / self.tolerance(f) - 1, 0) * (by_row(self.share, f) > 0)
+        slope = jnp.where(t > 0, self.price * (1 + 2 * t) / self.tolerance(f), 0)
+        return Derivatives(row_sums(self.price * t * (1 + t)), jnp.where(f < self.low, -slope, slope), zeros)
 
 
-def violations(loss: DataTerm, z: Array) -> tuple[Any, Any]:
-    """The most by which a constraint is missed; and the same in units of what the solver allows."""
-    xp, z = fetch(z)
-    found = [(term.misses(own), term.allowed) for term, own in each_term(loss, z) if isinstance(term, Bounds)]
-    xp, found = fetch(found)
-    most = lambda arrays: xp.max(xp.stack([xp.zeros((), z.dtype), *map(xp.max, arrays)]))
-    return most(miss for miss, _ in found), most(miss / own for miss, own in found if own is not None)
+def violations(loss: DataTerm, z: Array, error: Array | None = None) -> tuple[Array, Array]:
+    """The most by which a constraint is missed beyond `error`; and the same in units of its tolerance."""
+    found = [(jnp.zeros((), z.dtype),) * 2]
+    for term, own, doubt in each_term(loss, z, jnp.zeros_like(z) if error is None else error):
+        if isinstance(term, Bounds):
+            misses = term.misses(own) - doubt
+            found.append((jnp.max(misses), jnp.max(misses / term.tolerance(own))))
+    most, relative = jnp.max(jnp.array(found), 0)
+    return most, relative
+
+
+def inward(loss: DataTerm, z: Array, error: Array) -> Array:
+    """A shift of z towards each nearer bound, so that meeting it then leaves room for that error."""
+
+    def own(term: DataTerm, z: Array, error: Array) -> Array:
+        if not isinstance(term, Bounds):
+            return jnp.zeros_like(z)
+        room = jnp.clip(error - term.tolerance(z) / 2, 0, (term.high - term.low) / 2)
+        return jnp.where(z - term.low < term.high - z, -room, room)
+
+    return join([own(*each) for each in each_term(loss, z, error)], z.shape)

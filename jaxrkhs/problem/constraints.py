@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import numpy as np
 from jax import Array
 
 from ..core import by_row, fetch, to_device
@@ -12,7 +11,7 @@ from ..objectives.terms import Bounds, each_term
 # The miss that counts as none, in units of how far the data's predictions typically have to move. For an
 # observation on a larger scale, such as a derivative, it is at least this share of its own such distance.
 _ALLOWED, _OWN_SCALE = 1e-4, 0.3
-_ROUNDINGS = 16  # Of a bound, which are allowed as well.
+_PRICE = 1e-2  # Of all that the fit can gain. Far less would let a miss converge; far more, lose to f = 0.
 
 
 def calibrated(diagnosis: Diagnosis, diagonal: Array) -> Diagnosis:
@@ -34,11 +33,8 @@ def calibrated(diagnosis: Diagnosis, diagonal: Array) -> Diagnosis:
         if isinstance(term, Bounds):
             seen = (K > 0) & (size > 0)
             unit = xp.sqrt(square * xp.where(seen, K / xp.where(seen, size, 1), 1 / weight))
-            largest = xp.maximum(*(xp.nan_to_num(xp.abs(end), posinf=0) for end in (term.low, term.high)))
             allowed = _ALLOWED * xp.clip(xp.sqrt(square / weight), _OWN_SCALE * unit, unit)
-            allowed += _ROUNDINGS * np.finfo(K.dtype).eps * largest
-            # One row that misses by twice that then costs as much as all that the fit can gain.
-            costs = {"allowed": to_device(allowed), "price": to_device(len(K) * energy / allowed)}
+            costs = {"allowed": to_device(allowed), "price": to_device(_PRICE * len(K) * energy)}
             new_terms[j] = dataclasses.replace(new_terms[j], **costs)
             new_pieces[j] = dataclasses.replace(
                 new_pieces[j], distance=to_device(unit), slope=to_device(energy / unit)

@@ -17,7 +17,7 @@ from jax import Array, lax
 
 from ..core import Module, PyTree, eagerly, to_device
 from ..core.errors import Refusal
-from ..core.jaxprs import Traced, alone, called_program, opened, value_of
+from ..core.jaxprs import Traced, alone, called_program, inner_programs, opened, value_of
 
 _MOST_STEPS, _MOST_ENTRIES = 2**14, 2**22  # Of a formula, and of one step's result for one point.
 
@@ -32,10 +32,18 @@ def _take(*operands: Array) -> Array:
     return jnp.concatenate([array.ravel() for array in arrays])[index]
 
 
-def _gather(dimension_numbers: PyTree, slice_sizes: PyTree, *operands: Array) -> Array:
-    return lax.gather(
-        operands[0], operands[1], lax.GatherDimensionNumbers(*dimension_numbers), slice_sizes, mode="clip"
+def _gather(dimensions: PyTree, sizes: PyTree, operand: Array, index: Array, *fill: Array) -> Array:
+    """Beyond the ends it takes any `fill`, and otherwise the nearest entries."""
+    take = partial(
+        lax.gather,
+        start_indices=index,
+        dimension_numbers=lax.GatherDimensionNumbers(*dimensions),
+        slice_sizes=sizes,
     )
+    found = take(operand, mode="clip")
+    if not fill:
+        return found
+    return jnp.where(take(jnp.ones(operand.shape, bool), mode="fill", fill_value=False), found, fill[0])
 
 
 def _last(fn: Callable[..., Array], *args: Any) -> Array:
@@ -71,7 +79,7 @@ _MOVES = {
     ),
     **dict.fromkeys(("split", "squeeze", "stack", "tile", "transpose", "unstack"), slice(0)),
     **{"dynamic_slice": slice(1, None), "dynamic_update_slice": slice(2, None)},
-    **{"gather": slice(1, 2), "scatter": slice(1, 2)},
+    **{"scatter": slice(1, 2)},
 }
 
 
@@ -145,10 +153,13 @@ class _Writer:
             for i in moved:
                 shape = equation.invars[i].aval.shape
                 places[i] = np.arange(start, start := start + math.prod(shape), dtype=np.int32).reshape(shape)
-            found = jax.tree.leaves(
-                equation.primitive.bind(*map(jnp.asarray, places), **_movable(equation.params))
-            )
+            found = jax.tree.leaves(equation.primitive.bind(*map(jnp.asarray, places), **equation.params))
             return [self.write("take", (), [*(given[i] for i in moved), index]) for index in found]
+        if name == "gather" and equation.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
+            given = [*given, np.asarray(equation.params["fill_value"], equation.outvars[0].aval.dtype)]
+        if name == "cond":
+            branches = zip(*(self.run(own, given[1:]) for own in inner_programs(equation)), strict=True)
+            return [self.write("select_n", (), [given[0], *own]) for own in branches]
         if name in _STEPS:
             return [self.write(name, [equation.params[key] for key in _STEPS[name][1:]], given)]
         if called := called_program(equation):
@@ -157,10 +168,6 @@ class _Writer:
             f"basis uses the operation {name!r}, which a file cannot hold. Write it with arithmetic, "
             "comparisons and jnp.where; or use pickle, which stores the function itself."
         )
-
-
-def _movable(parameters: dict[str, Any]) -> dict[str, Any]:
-    return parameters | ({"fill_value": 0} if "fill_value" in parameters else {})
 
 
 def _plain(value: Any) -> Any:

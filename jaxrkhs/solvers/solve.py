@@ -24,6 +24,7 @@ from .surrogates import fit_by_surrogates
 
 _HEURISTIC = np.int32(Status.HEURISTIC)
 _STALLS = Status.PRECISION, Status.STUCK
+_NEAR = 1.5  # A fit that misses a constraint by more times its tolerance has not converged, whatever its gap.
 _FAR = 1000  # Rounding does not explain a gap of so many times its noise, or so many times the allowed miss.
 
 
@@ -145,11 +146,13 @@ def without_constraints(
     xp, (status, missed, objective) = fetch((outcome.status, missed, objective))
     # A search over λ does not say why its fits could not meet the constraints within Q's own limits.
     hopeless = xp.isposinf(objective) | ((missed > _FAR) & (ridge_weight(Q) is None))
+    converged = (status == Status.CONVERGED) | (status == Status.STATIONARY)
+    status = xp.where(converged & (missed > _NEAR), Status.STUCK, status)
     stalled = (status == Status.PRECISION) | (status == Status.STUCK) | (status == Status.NOT_ATTAINED)
+    status = xp.where((status == Status.INFEASIBLE) & (missed <= 1), Status.PRECISION, status)
     status = xp.where(hopeless & stalled, Status.INFEASIBLE, status).astype(np.int32)
-    return outcome._replace(
-        best=best._replace(loss=mean, objective=to_device(objective)), status=status
-    ), violation
+    best = best._replace(loss=mean, objective=to_device(objective))
+    return outcome._replace(best=best, status=status), violation
 
 
 @jit_pass

@@ -10,6 +10,7 @@ from ..core.padding import crop, repeat_rows, size_for
 from ..core.userfunction import UserFunction
 from ..kernels import After, Kernel, Linear, Points, prepare_like
 from ..kernels.inputs.prepare import as_batch
+from ..kernels.inputs.tables import column_names
 from .explicit import combine
 
 
@@ -26,6 +27,8 @@ class Trend(Module):
     beta: Any
 
     def __call__(self, X: Batch) -> Array:
+        if (columns := self.like.source.columns) and set(columns) < set(column_names(X) or ()):
+            X = X[list(columns)]
         X = prepare_like(self.kernel, X, self.like, "X", "the training X")
         padded = X if is_traced(self, X) else repeat_rows(X, size_for(X))
         return crop(combine(self.kernel, padded, self.beta), count_rows(X))

@@ -25,7 +25,7 @@ def differences(fn, at, h=1e-4):
 
 @cases(on_demand="monotone")
 def test_the_gradient_in_the_lengthscale(name, float64):
-    fn = lambda scale: summary(CASES[name]().fit(scale, tol=1e-13))
+    fn = lambda scale: summary(CASES[name]().fit(scale))
     assert_allclose(jax.jacrev(fn)(SCALE), differences(fn, SCALE), rtol=1e-3, atol=1e-6)
 
 
@@ -39,7 +39,7 @@ def test_the_gradient_in_float32(name):
     names=["interval_means", "with_basis", "slopes_and_values", "barrier", "precision", "ranking", "survival"]
 )
 def test_the_hessian_in_the_lengthscale(name, float64):
-    fn = lambda scale: summary(CASES[name]().fit(scale, tol=1e-13))
+    fn = lambda scale: summary(CASES[name]().fit(scale))
     assert_allclose(jax.hessian(fn)(SCALE), differences(jax.jacfwd(fn), SCALE, 1e-5), rtol=1e-3, atol=1e-5)
 
 
@@ -96,6 +96,6 @@ def test_the_gradient_in_all_that_the_new_arguments_read(float64):
 @cases(names=["distance", "ranking"])
 def test_the_gradient_in_the_data(name, float64):
     case = CASES[name]()
-    fn = lambda t: summary(case._replace(X=case.X + t * case.X**2, y=case.y * (1.0 + t)).fit(tol=1e-13))
+    fn = lambda t: summary(case._replace(X=case.X + t * case.X**2, y=case.y * (1.0 + t)).fit())
     case = case._replace(X=case.X.astype(float), y=case.y.astype(float))
     assert_allclose(jax.jacrev(fn)(0.0), differences(fn, 0.0), rtol=1e-3, atol=1e-6)

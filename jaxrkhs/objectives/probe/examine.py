@@ -119,4 +119,4 @@ def confirm(diagnosis: Diagnosis, z: Any) -> bool:
 
 def confirm_traced(diagnosis: Diagnosis, z: Array) -> Array:
     """The same for traced ones, and in the usual places too."""
-    return jnp.all(jnp.stack(_checks(diagnosis, z, holds)))
+    return jnp.all(jnp.array(_checks(diagnosis, z, holds)))

@@ -29,7 +29,9 @@ def survey_whole(loss: CoupledTerm, intercept: bool) -> Survey:
             "use a smooth form, such as jnp.logaddexp(0, -t) in place of t < 0."
         )
     no = to_device(False, bool)
-    return Survey(constant, start, to_device(loss.floor), distance, slope, no, no, no)
+    return Survey(
+        constant, start, to_device(-np.inf if loss.floor is None else loss.floor), distance, slope, no, no, no
+    )
 
 
 def _mean(loss: CoupledTerm, f: Array) -> tuple[Array, Array]:
@@ -76,8 +78,12 @@ def _scales(loss: CoupledTerm, *, intercept: bool) -> tuple[Array, ...]:
     )
 
 
+def seems_convex(loss: CoupledTerm, centre: Array, distance: Array) -> Array | bool:
+    return loss.floor is not None or _passes(loss, centre, distance)
+
+
 @jit_briefly
-def seems_convex(loss: CoupledTerm, centre: Array, distance: Array) -> Array:
+def _passes(loss: CoupledTerm, centre: Array, distance: Array) -> Array:
     """Round `centre`, no Hessian has a negative eigenvalue, and no tangent passes above the loss."""
     eps, live = epsilon(centre), by_row(loss.share > 0, centre)
 

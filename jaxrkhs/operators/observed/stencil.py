@@ -6,6 +6,7 @@ holds the weights.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,8 +19,8 @@ from jax.flatten_util import ravel_pytree
 
 from ...core import (
     PyTree,
-    epsilon,
     fetch,
+    in_precision,
     is_traced,
     jit_pass,
     poisoned,
@@ -28,8 +29,8 @@ from ...core import (
     working_dtype,
 )
 from ...core.capture import Captured, capture
-from ...core.checks import first_bad_row
-from ...core.errors import TooLargeError
+from ...core.checks import first_bad_row, is_coarse
+from ...core.errors import ENABLE_FLOAT64, PrecisionWarning, TooLargeError, warn
 from ...core.jaxprs import Traced, alone, called_program, inner_programs, opened, value_of
 from ...core.memory import require_room
 from ...core.named import Columns, call_on_rows
@@ -38,6 +39,7 @@ from ...core.userfunction import explain_tracing, with_fewest_integers
 
 MOST_ORDER = 4  # Each order makes K's formula four times as long.
 _MARK = "jaxrkhs.derivative."
+_NEARLY = 1e-4  # Of its terms, by how much an observation may differ from its linear form.
 _TRIALS = 1, -1, 1e-3, -1e4  # Multiples of a random f, at which an observation must be linear.
 
 Visit = Callable[[int, Array], Array]  # From a mark's order and points, to that derivative at each.
@@ -57,17 +59,27 @@ def find_stencil(observe: Callable[..., Any], rows: PyTree, columns: Columns, ou
         raise TypeError(
             f"observe is {observe!r}. Pass a function observe(f, x), such as lambda f, x: jax.grad(f)(x)."
         )
-    record = partial(_record, observe, columns, outputs)
     with explain_tracing("observe"):
         try:
-            captured, dtypes = with_fewest_integers(record, rows)
+            captured, dtypes = with_fewest_integers(partial(_record, observe, columns, outputs), rows)
         except (TypeError, IndexError, ValueError) as error:
             if getattr(rows, "ndim", None) != 1:
                 raise
             try:
-                captured, dtypes = with_fewest_integers(record, rows := rows[:, None])
+                return find_stencil(observe, rows[:, None], columns, outputs)
             except (TypeError, IndexError, ValueError):
                 raise error from None
+    wide = any(leaf.dtype.itemsize > working_dtype().itemsize for leaf in jax.tree.leaves(rows))
+    if wide and not is_traced(captured, rows):
+        # The points then keep the digits that the cast would drop, as those of a plain fit do.
+        with suppress(TypeError), in_precision(np.float64):
+            return jax.device_get(eagerly(find_stencil)(observe, rows, columns, outputs))
+    if any(map(is_coarse, jax.tree.leaves(rows))):
+        warn(
+            f"observe sees X rounded to {working_dtype()}, which changes it by over 0.1% of its range. "
+            f"Subtract an offset from X first, or {ENABLE_FLOAT64}.",
+            PrecisionWarning,
+        )
     rows = jax.tree.map(to_device, rows, dtypes)
     sizes = jax.tree.leaves(jax.eval_shape(_on_rows, captured, rows))
     need = 3 * sum(leaf.size for leaf in sizes) * working_dtype().itemsize
@@ -224,7 +236,7 @@ def _linearise(run: Callable[[Visit], Array], outputs: int) -> PyTree:
             [(w * jet[None]).reshape(len(w), -1) for w, jet in zip(slopes, trial, strict=True)], 1
         )
         fixed = [jnp.all(new == old) for new, (_, old) in zip(places, marks, strict=True)]
-        close = jnp.abs(found - jnp.sum(terms, 1)) <= 1e3 * epsilon(found) * jnp.sum(jnp.abs(terms), 1)
+        close = jnp.abs(found - jnp.sum(terms, 1)) <= _NEARLY * jnp.sum(jnp.abs(terms), 1)
         return jnp.all(close) & jnp.all(jnp.stack(fixed))
 
     signs = [rng.choice([-1, 1], (len(_TRIALS), *jet.shape)).astype(dtype) for jet in jets]

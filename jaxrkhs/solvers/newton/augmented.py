@@ -5,6 +5,7 @@ loss that is not convex, a step must lower the rounded objective.
 """
 
 import dataclasses
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -24,7 +25,7 @@ from ...objectives.pieces import (
 )
 from ...objectives.prox import Line, shift_line
 from ...objectives.term import row_sums
-from ...objectives.terms import violations
+from ...objectives.terms import inward, violations
 from ...problem import Iterate, RidgeProblem, Status, better, certify, measure
 from ...problem.minorants import STIFF
 from ..loop import RUNNING, watch_progress
@@ -77,6 +78,8 @@ class AugmentedNewton:
     local_rho = 10  # At least, if the loss is not convex: the prox must outweigh its negative curvature.
     growth = 5
     damping = 1e-3, 1e2  # Its first and greatest value. The least curvature is that times slope / distance.
+    short = 0.3  # A step below this raises the damping tenfold, and one as near to full length lowers it.
+    roundings = 3  # Of a constrained number: the room to leave for them. So many times that is a real miss.
     doubt = 30  # If the loss is not convex, so many times a step's gain stands for the gap.
     patience = 8  # Steps without progress.
     stubbornness = 3  # Moves of the multipliers that leave a stiff constraint as far from met.
@@ -129,13 +132,10 @@ def _init(problem: RidgeProblem, method: AugmentedNewton, start: Iterate) -> _St
         dual = jnp.where(jnp.any(dual != 0), jnp.nan_to_num(problem.dual(start.slope)), 0)
     closeness = jnp.nan_to_num(jnp.abs(start.objective - survey.floor) / start.gap, nan=1, posinf=1)
     level = jnp.clip(closeness, *method.first_rho) if method.convex else method.local_rho
-    sharp, natural = (
-        gather(survey.pieces, zeros.shape, lambda piece: piece.sharp) > 0,
-        typical_curvature(survey.pieces, zeros.shape),
-    )
-    rho = natural * jnp.where(sharp, level, STIFF)
+    sharp = gather(survey.pieces, zeros.shape, lambda piece: piece.sharp) > 0
+    rho = typical_curvature(survey.pieces, zeros.shape) * jnp.where(sharp, level, STIFF)
     # A constraint must be stiff enough to move f against the penalty.
-    least = by_row(safe_divide(1, problem.C * problem.span.diagonal), zeros)
+    least = safe_divide(1, _stiffness(problem, zeros + 1))
     rho = jnp.where(_is_box(problem, zeros), jnp.maximum(rho, least), rho)
     slopes, one, none = problem.slopes(dual), jnp.ones_like(start.objective), jnp.int32(0)
     z, smoothing = problem.predictions(start.Ka, start.beta), _Smoothing(slopes, rho, zeros, sharp)
@@ -158,20 +158,15 @@ def _model(problem: RidgeProblem, state: _State, at: Rounded, target: Array) -> 
     pieces, z, (_, rho, margin, sharp) = problem.survey.pieces, state.z, state.smoothing
     at = at._replace(stiffness=look_ahead_all(problem.loss, pieces, z + margin, at, state.wanted, rho))
     curvature, V = eigenvectors(at.stiffness, z.shape)
-    slope, distance = (
-        gather(pieces, z.shape, lambda p: p.slope),
-        gather(pieces, z.shape, lambda p: p.distance),
-    )
+    slope, distance = gather(pieces, z.shape, lambda piece: piece.slope), _distance(problem, z)
     # A loss that is linear far out has no curvature there, and a step could have no end.
     steep = jnp.sqrt(V.mixed((at.slope / distance) ** 2))
     D = by_row(problem.C, z) * jnp.maximum(jnp.abs(curvature), state.damping * steep)
     price = by_row(problem.share, z) * jnp.where(sharp & (curvature > rho / 2), slope, 0)
     exact = problem.survey.quadratic & ~state.sharp
     relative = jnp.where(exact, jnp.minimum(Newton.quadratic_forcing, state.forcing), state.forcing)
-    accuracy = Accuracy(
-        relative, Newton.forgone * jnp.nan_to_num(jnp.maximum(target, state.best.noise), posinf=0), price
-    )
-    accuracy = accuracy._replace(absolute=jnp.where(jnp.isfinite(state.best.gap), accuracy.absolute, 0))
+    allowed = jnp.where(jnp.isfinite(state.best.gap), jnp.maximum(target, state.best.noise), 0)
+    accuracy = Accuracy(relative, Newton.forgone * allowed, price)
     return at, Quadratic(state.current.alpha, problem.dual(at.slope), D, accuracy, state.sharp), V
 
 
@@ -184,10 +179,8 @@ def _aim(problem: RidgeProblem, state: _State, direction: Direction, slope: Arra
     # Where the objective is flat to rounding, take the full step: it still aligns α with the slopes.
     flat = ~(descent > 4 * epsilon(dz) * jnp.sum(jnp.abs(pulls)))
     tolerance = jnp.where(flat, float(jnp.finfo(dz.dtype).max) / 4, Newton.slack * descent)
-    longest, bend = (
-        one * jnp.where(state.sharp, Newton.longest_if_sharp, Newton.longest),
-        jnp.sum(direction.delta * weighted),
-    )
+    longest = one * jnp.where(state.sharp, Newton.longest_if_sharp, Newton.longest)
+    bend = jnp.sum(direction.delta * weighted)
     return Line(dz, offset, jnp.maximum(bend, 0), tolerance, one, 0 * one, longest, one), descent
 
 
@@ -211,10 +204,8 @@ def _move(
     usable = jnp.isfinite(jnp.sum(ends[1].slope) + jnp.sum(direction.delta) + jnp.sum(direction.beta))
     if not convex:  # The search may have passed over a ridge.
         z, dz = state.z + margin, problem.change(direction.K_delta, direction.beta)
-        before, after = (
-            _rounded_mean(problem, z, ends[0], rho),
-            _rounded_mean(problem, z + length * dz, ends[1], rho),
-        )
+        before = _rounded_mean(problem, z, ends[0], rho)
+        after = _rounded_mean(problem, z + length * dz, ends[1], rho)
         cost = problem.lam * length * jnp.sum((2 * now.alpha + length * direction.delta) * direction.K_delta)
         usable &= after + cost <= before + 8 * (now.noise + now.rounding + epsilon(z) * jnp.abs(before))
     alpha, beta = now.alpha + length * direction.delta, now.beta + length * direction.beta
@@ -222,70 +213,74 @@ def _move(
     return select(usable, (length, alpha, beta, dual), (0 * length, *now.point, state.dual))
 
 
+def _mean(problem: RidgeProblem, v: Array) -> Array:
+    return dot(problem.share, row_sums(v))
+
+
 @jit_briefly
 def _adapt(problem: RidgeProblem, state: _State, step: _Step, current: Iterate, *, convex: bool) -> _State:
     """The next state: its smoothing, its accuracy and damping, and whether the steps have stalled."""
-    pieces, z, method = problem.survey.pieces, problem.predictions(current.Ka, current.beta), AugmentedNewton
-    (multiplier, rho, margin, sharp), length, eps = state.smoothing, step.length, epsilon(z)
-    before, after = step.before, select(length > 0, step.after, step.before)
-    mean = lambda v: dot(problem.share, row_sums(v))
-    natural, distance = (
-        typical_curvature(pieces, z.shape),
-        gather(pieces, z.shape, lambda piece: piece.distance),
-    )
-    gained, noise = (
-        length * step.descent / 2,
-        jnp.nan_to_num(current.noise, posinf=0) + eps * mean(jnp.abs(after.slope * z)),
-    )
+    z, method, mean = problem.predictions(current.Ka, current.beta), AugmentedNewton, partial(_mean, problem)
+    (multiplier, rho, _, sharp), length, eps = state.smoothing, step.length, epsilon(z)
+    before, after, box = step.before, select(length > 0, step.after, step.before), _is_box(problem, z)
+    gained = length * step.descent / 2
+    noise = jnp.nan_to_num(current.noise, posinf=0) + eps * mean(jnp.abs(after.slope * z))
     if not convex:
         apart = mean(jnp.abs((after.slope - problem.loss.beside(z).slope) * (z - after.point)))
         residual = jnp.nan_to_num(method.doubt * jnp.abs(step.descent) + apart, nan=jnp.inf, posinf=jnp.inf)
         undefined = row_sums(after.undefined & (after.pressure != 0)) > 0
         current = current._replace(gap=residual, slope=after.slope, undefined=undefined)
-    box = _is_box(problem, z)
     # A point that misses a constraint can lie below the optimum, so there each has only its own gap.
     own = select(~(current.gap > state.best.gap), current, state.best)
     best = select(box.any() | (not convex), own, better(state.best, current))
 
     progress = mean((after.slope - multiplier) ** 2 / rho)
     solved = (Newton.descent_left * step.descent <= progress) | ~(gained > Newton.negligible * noise)
-    most = natural / eps ** gather(pieces, z.shape, lambda piece: piece.rho_power)
-    stiffness = by_row(problem.C * problem.span.diagonal, z) * rho
-    grown = jnp.where(
-        (method.growth * rho <= most) | (box & (stiffness < eps**-0.5)), method.growth * rho, rho
-    )
-    pressure = mean(jnp.abs(after.pressure))
-    inward = jnp.fmin(Newton.wall_cost * best.gap / pressure, Newton.reach * distance)
-    outside = jnp.where(jnp.isfinite(current.objective), margin / 2, margin)
-    moved = _Smoothing(
-        after.slope, grown, jnp.where(after.pressure != 0, jnp.sign(after.pressure) * inward, outside), sharp
-    )
+    error = method.roundings * problem.span.rounding(current.alpha)
+    moved = _tightened(problem, state.smoothing, after, best.gap, jnp.isfinite(current.objective))
+    moved = moved._replace(margin=jnp.where(box, inward(problem.loss, z, error), moved.margin))
     smoothing = select(solved, moved, state.smoothing)
     late = ~sharp & jnp.any(~sharp & ((after.jump > 0) | (after.pressure != 0)))
-    smoothing = smoothing._replace(
-        rho=jnp.where(late, Newton.late_rho * natural, smoothing.rho), sharp=sharp | late
-    )
+    softer = Newton.late_rho * typical_curvature(problem.survey.pieces, z.shape)
+    smoothing = smoothing._replace(rho=jnp.where(late, softer, smoothing.rho), sharp=sharp | late)
 
     # Constraints that no f meets push back ever harder, and to no effect.
-    missed = violations(problem.loss, z)[1]
+    missed, stiffness = violations(problem.loss, z, method.roundings * error)[1], _stiffness(problem, rho)
     firm = jnp.all(~box | (stiffness == 0) | (stiffness >= eps**-0.5 / method.growth))
     vain = firm & (length > 0) & (missed > 1) & (missed > state.missed / 1.1)
     stubborn = jnp.where(solved, (state.stubborn + 1) * vain, state.stubborn)
-
-    change = after.slope - before.slope
-    surprise = change - length * bend_all(problem.loss, pieces, before, step.dz)
-    misfit = jnp.nan_to_num(mean(jnp.abs(surprise * distance)) / mean(jnp.abs(change * distance)), nan=1)
-    forcing = jnp.where(sharp.any(), Newton.kinked_forcing, forcing_term(misfit, Newton.least_forcing))
-    damping = jnp.clip(
-        state.damping * jnp.where(length < 0.3, 10, jnp.where(length > 0.7, 0.1, 1)), eps, method.damping[1]
-    )
-    pushing = solved & (missed > 1) & jnp.any(grown > rho)
+    pushing = solved & (missed > 1) & jnp.any(moved.rho > rho)
     stalls, status = watch_progress(
         state.best, best, (gained > noise) | pushing, state.stalls, method.patience
     )
     status = jnp.where(stubborn >= method.stubbornness, Status.INFEASIBLE, status).astype(jnp.int32)
-    counts = stalls, jnp.where(solved, missed, state.missed), stubborn
+
+    change, distance = after.slope - before.slope, _distance(problem, z)
+    surprise = change - length * bend_all(problem.loss, problem.survey.pieces, before, step.dz)
+    misfit = jnp.nan_to_num(mean(jnp.abs(surprise * distance)) / mean(jnp.abs(change * distance)), nan=1)
+    forcing = jnp.where(sharp.any(), Newton.kinked_forcing, forcing_term(misfit, Newton.least_forcing))
+    factor = jnp.where(length < method.short, 10, jnp.where(length > 1 - method.short, 0.1, 1))
+    damping = jnp.clip(state.damping * factor, eps, method.damping[1])
     wanted = problem.slopes(step.direction.dual)
-    return _State(
-        best, status, current, z, state.dual, smoothing, wanted, forcing, damping, *counts, state.still
-    )
+    rest = stalls, jnp.where(solved, missed, state.missed), stubborn, state.still
+    return _State(best, status, current, z, state.dual, smoothing, wanted, forcing, damping, *rest)
+
+
+def _tightened(problem: RidgeProblem, old: _Smoothing, at: Rounded, gap: Array, inside: Array) -> _Smoothing:
+    """With the multipliers at these slopes, and narrower zones."""
+    pieces, eps, grown = problem.survey.pieces, epsilon(at.slope), AugmentedNewton.growth * old.rho
+    most = typical_curvature(pieces, grown.shape) / eps ** gather(pieces, grown.shape, lambda p: p.rho_power)
+    growing = (grown <= most) | (_is_box(problem, grown) & (_stiffness(problem, old.rho) < eps**-0.5))
+    cost = Newton.wall_cost * gap / _mean(problem, jnp.abs(at.pressure))
+    margin = jnp.sign(at.pressure) * jnp.fmin(cost, Newton.reach * _distance(problem, grown))
+    margin = jnp.where(at.pressure != 0, margin, jnp.where(inside, old.margin / 2, old.margin))
+    return _Smoothing(at.slope, jnp.where(growing, grown, old.rho), margin, old.sharp)
+
+
+def _stiffness(problem: RidgeProblem, rho: Array) -> Array:
+    """How much more each row resists a move than the penalty does."""
+    return by_row(problem.C * problem.span.diagonal, rho) * rho
+
+
+def _distance(problem: RidgeProblem, z: Array) -> Array:
+    return gather(problem.survey.pieces, z.shape, lambda piece: piece.distance)

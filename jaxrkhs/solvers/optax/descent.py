@@ -66,7 +66,8 @@ class CertifiedDescent:
         def is_loose(carry: PyTree) -> Array:
             best, reference, steps = carry
             _, (gap, own, other) = fetch((best.gap, best.objective, reference.best.objective))
-            loose = (gap > goal) & ~(gap <= self.looseness * (own - other))
+            with np.errstate(invalid="ignore"):  # Both may lie outside the loss's domain.
+                loose = (gap > goal) & ~(gap <= self.looseness * (own - other))
             return loose & (fetch(reference.status)[1] == RUNNING) & (steps < MAX_STEPS)
 
         def step(carry: PyTree) -> PyTree:
