@@ -250,9 +250,9 @@ def _adapt(problem: RidgeProblem, state: _State, step: _Step, current: Iterate, 
     vain = firm & (length > 0) & (missed > 1) & (missed > state.missed / 1.1)
     stubborn = jnp.where(solved, (state.stubborn + 1) * vain, state.stubborn)
     pushing = solved & (missed > 1) & jnp.any(moved.rho > rho)
-    stalls, status = watch_progress(
-        state.best, best, (gained > noise) | pushing, state.stalls, method.patience
-    )
+    # Against a stiff constraint, a step gains much by undoing the rounding of the last.
+    real = gained > noise + mean(jnp.where(box & (before.slope != 0), rho * error**2 / 2, 0))
+    stalls, status = watch_progress(state.best, best, real | pushing, state.stalls, method.patience)
     status = jnp.where(stubborn >= method.stubbornness, Status.INFEASIBLE, status).astype(jnp.int32)
 
     change, distance = after.slope - before.slope, _distance(problem, z)
