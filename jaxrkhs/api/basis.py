@@ -167,10 +167,8 @@ class Observed(NamedTuple):
 
 @jit_pass
 def _observe(kernel: Kernel | None, sites: Sites | None, weights: Weights) -> tuple[Array, Array]:
-    counts, c = (
-        {k: (start + len(own) * own.shape[2], own.shape[-1]) for k, _, start, own in weights.parts()},
-        weights.outputs,
-    )
+    counts = {k: (start + len(own) * own.shape[2], own.shape[-1]) for k, _, start, own in weights.parts()}
+    c = weights.outputs
     jets = {k: jnp.full((1, *shape), k == 0, float) for k, shape in counts.items()}
     if kernel is not None and sites is not None:
         p = jax.eval_shape(features, kernel, sites.points[min(jets)].values).shape[1]
@@ -213,10 +211,8 @@ def _whitened(
         )
     xp, (table, sizes, share) = fetch(frozen((raw[:, chosen], gross[:, chosen], share)))
     live, constant = (share > 0)[: len(table), None], chosen < c
-    table, least = (
-        (live * table).astype(float),
-        _DEPENDENT * np.finfo(working_dtype()).eps * xp.linalg.norm(live * sizes.astype(float), axis=0),
-    )
+    table = (live * table).astype(float)
+    least = _DEPENDENT * np.finfo(working_dtype()).eps * xp.linalg.norm(live * sizes.astype(float), axis=0)
 
     def triangle(dropped: Any) -> Any:
         return xp.linalg.qr(

@@ -95,10 +95,8 @@ def _of_items(name: str, X: Batch, observe: Observe, outputs: int | None) -> Blo
     ):
         if any(len(row) != len(head) for row in X):
             raise ValueError("The rows of X hold different numbers of strings or graphs. Give each as many.")
-        numbers, X = (
-            tuple({"item": np.arange(n) * len(head) + i} for i in range(len(head))),
-            [v for row in X for v in row],
-        )
+        numbers = tuple({"item": np.arange(n) * len(head) + i} for i in range(len(head)))
+        X = [v for row in X for v in row]
     try:
         stencil: Stencil | None = find_stencil(observe, numbers, None, outputs)
     except (KeyError, AttributeError):

@@ -142,10 +142,8 @@ def _tangent(problem: Problem, dots: dict[int, Array], optimum: Optimum, moved: 
     norm_change = lambda alpha_dot, own: safe_divide(jnp.sum(Ka * alpha_dot) + own / 2, r)
 
     # 2. How α and β respond to that.
-    K, D = (
-        partial(problem.design.matvec, spans=ridge.spans),
-        lambda v: rows.bend(problem.loss, dz, v) / (2 * lam),
-    )
+    K = partial(problem.design.matvec, spans=ridge.spans)
+    D = lambda v: rows.bend(problem.loss, dz, v) / (2 * lam)
     respond = responder(ridge, optimum.factors, rows, Parts(K, problem.basis, D))
     by_lam, force = jnp.where(kink, 0, alpha / lam), jnp.where(kink, 0, pull_dot / (2 * lam))
     shift = Ka_dot + level_dot + away_dot

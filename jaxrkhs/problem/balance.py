@@ -71,10 +71,8 @@ def _newton(problem: RidgeProblem, at: Rounded, rho: Array, move: Array, length:
     basis, pieces, eps = problem.basis, problem.survey.pieces, epsilon(rho)
     share, bend = by_row(problem.share, rho), lambda v: bend_all(problem.loss, pieces, at, v)
     typical = gather(pieces, rho.shape, lambda piece: piece.slope)
-    pulls, sizes = (
-        basis.transpose(share * at.slope),
-        abs(basis).transpose(share * (jnp.abs(at.slope) + eps**0.5 * typical)),
-    )
+    pulls = basis.transpose(share * at.slope)
+    sizes = abs(basis).transpose(share * (jnp.abs(at.slope) + eps**0.5 * typical))
     imbalance = jnp.max(safe_divide(jnp.abs(pulls), sizes))
     damping = (_DAMPING * imbalance + 64 * eps) * jnp.minimum(rho, typical_curvature(pieces, rho.shape))
 

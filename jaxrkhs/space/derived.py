@@ -122,10 +122,8 @@ def representers(design: ObservedDesign, alpha: Array) -> list[Function]:
     found, pushed = [], fetch(_push(design.weights, alpha))[1]
     for j, (kernel, sites) in enumerate(zip(design.kernels, design.points, strict=True)):
         weights = {k: own[:, j : j + 1] if design.listed else own for k, own in pushed.items()}
-        points, outputs = (
-            sites.points[min(weights)],
-            () if design.listed or not design.outputs else (design.outputs,),
-        )
+        points = sites.points[min(weights)]
+        outputs = () if design.listed or not design.outputs else (design.outputs,)
         plain = (
             weights.pop(0).reshape(-1, *outputs) if 0 in weights else np.zeros((count_rows(points), *outputs))
         )

@@ -142,11 +142,9 @@ def test_values_and_gradients_match_the_closed_form(memory, float64):
         """Between the value and gradient at each of A and those at each of B."""
         u = (A[:, None] - B[None]) / scale**2
         K = np.ones((len(A), len(B), 4, 4))
-        K[..., 0, 1:], K[..., 1:, 0], K[..., 1:, 1:] = (
-            u,
-            -u,
-            np.diag(scale**-2) - u[..., None] * u[..., None, :],
-        )
+        K[..., 0, 1:] = u
+        K[..., 1:, 0] = -u
+        K[..., 1:, 1:] = np.diag(scale**-2) - u[..., None] * u[..., None, :]
         K *= np.exp(-np.sum((u * scale) ** 2, 2) / 2)[..., None, None]
         return K.transpose(0, 2, 1, 3).reshape(4 * len(A), -1)
 

@@ -50,10 +50,8 @@ def scipy_optimum(K, time, event, lam, weights=1.0):
 @pytest.mark.slow
 def test_cox_with_weights_and_an_intercept_that_it_ignores(precision):
     x, noise, _ = line()
-    y, w = (
-        {"time": np.ceil(4 * np.exp(noise - np.sin(3 * x))), "event": np.arange(40) % 4 > 0},
-        np.arange(40) % 3,
-    )
+    y = {"time": np.ceil(4 * np.exp(noise - np.sin(3 * x))), "event": np.arange(40) % 4 > 0}
+    w = np.arange(40) % 3
     sol = rk.fit(rk.RBF(SCALE), x, y, loss=rk.losses.Cox(), penalty=1e-3, weights=w, intercept=True)
     assert_allclose(
         sol.objective, scipy_optimum(rbf(x, None, SCALE), *y.values(), 1e-3, w), atol=float(sol.gap) + 1e-9

@@ -63,6 +63,18 @@ def test_a_formula_computes_what_the_basis_does(basis):
     assert_allclose(jax.jit(jax.vmap(formula))(X), jax.jit(jax.vmap(basis))(X), rtol=1e-6)
 
 
+@pytest.mark.full
+def test_branches_loops_and_fill_values_are_saved(tmp_path):
+    def basis(x):
+        filled = jnp.array([1.0, 3.0]).at[jnp.floor(2 * x + 2).astype(int)].get(mode="fill", fill_value=7)
+        branch = jax.lax.cond(x > 0, lambda: x, lambda: x**2)
+        return [filled, branch, jnp.polyval(TABLE[0], x), jnp.digitize(x, jnp.array([-0.3, 0.3]))]
+
+    sol = rk.fit(rk.RBF(SCALE), *line()[:2], loss=squared, penalty=0.1, basis=basis)
+    rk.save(tmp_path / "model", sol)
+    assert_allclose(rk.load(tmp_path / "model")(2 * GRID), sol(2 * GRID), atol=1e-5)
+
+
 def test_a_basis_that_a_file_cannot_hold_is_refused_and_still_pickles(tmp_path):
     x, y, _ = line()
     sol = rk.fit(rk.RBF(SCALE), x, y, loss=squared, penalty=0.1, basis=jax.scipy.special.i0e)

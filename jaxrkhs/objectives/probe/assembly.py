@@ -74,10 +74,8 @@ class Examined(NamedTuple):
 
     def surrogate(self) -> Callable[[Array], DataTerm]:
         """For a term that is not convex: the convex one, by its shares, whose fit is the start."""
-        (loss, _, survey, valleys, *_), shift = (
-            self.own,
-            0 if self.anchor is None else np.asarray(self.anchor),
-        )
+        (loss, _, survey, valleys, *_) = self.own
+        shift = 0 if self.anchor is None else np.asarray(self.anchor)
         if valleys:
             return valleys._replace(low=valleys.low + shift, high=valleys.high + shift).loss
         # A spring to the best constant, which lies within the loss's domain.

@@ -49,10 +49,8 @@ def refine(
 
 @jit_briefly
 def _begin(problem: RidgeProblem, model: Quadratic) -> _State:
-    zeros, loose = (
-        jnp.zeros_like(model.a),
-        model.accuracy._replace(relative=jnp.array(_INNER_FORCING, model.a.dtype)),
-    )
+    zeros = jnp.zeros_like(model.a)
+    loose = model.accuracy._replace(relative=jnp.array(_INNER_FORCING, model.a.dtype))
     none = Direction(zeros, zeros, problem.basis.transpose(zeros), zeros)
     return _State(none, none, model._replace(accuracy=loose), zeros.sum(), jnp.bool(True), jnp.int32(0), None)
 
@@ -65,10 +63,8 @@ def _advance(problem: RidgeProblem, at: Rounded, first: Quadratic, state: _State
     plus = lambda p, t, q: jax.tree.map(lambda a, b: a + t * b, p, q)
     new = new._replace(dual=problem.dual(bend_all(problem.loss, problem.survey.pieces, at, change(new))))
     search = plus(new, -safe_divide(inner(new, old), inner(old, old)), old)
-    descent, curvature = (
-        jnp.sum(model.a * change(search) - model.alpha * search.K_delta),
-        inner(search, search),
-    )
+    descent = jnp.sum(model.a * change(search) - model.alpha * search.K_delta)
+    curvature = inner(search, search)
     # Where the model is not convex, or is flat to rounding, the first direction is taken as it is.
     usable = (descent > 0) & (curvature > 0)
     length = jnp.where(usable, safe_divide(descent, curvature), state.steps == 0)
