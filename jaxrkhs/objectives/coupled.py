@@ -153,7 +153,8 @@ def record_coupled(loss: Coupled, y: Batch, weighted: bool, share: Array, f: Any
 
     rows = loss._targets(y, n := count_rows(share), *f.shape or (None,))
     trace = lambda y: jax.eval_shape(lambda *args: value(*args), leaves, *shapes(y, n))
-    targets = jax.tree.map(to_device, rows, with_fewest_integers(trace, rows)[1])
+    with jax.numpy_rank_promotion("allow"):
+        targets = jax.tree.map(to_device, rows, with_fewest_integers(trace, rows)[1])
     if {f.shape, *(leaf.shape for leaf in jax.tree.leaves(row_spec(targets)))} >= {(), (1,)}:
         try:
             with jax.numpy_rank_promotion("raise"):

@@ -245,13 +245,21 @@ def _adapt(problem: RidgeProblem, state: _State, step: _Step, current: Iterate, 
     smoothing = smoothing._replace(rho=jnp.where(late, softer, smoothing.rho), sharp=sharp | late)
 
     # Constraints that no f meets push back ever harder, and to no effect.
-    missed, stiffness = violations(problem.loss, z, method.roundings * error)[1], _stiffness(problem, rho)
+    missed, unmet = (
+        violations(problem.loss, z)[1],
+        violations(problem.loss, z, method.roundings * error)[1] > 1,
+    )
+    stiffness = _stiffness(problem, rho)
     firm = jnp.all(~box | (stiffness == 0) | (stiffness >= eps**-0.5 / method.growth))
-    vain = firm & (length > 0) & (missed > 1) & (missed > state.missed / 1.1)
+    # If they can be met, the multipliers' price of the miss cannot stay above all that the fit can gain.
+    worth = gather(problem.survey.pieces, z.shape, lambda piece: piece.slope * piece.distance)
+    costly = mean(jnp.where(box, jnp.abs(after.slope * (z - after.point)) - worth, 0)) > 0
+    vain = firm & costly & (length > 0) & unmet & (missed > state.missed / 1.1)
     stubborn = jnp.where(solved, (state.stubborn + 1) * vain, state.stubborn)
-    pushing = solved & (missed > 1) & jnp.any(moved.rho > rho)
-    # Against a stiff constraint, a step gains much by undoing the rounding of the last.
-    real = gained > noise + mean(jnp.where(box & (before.slope != 0), rho * error**2 / 2, 0))
+    pushing = solved & unmet & jnp.any(moved.rho > rho)
+    # Against a stiff constraint that is met, a step gains much by undoing the rounding of the last.
+    met = box & (before.slope != 0) & ~unmet
+    real = gained > noise + mean(jnp.where(met, rho * error**2 / 2, 0))
     stalls, status = watch_progress(state.best, best, real | pushing, state.stalls, method.patience)
     status = jnp.where(stubborn >= method.stubbornness, Status.INFEASIBLE, status).astype(jnp.int32)
 
