@@ -66,7 +66,7 @@ def test_the_demo(capsys):
     assert 0.76 < float(output.split()[-1]) < 0.84
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_gram_benchmark(tmp_path):
     sizes = ["--n", "60", "--d", "6", "--repeats", "1"]
     gram.main([*sizes, "--methods", "jaxrkhs", "vmap", "sklearn", "--out", str(tmp_path)])
@@ -101,7 +101,7 @@ def test_the_scale_benchmark(tmp_path):
     assert row["converged"] and row["peak_MB"] > 0
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_waiting_benchmark(tmp_path):
     if not (ROOT / ".git").exists():
         pytest.skip("It takes the other version from git.")

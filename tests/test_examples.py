@@ -60,10 +60,14 @@ def test_quantiles_do_not_cross_and_predict_as_well_as_separate_fits(run):
 
 
 @pytest.mark.full
-def test_tobit_estimates_its_noise(run, dtype):
-    (sigma,) = run(TOBIT, "mroz_tobit", "sigma")
-    print("sigma", sigma)
-    assert abs(sigma - 1130.26) < (0.01 if dtype == np.float64 else 0.5)
+def test_tobit_estimates_its_noise(run, float64):
+    assert abs(run(TOBIT, "mroz_tobit", "sigma")[0] - 1130.26) < 0.01
+
+
+@pytest.mark.full
+def test_tobit_with_a_basis_in_float32(run):
+    block = TOBIT.replace("rk.Linear()", "rk.Constant(0)").replace("y=0", "y=1, basis=[lambda x: x, None]")
+    assert abs(run(block, "mroz_tobit", "sigma")[0] - 1130.26) < 0.01
 
 
 @pytest.mark.full

@@ -191,9 +191,11 @@ def test_a_nonlinear_equation(float64):
     assert np.sqrt(np.mean((sol(Z) - u(Z)) ** 2)) <= 1e-4
 
 
-@full
+@slow
 @pytest.mark.parametrize(
-    "own", [{"intercept": [False, True]}, {"basis": [None, lambda x: 1]}], ids=["intercept", "basis"]
+    "own",
+    [{"intercept": [False, True]}, pytest.param({"basis": [None, lambda x: 1]}, marks=full)],
+    ids=["intercept", "basis"],
 )
 def test_the_one_class_svm_has_its_own_parameter(own, precision):
     from sklearn.svm import OneClassSVM

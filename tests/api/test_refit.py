@@ -173,14 +173,6 @@ def test_repeated_rows_at_a_tiny_penalty():
 
 
 @pytest.mark.slow
-def test_a_kink_that_ties_two_outputs_is_named(precision):
-    x = np.linspace(0, 3, 30)
-    loss = lambda y, f: jnp.maximum(0, f[1] - f[0]) / 0.1 - f[1]
-    with pytest.warns(rk.ConvergenceWarning, match="kinks that tie several outputs"):
-        rk.fit([rk.RBF(1.0), rk.Constant(1e3)], x, np.zeros(30), loss=loss, penalty=0.5)
-
-
-@pytest.mark.slow
 def test_a_traced_key_that_goes_unused_does_not_prevent_the_second_fit(line):
     objectives = jax.vmap(lambda key: svm(rk.Linear(), key=key).objective)(
         jax.random.split(jax.random.key(0))

@@ -86,7 +86,8 @@ PENALTIES = {
     ("name", "penalty"),
     [
         *(("squared", Q) for Q in PENALTIES),
-        *(("pinball", Q) for Q in ("ball", "zero")),
+        ("pinball", "zero"),
+        pytest.param("pinball", "ball", marks=pytest.mark.full),
     ],
 )
 def test_any_penalty(name, penalty, float64):
@@ -170,7 +171,7 @@ def test_what_has_no_derivative_fails_loudly():
     with pytest.raises(TypeError, match="no useful slope"):
         jax.grad(lambda c: norm(loss=lambda y, f: y * f <= 0, penalty=c))(0.5)
     with pytest.raises(NotImplementedError, match="first derivatives only"):
-        jax.hessian(lambda c: norm(penalty=c))(1e-3)
+        jax.hessian(lambda c: norm(loss=lambda y, f: jnp.abs(y - f), penalty=c))(1e-3)
 
 
 @pytest.mark.slow

@@ -145,7 +145,7 @@ def test_no_penalty_on_a_finite_space_is_ordinary_regression(dtype):
 
 
 @pytest.mark.slow
-def test_no_penalty_says_when_the_minimum_is_not_attained(dtype):
+def test_no_penalty_says_when_the_minimum_is_not_attained(precision):
     for intercept in (False, True):
         with pytest.warns(rk.ConvergenceWarning, match="not attained"):
             sol = rk.fit(rk.Linear(), X, np.sign(X[:, 0]), loss=logistic, penalty=0, intercept=intercept)
