@@ -6,7 +6,7 @@ that only moves numbers about becomes a `take`. So the table is short, and the s
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import equinox as eqx
@@ -64,6 +64,7 @@ _STEPS: dict[str, tuple[Any, ...]] = {
     "reduce_or": (partial(_last, jnp.any), "axes"),
     **{f"{name}_to": (getattr(lax, name),) for name in ("eq", "le", "lt")},
     "add_any": (lax.add,),
+    "polynomial": (lambda x, *a: reduce(lambda total, own: total * x + own, a[::-1], jnp.zeros_like(x)),),
     "integer_pow": (partial(_last, lax.integer_pow), "y"),
     "round": (lambda method, x: lax.round(x, lax.RoundingMethod(method)), "rounding_method"),
     "convert_element_type": (lambda kind, x: x.astype(_TYPES[kind]), "new_dtype"),
@@ -105,12 +106,15 @@ class Formula(Module):
 @eagerly
 def as_formula(fn: Callable[[PyTree], Array], point: PyTree) -> Formula:
     """`point` has the shapes of one point."""
-    with jax.disable_jit():  # It unrolls loops.
-        closed = jax.make_jaxpr(lambda x: fn(x))(point)
     writer = _Writer(len(inputs := jax.tree.leaves(point)))
-    (result,) = writer.run(closed, list(range(len(inputs))))
+    (result,) = writer.run(_traced(fn, point), list(range(len(inputs))))
     result = writer.number(result)
     return Formula(tuple(writer.steps), tuple(writer.constants), result)
+
+
+def _traced(fn: Callable[..., Any], *shapes: PyTree) -> Traced:
+    with jax.disable_jit():  # It unrolls loops.
+        return jax.make_jaxpr(lambda *args: fn(*args))(*shapes)
 
 
 class _Writer:
@@ -160,6 +164,9 @@ class _Writer:
         if name == "cond":
             branches = zip(*(self.run(own, given[1:]) for own in inner_programs(equation)), strict=True)
             return [self.write("select_n", (), [given[0], *own]) for own in branches]
+        if name == "call_hi_primitive":  # JAX defines it by simpler operations.
+            shapes = (jax.ShapeDtypeStruct(own.aval.shape, own.aval.dtype) for own in equation.invars)
+            return self.run(_traced(partial(equation.primitive.to_lojax, **equation.params), *shapes), given)
         if name in _STEPS:
             return [self.write(name, [equation.params[key] for key in _STEPS[name][1:]], given)]
         if called := called_program(equation):
