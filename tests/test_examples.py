@@ -61,13 +61,15 @@ def test_quantiles_do_not_cross_and_predict_as_well_as_separate_fits(run):
 
 @pytest.mark.full
 def test_tobit_estimates_its_noise(run, float64):
-    assert abs(run(TOBIT, "mroz_tobit", "sigma")[0] - 1130.26) < 0.01
+    (sigma,) = run(TOBIT, "mroz_tobit", "sigma")
+    assert abs(sigma - 1130.26) < 0.01
 
 
 @pytest.mark.full
 def test_tobit_with_a_basis_in_float32(run):
     block = TOBIT.replace("rk.Linear()", "rk.Constant(0)").replace("y=0", "y=1, basis=[lambda x: x, None]")
-    assert abs(run(block, "mroz_tobit", "sigma")[0] - 1130.26) < 0.01
+    (sigma,) = run(block, "mroz_tobit", "sigma")
+    assert abs(sigma - 1130.26) < 0.01
 
 
 @pytest.mark.full

@@ -65,7 +65,7 @@ def test_the_whole_hessian_of_a_plain_fit(options, float64):
             np.exp(np.sin(3 * x) + 0.3 * noise),
             loss=loss,
             intercept=True,
-            tol=1e-13,
+            tol=1e-8 if "penalty" in options else 1e-13,
             **own,
         )
         return summary(sol).sum()
