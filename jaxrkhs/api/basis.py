@@ -151,7 +151,6 @@ class Observed(NamedTuple):
         raw, gross = fetch(run(kernel, sites, seen.weights))[1]
         return cls(raw, gross, mask, trend)
 
-    @property
     def flat(self) -> Any:
         """`raw` with one column for each function and output. What is masked, or is only rounding, is 0."""
         xp, (raw, gross) = fetch(frozen((self.raw, self.gross)))

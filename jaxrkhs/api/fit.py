@@ -94,7 +94,7 @@ def fit(
     """
     options = {"weights": weights, "intercept": intercept, "outputs": outputs, "solver": solver, "tol": tol}
     options |= {"max_steps": max_steps, "init": init, "key": key, "memory": memory, "progress": progress}
-    options |= additions(observe, terms, constraints, basis)
+    options |= {"observe": observe, "terms": terms, "constraints": constraints, "basis": basis}
     return path(kernel, X, y, loss=loss, penalties=[penalty], centers=centers, mesh=mesh, **options)[0]
 
 

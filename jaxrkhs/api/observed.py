@@ -80,8 +80,8 @@ def pose_observed(
     design = design if centers is None else _with_centres(design, centers, key, blocks[0], terms[0])
 
     basis, origin, losses = Observed.of(parts, seen), recorded[0].origin, [own.rows for own in recorded]
-    ends = np.cumsum([0, *map(math.prod, seen.weights.shapes)])
-    parts_of_basis = [basis.flat[own] for own in map(slice, ends[:-1], ends[1:])]
+    flat, ends = basis.flat(), np.cumsum([0, *map(math.prod, seen.weights.shapes)])
+    parts_of_basis = [flat[own] for own in map(slice, ends[:-1], ends[1:])]
     for (low, high), rows in zip(limits, parts_of_basis[len(losses) :], strict=True):
         shift = 0 if origin is None else (rows[:, : origin.size] @ origin.ravel()).reshape(low.shape)
         losses.append(
@@ -99,7 +99,7 @@ def pose_observed(
 
     levels = tuple(map(is_moved, blocks, parts_of_basis))
     # One loss of one number needs no pieces, if a constant adds the same to every row or nothing to any.
-    level = if_concrete(constant_column)(basis.flat)
+    level = if_concrete(constant_column)(flat)
     alone = len(losses) == 1 and isinstance(losses[0], ScalarTerm) and (level is not None or not levels[0])
     loss = losses[0] if alone else Terms(tuple(losses), levels)
     columns, frame = basis.columns(loss.share, outputs, level if alone else None, alone)

@@ -70,9 +70,8 @@ class Cox(Coupled):
         # which the compiler would merge with the derivative's own.
         size = jnp.log(jax.lax.stop_gradient(at_risk))
         logs = jnp.log(at_risk * jnp.exp(-size)) + (size - room)
-        logs += jnp.log(
-            jnp.max(share) / jnp.min(share, where=live, initial=1)
-        )  # The least weight counts as 1.
+        # The least weight counts as 1.
+        logs += jnp.log(jnp.max(share) / jnp.min(share, where=live, initial=1))
         return jnp.sum(share * y["event"] * (logs - f))
 
 

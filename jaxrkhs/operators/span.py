@@ -42,9 +42,8 @@ class Evaluation(NamedTuple):
 class Span(Module):
     diagonal: Array
     row_size: Array  # The root mean square of each row.
-    column_size: Array | None = eqx.field(
-        default=None, kw_only=True
-    )  # Relative; if they differ in their units.
+    # The relative size of each column, if they differ in their units.
+    column_size: Array | None = eqx.field(default=None, kw_only=True)
 
     @property
     def trace(self) -> Array:

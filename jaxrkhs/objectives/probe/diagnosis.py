@@ -139,9 +139,8 @@ def _diagnose_vector(loss: VectorTerm, intercept: bool, visited: tuple[np.ndarra
     else:
         kind = Kind.NONCONVEX if nonconvex else Kind.NONSMOOTH
         few, base = _sample(loss, everywhere(np.asarray(constant) + np.asarray(origin)[0]))
-        if (
-            kinked or walled
-        ):  # Outputs tie at a constant, and then no single one can move without meeting a kink.
+        # Outputs tie at a constant, and then no single one can move without meeting a kink.
+        if kinked or walled:
             jitter = np.random.default_rng(0).normal(size=base.shape) * float(typical_move(few, base))
             allowed = np.isfinite(np.asarray(row_values(few, to_device(np.asarray(base) + jitter))))
             base = to_device(np.asarray(base) + jitter * allowed[:, None])

@@ -20,9 +20,8 @@ from ..grid import make_grid
 from ..symmetry import product
 
 Jets = dict[int, Array]
-Values = Callable[
-    [PyTree], Array
-]  # From points, to an array whose rows each depend on their own point alone.
+# From points, to an array whose rows each depend on their own point alone.
+Values = Callable[[PyTree], Array]
 
 _FORWARD = 2  # Up to so many directions, a gradient is quicker by forward mode.
 _COPIES = 8  # Of a block, that autodiff holds at once. Together they should stay in the cache.

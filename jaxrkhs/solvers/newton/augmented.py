@@ -245,10 +245,8 @@ def _adapt(problem: RidgeProblem, state: _State, step: _Step, current: Iterate, 
     smoothing = smoothing._replace(rho=jnp.where(late, softer, smoothing.rho), sharp=sharp | late)
 
     # Constraints that no f meets push back ever harder, and to no effect.
-    missed, unmet = (
-        violations(problem.loss, z)[1],
-        violations(problem.loss, z, method.roundings * error)[1] > 1,
-    )
+    missed = violations(problem.loss, z)[1]
+    unmet = violations(problem.loss, z, method.roundings * error)[1] > 1
     stiffness = _stiffness(problem, rho)
     firm = jnp.all(~box | (stiffness == 0) | (stiffness >= eps**-0.5 / method.growth))
     # If they can be met, the multipliers' price of the miss cannot stay above all that the fit can gain.

@@ -58,9 +58,8 @@ def search(solver: RidgeSolver, Q: Penalty, start: Start, progress: bool | None)
         table = consider(insert_fit(state.table, fit.best, fit.lam), fit.best, fit.lam, Q)
         alpha, beta, blend_lam = blend(table, likely := likely_norm(table.fits, Q))
         table = consider(table, measure(problem, alpha, beta), blend_lam, Q)
-        if (
-            not solver.convex or survey.pieces or len(fit.best.beta) > 1
-        ):  # The survey's constant is not the best β.
+        # In these cases the survey's constant is not the best β.
+        if not solver.convex or survey.pieces or len(fit.best.beta) > 1:
             table = consider(table, measure(problem, problem.zero[0], fit.best.beta), to_device(np.inf), Q)
         table = consider(table, tidied := tidy(solver, fit) or fit.best, fit.lam, Q)
         tail = when(state.outward, lambda tail: tail.after(solver, fit, tidied), state.tail)
