@@ -131,8 +131,8 @@ def as_alpha(problem: Problem, given: Batch, name: str) -> Array:
 
 def as_start(problem: Problem, padded: Problem, init: Batch) -> Start:
     """A warm start for the `padded` problem."""
-    if init is None:
-        return Start()
+    if init is None or isinstance(init, Start):
+        return init or Start()
     given = init.alpha if isinstance(init, Solution | Function | Stack) else init
     alpha = as_alpha(padded if problem.design.centers else problem, given, "init")
     beta: Tensor = np.zeros((1, *alpha.shape[1:]))

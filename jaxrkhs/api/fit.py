@@ -1,6 +1,7 @@
 """`fit`, `path` and `objective`."""
 
 from collections.abc import Iterable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from ..core import Batch, Key, Numbers, if_concrete, safe_sqrt
+from ..core import Batch, Key, Numbers, if_concrete, is_eager, safe_sqrt
 from ..core.checks import as_numeric
 from ..core.devices import on_one_device
 from ..kernels import Kernels, Points
@@ -25,8 +26,8 @@ from .features import in_features
 from .placement import bring_home, budget_for
 from .refit import refit
 from .report import report
-from .rounding import as_returned
-from .solving import refuse_traced_memmap, solve
+from .rounding import Fit, as_returned
+from .solving import Built, refuse_traced_memmap, solve
 from .terms import Constraint, Observe, Term
 
 
@@ -98,6 +99,9 @@ def fit(
     return path(kernel, X, y, loss=loss, penalties=[penalty], centers=centers, mesh=mesh, **options)[0]
 
 
+_DEFAULTS: dict[str, Any] = dict(fit.__kwdefaults__ or {})
+
+
 @on_one_device
 def path(
     kernel: Kernels,
@@ -124,39 +128,73 @@ def path(
     progress: bool | None = None,
 ) -> list[Solution]:
     """`fit` for each of the penalties, in the order given. The fits share K, its factor and warm starts."""
-    settings = checked(Settings(solver, tol, max_steps, key, memory, progress))
+    options = {name: value for name, value in locals().items() if name in _DEFAULTS}
+    arguments, settings = read_call(kernel, X, y, loss, penalties, options)
+    return solutions(arguments.pose(), settings, init, arguments)
+
+
+def read_call(
+    kernel: Kernels,
+    X: Batch,
+    y: Batch,
+    loss: LossLike,
+    penalties: Iterable[PenaltyLike],
+    options: dict[str, Any],
+) -> tuple[Arguments, Settings]:
+    """`options` has any of those of `fit`. The caller deals with `init`."""
+    if unknown := sorted(set(options) - set(_DEFAULTS)):
+        raise TypeError(f"{unknown[0]} is not an argument here. The further ones are {', '.join(_DEFAULTS)}.")
+    o = SimpleNamespace(**(_DEFAULTS | options))
+    settings = checked(Settings(o.solver, o.tol, o.max_steps, o.key, o.memory, o.progress))
     if not np.iterable(penalties) or not (given := list(penalties)):
         raise TypeError(f"penalties is {penalties!r}. Pass a list of them, such as np.logspace(-6, -1, 20).")
-    settings = settings._replace(memory=budget_for(kernel, X, outputs, centers, mesh, memory))
-    arguments = Arguments(
-        kernel,
-        X,
-        y,
-        loss,
-        weights,
-        intercept,
-        outputs,
-        centers,
-        mesh,
-        key,
-        given,
-        **additions(observe, terms, constraints, basis),
-    )
-    return solutions(arguments.pose(), settings, init, arguments)
+    settings = settings._replace(memory=budget_for(kernel, X, o.outputs, o.centers, o.mesh, o.memory))
+    usual = o.weights, o.intercept, o.outputs, o.centers, o.mesh, o.key, given
+    return Arguments(
+        kernel, X, y, loss, *usual, **additions(o.observe, o.terms, o.constraints, o.basis)
+    ), settings
+
+
+def pose_concrete(name: str, arguments: Arguments) -> Problem:
+    """For a function that decides on the host, in one process."""
+    if not is_eager(problem := arguments.pose()):
+        raise TypeError(
+            f"{name} cannot run under jit, vmap or grad. Call it outside; rk.fit works under them."
+        )
+    if problem.design.is_shared:
+        raise TypeError(
+            f"{name} cannot use a mesh of several processes. Run it in one, with centers for many rows."
+        )
+    return problem
 
 
 def solutions(
     problem: Problem, settings: Settings, init: Batch = None, arguments: Arguments | None = None
 ) -> list[Solution]:
+    return reported(
+        best_fits(problem, problem.padded(settings.memory), settings, init, arguments), problem, settings
+    )
+
+
+def best_fits(
+    problem: Problem,
+    padded: Problem,
+    settings: Settings,
+    init: Batch,
+    arguments: Arguments | None,
+    built: Built = None,
+) -> list[Fit]:
     """A fit that rounding has spoilt is made again. To do that in explicit features takes `arguments`."""
-    padded = problem.padded(settings.memory)
     try:
-        fits = [as_returned(fit, padded) for fit in solve(problem, padded, settings, init)]
+        fits = [as_returned(fit, padded) for fit in solve(problem, padded, settings, init, built)]
     except NotFinite:
         if not (fits := in_features(problem, padded, range(len(problem.penalties)), settings, arguments)):
             raise
-    else:
-        fits = refit(fits, problem, padded, settings, arguments)
+        return fits
+    return refit(fits, problem, padded, settings, arguments)
+
+
+def reported(fits: list[Fit], problem: Problem, settings: Settings) -> list[Solution]:
     reports = [report(*pair, settings, problem.design) for pair in zip(fits, problem.penalties, strict=True)]
     return bring_home(problem.design, reports)
 

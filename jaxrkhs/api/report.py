@@ -15,15 +15,9 @@ from .rounding import Fit
 
 def report(fit: Fit, Q: Penalty, settings: Settings, design: Design) -> Solution:
     outcome, restricted = fit.outcome, bool(design.centers)
-    if fit.unresolved and not design.drawn:
-        warn(
-            f"In {working_dtype()}, {fit.unresolved} of the centers cannot be told from combinations of the "
-            "others. They get weight 0, and the gap is for the span of the rest. Spread them out with "
-            f"rk.choose_centers(kernel, centers, m), or {ENABLE_FLOAT64}.",
-            PrecisionWarning,
-        )
+    warn_if_unresolved(fit, design)
     if surely(~fit.converged):
-        _warn_short(fit, frozen(Q), settings.optimiser, design)
+        warn(shortfall(fit, frozen(Q), settings.optimiser, design), ConvergenceWarning)
     ending = frozen((fit.objective, gap := fit.gap))
     xp, (status, table, ending) = fetch((outcome.status, outcome.log.table, ending))
     status = xp.where(restricted & (status == Status.CONVERGED), Status.RESTRICTED, status)
@@ -45,7 +39,18 @@ def report(fit: Fit, Q: Penalty, settings: Settings, design: Design) -> Solution
     )
 
 
-def _warn_short(fit: Fit, Q: Penalty, optimiser: Optimiser | None, design: Design) -> None:
+def warn_if_unresolved(fit: Fit, design: Design) -> None:
+    if fit.unresolved and not design.drawn:
+        warn(
+            f"In {working_dtype()}, {fit.unresolved} of the centers cannot be told from combinations of the "
+            "others. They get weight 0, and the gap is for the span of the rest. Spread them out with "
+            f"rk.choose_centers(kernel, centers, m), or {ENABLE_FLOAT64}.",
+            PrecisionWarning,
+        )
+
+
+def shortfall(fit: Fit, Q: Penalty, optimiser: Optimiser | None, design: Design) -> str:
+    """Why a fit has not converged, and what to do."""
     outcome, kind, restricted = fit.outcome, fit.kind, bool(design.centers)
     status, best = Status(int(outcome.status)), outcome.best
     figures = f"After {outcome.steps} steps the objective is {float(best.objective):.6g}"
@@ -60,7 +65,7 @@ def _warn_short(fit: Fit, Q: Penalty, optimiser: Optimiser | None, design: Desig
         bounded = all(kernel._stationary() for kernel in design.kernels)
         remedy += " If the columns of X are far from unit size, scale them." * (not bounded)
     local = " The loss is not convex, and no stationary point was reached." if kind == Kind.NONCONVEX else ""
-    warn(f"{status.message}{local} {figures}. {remedy}", ConvergenceWarning)
+    return f"{status.message}{local} {figures}. {remedy}"
 
 
 def _remedy(fit: Fit, Q: Penalty, optimiser: Optimiser | None) -> str:

@@ -60,7 +60,7 @@ def as_returned(fit: Fit, problem: Problem, error: np.ndarray | None = None) -> 
         return fit
     xp, (Ka, level) = fetch((fit.outcome.best.Ka, frozen(fit.intercept)))
     origin = np.zeros(level.shape) if problem.origin is None else problem.origin
-    z = _predictions(fit, problem)
+    z = predictions(fit, problem)
     known, sizes = xp.zeros(Ka.shape) if error is None else error, xp.abs(xp.stack([origin + level, level]))
     # Where the outputs share one vector, the largest intercept stands for all.
     whole, rest = sizes[:, None] if Ka.ndim > level.ndim else xp.max(sizes, 1)
@@ -76,9 +76,10 @@ def as_returned(fit: Fit, problem: Problem, error: np.ndarray | None = None) -> 
     return result._replace(intercept=to_device(intercept))
 
 
-def _predictions(fit: Fit, problem: Problem) -> Array:
+def predictions(fit: Fit, problem: Problem) -> Array:
+    """What the loss sees. A fit that was made again may have further rows, which are left out."""
     _, (Ka, level) = fetch((fit.outcome.best.Ka, frozen(problem.basis)(fit.outcome.best.beta)))
-    return to_device(Ka + level)
+    return to_device(Ka[: len(level)] + level)
 
 
 def _cost_of_trend(fit: Fit, problem: Problem, frame: Frame) -> Array:
@@ -87,7 +88,7 @@ def _cost_of_trend(fit: Fit, problem: Problem, frame: Frame) -> Array:
     shape = fit.outcome.best.Ka.shape
     terms = sizes @ abs(coefficients).reshape(sizes.shape[1], *shape[1:])
     error = with_zeros(to_device(np.finfo(working_dtype()).eps * terms), shape[0])
-    return loss_with_noise(frozen(problem.loss), _predictions(fit, problem), error)[1]
+    return loss_with_noise(frozen(problem.loss), predictions(fit, problem), error)[1]
 
 
 @if_concrete
@@ -95,7 +96,7 @@ def _for_given_y(fit: Fit, problem: Problem) -> Fit | None:
     """The fit with a gap that holds for y as it was before rounding, unless it does already."""
     if all(error is None for own in problem.lost for error in own):
         return None
-    z = np.asarray(_predictions(fit, problem))
+    z = np.asarray(predictions(fit, problem))
     distance = 0 if fit.survey.trivial else np.min(np.asarray(fit.survey.distance))
     pairs = zip(each_term(problem.loss, z), problem.lost, strict=True)
     if not (cost := sum(cost_of_rounding(term, lost, own, distance) for (term, own), lost in pairs if lost)):

@@ -33,6 +33,7 @@ from ..objectives.penalties import Penalty, ridge_weight
 from ..objectives.probe.diagnosis import Kind
 from ..objectives.probe.examine import examine_loss, with_pieces
 from ..operators.design import Design
+from ..operators.factors import Factors
 from ..operators.nystrom import CentreSpan
 from ..operators.observed.design import ObservedDesign
 from ..operators.ondisk import OnDisk
@@ -49,17 +50,23 @@ from .arguments import as_start
 from .placement import require_agreement
 from .rounding import Fit
 
+Built = tuple[Factors, ...] | None  # K, if other fits on the same points have it already.
 
-def solve(problem: Problem, padded: Problem, settings: Settings, init: Batch = None) -> list[Fit]:
+
+def solve(
+    problem: Problem, padded: Problem, settings: Settings, init: Batch = None, built: Built = None
+) -> list[Fit]:
     """A fit for each penalty. Its intercept still lacks the problem's origin."""
     fixed, start = frozen((padded, as_start(problem, padded, init)))
     require_agreement(fixed, settings, start)
     with dividing(padded.design.division):
-        return _solve(problem, padded, fixed, start, settings)
+        solver = Solver(_prepare(problem, fixed, start, settings, built))
+        return _solve(solver, problem, padded, fixed, start, settings)
 
 
-def _solve(problem: Problem, padded: Problem, fixed: Problem, start: Start, settings: Settings) -> list[Fit]:
-    solver = Solver(_prepare(problem, fixed, start, settings))
+def _solve(
+    solver: Solver, problem: Problem, padded: Problem, fixed: Problem, start: Start, settings: Settings
+) -> list[Fit]:
     with few_threads(math.prod(fixed.loss.shape)):
         outcomes = solver.solve_all(fixed.penalties, start, settings.progress)
     ridge, fits = solver.ridge, []
@@ -90,7 +97,7 @@ def _extras(problem: Problem, alpha: Array, beta: Array, violation: Array) -> Ex
     return Extras(trend, to_device(alpha) if observed else None, violation)
 
 
-def _prepare(problem: Problem, fixed: Problem, start: Start, settings: Settings) -> RidgeSolver:
+def _prepare(problem: Problem, fixed: Problem, start: Start, settings: Settings, built: Built) -> RidgeSolver:
     """Check what the arguments alone could not show, probe the loss, and build K."""
     design, loss, basis, Qs, *_ = fixed
     for kernel in design.kernels:
@@ -104,7 +111,7 @@ def _prepare(problem: Problem, fixed: Problem, start: Start, settings: Settings)
     once = is_eager(problem) and len(Qs) == 1 and ridge_weight(Qs[0])  # Derivatives take more products.
     with progress_bar(settings.progress, None, "preparing K"):
         needs = surely(diagnosis.survey.quadratic), demand(diagnosis, settings) if once else None
-        factors = design.build(settings.key, settings.memory, *needs)
+        factors = built or design.build(settings.key, settings.memory, *needs)
     if diagnosis.kind == Kind.DISCONTINUOUS and not is_eager(problem):
         raise TypeError(
             "loss has no useful slope, so its fit is a heuristic search that cannot run under jit, vmap or "

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .aliases import Index, Numbers, PyTree
+from .aliases import Index, Numbers, PyTree, Tensor
 from .devices import gathered, is_sharded
 from .errors import ENABLE_FLOAT64
 
@@ -78,7 +78,7 @@ def is_wide(array: object) -> bool:
     return isinstance(array, np.ndarray) and array.dtype == np.float64 != working_dtype()
 
 
-def by_row(v: Any, like: Array) -> Array:
+def by_row(v: Any, like: Tensor) -> Array:
     """v with further axes of length 1, so that it broadcasts along the first axes of `like`."""
     return v.reshape(v.shape + (1,) * (like.ndim - v.ndim))
 

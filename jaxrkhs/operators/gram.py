@@ -34,7 +34,7 @@ def gram(kernel: KernelLike, X: Batch, Z: Batch = None) -> Array:
     The first axis of X and Z counts points. A matrix that cannot fit in memory raises `TooLargeError`.
     """
     kernel, rows, columns = _prepare(kernel, X, Z, copies=1)
-    K = crop(_padded(matrix, kernel, rows, columns), *_shape(rows, columns))
+    K = padded_matrix(kernel, rows, columns)
     if columns is not None or not kernel._proven():
         warn_if_overflowed(kernel, K)
     elif not kernel._stationary():
@@ -129,6 +129,11 @@ def _padded(fn: Callable[..., PyTree], kernel: Kernel, X: Points, Z: Points | No
     """fn(kernel, X, Z) for a function that returns a matrix, with padding if the matrix is small."""
     n, m = padded_shape(kernel, X, Z) if is_small(math.prod(_shape(X, Z))) else _shape(X, Z)
     return fn(kernel, repeat_rows(X, n), Z and repeat_rows(Z, m))
+
+
+def padded_matrix(kernel: Kernel, X: Points, Z: Points | None) -> Array:
+    """k(X, Z), by compiled code that other small shapes share."""
+    return crop(_padded(matrix, kernel, X, Z), *_shape(X, Z))
 
 
 def _require_room(n: int, m: int, copies: int) -> None:

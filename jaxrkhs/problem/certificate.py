@@ -33,13 +33,15 @@ class _Form(NamedTuple):
     error: Array
 
 
-def certify(problem: RidgeProblem, alpha: Array, beta: Array, dual: Array | None = None) -> Iterate:
+def certify(
+    problem: RidgeProblem, alpha: Array, beta: Array, dual: Array | None = None, sparse: bool = True
+) -> Iterate:
     """(α, β) as an iterate, with a bound on its excess over the optimum.
 
     The bound always holds, and it is tight where dual ≈ −C ℓ′. By default `dual` is α, which will do unless
-    α weights centres.
+    α weights centres. `sparse` lets the products skip zeros, which does not pay under vmap.
     """
-    bare, sparse = problem.bare, alpha.ndim == 1
+    bare, sparse = problem.bare, sparse and alpha.ndim == 1
     # Recomputed, because a running product drifts by more than tol in float32.
     product = evaluate(bare, alpha, sparse=sparse)
     below = _below(problem, (alpha, beta), product, alpha if dual is None else dual)

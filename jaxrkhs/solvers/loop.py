@@ -115,7 +115,7 @@ class _Loop:
 
 @jit
 def _burst(
-    method: Method, problem: RidgeProblem, goals: Goals, carry: _Carry, *, within_gain: bool
+    method: Method, problem: RidgeProblem, goals: Goals, carry: _Carry, *, within_gain: float
 ) -> _Carry:
     loop = _Loop(method, problem, goals._replace(within_gain=within_gain))
     return while_loop(loop.going, loop.step, carry)

@@ -22,7 +22,7 @@ PROGRESS = 0.8  # A gap that falls to this share of itself is still moving.
 _SMALL_GOAL = 1e-10  # A small problem's steps cost little beside the call, so it goes on to near rounding.
 _SMOOTH_GOAL = 1e-6  # Newton's method gains these digits in a step or two, unless rows sit at kinks.
 _ROUGH_TOL = 1e-2  # Enough for a trial fit, of whose gradient only the signs are read.
-_GAIN = 10  # With `within_gain`, the scale of the goal is at most this many times the gain over f = 0.
+_GAIN = 10.0  # The usual `within_gain`.
 _ROUNDINGS = 32  # A gap of this many roundings of the objective's range always counts as converged.
 _ROOM = 0.98  # Of tol, what a cautious gap may fill. The scale of tol is itself rounded.
 
@@ -33,7 +33,9 @@ class Goals(NamedTuple):
     tol: float
     smooth: float  # The goal while no row is at a kink.
     kinked: float
-    within_gain: bool  # Outliers can inflate a robust loss so far that f = 0 is within tol. This sees that.
+    # Outliers can inflate a robust loss so far that f = 0 is within tol. So, unless this is 0, the scale of
+    # the goal is at most this many times the gain over f = 0.
+    within_gain: float
     max_steps: int
     cap: Scalar = np.inf  # On the gap that is aimed at, in the units of the objective.
 
@@ -54,13 +56,13 @@ class Settings(NamedTuple):
         usual = MAX_STEPS if convex and self.optimiser is None else MAX_OPTAX_STEPS
         steps = usual if self.max_steps is None else self.max_steps
         if self.tol is not None:
-            return Goals(self.tol, self.tol, self.tol, False, steps)
+            return Goals(self.tol, self.tol, self.tol, 0.0, steps)
         if self.rough:
-            return Goals(_ROUGH_TOL, _SMOOTH_GOAL, _ROUGH_TOL, True, steps)
+            return Goals(_ROUGH_TOL, _SMOOTH_GOAL, _ROUGH_TOL, _GAIN, steps)
         if self.optimiser is not None:
-            return Goals(TOL, TOL, TOL, True, steps)
+            return Goals(TOL, TOL, TOL, _GAIN, steps)
         smooth, kinked = (_SMALL_GOAL, _SMALL_GOAL) if rows <= SMALL else (_SMOOTH_GOAL, TOL)
-        return Goals(TOL, smooth, kinked, True, steps)
+        return Goals(TOL, smooth, kinked, _GAIN, steps)
 
 
 class Verdict(NamedTuple):
@@ -80,7 +82,8 @@ def judge(goals: Goals, survey: Survey, best: Iterate) -> Verdict:
     scale = xp.where(bounded, xp.maximum(objective - survey.floor, 0), gain)
     required = goals.tol * scale + allowance(survey, rounding)
     goal = xp.where(kinked, goals.kinked, goals.smooth)
-    target = xp.minimum(goal * (xp.minimum(scale, _GAIN * gain) if goals.within_gain else scale), cap)
+    reach = xp.minimum(scale, goals.within_gain * gain) if goals.within_gain else scale
+    target = xp.minimum(goal * reach, cap)
     converged = (gap <= required) & xp.isfinite(required)
     enough = survey.trivial | (gap <= xp.maximum(target, 2 * (noise + rounding)))
     return Verdict(required, target.astype(working_dtype()), converged, converged & enough)

@@ -11,7 +11,8 @@ from ..inference.derivative import attach, examine
 from ..inference.optimum import Fitted, Optimum
 from ..objectives.penalties import Ridge
 from ..objectives.probe.diagnosis import Kind
-from ..objectives.term import DataTerm, ScalarTerm, mean_loss, row_derivatives
+from ..objectives.probe.quadratic import is_quadratic
+from ..objectives.term import DataTerm, ScalarTerm, mean_loss
 from ..operators.layout import exchange
 from ..problem import Problem, Status
 from .criterion import Bias, Criterion, Fitter, Reading, Schedule, Setup
@@ -85,9 +86,7 @@ class Evidence(_Smooth):
         loss, _, survey, *_ = self.fitter.diagnosis
         if setup.weight < np.count_nonzero(np.asarray(loss.share)) / 2:
             self._refuse("weights that count repeats of each row, but their mean is below ½: rescale them")
-        places = float(survey.constant) + float(survey.distance) * np.array([0.013, -1.7, 2.9, -1e3, 1e3])
-        curvatures = [row_derivatives(loss, to_device(np.full(loss.shape, f))).curvature for f in places]
-        self._fn = _gaussian if np.allclose(np.array(curvatures), curvatures[0], 1e-5, 0) else _laplace
+        self._fn = _gaussian if is_quadratic(loss, survey) else _laplace
 
     def __call__(self, theta: np.ndarray, bias: Bias) -> Reading:
         reading = self.fitted(theta, bias, self._fn, [(self.fitter, to_device(self.setup.weight))])

@@ -65,15 +65,22 @@ def _padded_splits(problem: Problem, folds: Batch, key: Key) -> tuple[np.ndarray
     return share, np.pad(_splits(folds, share[:n], make_rng(key)), ((0, 0), (0, 0), (0, len(share) - n)))
 
 
+def random_folds(count: object, share: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Each row's fold. Those that have a share are divided evenly."""
+    live, count = np.flatnonzero(share), as_count(count, "folds", least=2)
+    if count > len(live):
+        raise ValueError(f"folds is {count}, but only {len(live)} rows have any weight. Use fewer folds.")
+    fold = np.arange(len(share)) % count
+    fold[rng.permutation(live)] = np.arange(len(live)) % count
+    return fold
+
+
 def _splits(folds: Batch, share: np.ndarray, rng: np.random.Generator) -> list[tuple[np.ndarray, np.ndarray]]:
     """Masks of the training and the held-out rows."""
-    n, live = len(share), np.flatnonzero(share)
+    n = len(share)
     if not np.iterable(folds) and not hasattr(folds, "split"):
-        if (count := as_count(folds, "folds", least=2)) > len(live):
-            raise ValueError(f"folds is {count}, but only {len(live)} rows have any weight. Use fewer folds.")
-        fold = np.full(n, -1)
-        fold[rng.permutation(live)] = np.arange(len(live)) % count
-        return [(fold != k, fold == k) for k in range(count)]
+        fold = random_folds(folds, share, rng)
+        return [(fold != k, fold == k) for k in range(fold.max() + 1)]
     advice = "Pass a number, or a list of (train, test) pairs of rows such as list(KFold().split(X))."
     try:
         pairs = [(as_mask(train, n), as_mask(test, n)) for train, test in folds]

@@ -78,17 +78,17 @@ def _probe(term: Any, intercept: bool, visited: Visited, needed: bool) -> Examin
     return found
 
 
-def _terms(diagnosis: Diagnosis) -> list[Any]:
+def examined_terms(diagnosis: Diagnosis) -> list[Any]:
     return list(diagnosis.terms) or [Examined(diagnosis)]
 
 
 def with_pieces(diagnosis: Diagnosis) -> Diagnosis:
-    return assemble(diagnosis.loss, _terms(diagnosis))._replace(intercept=diagnosis.intercept)
+    return assemble(diagnosis.loss, examined_terms(diagnosis))._replace(intercept=diagnosis.intercept)
 
 
 def with_kinks(diagnosis: Diagnosis) -> Diagnosis | None:
     """With each smooth convex term that ties outputs together taken to have kinks; None if there is none."""
-    found, changed = _terms(diagnosis), False
+    found, changed = examined_terms(diagnosis), False
     for j, each in enumerate(found):
         if (
             each
@@ -108,7 +108,7 @@ def _checks(diagnosis: Diagnosis, z: Array, check: Callable[[Diagnosis, Any], An
             return own.kind != Kind.CONVEX or seems_convex(own.loss, to_device(z), own.survey.distance)
         return check(own, z if anchor is None else z - fetch(anchor)[1])
 
-    pairs = zip(_terms(diagnosis), each_term(diagnosis.loss, z), strict=True)
+    pairs = zip(examined_terms(diagnosis), each_term(diagnosis.loss, z), strict=True)
     return [passes(each.own, each.anchor, own) for each, (_, own) in pairs if each]
 
 

@@ -133,11 +133,16 @@ class ObservedDesign(Design):
         """The functionals at the centres, and the centres' own matrix."""
         assert self.centers
         c, m = self.weights.outputs, count_rows(self.centers[0])
-        values = Weights(({0: jnp.broadcast_to(jnp.eye(c)[None, :, None, :, None], (m, c, 1, c, 1))},))
-        centres = Functionals(values, tuple(Sites({0: own}, None) for own in self.centers))
+        centres = values_at(self.centers, c)
         size = GROUP * max(block_entries() // (GROUP * m * c), 1)
         slab = _OnCentres(self.size, size, self.kernels, self.functionals, centres)
         return slab.stored() if store else slab, _whole(self.kernels, centres)
+
+
+def values_at(points: Sequence[Points], c: int) -> Functionals:
+    """Each of c outputs at each point. Every kernel has the points in its own form."""
+    each = jnp.broadcast_to(jnp.eye(c)[None, :, None, :, None], (count_rows(points[0]), c, 1, c, 1))
+    return Functionals(Weights(({0: each},)), tuple(Sites({0: own}, None) for own in points))
 
 
 def _whole(kernels: Kernels, L: Functionals) -> Array:

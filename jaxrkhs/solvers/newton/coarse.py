@@ -37,7 +37,7 @@ class CoarseToFine:
     thinning = 16
     least_each = 4  # Rows of the sample for each centre.
     least_entries = 2**29  # On a smaller K, compiling for the sample takes longer than it saves.
-    goals = Goals(1e-2, 1e-2, 1e-2, False, 12)  # The sample's own error is about as large.
+    goals = Goals(1e-2, 1e-2, 1e-2, 0.0, 12)  # The sample's own error is about as large.
     # Of rho, in units of the survey's curvature: for the first multipliers, and for the first step.
     soft, closeness = 5, 30
 
