@@ -16,7 +16,7 @@ from ..objectives.bundle import Bundle
 from ..objectives.coupled import CoupledTerm
 from ..objectives.pieces import Box, Kinked, Piece, Separable, Smooth, Whole, times
 from ..objectives.probe.survey import Survey
-from ..objectives.term import DataTerm, RowTerm, VectorTerm, nudge
+from ..objectives.term import DataTerm, RowTerm, VectorTerm, nudge, row_sums
 from ..objectives.terms import Bounds, each_term, join
 
 _RHO = 30  # In the survey's curvature. A row counts as at a kink if the prox with this rho puts it there.
@@ -142,6 +142,18 @@ def linearise(loss: DataTerm, survey: Survey, z: Array, multiplier: Array, separ
     )
 
 
+def _beside(loss: RowTerm, z: Array, distance: Array) -> Array:
+    """A point just above z at which the loss has derivatives.
+
+    A fit holds rows to within rounding of a kink, and their copies too. So one nudge can land exactly on it,
+    where autodiff gives 0 · inf for a loss such as |y − f|^p.
+    """
+    near = z + nudge(z)
+    _, slope, curvature = loss(near)
+    regular = jnp.isfinite(row_sums(slope) + row_sums(curvature.reshape(len(z), -1)))
+    return jnp.where(by_row(regular, z), near, near + nudge(jnp.abs(z) + distance))
+
+
 def _local(piece: Piece, loss: Any, z: Array, u: Array) -> PyTree:
     """The local model, with its slopes, jumps and curvature, and whether it has no kink."""
     zeros, live = jnp.zeros_like(z), by_row(loss.share > 0, z)
@@ -155,7 +167,8 @@ def _local(piece: Piece, loss: Any, z: Array, u: Array) -> PyTree:
         return _Together(z + nudge(z)), at.slope, zeros, piece.look_ahead(loss, z, at, u, rho), True
     own = jnp.arange(len(z))
     rows = jnp.where(jnp.isfinite(_every_row(loss, own)(z).value), own, jnp.argmax(loss.share))
-    every, beside = _every_row(loss, rows), (z + nudge(z))[rows]
+    every = _every_row(loss, rows)
+    beside = _beside(every, z[rows], piece.distance.reshape(-1, *z.shape[1:]))
     if isinstance(piece, Kinked):
         bundle = piece.bundles(every, beside, jnp.where(live, u, every(beside).slope), rho)
         planes = _Planes(rows, bundle, 1 / piece.resolution)

@@ -161,6 +161,21 @@ def test_a_weight_of_zero_has_a_derivative(float64):
 
 
 @pytest.mark.slow
+def test_rows_of_no_weight_may_lie_exactly_on_a_kink(precision):
+    """Some copy of a fitted row has its kink where the derivatives are read, and there this loss has none."""
+    X, y, _ = sample(n=6)
+    y = np.asarray(jnp.asarray(y, float))
+    copies = np.concatenate([y + k * np.spacing(y) for k in range(-10, 11)])
+    weights = (np.arange(len(copies)) // 6 == 10).astype(float)
+
+    def slope(X, y, **options):
+        return jax.grad(lambda ls: rk.fit(rk.RBF(ls), X, y, penalty=1e-2, **options)(Z).sum())(1.0)
+
+    found = slope(np.tile(X, (21, 1)), copies, loss=lambda y, f: jnp.sqrt((y - f) ** 2), weights=weights)
+    assert_allclose(found, slope(X, y, loss=rk.losses.Absolute()), rtol=1e-3)
+
+
+@pytest.mark.slow
 def test_what_has_no_derivative_fails_loudly():
     X, y, _ = sample()
     norm = lambda **options: rk.fit(rk.RBF(), X, y, **({"loss": squared, "penalty": 0.1} | options)).norm
