@@ -1,0 +1,49 @@
+"""`cross_predict`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ..core import Batch, Tensor, to_device
+from ..core.checks import is_coarse
+from ..core.devices import on_one_device
+from ..kernels import Kernels
+from ..objectives.losses import LossLike
+from ..objectives.penalties import PenaltyLike
+from .fit import pose_concrete, read_call
+from .folds import Folds
+from .splits import read_folds
+
+
+@on_one_device
+def cross_predict(
+    kernel: Kernels,
+    X: Batch,
+    y: Batch,
+    *,
+    loss: LossLike,
+    penalties: Iterable[PenaltyLike],
+    folds: Batch = 10,
+    **options: Any,
+) -> Tensor:
+    """For each penalty, each row's prediction by the fit that leaves its fold out. All the fits share one K.
+
+    Each solves `rk.fit`'s problem on the other rows. If any misses `tol`, a `ConvergenceWarning` says so.
+
+    Args:
+        folds: a count, for folds that `key` draws; or each row's fold, such as a group or a period.
+        options: those of `fit`, except `init`. With `observe`, the predictions are of what it observes.
+
+    Returns:
+        An array of shape (penalties, n), or (penalties, n, c) with c outputs.
+    """
+    if options.get("init") is not None:
+        raise TypeError("init could carry the held-out rows into their own predictions. Leave it out.")
+    arguments, settings = read_call(kernel, X, y, loss, penalties, options)
+    split = read_folds(folds, problem := pose_concrete("cross_predict", arguments), arguments)
+    result = np.empty((len(problem.penalties), len(split.whole), *problem.loss.terms[0].shape[1:]))
+    for fit in Folds(arguments, problem, settings, split).fits():
+        result[fit.penalty, split.held[fit.fold]] = fit.held
+    # As a solution's predictions do, they stay in float64 if an offset takes up the digits.
+    return result if problem.origin is not None and any(map(is_coarse, result)) else to_device(result)
