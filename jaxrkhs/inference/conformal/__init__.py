@@ -1,0 +1,1 @@
+"""Conformal prediction by CV+ (Barber, Candès, Ramdas and Tibshirani, 2021)."""

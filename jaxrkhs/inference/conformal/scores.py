@@ -1,0 +1,102 @@
+"""How far a prediction lies from a target, and the targets that lie close enough to a new one.
+
+Predictions have shape (points, members, outputs), with a member for each fold.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit, logit, logsumexp
+
+from ...core import Tensor
+
+Map = Callable[[np.ndarray], np.ndarray]
+_ENTRIES = 2**22  # That are compared at once.
+
+
+class Link(NamedTuple):
+    """How f stands for y. Residuals are taken on a scale where the usual noise has about one size."""
+
+    of: Map  # The f that fits y best.
+    inverse: Map
+    to_scale: Map
+    from_scale: Map
+
+
+_same: Map = lambda v: v
+# For numbers, counts, proportions, and sizes whose noise is relative. Files name a link by its place here.
+LINKS = (
+    Link(_same, _same, _same, _same),
+    Link(np.log, np.exp, np.sqrt, lambda v: np.maximum(v, 0) ** 2),
+    Link(logit, expit, lambda y: np.arcsin(np.sqrt(y)), lambda v: np.sin(np.clip(v, 0, np.pi / 2)) ** 2),
+    Link(np.log, np.exp, np.log, np.exp),
+)
+COUNTS, SIZES = 1, 3
+
+
+class Residuals(NamedTuple):
+    """For numbers. A score is how far y lies beyond the lowest or the highest of its outputs."""
+
+    link: int  # Its place in `LINKS`.
+    outputs: tuple[tuple[int, ...], ...]  # For each number in a row of y, those that predict it.
+    scores: Tensor  # (rows, numbers).
+
+    @np.errstate(over="ignore")
+    def _ends(self, f: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        link = LINKS[self.link]
+        own = link.to_scale(link.inverse(f[..., np.array(self.outputs)]))
+        return own.min(-1), own.max(-1)
+
+    def scored(self, f: np.ndarray, y: np.ndarray) -> "Residuals":
+        (low, high), y = self._ends(f), LINKS[self.link].to_scale(y)
+        return self._replace(scores=np.maximum(low - y, y - high))
+
+    def interval(self, f: np.ndarray, fold: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray]:
+        (lowest, highest), scores = self._ends(f), np.asarray(self.scores, float)
+        each = lambda shifts: [_ranked(shifts[..., j], own, fold, rank) for j, own in enumerate(scores.T)]
+        low, high = -np.stack(each(-lowest), 1), np.stack(each(highest), 1)
+        # Negative scores can leave nothing between the two ends.
+        middle, back = (low + high) / 2, LINKS[self.link].from_scale
+        return back(np.fmin(low, middle)), back(np.fmax(high, middle))
+
+
+def _ranked(shifts: np.ndarray, scores: np.ndarray, fold: np.ndarray, rank: int) -> np.ndarray:
+    """For each row of `shifts`, the rank-th smallest of shifts[fold] + scores."""
+    order, found = np.argsort(scores), np.empty(len(shifts))
+    scores, fold, spreads = scores[order], fold[order], np.nan_to_num(np.ptp(shifts, 1), nan=np.inf)
+    for rows in _batches(np.argsort(spreads), len(scores)):
+        # Only the scores within the shifts' spread of that rank can change places with it.
+        first = np.searchsorted(scores, scores[rank - 1] - (spread := spreads[rows].max()), "left")
+        near = slice(first, np.searchsorted(scores, scores[rank - 1] + spread, "right"))
+        sums = shifts[rows][:, fold[near]] + scores[near]
+        found[rows] = np.partition(sums, rank - 1 - first, 1)[:, rank - 1 - first]
+    return found
+
+
+def _batches(rows: np.ndarray, width: int) -> Iterator[np.ndarray]:
+    step = max(_ENTRIES // width, 1)
+    return (rows[first : first + step] for first in range(0, len(rows), step))
+
+
+class Margins(NamedTuple):
+    """For classes. A score is minus the log of the softmax at the class."""
+
+    signs: tuple[int, ...]  # With one output, the side of `threshold` that each of the two classes lies on.
+    threshold: float
+    scores: Tensor  # (rows,).
+
+    def _each(self, f: np.ndarray) -> np.ndarray:
+        if self.signs:
+            return (self.threshold - f) * np.array(self.signs)  # They rank as that softmax would.
+        return logsumexp(f, -1, keepdims=True) - f
+
+    def scored(self, f: np.ndarray, classes: np.ndarray) -> "Margins":
+        return self._replace(scores=self._each(f)[np.arange(len(f)), classes])
+
+    def sets(self, f: np.ndarray, fold: np.ndarray, rank: int, rounding: float) -> np.ndarray:
+        """A class is in unless it scores worse than `rank` of the rows. `rounding` is relative to f."""
+        each, scores = self._each(f), np.asarray(self.scores, float)
+        each -= rounding * np.abs(f).max(-1, keepdims=True) * (1 if self.signs else np.minimum(each, 1))
+        beaten = (np.searchsorted(np.sort(scores[fold == k]), each[:, k]) for k in range(f.shape[1]))
+        return np.asarray(sum(beaten)) < rank
