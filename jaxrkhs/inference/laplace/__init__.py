@@ -1,0 +1,1 @@
+"""Laplace's approximation. The formulas are in docs/method.md."""
