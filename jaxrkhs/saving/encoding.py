@@ -8,6 +8,7 @@ rename one, raise `archive.VERSION` and translate older documents on reading. Fo
 import collections
 import dataclasses
 import itertools
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +19,12 @@ from .. import kernels
 from ..core import PyTree, Tensor, count_rows, is_wide, row_spec, to_device
 from ..core.checks import require_finite
 from ..core.userfunction import UserFunction
+from ..inference.conformal.conformal import Conformal
+from ..inference.conformal.scores import Margins, Residuals
+from ..inference.ensemble import Ensemble
+from ..inference.laplace.conditioning import AtPoints, Group, OnCentres
+from ..inference.laplace.curvature import Blocks
+from ..inference.laplace.posterior import Posterior
 from ..kernels import Kernel, Points
 from ..kernels.algebra import Power, Product, Scaled, Sum
 from ..kernels.explicit import features, has_features
@@ -26,6 +33,7 @@ from ..kernels.points import Source
 from ..kernels.transforms import After, Normalized, On, _Slice
 from ..kernels.user import UserKernel
 from ..objectives.penalties import Ball, Norm, Penalty, Ridge
+from ..operators.observed.functionals import Functionals, Weights
 from ..operators.observed.jets import Sites
 from ..operators.observed.stencil import MOST_ORDER
 from ..problem import Extras, History, Solution, Status, Tuning
@@ -57,7 +65,11 @@ class SavedTrend(NamedTuple):
     beta: Array
 
 
-_SECOND = Explicit, Derived, Sites, Extras, SavedTrend, Formula
+_SECOND = (
+    *(Explicit, Derived, Sites, Extras, SavedTrend, Formula),
+    *(Conformal, Ensemble, Residuals, Margins),
+    *(Posterior, Group, AtPoints, OnCentres, Blocks, Functionals, Weights),
+)
 # Each is rebuilt by calling its class with its fields, which checks them.
 CLASSES: dict[str, Any] = {
     cls.__name__: cls
@@ -214,5 +226,13 @@ def _solution(status: Array, extras: Extras | None = None, **fields: Any) -> Sol
     return solution
 
 
+def _error_bars(cls: type, solution: Solution, **fields: Any) -> Any:
+    names = {field.name.lstrip("_"): field.name for field in dataclasses.fields(cls)}
+    if not isinstance(solution, Solution) or any(np.isnan(leaf).any() for leaf in jax.tree.leaves(fields)):
+        raise Damaged("its error bars are not numbers")
+    return cls(solution, **{names[name]: value for name, value in fields.items()})
+
+
 _BUILDERS: dict[str, Any] = {"Function": _function, "Explicit": _explicit, "Solution": _solution}
 _BUILDERS |= {"Derived": _derived, "SavedTrend": _trend}
+_BUILDERS |= {cls.__name__: partial(_error_bars, cls) for cls in (Conformal, Posterior)}

@@ -9,39 +9,40 @@ import numpy as np
 
 from ..core import PyTree, eagerly, require_concrete, row_spec, working_dtype
 from ..core.checks import require_precision
+from ..inference.bars import ErrorBars
+from ..inference.ensemble import parts_of
 from ..kernels import Kernels
 from ..kernels.parameters import check_parameters
 from ..kernels.points import widened
 from ..problem import Model, Solution
 from ..space.explicit import Explicit
 from ..space.function import Function
-from ..space.stack import Stack
 from . import archive
 from .code import Supply, blaming_kernel, code_in, fingerprint, require_same
 from .encoding import decode, encode, require_matching_weights
 
 
-def save(path: str | os.PathLike[str], model: Model) -> None:
-    """Write a `Solution` or a `Function` to a file of arrays and JSON.
+def save(path: str | os.PathLike[str], model: Model | ErrorBars) -> None:
+    """Write a `Solution`, `Function`, `Posterior` or `Conformal` to a file of arrays and JSON.
 
     The file appears whole or not at all, under exactly this name. It holds the centres, which for an exact
     fit are the training X. It holds no code: not the loss, a function Q, or a kernel function of yours.
     Observations and a basis are held as numbers, so the loaded model needs neither function.
     """
     target = _as_path(path, "rk.save(path, model)")
-    if not isinstance(model, Model):
+    if not isinstance(model, Model | ErrorBars):
         raise TypeError(
-            f"model is a {type(model).__name__}. Pass one rk.Solution or rk.Function; of a scikit-learn "
-            "estimator, pass its solution_."
+            f"model is a {type(model).__name__}. Pass one rk.Solution, rk.Function, rk.Posterior or "
+            "rk.Conformal; of a scikit-learn estimator, pass its solution_."
         )
     require_concrete("save", model)
-    functions = _functions(model)
+    functions, kernel = _functions(model), _fit_of(model).kernel
     fingerprints = tuple(fingerprint(f) if code_in(f) else None for f in functions)
     tree, arrays, version = encode((model, fingerprints))
-    document: dict[str, Any] = {"dtype": functions[0]._dtype.name, "kernel": repr(model.kernel)}
+    document: dict[str, Any] = {"dtype": functions[0]._dtype.name, "kernel": repr(kernel)}
     document |= {"code": len(code_in(functions)), "model": tree[0], "witnesses": tree[1]}
     try:  # So that nothing is written that could not be read.
-        decode(tree, arrays, Supply(model.kernel))
+        decode(tree, arrays, Supply(kernel))
     except (archive.Damaged, TypeError, ValueError) as error:
         raise ValueError(
             f"model cannot be saved: {error}\nSave one model that is finite; from the result of a vmap, "
@@ -52,7 +53,7 @@ def save(path: str | os.PathLike[str], model: Model) -> None:
 
 @eagerly
 def load(path: str | os.PathLike[str], kernel: Kernels | None = None) -> Any:
-    """The `Solution` or `Function` that `save` wrote. Nothing that the file names is run or imported.
+    """The model that `save` wrote. Nothing that the file names is run or imported.
 
     Args:
         kernel: needed if the model's kernel has a function, a network or a subclass of yours. Pass the
@@ -89,9 +90,13 @@ def _revive(f: Function, values: PyTree, saved: np.dtype) -> Function:
     return f
 
 
-def _functions(model: Model) -> list[Function]:
-    function = model.function if isinstance(model, Solution) else model
-    return list(function.parts) if isinstance(function, Stack) else [function]
+def _fit_of(model: Model | ErrorBars) -> Model:
+    return model.solution if isinstance(model, ErrorBars) else model
+
+
+def _functions(model: Model | ErrorBars) -> list[Function]:
+    fit = _fit_of(model)
+    return list(parts_of(fit.function if isinstance(fit, Solution) else fit))
 
 
 def _as_path(path: object, usage: str) -> str:
