@@ -54,6 +54,12 @@ def mark_zeros(ax: Axes, x: np.ndarray, color: Any, label: str) -> None:
         ax.plot(x, np.zeros(len(x)), "v", color=color, transform=edge, clip_on=False, label=once(ax, label))
 
 
+def literal(name: object) -> str:
+    """A name from the user's data. matplotlib would take $ for mathematics, and hide a leading _."""
+    text = str(name).replace("$", r"\$")
+    return " " * text.startswith("_") + text
+
+
 def once(ax: Axes, label: str) -> str:
     """The label, unless the legend has it already."""
     return "" if label in ax.get_legend_handles_labels()[1] else label

@@ -8,6 +8,7 @@ import numpy as np
 from ..core import Batch, as_table
 from ..kernels import Kernel, Points, prepare_like
 from ..space.function import _discrete
+from .canvas import literal
 
 _EVEN, _KNOTS = 512, 4096
 
@@ -44,7 +45,7 @@ class Domain(NamedTuple):
         keys = sorted(self.points.values) if isinstance(self.points.values, dict) else ()
         for given in (self.points.source.columns or (), keys, column_names(X)):
             if len(given) == self.dimension:
-                return list(map(str, given))
+                return list(map(literal, given))
         return ["x"] if self.dimension == 1 else ["x[0]", "x[1]"]
 
     def line(self, span: np.ndarray) -> np.ndarray:

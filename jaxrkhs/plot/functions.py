@@ -10,10 +10,12 @@ from jax import Array
 
 from ..core import Batch, Numbers
 from ..core.checks import as_parameter
+from ..inference.bars import ErrorBars
 from ..problem import Model, Solution
 from ..space.function import Function
 from ..space.stack import Stack
 from . import canvas
+from .bands import Band, band_of, scale_of
 from .domain import Domain, column_names, limits
 from .targets import Classes, as_classes, read_targets
 
@@ -24,28 +26,35 @@ _SIDE = 200
 
 
 def fit(
-    model: Model,
+    model: Model | ErrorBars,
     X: Batch = None,
     y: Batch = None,
     *,
     apply: Callable[[Array], Numbers] | None = None,
+    level: float | None = None,
     ax: Axes | None = None,
     **style: Any,
 ) -> Axes:
     """A function of one variable, with a line for each output. That of an unconverged fit is dashed.
 
     Args:
-        model: a `Solution` or a `Function`.
+        model: a `Solution` or a `Function`; or a `Posterior` or a `Conformal`, to draw its band too.
         X: points that set the range. By default the centres do.
         y: values at X, drawn as dots; or labels, drawn as ticks along the lower edge.
         apply: a function of the array of predictions, such as `np.exp`, to draw in their place.
+        level: of the band. By default 0.95 for a `Posterior`, and a `Conformal`'s own.
         style: for the lines, as in `Axes.plot`. `label` may have one entry for each output.
     """
-    domain = _domain(model, 1, X, y)
+    bars, model = (model, model.solution) if isinstance(model, ErrorBars) else (None, model)
+    if bars is None and level is not None:
+        raise TypeError("level is that of a band. Pass the result of rk.posterior or rk.conformal as model.")
+    domain, apply = _domain(model, 1, X, y), scale_of(bars) if apply is None else apply
     x = domain.coordinates(X)[:, 0]
     grid = domain.line(x)
     values = _predict(model, domain.inputs(grid[:, None]), len(grid), apply)
-    outputs, columns = values.shape[1], column_names(y)
+    shown = apply and (lambda f: _predict(lambda _: f, None, len(f), apply))
+    band = bars and band_of(bars, domain, grid, level, shown)
+    outputs, columns = values.shape[1], list(map(canvas.literal, column_names(y)))
     targets = None if y is None else read_targets(y, len(x), outputs)
     labels = _labels(style.pop("label", None), columns, outputs)
 
@@ -55,6 +64,8 @@ def fit(
         ax, grid, column, style, label=canvas.with_notes(label, note), **dashes
     )
     colors = [line.get_color() for line in map(draw, values.T, labels)]
+    if band:
+        _fill(ax, band, colors)
     dots: dict[str, Any] = {"s": _dot_area(len(x)), "linewidths": 0, "zorder": 1}
     if isinstance(targets, Classes):
         _rug(ax, x, targets, colors if len(targets.names) == outputs else canvas.palette(len(targets.names)))
@@ -127,7 +138,9 @@ def _domain(model: Model, dimension: int, X: Batch, y: Batch) -> Domain:
     return domain
 
 
-def _predict(model: Model, X: Batch, n: int, apply: Callable[[Array], Numbers] | None) -> np.ndarray:
+def _predict(
+    model: Callable[[Batch], Array], X: Batch, n: int, apply: Callable[[Array], Numbers] | None
+) -> np.ndarray:
     """In shape (n, c)."""
     if apply is not None and not callable(apply):
         raise TypeError(f"apply is of type {type(apply).__name__}. Pass a function, such as np.exp.")
@@ -151,6 +164,14 @@ def _labels(label: Any, columns: list[str], outputs: int) -> list[Any]:
         return [label]
     names = columns if len(columns) == outputs else [f"output {j}" for j in range(outputs)]
     return [name if label is None else f"{label}, {name}" for name in names]
+
+
+def _fill(ax: Axes, band: Band, colors: list[Any]) -> None:
+    """Lines that share a band, as quantiles do, get it once."""
+    for j in np.sort(np.unique(np.vstack([band.low, band.high]), axis=1, return_index=True)[1]):
+        if np.any((low := band.low[:, j]) != (high := band.high[:, j])):
+            label = canvas.once(ax, band.label)
+            ax.fill_between(band.grid, low, high, color=colors[j], alpha=0.2, linewidth=0, label=label)
 
 
 def _dot_area(n: int) -> float:

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..core.batches import has_fields
 from ..core.checks import as_numeric
+from .canvas import literal
 
 
 class Classes(NamedTuple):
@@ -29,13 +30,13 @@ def read_targets(y: Any, n: int, outputs: int) -> np.ndarray | Classes:
                 f"y has the unsorted categories {list(categorical.categories)}, whose outputs are unclear. "
                 "Pass y.cat.codes if you fitted those, or np.asarray(y) for a KernelClassifier, which sorts."
             )
-        return Classes(np.asarray(categorical.codes), list(map(str, categorical.categories)))
+        return Classes(np.asarray(categorical.codes), list(map(literal, categorical.categories)))
     if array.ndim == 1 and array.dtype.kind in "OSTU":
         named = np.array([isinstance(label, str | bytes) for label in array])
         if named.any():
             codes = np.full(n, -1)
             names, codes[named] = np.unique(np.array(array[named].tolist(), str), return_inverse=True)
-            return Classes(codes, names.tolist())
+            return Classes(codes, list(map(literal, names)))
     return np.asarray(as_numeric(y, "y"), float).reshape(array.shape)
 
 

@@ -309,3 +309,10 @@ def test_categories_that_a_classifier_would_number_otherwise_are_refused():
     labels = pd.Categorical(["low", "mid", "high", "high"], ["low", "mid", "high"])
     with pytest.raises(ValueError, match="unsorted categories"):
         rk.plot.surface(plane(np.ones((2, 3))), corners, labels)
+
+
+def test_names_from_the_data_stay_text():
+    names = ["$5_^ to $9", "_other"]
+    ax = rk.plot.fit(curve(), pd.Series(x, name=names[0]), names * 2)
+    ax.figure.canvas.draw()
+    assert ax.get_xlabel() == r"\$5_^ to \$9" and legend(ax) == [ax.get_xlabel(), " _other"]
