@@ -97,7 +97,7 @@ def test_ridge_is_its_closed_form(n, dtype):
 
 
 RESULTS = {
-    "adam": lambda X, y: fit_briefly(X, y, solver=optax.adam(0.05)).alpha,
+    "adam": lambda X, y: fit_briefly(X, y, solver=optax.adam(0.05)).objective,
     "centres": lambda X, y: fit(X, y, centers=10, key=3).function.centers,
     "least norm": lambda X, y: rk.fit(rk.Linear(), X, y, loss=squared, penalty=0, intercept=True).alpha,
     "gradient": lambda X, y: jax.grad(lambda X: fit(X, y, loss=squared).norm)(jnp.asarray(X)),
@@ -123,6 +123,15 @@ def test_the_result_is_that_without_padding(name, monkeypatch):
     padded = RESULTS[name](X, y)
     monkeypatch.setattr(Design, "padded", lambda self, memory: self)
     assert_allclose(padded, RESULTS[name](X, y), rtol=2e-3, atol=2e-4)
+
+
+@pytest.mark.slow
+def test_adams_coefficients_are_those_without_padding(float64, monkeypatch):
+    """In float32 one rounding of X moves them by 1e-3, which would hide a padding row's part."""
+    X, y, _ = sample()
+    padded = fit_briefly(X, y, solver=optax.adam(0.05)).alpha
+    monkeypatch.setattr(Design, "padded", lambda self, memory: self)
+    assert_allclose(padded, fit_briefly(X, y, solver=optax.adam(0.05)).alpha, rtol=0, atol=1e-5)
 
 
 def test_errors_count_the_users_rows():
