@@ -10,6 +10,6 @@ if __name__ == "__main__":
     # One process each, so that none holds the device's memory while another runs.
     codes = [
         subprocess.call([sys.executable, "-m", f"bench.{name}", "--out", out])
-        for name in ("gram", "fits", "observed", "scale")
+        for name in ("gram", "fits", "observed", "folds", "scale")
     ]
     sys.exit(any(codes))

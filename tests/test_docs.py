@@ -8,7 +8,7 @@ import matplotlib.pyplot as plt
 import pytest
 
 import jaxrkhs as rk
-from bench import fits, gram, observed, scale, waiting
+from bench import coverage, fits, folds, gram, hypotheses, observed, posterior, scale, waiting
 from jaxrkhs.__main__ import main
 
 ROOT = Path(__file__).parents[1]
@@ -92,6 +92,21 @@ def test_the_benchmark_of_observations(tmp_path):
     dense, ours, *survival = json.loads((tmp_path / "observed.json").read_text())["results"]
     assert float(ours["objective64"]) <= float(dense["objective64"]) + ours["gap"]
     assert [row["converged"] for row in survival] == [True, True]
+
+
+@pytest.mark.full
+def test_the_benchmarks_of_error_bars_and_tests(tmp_path):
+    def run(module, name, options):
+        module.main([*options.split(), "--out", str(tmp_path)])
+        return json.loads((tmp_path / f"{name}.json").read_text())["results"]
+
+    _, ours, theirs = run(folds, "folds", "--n 100 --folds 3 --lams 0.01 0.001 2")
+    assert float(ours["best_accuracy"]) == pytest.approx(float(theirs["best_accuracy"]), abs=0.02)
+    assert min(float(row["coverage"]) for row in run(coverage, "coverage", "--n 60 --draws 3")) > 0.8
+    for row in run(posterior, "posterior", "--n 100 --queries 10 --lam 0.001"):
+        assert -1e-4 < row["lowest"] <= row["highest"] < 1e-4
+    small = "--n 30 --permutations 19 --null-draws 3 --draws 1 --rows 60"
+    assert min(row["least_p"] for row in run(hypotheses, "hypotheses-level", small)) >= 0.05
 
 
 @pytest.mark.slow
