@@ -82,8 +82,8 @@ def test_a_mesh_agrees_with_one_device(processes, variants, tmp_path):
             assert_allclose(ours["predictions"], theirs["predictions"], atol=reach)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("variant", ["centres", pytest.param("exact", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("variant", ["centres", "exact"])
 def test_each_of_four_devices_holds_little_over_a_quarter_of_the_bytes(variant, tmp_path):
     ((code, results, log),) = launch(tmp_path, 1, [f"bytes-{variant}"])
     assert code == 0, log
