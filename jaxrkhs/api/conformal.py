@@ -58,8 +58,9 @@ def conformal(
     (fit,) = best_fits(problem, together.padded, settings, options.get("init"), arguments, together.built)
 
     (term, z), *_ = each_term(together.padded.loss, np.asarray(predictions(fit, together.padded), float))
-    origin = 0.0 if problem.origin is None else problem.origin
-    probe = Probe(term, rows, _as_table(y, rows), z[rows].reshape(len(rows), -1) + origin, origin)
+    probe = Probe(
+        term, rows, _as_table(y, rows), z[rows].reshape(len(rows), -1) + together.origin, together.origin
+    )
     classes = as_classes(probe, numbers := as_numbers(probe))
     if not (numbers or classes) and probe.y is not None and not np.ptp(probe.y, 0).any():
         raise ValueError("y is the same in every row, so it has no errors to learn from. Check the column.")

@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from ..core import Batch, Key, Numbers, if_concrete, is_eager, safe_sqrt
+from ..core import Batch, Key, Numbers, if_concrete, safe_sqrt
 from ..core.checks import as_numeric
 from ..core.devices import on_one_device
+from ..core.tracing import require_eager
 from ..kernels import Kernels, Points
 from ..kernels.explicit import warn_if_cancelling
 from ..objectives.losses import LossLike
@@ -157,10 +158,7 @@ def read_call(
 
 def pose_concrete(name: str, arguments: Arguments) -> Problem:
     """For a function that decides on the host, in one process."""
-    if not is_eager(problem := arguments.pose()):
-        raise TypeError(
-            f"{name} cannot run under jit, vmap or grad. Call it outside; rk.fit works under them."
-        )
+    require_eager(name, problem := arguments.pose())
     if problem.design.is_shared:
         raise TypeError(
             f"{name} cannot use a mesh of several processes. Run it in one, with centers for many rows."

@@ -51,6 +51,7 @@ class Folds:
             problem = problem._replace(loss=problem.loss.with_terms([main.for_sizes(sizes), *others]))
         self.arguments, self.problem, self.settings, self.split = arguments, problem, settings, split
         self.padded = problem.padded(settings.memory)
+        self.origin = 0.0 if problem.origin is None else problem.origin
         if problem.frame:
             self._require_basis()
         self.built: Built = None
@@ -110,17 +111,13 @@ class Folds:
 
     def _held(self, z: Tensor, k: int) -> np.ndarray:
         _, own = next(iter(each_term(self.padded.loss, np.asarray(z))))
-        return own[self.split.held[k]].astype(float) + self._origin
-
-    @property
-    def _origin(self) -> np.ndarray | float:
-        return 0.0 if self.problem.origin is None else self.problem.origin
+        return own[self.split.held[k]].astype(float) + self.origin
 
     def _member(self, point: tuple[Any, Any]) -> Member:
         design, frame, (alpha, beta) = self.problem.design, self.problem.frame, point
         beta = np.asarray(frame.coefficients(to_device(beta)) if frame else beta, float)
         function = Function(*design.pairs[0], fold(to_device(alpha), design.size))
-        return Member(function, beta[0] + self._origin, beta[1:])
+        return Member(function, beta[0] + self.origin, beta[1:])
 
     def _require_basis(self) -> None:
         B = np.asarray(self.problem.basis.columns, float)

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ..core import Batch, Key, is_eager
+from ..core import Batch, Key
 from ..core.batches import warn_if_misaligned
 from ..core.checks import as_count, make_rng
 from ..core.devices import on_one_device
+from ..core.tracing import require_eager
 from ..inference.hypotheses.candidates import Candidates, candidates
 from ..inference.hypotheses.matrices import Contrast, Matrix
 from ..inference.hypotheses.shifts import inner, permute
@@ -106,10 +107,7 @@ def _test(
 def _read(name: str, permutations: int, arguments: Any) -> int:
     if isinstance(arguments[0], Kernel):
         raise TypeError(f"X is a kernel. {name} takes the rows first, and then an optional kernel.")
-    if not is_eager(arguments):
-        raise TypeError(
-            f"{name} cannot run under jit, vmap or grad. Call it outside; rk.mmd works under them."
-        )
+    require_eager(name, arguments, instead="rk.mmd")
     if (count := as_count(permutations, "permutations")) > _MOST_PERMUTATIONS:
         raise ValueError(f"permutations is {count}, and the limit is {_MOST_PERMUTATIONS}. Pass fewer.")
     return count

@@ -20,7 +20,7 @@ from ..operators.design import Design
 from ..problem import Problem, Status
 from ..solvers.stopping import Settings
 from ..space.function import Function
-from ..space.stack import Stack
+from ..space.stack import Stack, parts_of
 from .arguments import Arguments
 from .features import in_features
 from .rounding import Fit, as_returned
@@ -85,7 +85,7 @@ def _without_repeats(given: Design, padded: Problem, settings: Settings) -> list
         return []
 
     def on_points(fit: Fit) -> Fit:
-        pairs = zip(given.pairs, fit.function.parts if given.listed else [fit.function], strict=True)
+        pairs = zip(given.pairs, parts_of(fit.function), strict=True)
         parts = tuple(Function(*pair, fold(part.alpha, given.size)) for pair, part in pairs)
         return as_returned(fit._replace(function=Stack(parts) if given.listed else parts[0]), own)
 

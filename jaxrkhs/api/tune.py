@@ -10,12 +10,13 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from ..core import Batch, Key, Numbers, is_eager, to_device, with_leaves
+from ..core import Batch, Key, Numbers, to_device, with_leaves
 from ..core.batches import take_batch
 from ..core.checks import as_count, as_parameter, make_rng, require_optimiser
 from ..core.devices import on_one_device
 from ..core.division import dividing
 from ..core.threads import few_threads
+from ..core.tracing import require_eager
 from ..kernels import Kernels
 from ..objectives.coupled import Coupled
 from ..objectives.losses import Expectile, Loss, LossLike, Pinball
@@ -125,8 +126,7 @@ def tune(
         if not np.all(arguments._replace(loss=_expose(loss, others)[0]).pose().origin == problem.origin):
             unshifted = arguments._replace(intercept=False).pose()
             problem = unshifted._replace(basis=problem.basis, frame=problem.frame)
-    if not is_eager(problem, Q := as_penalty(penalty)):
-        raise TypeError("tune cannot run under jit, vmap or grad. Call it outside; rk.fit works under them.")
+    require_eager("tune", problem, Q := as_penalty(penalty))
     whole = problem.variables(Ridge(lam) if (lam := ridge_weight(Q)) else Q)
     y, weights = all_rows(mesh, y, weights)
     arguments = arguments._replace(y=y, weights=weights)

@@ -45,6 +45,13 @@ def require_concrete(name: str, *trees: PyTree, remedy: str = "Call it outside j
         raise TypeError(f"{name} needs concrete values. {remedy}")
 
 
+def require_eager(name: str, *trees: PyTree, instead: str = "rk.fit") -> None:
+    if not is_eager(*trees):
+        raise TypeError(
+            f"{name} cannot run under jit, vmap or grad. Call it outside; {instead} works under them."
+        )
+
+
 def if_concrete(fn: Callable[P, T]) -> Callable[P, T | None]:
     """For a check or a shortcut that must read its arguments. If any is traced, the result is None."""
     return functools.wraps(fn)(lambda *args, **named: None if is_traced(args, named) else fn(*args, **named))

@@ -8,7 +8,7 @@ import numpy as np
 from ..core import Batch, Tensor, to_device
 from ..problem import Solution
 from ..space.function import Function, same_values
-from ..space.stack import Stack
+from ..space.stack import Stack, parts_of
 
 
 class Member(NamedTuple):
@@ -42,11 +42,6 @@ class Ensemble(NamedTuple):
         if trend := solution._trend:
             total += np.asarray(dataclasses.replace(trend, beta=self.beta)(X)).reshape(total.shape)
         return total + np.asarray(solution.intercept, float).reshape(outputs)
-
-
-def parts_of(function: Function | Stack) -> tuple[Function, ...]:
-    """One for each kernel."""
-    return function.parts if isinstance(function, Stack) else (function,)
 
 
 def _merged(functions: tuple[Function, ...]) -> tuple[Function, ...]:

@@ -14,7 +14,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import Module, PyTree, by_row, dot, epsilon, jit_briefly, safe_divide, safe_sqrt, select, sums
+from ..core import (
+    Module,
+    PyTree,
+    Tensor,
+    by_row,
+    dot,
+    epsilon,
+    jit_briefly,
+    safe_divide,
+    safe_sqrt,
+    select,
+    sums,
+)
 from .bundle import Bundle, bundle_prox
 from .coupled import CoupledTerm
 from .prox import Cut, Line, prox, solve_line, stiffness
@@ -62,8 +74,8 @@ class Piece(Module):
         return now.stiffness
 
 
-def times(stiffness: Array, v: Array) -> Array:
-    return stiffness * v if stiffness.ndim == v.ndim else jnp.sum(stiffness * v[:, None], 2)
+def times(stiffness: Tensor, v: Tensor) -> Any:
+    return stiffness * v if stiffness.ndim == v.ndim else (stiffness * v[:, None]).sum(2)
 
 
 def _secant(now: Rounded, point: Array, slope: Array, rho: Array) -> Array:

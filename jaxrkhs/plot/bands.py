@@ -43,11 +43,11 @@ def band_of(
 def _predictive(bars: Conformal, X: Any, grid: np.ndarray, level: float, shown: Shown | None) -> Band:
     if bars._residuals is None:
         raise TypeError("model has sets of classes, which make no band. Draw model.solution.")
-    link, outputs, _ = bars._residuals
+    (link, outputs, _), fitted = bars._residuals, bars.solution(X)
 
     def place(end: Any) -> np.ndarray:
         """Outputs that do not predict y have no band."""
-        f = np.array(bars.solution(X), float)
+        f = np.array(fitted, float)
         with np.errstate(divide="ignore"):
             f.reshape(len(f), -1)[:, np.array(outputs)] = LINKS[link].of(np.reshape(end, (len(f), -1, 1)))
         return shown(f) if shown else f.reshape(len(f), -1)

@@ -13,7 +13,7 @@ from ..core.checks import as_parameter
 from ..inference.bars import ErrorBars
 from ..problem import Model, Solution
 from ..space.function import Function
-from ..space.stack import Stack
+from ..space.stack import Stack, parts_of
 from . import canvas
 from .bands import Band, band_of, scale_of
 from .domain import Domain, column_names, limits
@@ -125,7 +125,7 @@ def _domain(model: Model, dimension: int, X: Batch, y: Batch) -> Domain:
         raise TypeError(f"model is of type {type(model).__name__}. Pass a Solution or an rk.Function.")
     if X is None and y is not None:
         raise TypeError("y was given without X. Pass the points that it belongs to.")
-    f = model.parts[0] if isinstance(model, Stack) else model
+    f = parts_of(model)[0]
     domain = Domain(f.kernel, f._points)
     if (found := domain.dimension) is None:
         raise TypeError(f"model cannot be drawn, because the inputs of {f.kernel!r} are discrete.")

@@ -10,13 +10,13 @@ import numpy as np
 from ..core import PyTree, eagerly, require_concrete, row_spec, working_dtype
 from ..core.checks import require_precision
 from ..inference.bars import ErrorBars
-from ..inference.ensemble import parts_of
 from ..kernels import Kernels
 from ..kernels.parameters import check_parameters
 from ..kernels.points import widened
 from ..problem import Model, Solution
 from ..space.explicit import Explicit
 from ..space.function import Function
+from ..space.stack import parts_of
 from . import archive
 from .code import Supply, blaming_kernel, code_in, fingerprint, require_same
 from .encoding import decode, encode, require_matching_weights

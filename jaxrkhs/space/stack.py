@@ -62,6 +62,11 @@ class Stack(Element):
         return Stack(tuple(part * factor for part in self.parts))
 
 
+def parts_of(function: Function | Stack) -> tuple[Function, ...]:
+    """One for each kernel."""
+    return function.parts if isinstance(function, Stack) else (function,)
+
+
 def _columns(*arrays: Array) -> Array:
     if all(map(is_wide, arrays)):
         return np.stack(arrays, 1)  # type: ignore[return-value]

@@ -18,7 +18,7 @@ from ...core.memory import require_room
 from ...core.padding import take
 from ...kernels import Points
 from ...problem import Solution
-from ..ensemble import parts_of
+from ...space.stack import parts_of
 from .conditioning import Group, Reduce, Reduction
 from .prior import Prior
 

@@ -8,6 +8,7 @@ from jax import Array
 
 from ...core import by_row, jit_pass, to_device
 from ..coupled import CoupledTerm
+from ..pieces import times
 from ..term import DataTerm, row_derivatives
 
 _REACHES = 0.1, 3.0  # In units of the survey's distance.
@@ -31,7 +32,7 @@ def has_kinks(term: DataTerm, z: np.ndarray, distance: Array) -> bool:
             if isinstance(term, CoupledTerm):
                 rate = np.asarray(_bend(term, f, to_device(direction)))
             else:
-                rate = np.sum(H * direction[:, None], 2) if z.ndim > 1 else H * direction
+                rate = times(H, direction)
             found = np.where(by_row(np.isfinite(value), z), np.array([slope, rate], float), np.nan)
             return found.reshape(2, lines, -1)
 

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 
 from ...core import by_row, to_device
+from ..pieces import times
 from ..term import DataTerm, RowTerm, row_derivatives
 from .survey import Survey
 
@@ -23,7 +24,6 @@ def _has_one_curvature(term: DataTerm, distance: float) -> bool:
     rng, close = np.random.default_rng(0), _AGREEMENT * np.finfo(term.share.dtype).eps
     places = [to_device(move * distance * rng.uniform(0.5, 1, term.shape)) for move in _MOVES]
     (_, first, H), *others = jax.device_get([row_derivatives(term, f) for f in places])
-    times = lambda H, v: np.sum(H * v[:, None], 2) if H.ndim > 1 else H * v
     largest = by_row(np.abs(H).reshape(len(H), -1).max(1), H)
     for (_, slope, curvature), f in zip(others, jax.device_get(places[1:]), strict=True):
         rest = slope - first - times(H, f - np.asarray(places[0]))

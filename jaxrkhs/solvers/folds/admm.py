@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ...core import dot, epsilon, jit, jit_briefly, norm, safe_divide, sums, to_device
+from ...core import by_row, dot, epsilon, jit, jit_briefly, norm, safe_divide, sums, to_device
 from ...linalg.lowrank import Factor, Preconditioner, precondition
 from ...linalg.small import pseudo_inverse
 from ...objectives.probe.survey import Survey
@@ -103,7 +103,7 @@ def solve_together(problem: RidgeProblem, folds: Shares, factor: Factor, now: Gu
 
 
 def _chooser(flags: Any) -> Callable[[Any, Any], Any]:
-    return lambda new, old: np.where(flags.reshape(-1, *[1] * (new.ndim - 1)), new, old)
+    return lambda new, old: np.where(by_row(flags, new), new, old)
 
 
 @jit_briefly
