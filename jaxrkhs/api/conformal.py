@@ -21,6 +21,10 @@ from .rounding import predictions
 from .splits import read_folds
 
 
+class UnclearLoss(ValueError):
+    """The loss can be minimised, but gives no residual and no margin."""
+
+
 @on_one_device
 def conformal(
     kernel: Kernels,
@@ -65,7 +69,7 @@ def conformal(
     if not (numbers or classes) and probe.y is not None and not np.ptp(probe.y, 0).any():
         raise ValueError("y is the same in every row, so it has no errors to learn from. Check the column.")
     if not (numbers or classes):
-        raise ValueError(
+        raise UnclearLoss(
             "loss does not show how f predicts y. For intervals, y must be one array of numbers, and the "
             "loss least where f is y, log y or logit y. For sets, each row's loss must favour one "
             "output, or one sign of f. Transform y so; or take rk.cross_predict, and a score of your own."

@@ -39,7 +39,9 @@ from ..tuning.holdout import (
 )
 from ..tuning.joint import Joint
 from ..tuning.learn import learn
+from ..tuning.outputs import SharedEvidence, has_several_outputs
 from ..tuning.parameters import Parameters
+from ..tuning.prior import Belief, Prior
 from .arguments import Arguments, additions, checked
 from .fit import solutions
 from .placement import all_rows, budget_for, require_agreement
@@ -58,6 +60,7 @@ def tune(
     optimizer: Optimiser | None = None,
     freeze: str | Iterable[str] = (),
     bounds: Mapping[str, Any] | None = None,
+    prior: Belief | None = None,
     subset: Batch = None,
     folds: Batch = None,
     score: LossLike | None = None,
@@ -85,6 +88,8 @@ def tune(
             no learning rate.
         freeze: names to hold fixed, from `rk.parameters(kernel)` and "penalty". A name covers all below it.
         bounds: (low, high) by name, with None for no limit.
+        prior: for "evidence", a function of the dict of learnt parameters that gives minus their log
+            density. It is added to the score.
         subset: tune on this many random rows, or on these rows.
         folds: for "cv", a number (5 by default) or a list of (train, test) pairs of rows.
         score: for "cv" and "loo", the loss on held-out rows; by default `loss`.
@@ -101,7 +106,7 @@ def tune(
     settings = checked(Settings(None, tol, None, key, memory, progress))
     max_steps = None if max_steps is None else as_count(max_steps, "max_steps", least=0)
     require_optimiser(optimizer, "optimizer")
-    _check_choices(criterion, folds, subset, score, loss_parameters)
+    _check_choices(criterion, folds, subset, score, loss_parameters, prior)
     budget_for(kernel, X, outputs, centers, mesh, None)
     exposed, loss_leaves, limits = _expose(loss, loss_parameters or {})
     arguments = Arguments(
@@ -142,17 +147,18 @@ def tune(
     held += ["penalty"] * (criterion == "joint" and isinstance(whole.penalty, Ridge))
     bounds = limits | dict(bounds) if isinstance(bounds, Mapping) else bounds or limits
     learnt = Parameters(used, loss_leaves, held, bounds)
+    beliefs = Prior(learnt, prior)
     weight = part * (count_samples(whole) if weights is None else float(np.sum(np.asarray(weights, float))))
     setup = Setup(learnt, settings, scorer, weight, part)
     with dividing(used.design.division):
         measure: Criterion = {
             "cv": lambda: CrossValidation(setup, folds),
             "loo": lambda: LeaveOneOut(setup),
-            "evidence": lambda: Evidence(setup),
+            "evidence": lambda: (SharedEvidence if has_several_outputs(used) else Evidence)(setup, beliefs),
             "joint": lambda: Joint(setup, whole),
         }[criterion]()
         search = criterion, folds, optimizer is None, max_steps, learnt.moving, learnt.low, learnt.high
-        require_agreement(used, settings, search, scorer)
+        require_agreement(used, settings, search, scorer, beliefs.first)
         with few_threads(math.prod(used.loss.shape)):
             found = learn(measure, optimizer, max_steps, progress)
     values = learnt.values(found.theta)
@@ -191,14 +197,15 @@ def _on_subset(
 
 
 def _check_choices(
-    criterion: str, folds: Batch, subset: Batch, score: object, loss_parameters: object
+    criterion: str, folds: Batch, subset: Batch, score: object, loss_parameters: object, prior: object
 ) -> None:
     if criterion not in ("cv", "loo", "evidence", "joint"):
         raise ValueError(f'criterion is {criterion!r}. Pass "cv", "loo", "evidence" or "joint".')
-    for name, value, users in (("folds", folds, ["cv"]), ("score", score, ["cv", "loo"])):
+    uses = ("folds", folds, ["cv"]), ("score", score, ["cv", "loo"]), ("prior", prior, ["evidence"])
+    for name, value, users in uses:
         if value is not None and criterion not in users:
             raise ValueError(
-                f'criterion="{criterion}" has no use for {name}. Leave it out, or use criterion="cv".'
+                f'criterion="{criterion}" has no use for {name}. Leave it out, or use criterion="{users[0]}".'
             )
     if subset is not None and np.iterable(folds):
         raise ValueError("subset and a list of folds both choose rows. Pass only one of them.")

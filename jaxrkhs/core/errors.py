@@ -12,6 +12,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 ENABLE_FLOAT64 = 'call jax.config.update("jax_enable_x64", True) at start-up'
 
 _STAND_IN: ContextVar[type[Warning]] = ContextVar("stand_in", default=Warning)
+_MUTED: ContextVar[tuple[type[Warning], ...]] = ContextVar("muted", default=())
 
 
 class ConvergenceWarning(UserWarning):
@@ -32,6 +33,8 @@ class Refusal(ValueError):
 
 def warn(message: str, category: type[Warning]) -> None:
     """Issue a warning at the user's own line, so that each call site reports separately."""
+    if issubclass(category, _MUTED.get()):
+        return
     frame, level = sys._getframe(), 1
     while frame.f_back and (
         frame.f_code.co_filename.startswith(_PACKAGE)
@@ -50,3 +53,13 @@ def issuing(subclass: type[Warning]) -> Iterator[None]:
         yield
     finally:
         _STAND_IN.reset(token)
+
+
+@contextmanager
+def muting(*categories: type[Warning]) -> Iterator[None]:
+    """For trial fits, whose answers no user gets. Unlike a filter, it leaves other threads alone."""
+    token = _MUTED.set(categories)
+    try:
+        yield
+    finally:
+        _MUTED.reset(token)

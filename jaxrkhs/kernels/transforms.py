@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import Batch, PyTree, safe_divide, safe_sqrt, show_shapes
+from ..core import Batch, Numbers, PyTree, Tensor, safe_divide, safe_sqrt, show_shapes, to_device
+from ..core.checks import as_parameter
 from ..core.named import Columns
 from ..core.userfunction import UserFunction
 from .algebra import OfOne
-from .base import Kernel, Skip, encoded_rows
+from .base import POSITIVE, Kernel, Skip, encoded_rows, flatten
 
 
 class Mapped(Kernel):
@@ -153,6 +154,21 @@ class After(Mapped):
     def _proven(self) -> bool:
         # The map's values are not checked against the inner kernel's domain, if it has one.
         return super()._proven() and not _has_domain(self.kernel)
+
+
+class Grouped(Mapped):
+    """k(x, z) = kernel(x / lengthscale[groups], z / lengthscale[groups]): a group of features shares one."""
+
+    lengthscale: Array = eqx.field(metadata=POSITIVE)
+    groups: Array = eqx.field(repr=False, metadata={"fixed": True})
+
+    def __init__(self, kernel: Kernel, lengthscale: Numbers, groups: Tensor) -> None:
+        self.kernel = kernel
+        self.lengthscale = as_parameter(lengthscale, "lengthscale", vector=True)
+        self.groups = to_device(groups, np.int32)
+
+    def _map(self, x: PyTree) -> PyTree:
+        return flatten(x) / self.lengthscale[self.groups]
 
 
 def _has_domain(kernel: Kernel) -> bool:

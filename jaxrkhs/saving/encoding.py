@@ -30,7 +30,7 @@ from ..kernels.algebra import Power, Product, Scaled, Sum
 from ..kernels.explicit import features, has_features
 from ..kernels.inputs.padded import Padded, point_shapes
 from ..kernels.points import Source
-from ..kernels.transforms import After, Normalized, On, _Slice
+from ..kernels.transforms import After, Grouped, Normalized, On, _Slice
 from ..kernels.user import UserKernel
 from ..objectives.penalties import Ball, Norm, Penalty, Ridge
 from ..operators.observed.functionals import Functionals, Weights
@@ -66,7 +66,7 @@ class SavedTrend(NamedTuple):
 
 
 _SECOND = (
-    *(Explicit, Derived, Sites, Extras, SavedTrend, Formula),
+    *(Explicit, Derived, Sites, Extras, SavedTrend, Formula, Grouped),
     *(Conformal, Ensemble, Residuals, Margins),
     *(Posterior, Group, AtPoints, OnCentres, Blocks, Functionals, Weights),
 )

@@ -8,8 +8,16 @@ except ImportError as error:
         'pip install ".[sklearn]".'
     ) from error
 
+from .auto.classifier import AutoKernelClassifier
+from .auto.regressor import AutoKernelRegressor
 from .classifier import KernelClassifier
 from .features import KernelFeatures
 from .regressor import KernelRegressor
 
-__all__ = ["KernelClassifier", "KernelFeatures", "KernelRegressor"]
+__all__ = [
+    "AutoKernelClassifier",
+    "AutoKernelRegressor",
+    "KernelClassifier",
+    "KernelFeatures",
+    "KernelRegressor",
+]

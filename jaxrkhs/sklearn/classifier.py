@@ -84,7 +84,7 @@ class KernelClassifier(ClassifierMixin, Supervised):
         labels, codes = read_labels(self, y)
         X, weights, centers = self._read(X, y, sample_weight)
         require_targets(codes, len(weights))
-        weights *= _class_factors(self.class_weight, labels.tolist(), np.bincount(codes, weights))[codes]
+        weights *= class_factors(self.class_weight, labels.tolist(), np.bincount(codes, weights))[codes]
         # A class with no weight would send its intercept to −∞.
         present = np.bincount(codes, weights) > 0
         self.classes_, codes = labels[present], np.maximum(np.cumsum(present) - 1, 0)[codes]
@@ -94,7 +94,7 @@ class KernelClassifier(ClassifierMixin, Supervised):
             )
         loss = self.loss if self.loss is not None else Logistic() if count == 2 else Softmax()
         self._loss_type = type(loss)
-        targets, outputs, loss = _encode(codes, count, loss)
+        targets, outputs, loss = encode_classes(codes, count, loss)
         if isinstance(self.kernel, list | tuple) and len(self.kernel) != outputs:
             raise ValueError(
                 f"kernel lists {len(self.kernel)} kernels, but with {count} classes this loss has "
@@ -129,7 +129,7 @@ class KernelClassifier(ClassifierMixin, Supervised):
         return np.exp(self.predict_log_proba(X))
 
 
-def _encode(codes: np.ndarray, count: int, loss: Any) -> tuple[np.ndarray, int | None, Any]:
+def encode_classes(codes: np.ndarray, count: int, loss: Any) -> tuple[np.ndarray, int | None, Any]:
     """The targets, the number of outputs and the loss for `fit`."""
     built_in = isinstance(loss, Loss)
     if isinstance(loss, Softmax) or (not built_in and takes_all_scores(loss, count)):
@@ -142,7 +142,7 @@ def _encode(codes: np.ndarray, count: int, loss: Any) -> tuple[np.ndarray, int |
     return signs, count, loss if built_in else lambda y, f: jnp.sum(jax.vmap(loss)(y, f))
 
 
-def _class_factors(
+def class_factors(
     class_weight: Mapping[Hashable, float] | str | None, labels: list[Hashable], totals: np.ndarray
 ) -> np.ndarray:
     if class_weight is None:

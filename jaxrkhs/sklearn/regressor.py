@@ -81,7 +81,7 @@ class KernelRegressor(RegressorMixin, Supervised):
             y = as_numeric(validate_data(self, y=y, multi_output=True, y_numeric=True), "y")
             self._column = y.shape[1:] == (1,)
             y = y[:, 0] if self._column else y
-            outputs, loss = _outputs(y, loss)
+            outputs, loss = count_outputs(y, loss)
         else:
             y, outputs = fields, None
         X, weights, centers = self._read(X, given, sample_weight)
@@ -117,7 +117,7 @@ def _as_fields(y: Batch, loss: Any) -> Any:
     return fields if all(isinstance(result_size(loss, *form), Exception) for form in forms) else None
 
 
-def _outputs(y: np.ndarray, loss: Any) -> tuple[int | None, Any]:
+def count_outputs(y: np.ndarray, loss: Any) -> tuple[int | None, Any]:
     """The number of outputs, and the loss of them all."""
     columns = y.shape[1] if y.ndim > 1 else None
     if isinstance(loss, Loss):

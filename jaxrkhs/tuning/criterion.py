@@ -159,12 +159,16 @@ class Criterion(abc.ABC):
     def default(self, theta: np.ndarray, steps: int) -> Schedule:
         """The optimiser that suits this criterion."""
 
+    def problem_at(self, theta: np.ndarray, bias: Bias) -> Problem:
+        problem = self.learnt.decode(theta)
+        if not bias.silenced:
+            return problem
+        Q = problem.penalty
+        return problem.variables(Ball(0.0) if isinstance(Q, Ball) else multiple(Q, 1e12))
+
     def fitted(self, theta: np.ndarray, bias: Bias, fn: Score, parts: list[tuple[Fitter, PyTree]]) -> Reading:
         """The sum over the parts of fn(problem, optimum, fitted, its data), a score and its optimism."""
-        problem, totals, gradient = self.learnt.decode(theta), np.zeros(2), np.zeros(len(theta))
-        if bias.silenced:
-            Q = problem.penalty
-            problem = problem.variables(Ball(0.0) if isinstance(Q, Ball) else multiple(Q, 1e12))
+        problem, totals, gradient = self.problem_at(theta, bias), np.zeros(2), np.zeros(len(theta))
         factors, fault = problem.design.build(self.setup.settings.key, self.setup.settings.memory), None
         for fitter, data in parts:
             if isinstance(fit := fitter(problem, factors, bias.rough), Status):
@@ -172,7 +176,7 @@ class Criterion(abc.ABC):
             self.inspect(fit[0], fitter)
             fault = Status.PRECISION if fitter.has_few_digits(fit[0]) else fault
             held = fitter.share, fitter.part, bias.caution
-            numbers, gradients = _differentiate(problem, held, *fit, data, fn=fn, moving=self.learnt.moving)
+            numbers, gradients = differentiate(problem, held, *fit, data, fn=fn, moving=self.learnt.moving)
             totals += np.asarray(numbers)
             gradient[: self.learnt.size] += self.learnt.pull_back(theta, gradients)
         if not np.isfinite([*totals, *gradient]).all():
@@ -198,7 +202,7 @@ class Criterion(abc.ABC):
 
 
 @jit
-def _differentiate(
+def differentiate(
     problem: Problem, held: tuple[Array, Array, float], *rest: PyTree, fn: Score, moving: tuple[int, ...]
 ) -> PyTree:
     share, part, caution = held

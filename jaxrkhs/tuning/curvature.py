@@ -49,7 +49,7 @@ def curved(problem: Problem, optimum: Optimum, fitted: Fitted, least: float) -> 
 
 def _in_full(K: Array, S: Array, N: Array) -> tuple[Array, ...]:
     """What is added to the identity; the diagonal of B⁻¹; log det B; B⁻¹N; and NᵀB⁻¹N."""
-    diagonal, logdet, v = _factorise(A := S[:, None] * K * S[None], N)
+    diagonal, logdet, v = factorise(A := S[:, None] * K * S[None], N)
     return A, diagonal, logdet, v, dot(N.T, v)
 
 
@@ -76,12 +76,12 @@ def _in_features(span: CentreSpan, S: Array, N: Array) -> tuple[Array, ...]:
 
 
 @jax.custom_jvp
-def _factorise(A: Array, N: Array) -> tuple[Array, Array, Array]:
+def factorise(A: Array, N: Array) -> tuple[Array, Array, Array]:
     """For B = I + A: the diagonal of B⁻¹, log det B, and B⁻¹N."""
     return _factorise_jvp((A, N), (A, N))[0]
 
 
-@_factorise.defjvp
+@factorise.defjvp
 def _factorise_jvp(primals: PyTree, tangents: PyTree) -> Any:
     # Several times faster than differentiating through the Cholesky factor.
     (A, N), (A_dot, N_dot) = primals, tangents

@@ -1,5 +1,7 @@
 """Leave-one-out and the evidence. Both rest on the curvature of the objective at the fit."""
 
+from typing import NoReturn
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -18,6 +20,7 @@ from ..problem import Problem, Status
 from .criterion import Bias, Criterion, Fitter, Reading, Schedule, Setup
 from .curvature import curved
 from .optimisers import quasi_newton
+from .prior import Prior
 
 
 def require_dense(setup: Setup, name: str) -> None:
@@ -38,6 +41,15 @@ def require_dense(setup: Setup, name: str) -> None:
         )
 
 
+def refuse(name: str, need: str) -> NoReturn:
+    raise ValueError(f'criterion="{name}" needs {need}. Use criterion="cv", which takes any loss.')
+
+
+def require_counts(setup: Setup) -> None:
+    if setup.weight < np.count_nonzero(np.asarray(setup.learnt.problem.loss.share)) / 2:
+        refuse("evidence", "weights that count repeats of each row, but their mean is below ½: rescale them")
+
+
 class _Smooth(Criterion):
     name: str
     undefined = Status.PRECISION  # Rounding has swamped the identity in B.
@@ -46,10 +58,10 @@ class _Smooth(Criterion):
         super().__init__(setup)
         require_dense(setup, self.name)
         if not isinstance(self.learnt.problem.loss, ScalarTerm):
-            self._refuse("a single output, and one term that is a loss of one number for each row")
+            refuse(self.name, "a single output, and one term that is a loss of one number for each row")
         self.fitter = Fitter(setup)
         if self.fitter.diagnosis.kind != Kind.CONVEX:
-            self._refuse("a convex loss")
+            refuse(self.name, "a convex loss")
 
     def default(self, theta: np.ndarray, steps: int) -> Schedule:
         return Schedule(quasi_newton(self.learnt, theta), 4)
@@ -57,10 +69,7 @@ class _Smooth(Criterion):
     def inspect(self, optimum: Optimum, fitter: Fitter) -> None:
         rows = examine(fitter.diagnosis.loss, Ridge(optimum.problem.lam), optimum)[0]
         if np.any(np.asarray(rows.jump)):
-            self._refuse("a loss without kinks, since it rests on the loss's curvature")
-
-    def _refuse(self, need: str) -> None:
-        raise ValueError(f'criterion="{self.name}" needs {need}. Use criterion="cv", which takes any loss.')
+            refuse(self.name, "a loss without kinks, since it rests on the loss's curvature")
 
 
 class LeaveOneOut(_Smooth):
@@ -81,16 +90,16 @@ class Evidence(_Smooth):
 
     name = "evidence"
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, prior: Prior) -> None:
         super().__init__(setup)
         loss, _, survey, *_ = self.fitter.diagnosis
-        if setup.weight < np.count_nonzero(np.asarray(loss.share)) / 2:
-            self._refuse("weights that count repeats of each row, but their mean is below ½: rescale them")
+        require_counts(setup)
+        self._prior = prior
         self._fn = _gaussian if is_quadratic(loss, survey) else _laplace
 
     def __call__(self, theta: np.ndarray, bias: Bias) -> Reading:
         reading = self.fitted(theta, bias, self._fn, [(self.fitter, to_device(self.setup.weight))])
-        return reading._replace(scale=self.setup.weight / 2)
+        return self._prior.added_to(reading._replace(scale=self.setup.weight / 2), theta)
 
     def is_perfect(self, reading: Reading) -> bool:
         return False  # The evidence has no least value.
@@ -117,10 +126,17 @@ def _laplace(problem: Problem, optimum: Optimum, fitted: Fitted, weight: Array) 
 
 
 def _gaussian(problem: Problem, optimum: Optimum, fitted: Fitted, weight: Array) -> tuple[Array, Array]:
-    fitted, free = attach(problem, optimum, fitted), jnp.sum(problem.basis.used)
+    fitted = attach(problem, optimum, fitted)
     _, curvature, _, _, logdet, level = curved(problem, optimum, fitted, 0.0)
-    unit, freedom = dot(problem.loss.share, curvature) / 2, weight - free
-    variance = weight * (fitted.objective - optimum.problem.survey.floor) / unit / freedom
-    volume = logdet + _log_volume(problem, level, fitted.lam * weight / unit)
-    score = (freedom * (jnp.log(2 * np.pi * variance) + 1) + volume) / 2
-    return score, logdet
+    excess = fitted.objective - optimum.problem.survey.floor
+    return profiled(problem, fitted.lam, excess, curvature, logdet, level, weight), logdet
+
+
+def profiled(
+    problem: Problem, lam: Array, excess: Array, curvature: Array, logdet: Array, level: Array, weight: Array
+) -> Array:
+    """The evidence of a quadratic loss whose objective at the fit lies `excess` above its floor."""
+    unit, freedom = dot(problem.loss.share, curvature) / 2, weight - jnp.sum(problem.basis.used)
+    variance = weight * excess / unit / freedom
+    volume = logdet + _log_volume(problem, level, lam * weight / unit)
+    return (freedom * (jnp.log(2 * np.pi * variance) + 1) + volume) / 2

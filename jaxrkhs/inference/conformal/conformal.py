@@ -47,6 +47,11 @@ class Conformal(Module):
             raise TypeError("This loss predicts numbers, and not classes. Use .interval(X).")
         return to_device(self._margins.sets(*self._inputs(X, level), 4 * np.finfo(working_dtype()).eps), bool)
 
+    def _held_out(self, X: Batch, rows: np.ndarray) -> np.ndarray:
+        """The outputs at point i, by the fit without rows[i]. Only rows that have a score are counted."""
+        f = self._ensemble(self.solution, X)
+        return f[np.arange(len(f)), np.asarray(self._fold)[rows]]
+
     def _inputs(self, X: Batch, level: float | None) -> tuple[np.ndarray, np.ndarray, int]:
         require_concrete("A conformal prediction", self, X)
         rank = rank_for(self.level if level is None else as_level(level), len(self._fold))

@@ -1,0 +1,94 @@
+"""What the two estimators share: from a table to features, and from features to f."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from ...core import Batch
+from ...core.batches import warn_if_misaligned
+from ...inference.conformal.conformal import Conformal
+from ...objectives.arguments import as_weights
+from ..estimator import Estimator
+from .encoding import Encoding
+from .learning import Task, learn
+from .repeats import merge_copies
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from .cells import Cells
+
+
+class AutoEstimator(Estimator):
+    loss: Any
+    progress: bool | None
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.categorical = True
+        return tags
+
+    def _read(self, X: Batch, y: Batch, sample_weight: Batch) -> tuple[pd.DataFrame, Cells, np.ndarray]:
+        from .table import as_frame
+        from .targets import read_target
+
+        self._forget()
+        warn_if_misaligned(X=X, y=y, sample_weight=sample_weight)
+        frame, given = as_frame(X), 1.0 if sample_weight is None else sample_weight
+        self._named = hasattr(X, "columns") or isinstance(X, dict)
+        weights = as_weights(
+            np.full(len(frame), given) if np.isscalar(given) else given, len(frame), "sample_weight"
+        )
+        return frame, read_target(y, frame, self), weights
+
+    def _learn(
+        self, frame: pd.DataFrame, y: np.ndarray, weights: np.ndarray, pose: Callable[[np.ndarray], Task]
+    ) -> tuple[np.ndarray, Task, np.ndarray]:
+        """Returns the features, the task and the weights of the rows in use. `pose` takes their targets."""
+        from .table import standard_order, survey
+
+        self._columns, values = survey(frame)
+        order, kinds = standard_order(self._columns), [column.kind for column in self._columns]
+        rows, weights = merge_copies([values[j] for j in order], y, weights)
+        if len(rows) < 2:
+            raise ValueError("X has only 1 sample that has any weight, apart from copies. Give it more rows.")
+        task, values = pose(y[rows]), [own[rows] for own in values]
+        self._encoding = Encoding(values, kinds, order)
+        features = self._encoding(values)
+        self.solution_, self._bars, gains = learn(
+            self._encoding, features, task, weights, self._key(), self.progress
+        )
+        self.relevance_ = np.array([gains.get(j, 0.0) for j in range(len(kinds))]) / (
+            sum(gains.values()) or 1
+        )
+        used = self._encoding.encoders
+        self.column_kinds_ = [kind if j in used else "ignored" for j, kind in enumerate(kinds)]
+        self.n_features_in_ = len(kinds)
+        if self._named and all(isinstance(name, str) for name in frame.columns):
+            self.feature_names_in_ = np.array(frame.columns, object)
+        return features, task, weights
+
+    def _features(self, X: Batch) -> np.ndarray:
+        from .table import as_frame, read
+
+        check_is_fitted(self)
+        frame, by_name = as_frame(X), self._named and (hasattr(X, "columns") or isinstance(X, dict))
+        if not by_name:
+            validate_data(self, frame, reset=False, skip_check_array=True)
+        return self._encoding(read(self._columns, frame, by_name))
+
+    def _values(self, X: Batch) -> np.ndarray:
+        """f(X) + b, with a column for each output."""
+        features = self._features(X)
+        f = np.asarray(self._function(features), float) + np.asarray(self.solution_.intercept)
+        return f.reshape(len(f), -1)
+
+    def _conformal(self) -> Conformal:
+        if isinstance(self._bars, str):
+            raise ValueError(self._bars)
+        return self._bars

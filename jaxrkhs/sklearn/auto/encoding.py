@@ -1,0 +1,151 @@
+"""Columns as features of about unit spread, in groups that each get one lengthscale."""
+
+from typing import NamedTuple
+
+import numpy as np
+from sklearn.preprocessing import OneHotEncoder
+
+from ...core import working_dtype
+from ...core.memory import require_room
+
+_RAMPS = 12  # For each column of numbers.
+_ALL_RAMPS = 768  # A wide table has fewer for each.
+_LEVELS = 100  # Of a category. Rarer ones share a feature.
+_RANKS = 201  # Quantiles, between which a value's rank is interpolated.
+_TAIL = 1e-3  # At each end, this share of the values is held to the others' range.
+_DAY = 86400.0
+_CYCLES, _HARMONICS = (365.2425 * _DAY, 7 * _DAY, _DAY), np.arange(1, 4)
+_WIDTH = 64  # The features are padded to a multiple of this, since each width is compiled anew.
+
+
+class Block(NamedTuple):
+    """A group of features."""
+
+    features: np.ndarray  # (rows, width).
+    standardise: bool = True  # To a total variance of 1. Otherwise its size means something as it is.
+    rough: bool = False
+
+
+def compress(values: np.ndarray, sample: np.ndarray) -> np.ndarray:
+    """Linear among the middle half of the sample, and logarithmic far from it."""
+    return _compressed(values, *_centre_and_spread(sample))
+
+
+def _compressed(values: np.ndarray, centre: float, spread: float) -> np.ndarray:
+    return np.arcsinh((values - centre) / spread)
+
+
+def _centre_and_spread(sample: np.ndarray) -> tuple[float, float]:
+    low, median, high = np.quantile(sample, [0.25, 0.5, 0.75])
+    others = np.abs(sample - median)[sample != median]
+    return median, (high - low) or (np.median(others) if len(others) else 1.0)
+
+
+class Numbers:
+    """A number, on three scales: as it is, evened out, and as a ramp between each two quantiles.
+
+    The ramps are a piecewise linear encoding (Gorishniy, Rubachev and Babenko, 2022). They let f have
+    corners and steps in this column, as a tree's has.
+    """
+
+    def __init__(self, values: np.ndarray, ramps: int) -> None:
+        known = values[~np.isnan(values)] if not np.isnan(values).all() else np.zeros(1)
+        self.distinct = len(levels := np.unique(known))
+        self.median, self.spread = _centre_and_spread(known)
+        self.size = _compressed(known, self.median, self.spread).std() or 1.0
+        self.ends = np.quantile(known, [_TAIL, 1 - _TAIL] if self.distinct > 2 else [0, 1], method="nearest")
+        quantiles = lambda count: np.unique(np.quantile(known, np.linspace(0, 1, count), method="nearest"))
+        self.knots = levels if self.distinct <= ramps + 1 else quantiles(ramps + 1)
+        self.marks, ordered = quantiles(_RANKS), np.sort(known)
+        ranks = np.searchsorted(ordered, self.marks) + np.searchsorted(ordered, self.marks, "right")
+        self.ranks = ranks / (np.interp(known, self.marks, ranks).std() or 1.0)
+
+    def __call__(self, values: np.ndarray) -> list[Block]:
+        blank = np.isnan(values)[:, None]
+        x = np.where(blank, self.median, values[:, None])
+        held, flag = (
+            (np.clip(x, *self.ends) - self.median) / (np.ptp(self.ends) or 1),
+            Block(blank * 1.0, False),
+        )
+        if self.distinct <= 2:
+            return [flag, Block(held * 2**0.5, False)]  # As far apart as two categories are.
+        even = lambda x: (
+            _compressed(np.clip(x, self.marks[0], self.marks[-1]), self.median, self.spread) / self.size
+            + np.interp(x, self.marks, self.ranks)
+        )
+        z, knots = even(x), even(self.knots)
+        ramps = np.clip((z - knots[:-1]) / np.maximum(np.diff(knots), 1e-12), 0, 1)
+        return [flag, Block(held), Block(z), *[Block(ramps, rough=True)] * (len(knots) > 2)]
+
+
+class Dates(Numbers):
+    """Time itself; and its place in the year, the week and the day, where the dates span more than one."""
+
+    def __call__(self, values: np.ndarray) -> list[Block]:
+        blocks = super().__call__(values)
+        for period in (period for period in _CYCLES if np.ptp(self.marks) > period):
+            angles = np.outer(values % period, 2 * np.pi / period * _HARMONICS)
+            waves = np.hstack([wave(angles) / _HARMONICS for wave in (np.cos, np.sin)])
+            blocks.append(Block(np.nan_to_num(waves)))
+        return blocks
+
+
+class Levels:
+    """One-hot. Levels that were seen just once share a feature, which new ones take too."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self.encoder = OneHotEncoder(
+            min_frequency=2, max_categories=_LEVELS, handle_unknown="infrequent_if_exist", sparse_output=False
+        )
+        self.encoder.set_output(transform="default").fit(values[:, None])
+
+    def __call__(self, values: np.ndarray) -> list[Block]:
+        return [Block(self.encoder.transform(values[:, None]), False)]
+
+
+class Group(NamedTuple):
+    column: int  # Among the table's.
+    block: int  # Among the column's.
+    mean: np.ndarray
+    size: float
+    rough: bool
+
+
+class Encoding:
+    """Learnt from the values of each column. What was constant there gets no feature."""
+
+    def __init__(self, values: list[np.ndarray], kinds: list[str], order: list[int]) -> None:
+        ramps = min(_RAMPS, _ALL_RAMPS // max(sum(kind in ("number", "date") for kind in kinds), 1))
+        self.encoders: dict[int, Numbers | Levels] = {}
+        self.groups: list[Group] = []
+        for j in order:
+            own, timed = values[j], kinds[j] == "date"
+            encoder = Levels(own) if kinds[j] == "category" else (Dates if timed else Numbers)(own, ramps)
+            for place, (features, standardise, rough) in enumerate(encoder(own)):
+                if (size := float(np.sqrt(features.var(0).sum()))) > 1e-9:
+                    self.encoders[j] = encoder
+                    self.groups.append(Group(j, place, features.mean(0), size if standardise else 1, rough))
+        widths = [len(group.mean) for group in self.groups]
+        self.width = max(sum(widths) + -sum(widths) % _WIDTH, _WIDTH)
+        own = np.repeat(np.arange(len(widths)), widths)
+        # Each feature's group. Those that are only padding are in the last, which then has no others.
+        self.membership = np.pad(own, (0, self.width - len(own)), constant_values=self.width - 1)
+
+    def features_of(self, column: int) -> np.ndarray:
+        return np.isin(self.membership, [g for g, group in enumerate(self.groups) if group.column == column])
+
+    def __call__(self, values: list[np.ndarray]) -> np.ndarray:
+        shape = len(values[0]), self.width
+        need = shape[0] * shape[1] * working_dtype().itemsize
+        require_room(
+            f"The {self.width} features of X take",
+            "Pass fewer rows at a time, or fewer columns.",
+            host=need,
+            device=need,
+        )
+        table, first = np.zeros(shape, working_dtype()), 0
+        for j, encoder in self.encoders.items():
+            blocks = encoder(values[j])
+            for _, place, mean, size, _ in (group for group in self.groups if group.column == j):
+                table[:, first : (first := first + len(mean))] = (blocks[place].features - mean) / size
+        return table

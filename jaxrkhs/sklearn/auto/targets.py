@@ -1,0 +1,53 @@
+"""The column to predict."""
+
+import numpy as np
+import pandas as pd
+from sklearn.utils import column_or_1d
+
+from ...core import Batch
+from ...core.errors import warn
+from ..supervised import require_targets
+from .cells import Cells, plain
+from .table import as_frame, as_series
+
+
+def read_target(y: Batch, frame: pd.DataFrame, estimator: object) -> Cells:
+    """One value for each row of `frame`, none of them blank."""
+    if y is None:
+        raise ValueError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
+    if isinstance(y, str):
+        raise TypeError(f"y is the text {y!r:.60}. Pass the column itself: fit(df.drop(columns=y), df[y]).")
+    if hasattr(y, "columns") or isinstance(y, dict):
+        if (table := as_frame(y)).shape[1] > 1:
+            raise ValueError(f"y has the columns {list(table)}. Pass one; for several, use KernelRegressor.")
+        y = table.iloc[:, 0]
+    elif not hasattr(y, "name"):
+        y = np.array(y, object) if isinstance(y, list | tuple) else np.asarray(y)
+        y = column_or_1d(y, warn=True) if y.ndim != 1 else y
+    series = as_series(y)
+    require_targets(series, len(frame))
+    cells = Cells(series, "y" if series.name in (None, "") else f"y (the column {series.name!r})")
+    require_filled(cells, cells.blanks(), frame)
+    return cells
+
+
+def require_filled(cells: Cells, blank: np.ndarray, frame: pd.DataFrame) -> None:
+    if blank.any():
+        empty = frame.iloc[row := int(blank.argmax())].isna().all()
+        raise ValueError(
+            f"{cells.title} is blank (NaN) in {blank.sum()} of its rows, first in row {row}. "
+            + ("That whole row is empty. " if empty else "")
+            + "Drop those rows, as with df.dropna(subset=[target]), or fill them in."
+        )
+
+
+def warn_of_twins(cells: Cells, labels: np.ndarray) -> None:
+    seen: dict[str, object] = {}
+    for label in labels.tolist():
+        if (twin := seen.setdefault(plain(label), label)) != label:
+            warn(
+                f"{cells.title} has the labels {twin!r} and {label!r}, which differ only in case or spaces, "
+                "and count as two classes. If they are one, pass y.str.strip().str.lower().",
+                UserWarning,
+            )
+            return
