@@ -3,8 +3,9 @@
 matplotlib is imported only when something is drawn.
 """
 
+from .columns import relevance
 from .functions import fit, surface
 from .modes import eigenfunctions, spectrum
 from .progress import convergence, path
 
-__all__ = ["convergence", "eigenfunctions", "fit", "path", "spectrum", "surface"]
+__all__ = ["convergence", "eigenfunctions", "fit", "path", "relevance", "spectrum", "surface"]

@@ -11,7 +11,7 @@ from ...core.checks import as_numeric
 from ...core.devices import on_one_device
 from ...problem import Solution
 from ..ensemble import Ensemble
-from .scores import Margins, Residuals
+from .scores import Map, Margins, Residuals
 
 
 class Conformal(Module):
@@ -24,12 +24,17 @@ class Conformal(Module):
     _residuals: Residuals | None = eqx.field(repr=False)
     _margins: Margins | None = eqx.field(repr=False)
 
-    @on_one_device
     def interval(self, X: Batch, level: float | None = None) -> tuple[Tensor, Tensor]:
         """(low, high) for y at each point, each in the shape of y. By default `level` is that of the fit."""
+        return self._interval(X, level, np.ones_like)
+
+    @on_one_device
+    def _interval(self, X: Batch, level: float | None, unit: Map) -> tuple[Tensor, Tensor]:
+        """For scores that were divided by `unit` of the mean prediction."""
         if self._residuals is None:
             raise TypeError("This loss chooses among classes, which have no interval. Use .sets(X).")
-        low, high = self._residuals.interval(*self._inputs(X, level))
+        f, fold, rank = self._inputs(X, level)
+        low, high = self._residuals.interval(f, fold, rank, unit(f.mean((1, 2))))
         wide = is_wide(self.solution.intercept)
         eps = np.finfo(np.float64 if wide else working_dtype()).eps
         # Outwards, so that rounding does not lose a y that lies on an end.

@@ -52,10 +52,16 @@ class Residuals(NamedTuple):
         (low, high), y = self._ends(f), LINKS[self.link].to_scale(y)
         return self._replace(scores=np.maximum(low - y, y - high))
 
-    def interval(self, f: np.ndarray, fold: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray]:
+    def interval(
+        self, f: np.ndarray, fold: np.ndarray, rank: int, unit: np.ndarray
+    ) -> tuple[np.ndarray, ...]:
+        """`unit` is what a score of 1 stands for, at each point."""
+        unit = unit[:, None]
         (lowest, highest), scores = self._ends(f), np.asarray(self.scores, float)
-        each = lambda shifts: [_ranked(shifts[..., j], own, fold, rank) for j, own in enumerate(scores.T)]
-        low, high = -np.stack(each(-lowest), 1), np.stack(each(highest), 1)
+        each = lambda shifts: [
+            _ranked(shifts[..., j] / unit, own, fold, rank) for j, own in enumerate(scores.T)
+        ]
+        low, high = -unit * np.stack(each(-lowest), 1), unit * np.stack(each(highest), 1)
         # Negative scores can leave nothing between the two ends.
         middle, back = (low + high) / 2, LINKS[self.link].from_scale
         return back(np.fmin(low, middle)), back(np.fmax(high, middle))

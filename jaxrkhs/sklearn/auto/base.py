@@ -34,13 +34,13 @@ class AutoEstimator(Estimator):
         return tags
 
     def _read(self, X: Batch, y: Batch, sample_weight: Batch) -> tuple[pd.DataFrame, Cells, np.ndarray]:
-        from .table import as_frame
+        from .table import as_frame, has_names
         from .targets import read_target
 
         self._forget()
         warn_if_misaligned(X=X, y=y, sample_weight=sample_weight)
         frame, given = as_frame(X), 1.0 if sample_weight is None else sample_weight
-        self._named = hasattr(X, "columns") or isinstance(X, dict)
+        self._named = has_names(X)
         weights = as_weights(
             np.full(len(frame), given) if np.isscalar(given) else given, len(frame), "sample_weight"
         )
@@ -48,8 +48,8 @@ class AutoEstimator(Estimator):
 
     def _learn(
         self, frame: pd.DataFrame, y: np.ndarray, weights: np.ndarray, pose: Callable[[np.ndarray], Task]
-    ) -> tuple[np.ndarray, Task, np.ndarray]:
-        """Returns the features, the task and the weights of the rows in use. `pose` takes their targets."""
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, Conformal | None]:
+        """The rows in use, their features and weights, and any error bars. `pose` takes their targets."""
         from .table import standard_order, survey
 
         self._columns, values = survey(frame)
@@ -60,24 +60,24 @@ class AutoEstimator(Estimator):
         task, values = pose(y[rows]), [own[rows] for own in values]
         self._encoding = Encoding(values, kinds, order)
         features = self._encoding(values)
-        self.solution_, self._bars, gains = learn(
+        self.solution_, bars, effects = learn(
             self._encoding, features, task, weights, self._key(), self.progress
         )
-        self.relevance_ = np.array([gains.get(j, 0.0) for j in range(len(kinds))]) / (
-            sum(gains.values()) or 1
+        self.relevance_ = np.array([effects.get(j, 0.0) for j in range(len(kinds))]) / (
+            sum(effects.values()) or 1
         )
         used = self._encoding.encoders
         self.column_kinds_ = [kind if j in used else "ignored" for j, kind in enumerate(kinds)]
         self.n_features_in_ = len(kinds)
         if self._named and all(isinstance(name, str) for name in frame.columns):
             self.feature_names_in_ = np.array(frame.columns, object)
-        return features, task, weights
+        return rows, features, weights, bars
 
     def _features(self, X: Batch) -> np.ndarray:
-        from .table import as_frame, read
+        from .table import as_frame, has_names, read
 
         check_is_fitted(self)
-        frame, by_name = as_frame(X), self._named and (hasattr(X, "columns") or isinstance(X, dict))
+        frame, by_name = as_frame(X), self._named and has_names(X)
         if not by_name:
             validate_data(self, frame, reset=False, skip_check_array=True)
         return self._encoding(read(self._columns, frame, by_name))
@@ -87,8 +87,3 @@ class AutoEstimator(Estimator):
         features = self._features(X)
         f = np.asarray(self._function(features), float) + np.asarray(self.solution_.intercept)
         return f.reshape(len(f), -1)
-
-    def _conformal(self) -> Conformal:
-        if isinstance(self._bars, str):
-            raise ValueError(self._bars)
-        return self._bars

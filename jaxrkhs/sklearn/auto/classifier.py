@@ -11,6 +11,7 @@ from ...core import Batch
 from ...objectives.losses import LossLike, Squared
 from ..classifier import class_factors, encode_classes
 from ..inputs import read_labels
+from .bars import raised
 from .base import AutoEstimator
 from .calibration import Calibration
 from .learning import Task
@@ -62,10 +63,14 @@ class AutoKernelClassifier(ClassifierMixin, AutoEstimator):
             )
         if not factors.any():
             raise ValueError("class_weight is 0 for every class. Give at least one a positive weight.")
-        features, task, weights = self._learn(frame, codes, weights, self._pose)
-        assert task.classes is not None
-        held = self._conformal()._held_out(features, np.arange(len(features)))
-        self._calibration = Calibration.of(held, task.classes, weights)
+        rows, features, weights, sets = self._learn(frame, codes, weights, self._pose)
+        if sets is None or sets._margins is None:
+            raise ValueError(
+                "loss must favour each row's own class, by one sign of f or by one output, but it does not. "
+                "Write it as a margin loss of y = ±1, such as lambda y, f: jnp.maximum(1 - y * f, 0)."
+            )
+        self._sets, held = sets, sets._held_out(features, np.arange(len(rows)))
+        self._calibration = Calibration.of(held, codes[rows], weights)
         with np.errstate(divide="ignore"):
             self._tilt = np.log(factors)
         self._function = self.solution_.function
@@ -99,4 +104,4 @@ class AutoKernelClassifier(ClassifierMixin, AutoEstimator):
     def predict_set(self, X: Batch, level: float = 0.9) -> np.ndarray:
         """A mask over `classes_` for each row, which holds its class with a probability of about `level`."""
         features = self._features(X)
-        return np.array(self._conformal().sets(features, level))
+        return np.array(self._sets.sets(features, raised(level, self._sets)))

@@ -28,7 +28,7 @@ from ...objectives.probe.examine import examine_loss
 from ...problem import Solution
 from .. import supervised
 from .encoding import Encoding
-from .relevance import importances, needless
+from .relevance import Importance, importances, needless
 
 SAMPLE = 2048  # The most rows that the kernel and λ are learnt on.
 EXACT = 5000  # Past this many rows, the fit uses centres.
@@ -55,7 +55,7 @@ class Task(NamedTuple):
 
 class Learnt(NamedTuple):
     solution: Solution
-    bars: Conformal | str  # Or why there are none.
+    bars: Conformal | None  # Unless the loss does not show how f predicts y.
     relevance: dict[int, float]  # By column.
 
 
@@ -99,7 +99,7 @@ def learn(
             lam = stage("the penalty", lambda: _penalty(kernel, lam, sample, whole, task, options))
         with issuing(supervised.ConvergenceWarning):
             solution, bars = stage("the fit", lambda: _fit(kernel, lam, whole, task, options))
-    return Learnt(solution, bars, {j: own.gain for j, own in found.items() if j not in dropped})
+    return Learnt(solution, bars, {j: own.effect for j, own in found.items() if j not in dropped})
 
 
 def _sample(task: Task, rng: np.random.Generator) -> np.ndarray:
@@ -153,7 +153,7 @@ def _kernel(encoding: Encoding, rows: _Rows, task: Task, options: dict[str, Any]
 
 def _importances(
     kernel: Kernel, lam: float, encoding: Encoding, rows: _Rows, task: Task, options: dict[str, Any]
-) -> dict[int, Any]:
+) -> dict[int, Importance]:
     if not np.ptp(proxy := task.proxy[rows.chosen], 0).any():
         return {}
     options = options | {"loss": Squared(), "outputs": proxy.shape[1], "weights": rows.weights}
@@ -193,13 +193,13 @@ def _penalty(
 
 def _fit(
     kernel: Kernel, lam: float, rows: _Rows, task: Task, options: dict[str, Any]
-) -> tuple[Solution, Conformal | str]:
+) -> tuple[Solution, Conformal | None]:
     options = options | {"loss": task.loss, "outputs": task.outputs, "weights": rows.weights, "penalty": lam}
     options["centers"] = CENTRES if rows.size > EXACT else None
     cheap = type(task.loss) is Squared and rows.size <= SAMPLE
     folds, y = min(_FOLDS if cheap else _FEWER_FOLDS, rows.size), task.y[rows.chosen]
     try:
         bars = conformal(kernel, rows.X, y, level=0.5, folds=folds, **options)
-    except UnclearLoss as error:
-        return fit(kernel, rows.X, y, **options), str(error)
+    except UnclearLoss:
+        return fit(kernel, rows.X, y, **options), None
     return bars.solution, bars

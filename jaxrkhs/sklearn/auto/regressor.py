@@ -9,6 +9,7 @@ from ...core import Batch
 from ...inference.conformal.scores import LINKS
 from ...objectives.losses import LossLike, Squared
 from ..regressor import count_outputs
+from .bars import Intervals
 from .base import AutoEstimator
 from .encoding import compress
 from .learning import Task
@@ -25,7 +26,7 @@ class AutoKernelRegressor(RegressorMixin, AutoEstimator):
         random_state: a seed or a RandomState, for the folds and any sample. None is a fixed seed.
 
     Attributes:
-        relevance_: each column's share of the permutation importance, on held-out rows.
+        relevance_: each column's share of how far predictions move when a column is shuffled.
         column_kinds_: how each was read: "number", "boolean", "date", "category" or "ignored".
         solution_: the `rk.Solution` on the encoded columns, with its gap and its λ.
         n_features_in_, feature_names_in_: the number and the names of the columns of X, if it has them.
@@ -48,7 +49,10 @@ class AutoKernelRegressor(RegressorMixin, AutoEstimator):
 
         frame, cells, weights = self._read(X, y, sample_weight)
         require_filled(cells, np.isnan(numbers := cells.numbers()), frame)
-        self._learn(frame, numbers, weights, self._pose)
+        _, features, _, bars = self._learn(frame, numbers, weights, self._pose)
+        residuals = bars and bars._residuals
+        self._link = residuals.link if residuals else 0
+        self._intervals = Intervals.of(bars, features) if bars and residuals else None
         self._function = self.solution_.function
         return self
 
@@ -62,11 +66,16 @@ class AutoKernelRegressor(RegressorMixin, AutoEstimator):
 
         A loss with several outputs, such as quantiles, gives a column for each.
         """
-        f, residuals = self._values(X), getattr(self._bars, "_residuals", None)
-        values = f if residuals is None else LINKS[residuals.link].inverse(f)
+        f = self._values(X)
+        values = LINKS[self._link].inverse(f)
         return values if self.solution_.intercept.ndim else values[:, 0]
 
     def predict_interval(self, X: Batch, level: float = 0.9) -> np.ndarray:
         """A low and a high for each row, which hold its y with a probability of about `level`."""
         features = self._features(X)
-        return np.column_stack(self._conformal().interval(features, level)).astype(float)
+        if self._intervals is None:
+            raise ValueError(
+                "loss is not least where f is y, log y or logit y, so predict gives f itself, and there is "
+                "no interval. Transform y instead, and compare f with that."
+            )
+        return self._intervals(features, level)

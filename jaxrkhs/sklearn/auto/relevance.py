@@ -1,4 +1,4 @@
-"""Permutation importance (Breiman, 2001): what the held-out squared error gains when a column is shuffled."""
+"""What shuffling a column does to the predictions of held-out rows, and to their errors (Breiman, 2001)."""
 
 from typing import NamedTuple
 
@@ -12,8 +12,9 @@ _NEGLIGIBLE = 0.01  # Of the total gain.
 
 
 class Importance(NamedTuple):
-    gain: float  # At least 0.
-    error: float  # Its standard error.
+    gain: float  # In the mean squared error. At least 0.
+    error: float  # The gain's standard error.
+    effect: float  # The mean squared change in f, which is far less noisy.
 
 
 def importances(
@@ -27,13 +28,13 @@ def importances(
     """`features` has a mask of X's columns for each of the table's."""
     rows = rng.permutation(len(X))[: max(_SHUFFLED // max(len(features), 1), _LEAST_ROWS)]
     X, y, share, found = X[rows], y[rows], weights[rows] / weights[rows].sum(), dict[int, Importance]()
-    errors = lambda X: np.sum((y - folds._held_out(X, rows)) ** 2, 1)
-    before = errors(X)
-    for column, own in features.items():
+    f = folds._held_out(X, rows)
+    for turn, (column, own) in enumerate(features.items()):
         # The rows are in a random order, so each takes the value of a random other one.
-        change = errors(np.where(own, np.roll(X, 1 + len(found) % (len(X) - 1), 0), X)) - before
-        gain = float(share @ change)
-        found[column] = Importance(max(gain, 0), float(np.linalg.norm(share * (change - gain))))
+        moved = folds._held_out(np.where(own, np.roll(X, 1 + turn % (len(X) - 1), 0), X), rows)
+        change = np.sum((y - moved) ** 2 - (y - f) ** 2, 1)
+        gain, effect = float(share @ change), float(share @ np.sum((moved - f) ** 2, 1))
+        found[column] = Importance(max(gain, 0), float(np.linalg.norm(share * (change - gain))), effect)
     return found
 
 

@@ -10,7 +10,7 @@ from sklearn.utils import check_array
 
 from ...core import Batch
 from ...core.errors import TooLargeError
-from ...core.memory import densified
+from ...core.memory import densified, is_sparse
 from .cells import Cells, plain
 
 MOST_COLUMNS = 2000  # Measuring their relevance costs the square of their number.
@@ -32,10 +32,14 @@ class Column(NamedTuple):
         return cells.levels() if self.kind == "category" else cells.numbers(lenient=self.kind == "boolean")
 
 
+def has_names(X: Batch) -> bool:
+    return hasattr(X, "columns") or (isinstance(X, dict) and not is_sparse(X))
+
+
 def as_frame(X: Batch) -> pd.DataFrame:
     """An array's columns are numbered."""
-    if isinstance(X, dict) or not hasattr(X, "columns"):
-        X = pd.DataFrame(X if isinstance(X, dict) else _as_array(X))
+    if not hasattr(X, "columns"):
+        X = pd.DataFrame(X if has_names(X) else _as_array(X))
     elif not isinstance(X, pd.DataFrame):
         X = pd.DataFrame({name: as_series(X[name]) for name in getattr(X, "column_names", X.columns)})
     if 0 in X.shape:

@@ -8,7 +8,7 @@ from ...core import Batch
 from ...core.errors import warn
 from ..supervised import require_targets
 from .cells import Cells, plain
-from .table import as_frame, as_series
+from .table import as_frame, as_series, has_names
 
 
 def read_target(y: Batch, frame: pd.DataFrame, estimator: object) -> Cells:
@@ -17,7 +17,7 @@ def read_target(y: Batch, frame: pd.DataFrame, estimator: object) -> Cells:
         raise ValueError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
     if isinstance(y, str):
         raise TypeError(f"y is the text {y!r:.60}. Pass the column itself: fit(df.drop(columns=y), df[y]).")
-    if hasattr(y, "columns") or isinstance(y, dict):
+    if has_names(y):
         if (table := as_frame(y)).shape[1] > 1:
             raise ValueError(f"y has the columns {list(table)}. Pass one; for several, use KernelRegressor.")
         y = table.iloc[:, 0]
