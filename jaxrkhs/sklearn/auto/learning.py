@@ -32,7 +32,8 @@ from .relevance import Importance, importances, needless
 
 SAMPLE = 2048  # The most rows that the kernel and λ are learnt on.
 EXACT = 5000  # Past this many rows, the fit uses centres.
-CENTRES = 2000
+_CENTRES, _ENTRIES = (1000, 2000), 10**8  # The range of their number; and within it, rows times centres.
+_PLENTY = 20_000  # Past this many rows, a fit to half of them is nearly as good, so two folds do.
 _LEAST_ROWS = 256  # Fewer are padded, so that small tables share their compiled code.
 _FOLDS, _FEWER_FOLDS = 10, 5  # For least squares, whose folds share one factorisation; and for the rest.
 _STEPS = 20  # Of the search for the kernel. More raise the evidence, but do not lower the error.
@@ -176,8 +177,8 @@ def _penalty(
     y, options = task.y[rows.chosen], options | {"outputs": task.outputs, "weights": rows.weights}
     problem = read_call(kernel, rows.X, y, task.loss, [lam], options)[0].pose()
     loss, squared = problem.padded(None).loss, type(task.loss) is Squared
-    # The loss's curvature over the squared loss's gives λ its units.
-    unit = float(np.mean(jax.device_get(examine_loss(loss, True).survey).curvature)) / 2
+    # The loss's curvature over the squared loss's, which the survey puts at 4, gives λ its units.
+    unit = float(np.mean(jax.device_get(examine_loss(loss, True).survey).curvature)) / 4
     lams = unit * np.maximum(lam * (_SQUARED_GRID if squared else _GRID), _least_lam())
     folds = min(_FOLDS if squared else _FEWER_FOLDS, rows.size)
     held = np.asarray(
@@ -188,16 +189,17 @@ def _penalty(
         loss, np.arange(rows.size), None, held[0], 0.0 if problem.origin is None else problem.origin
     )
     best = lams[np.argmin([losses(f) @ rows.weights[: rows.size] for f in held])]
-    return float(max(best * rows.size / whole.size, unit * _least_lam()))
+    return float(best * rows.size / whole.size)
 
 
 def _fit(
     kernel: Kernel, lam: float, rows: _Rows, task: Task, options: dict[str, Any]
 ) -> tuple[Solution, Conformal | None]:
     options = options | {"loss": task.loss, "outputs": task.outputs, "weights": rows.weights, "penalty": lam}
-    options["centers"] = CENTRES if rows.size > EXACT else None
+    options["centers"] = int(np.clip(_ENTRIES // rows.size, *_CENTRES)) if rows.size > EXACT else None
     cheap = type(task.loss) is Squared and rows.size <= SAMPLE
-    folds, y = min(_FOLDS if cheap else _FEWER_FOLDS, rows.size), task.y[rows.chosen]
+    folds = min(_FOLDS, rows.size) if cheap else min(_FEWER_FOLDS, rows.size) if rows.size <= _PLENTY else 2
+    y = task.y[rows.chosen]
     try:
         bars = conformal(kernel, rows.X, y, level=0.5, folds=folds, **options)
     except UnclearLoss:
