@@ -15,8 +15,9 @@ from ...inference.conformal.conformal import Conformal
 from ...objectives.arguments import as_weights
 from ..estimator import Estimator
 from .encoding import Encoding
-from .learning import Task, learn
+from .learning import learn
 from .repeats import merge_copies
+from .task import Task
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -14,7 +14,7 @@ from ..inputs import read_labels
 from .bars import raised
 from .base import AutoEstimator
 from .calibration import Calibration
-from .learning import Task
+from .task import Task
 
 
 class AutoKernelClassifier(ClassifierMixin, AutoEstimator):

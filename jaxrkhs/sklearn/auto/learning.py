@@ -7,51 +7,35 @@ The kernel is learnt by the evidence of least squares on a stand-in for y, which
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from ...api.conformal import UnclearLoss, conformal
-from ...api.cross import cross_predict
-from ...api.fit import fit, read_call
+from ...api.fit import fit
 from ...api.tune import tune
-from ...core import working_dtype
 from ...core.errors import ConvergenceWarning, PrecisionWarning, issuing, muting
 from ...core.progress import progress_bar
 from ...inference.conformal.conformal import Conformal
-from ...inference.conformal.meaning import Probe
 from ...kernels import Kernel, Linear, Matern
 from ...kernels.transforms import Grouped
 from ...objectives.losses import Squared
-from ...objectives.probe.examine import examine_loss
 from ...problem import Solution
 from .. import supervised
 from .encoding import Encoding
+from .penalty import PenaltySearch, least_lam
 from .relevance import Importance, importances, needless
+from .task import SAMPLE, Rows, Task, sample_rows
 
-SAMPLE = 2048  # The most rows that the kernel and λ are learnt on.
 EXACT = 5000  # Past this many rows, the fit uses centres.
 _CENTRES, _ENTRIES = (1000, 2000), 10**8  # The range of their number; and within it, rows times centres.
 _PLENTY = 20_000  # Past this many rows, a fit to half of them is nearly as good, so two folds do.
-_LEAST_ROWS = 256  # Fewer are padded, so that small tables share their compiled code.
 _FOLDS, _FEWER_FOLDS = 10, 5  # For least squares, whose folds share one factorisation; and for the rest.
 _STEPS = 20  # Of the search for the kernel. More raise the evidence, but do not lower the error.
 _NOISE, _TREND = 0.1, 0.25  # At the start: nλ, and the weight of the linear kernel.
 _SPREAD = 1.3  # Of the log-normal prior on each parameter.
 _SPARSITY = 2.0  # The log-likelihood that a group must gain to keep its starting lengthscale.
 _UNUSED = 1e12  # The lengthscale of a column that is left out.
-# Candidates for λ, over the evidence's. Least squares tries no smaller one, since held-out errors favour
-# those once the kernel has been learnt on the same rows.
-_SQUARED_GRID, _GRID = 2.0 ** np.arange(5, -1, -1), 3.0 ** np.arange(4, -3, -1)
-
-
-class Task(NamedTuple):
-    y: np.ndarray
-    loss: Any
-    outputs: int | None
-    proxy: np.ndarray  # (rows, columns), of about unit size. It stands in for y in least squares.
-    classes: np.ndarray | None = None
 
 
 class Learnt(NamedTuple):
@@ -60,26 +44,11 @@ class Learnt(NamedTuple):
     relevance: dict[int, float]  # By column.
 
 
-class _Rows(NamedTuple):
-    """Some of the rows, and then repeats of weight 0."""
-
-    X: np.ndarray
-    weights: np.ndarray
-    chosen: np.ndarray
-    size: int  # Without the repeats.
-
-    @classmethod
-    def of(cls, X: np.ndarray, weights: np.ndarray, chosen: np.ndarray) -> "_Rows":
-        index = np.resize(chosen, max(len(chosen), _LEAST_ROWS))
-        own = np.pad(weights[chosen] / weights[chosen].mean(), (0, len(index) - len(chosen)))
-        return cls(X if len(X) == len(chosen) == len(index) else X[index], own, index, len(chosen))
-
-
 def learn(
     encoding: Encoding, X: np.ndarray, task: Task, weights: np.ndarray, key: Any, progress: bool | None
 ) -> Learnt:
     rng = np.random.default_rng(key or 0)
-    sample, whole = (_Rows.of(X, weights, own) for own in (_sample(task, rng), np.arange(len(X))))
+    sample, whole = (Rows.of(X, weights, own) for own in (sample_rows(task, rng), np.arange(len(X))))
     options = {"intercept": True, "key": key, "progress": False}
     with progress_bar(progress, "stages") as bar:
         bar.total = 4
@@ -92,34 +61,20 @@ def learn(
 
         # Only the last fit gives answers, and it has its own gap and its own warnings.
         with muting(ConvergenceWarning, PrecisionWarning):
+            search = PenaltySearch(sample, task, options)  # First, so that a faulty loss fails at once.
             kernel, lam = stage("the kernel", lambda: _kernel(encoding, sample, task, options))
             found = stage("the columns", lambda: _importances(kernel, lam, encoding, sample, task, options))
             # Many rows can make use of a column that a sample cannot.
             dropped = needless(found) if len(X) <= EXACT else []
             kernel = _without(kernel, encoding, dropped)
-            lam = stage("the penalty", lambda: _penalty(kernel, lam, sample, whole, task, options))
+            # What carries over from the sample is nλ.
+            lam = stage("the penalty", lambda: search(kernel, lam)) * sample.size / whole.size
         with issuing(supervised.ConvergenceWarning):
             solution, bars = stage("the fit", lambda: _fit(kernel, lam, whole, task, options))
     return Learnt(solution, bars, {j: own.effect for j, own in found.items() if j not in dropped})
 
 
-def _sample(task: Task, rng: np.random.Generator) -> np.ndarray:
-    """Random rows. A quarter of them are shared evenly among any classes, so that rare ones are seen."""
-    order = rng.permutation(len(task.y))
-    if task.classes is not None:
-        labels, early = task.classes[order], np.zeros(len(order), bool)
-        for label in (present := np.unique(labels)):
-            early[np.flatnonzero(labels == label)[: max(SAMPLE // (4 * len(present)), 2)]] = True
-        order = order[np.argsort(~early, kind="stable")]
-    return np.sort(order[:SAMPLE])
-
-
-def _least_lam() -> float:
-    """For the squared loss and a kernel of unit size. Below it, rounding swamps the gap."""
-    return max(8 * float(np.finfo(working_dtype()).eps), 1e-9)
-
-
-def _kernel(encoding: Encoding, rows: _Rows, task: Task, options: dict[str, Any]) -> tuple[Grouped, float]:
+def _kernel(encoding: Encoding, rows: Rows, task: Task, options: dict[str, Any]) -> tuple[Grouped, float]:
     start = np.full(encoding.width, 2 * np.sqrt(max(len(encoding.encoders), 1)))
     start[: len(encoding.groups)] *= [2.0 if group.rough else 1.0 for group in encoding.groups]
     kernel = Grouped(Matern(3**0.5) + _TREND * Linear(), start, encoding.membership)
@@ -144,7 +99,7 @@ def _kernel(encoding: Encoding, rows: _Rows, task: Task, options: dict[str, Any]
         criterion="evidence",
         prior=prior,
         freeze="kernel.kernels.0",
-        bounds={"penalty": (_least_lam(), None)},
+        bounds={"penalty": (least_lam(), None)},
         max_steps=_STEPS,
         **options,
     )
@@ -153,7 +108,7 @@ def _kernel(encoding: Encoding, rows: _Rows, task: Task, options: dict[str, Any]
 
 
 def _importances(
-    kernel: Kernel, lam: float, encoding: Encoding, rows: _Rows, task: Task, options: dict[str, Any]
+    kernel: Kernel, lam: float, encoding: Encoding, rows: Rows, task: Task, options: dict[str, Any]
 ) -> dict[int, Importance]:
     if not np.ptp(proxy := task.proxy[rows.chosen], 0).any():
         return {}
@@ -170,30 +125,8 @@ def _without(kernel: Grouped, encoding: Encoding, columns: list[int]) -> Grouped
     return Grouped(kernel.kernel, lengthscale, encoding.membership)
 
 
-def _penalty(
-    kernel: Kernel, lam: float, rows: _Rows, whole: _Rows, task: Task, options: dict[str, Any]
-) -> float:
-    """The λ for all the rows, by the least held-out loss on a sample. What carries over is nλ."""
-    y, options = task.y[rows.chosen], options | {"outputs": task.outputs, "weights": rows.weights}
-    problem = read_call(kernel, rows.X, y, task.loss, [lam], options)[0].pose()
-    loss, squared = problem.padded(None).loss, type(task.loss) is Squared
-    # The loss's curvature over the squared loss's, which the survey puts at 4, gives λ its units.
-    unit = float(np.mean(jax.device_get(examine_loss(loss, True).survey).curvature)) / 4
-    lams = unit * np.maximum(lam * (_SQUARED_GRID if squared else _GRID), _least_lam())
-    folds = min(_FOLDS if squared else _FEWER_FOLDS, rows.size)
-    held = np.asarray(
-        cross_predict(kernel, rows.X, y, loss=task.loss, penalties=lams, folds=folds, **options)
-    )
-    held = held[:, : rows.size].reshape(len(lams), rows.size, -1)
-    losses = Probe(
-        loss, np.arange(rows.size), None, held[0], 0.0 if problem.origin is None else problem.origin
-    )
-    best = lams[np.argmin([losses(f) @ rows.weights[: rows.size] for f in held])]
-    return float(best * rows.size / whole.size)
-
-
 def _fit(
-    kernel: Kernel, lam: float, rows: _Rows, task: Task, options: dict[str, Any]
+    kernel: Kernel, lam: float, rows: Rows, task: Task, options: dict[str, Any]
 ) -> tuple[Solution, Conformal | None]:
     options = options | {"loss": task.loss, "outputs": task.outputs, "weights": rows.weights, "penalty": lam}
     options["centers"] = int(np.clip(_ENTRIES // rows.size, *_CENTRES)) if rows.size > EXACT else None

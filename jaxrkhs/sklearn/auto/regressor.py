@@ -12,7 +12,7 @@ from ..regressor import count_outputs
 from .bars import Intervals
 from .base import AutoEstimator
 from .encoding import compress
-from .learning import Task
+from .task import Task
 
 
 class AutoKernelRegressor(RegressorMixin, AutoEstimator):
