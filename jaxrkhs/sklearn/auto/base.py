@@ -45,7 +45,8 @@ class AutoEstimator(Estimator):
         weights = as_weights(
             np.full(len(frame), given) if np.isscalar(given) else given, len(frame), "sample_weight"
         )
-        return frame, read_target(y, frame, self), weights
+        cells, empty = read_target(y, frame, self)
+        return frame, cells, as_weights(weights * ~empty, len(frame), "sample_weight")
 
     def _learn(
         self, frame: pd.DataFrame, y: np.ndarray, weights: np.ndarray, pose: Callable[[np.ndarray], Task]

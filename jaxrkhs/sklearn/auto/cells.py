@@ -12,10 +12,10 @@ import pandas as pd
 from ...core.errors import warn
 from .dates import DAY_AND_MONTH, seconds, spelt_dates
 
-_BLANKS = {"", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "?", ".", "-", "--", "–", "—"}
+_BLANKS = {"", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "?", "-", "--", "–", "—"}
 _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 # As a spreadsheet shows a number: with a currency, a per cent sign, groups of digits or a decimal comma.
-_SHOWN = r"[-−+('$€£¥ ]{0,3}(\d{1,3}([., '’]\d{2,3})+|\d*)([.,]\d+)?(e[-+]?\d+)?(?<=\d)[-%)$€£¥ ]{0,2}"
+_SHOWN = r"[-+('$€£¥ ]{0,3}(\d{1,3}([., '’]\d{2,3})+|\d*)([.,]\d+)?(e[-+]?\d+)?(?<=\d)[-%)$€£¥ ]{0,2}"
 _WITH_UNIT = rf"{_SHOWN}( \D{{1,6}})?"
 _IDENTIFIER = re.compile(r"(?i:^unnamed: \d+$|^$|(\b|_)(id|key|index|idx|row|rownames)$)|[a-z](Id|ID)$")
 _MOST = 0.8  # Where this share of the cells are numbers, or dates, the rest are taken for mistakes.
@@ -23,8 +23,9 @@ _FEW_LEVELS = 20  # Up to this many numbers do almost as well as categories.
 
 
 def plain(value: object) -> str:
-    """Text without its letter case and its spare spaces."""
-    return " ".join(unicodedata.normalize("NFKC", str(value)).replace("\ufeff", "").casefold().split())
+    """Text without its letter case, its spare spaces and a final full stop."""
+    text = unicodedata.normalize("NFKC", str(value)).replace("\ufeff", "").replace("−", "-")
+    return " ".join(text.casefold().split()).removesuffix(".")
 
 
 class Cells:
@@ -105,7 +106,7 @@ class Cells:
 
     def blanks(self) -> np.ndarray:
         """Where there is nothing at all. Text such as "None" can be a label."""
-        return self._by_row(self._keys == "", True)
+        return self._by_row(self._text == "", True)
 
     @cached_property
     def _distinct(self) -> tuple[np.ndarray, list[object]]:

@@ -45,10 +45,11 @@ class AutoKernelRegressor(RegressorMixin, AutoEstimator):
 
     def fit(self, X: Batch, y: Batch, sample_weight: Batch = None) -> Self:
         """Fit one number for each row. Only the ratios of the weights matter, and 0 drops a row."""
-        from .targets import require_filled
+        from .targets import require_filled, warn_of_total
 
         frame, cells, weights = self._read(X, y, sample_weight)
-        require_filled(cells, np.isnan(numbers := cells.numbers()), frame)
+        require_filled(cells, np.isnan(numbers := cells.numbers()))
+        warn_of_total(cells, numbers[weights > 0])
         _, features, _, bars = self._learn(frame, numbers, weights, self._pose)
         residuals = bars and bars._residuals
         self._link = residuals.link if residuals else 0

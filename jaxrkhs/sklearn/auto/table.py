@@ -9,7 +9,7 @@ import pandas as pd
 from sklearn.utils import check_array
 
 from ...core import Batch
-from ...core.errors import TooLargeError
+from ...core.errors import TooLargeError, warn
 from ...core.memory import densified, is_sparse
 from .cells import Cells, plain
 
@@ -73,6 +73,12 @@ def survey(frame: pd.DataFrame) -> tuple[list[Column], list[np.ndarray]]:
         raise TooLargeError(
             f"X has {frame.shape[1]} columns, and the limit is {MOST_COLUMNS}. Put PCA or SelectKBest first "
             "in a Pipeline, or use KernelRegressor or KernelClassifier."
+        )
+    if sum(str(name).startswith("Unnamed: ") for name in frame.columns) > max(frame.shape[1] / 2, 1):
+        warn(
+            "Most columns of X are unnamed. If a title lies above the names, pass read_csv "
+            "their row as header.",
+            UserWarning,
         )
     columns, values = [], []
     for place, name in enumerate(frame.columns):

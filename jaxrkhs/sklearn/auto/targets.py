@@ -11,8 +11,8 @@ from .cells import Cells, plain
 from .table import as_frame, as_series, has_names
 
 
-def read_target(y: Batch, frame: pd.DataFrame, estimator: object) -> Cells:
-    """One value for each row of `frame`, none of them blank."""
+def read_target(y: Batch, frame: pd.DataFrame, estimator: object) -> tuple[Cells, np.ndarray]:
+    """One value for each row of `frame`; and the rows that are empty in both, which are to get no weight."""
     if y is None:
         raise ValueError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
     if isinstance(y, str):
@@ -26,18 +26,29 @@ def read_target(y: Batch, frame: pd.DataFrame, estimator: object) -> Cells:
         y = column_or_1d(y, warn=True) if y.ndim != 1 else y
     series = as_series(y)
     require_targets(series, len(frame))
-    cells = Cells(series, "y" if series.name in (None, "") else f"y (the column {series.name!r})")
-    require_filled(cells, cells.blanks(), frame)
-    return cells
+    title = "y" if series.name in (None, "") else f"y (the column {series.name!r})"
+    cells = Cells(series, title)
+    empty = cells.blanks() & frame.isna().all(axis=1).to_numpy()
+    require_filled(cells, cells.blanks() & (~empty | empty.all()))
+    if empty.any():  # Another row's target stands in, so that messages still count the user's rows.
+        cells = Cells(series.iloc[np.where(empty, empty.argmin(), np.arange(len(empty)))], title)
+    return cells, empty
 
 
-def require_filled(cells: Cells, blank: np.ndarray, frame: pd.DataFrame) -> None:
+def require_filled(cells: Cells, blank: np.ndarray) -> None:
     if blank.any():
-        empty = frame.iloc[row := int(blank.argmax())].isna().all()
         raise ValueError(
-            f"{cells.title} is blank (NaN) in {blank.sum()} of its rows, first in row {row}. "
-            + ("That whole row is empty. " if empty else "")
-            + "Drop those rows, as with df.dropna(subset=[target]), or fill them in."
+            f"{cells.title} is blank (NaN) in {blank.sum()} of its rows, first in row {blank.argmax()}. "
+            "Drop those rows, as with df.dropna(subset=[target]), or fill them in."
+        )
+
+
+def warn_of_total(cells: Cells, numbers: np.ndarray) -> None:
+    *others, last = numbers
+    if others and abs(last) > 3 * np.abs(others).max() and np.isclose(last, np.sum(others), 1e-3, 0):
+        warn(
+            f"{cells.title} ends with the sum of its other rows. If that is a row of totals, drop it.",
+            UserWarning,
         )
 
 
