@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.optimize import minimize_scalar
 from sklearn.gaussian_process import GaussianProcessClassifier, GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF, ConstantKernel, WhiteKernel
 from sklearn.kernel_ridge import KernelRidge
@@ -71,6 +72,34 @@ def test_evidence_reaches_scikit_learns_optimum():
     assert_allclose(sol(X + 0.1), process.predict(X + 0.1), atol=0.02)
 
 
+def test_several_outputs_share_one_gaussian_process(precision):
+    Y, options = np.column_stack([y, X[:, 0] ** 2]), {"loss": rk.losses.Squared(), "outputs": 2}
+    process = GaussianProcessRegressor(ConstantKernel() * RBF(1.0) + WhiteKernel()).fit(X, Y)
+    sol = rk.tune(rk.RBF(), X, Y, penalty=1e-2, criterion="evidence", **options)
+    assert_allclose(sol.tuning.score, -process.log_marginal_likelihood(), atol=0.03)
+    assert_allclose(sol(X + 0.1), process.predict(X + 0.1), atol=0.02)
+    # Two copies of one output count twice.
+    own = {"weights": weights, "intercept": True}
+    twice = score("evidence", np.column_stack([y, y]), **options, **own)
+    assert_allclose(twice, 2 * score("evidence", **own), 1e-3)
+
+
+def test_a_prior_moves_the_optimum_to_the_posteriors():
+    def posterior(log_length):
+        K = rbf(X / np.exp(log_length)) + N * 3e-3 * np.eye(N)
+        evidence = N * (np.log(2 * np.pi * y @ np.linalg.solve(K, y) / N) + 1) + np.linalg.slogdet(K)[1]
+        return evidence / 2 + 20 * np.exp(log_length)
+
+    best = minimize_scalar(posterior, bounds=(-3, 3))
+    options = {"loss": squared, "penalty": 3e-3, "criterion": "evidence", "freeze": "penalty"}
+    sol = rk.tune(rk.RBF(), X, y, prior=lambda p: 20 * p["lengthscale"], **options)
+    assert_allclose([sol.kernel.lengthscale, sol.tuning.score], [np.exp(best.x), best.fun], 0.01)
+    with pytest.raises(ValueError, match=r"prior reads 'penalty'.*\['lengthscale'\]"):
+        rk.tune(rk.RBF(), X, y, prior=lambda p: p["penalty"], **options)
+    with pytest.raises(ValueError, match=r'no use for prior.*criterion="evidence"'):
+        score("cv", prior=lambda p: 0)
+
+
 def test_cv_takes_the_users_folds_and_score():
     folds, errors = list(KFold(4).split(X)), np.zeros(N)
     for train, test in folds:
@@ -88,7 +117,8 @@ def test_cv_takes_the_users_folds_and_score():
         ("loo", {"loss": hinge}, "without kinks"),
         ("evidence", {"loss": rk.losses.Absolute()}, "without kinks"),
         ("loo", {"loss": lambda y, f: jnp.log1p((y - f) ** 2)}, "a convex loss"),
-        ("evidence", {"loss": lambda y, f: jnp.sum((y - f) ** 2), "outputs": 2}, "a single output"),
+        ("loo", {"loss": lambda y, f: jnp.sum((y - f) ** 2), "outputs": 2}, "a single output"),
+        ("evidence", {"loss": lambda y, f: (y - f[0]) ** 2 + 2 * f[1] ** 2, "outputs": 2}, "a single output"),
         ("evidence", {"weights": np.full(N, 1 / N)}, "count repeats"),
         ("joint", {"penalty": rk.penalties.Ball(1.0)}, "a number λ"),
         ("evidence", {"score": squared}, "no use for score"),
