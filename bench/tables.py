@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from joblib import parallel_config
 from scipy.stats import gmean
 from sklearn import ensemble, svm
 from sklearn.calibration import CalibratedClassifierCV
@@ -81,7 +82,8 @@ def run(source: Path | tuple[int, bool], method: str, seed: int, launched: float
     if method == NOISY:
         X[NOISE] = np.random.default_rng(seed).normal(size=(len(X), len(NOISE)))
     classes = y.dtype.kind not in "iuf"
-    model = model_for(method, X, classes).fit(X[:n], y[:n])
+    with parallel_config("threading"):  # Idle worker processes would keep this one from ending.
+        model = model_for(method, X, classes).fit(X[:n], y[:n])
     X, y = X[n:], y[n:].to_numpy()
     truth = y[:, None] == model.classes_ if classes else y
     misses = (model.predict_proba(X) if classes else model.predict(X)) - truth

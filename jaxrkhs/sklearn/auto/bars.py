@@ -8,6 +8,7 @@ import numpy as np
 from ...inference.conformal.conformal import Conformal, as_level
 
 _ROWS_PER_BIN, _MOST_BINS = 100, 10
+_USUAL = 0.98  # Errors above this quantile count as that, so that one outlier does not widen its bin.
 _LEAST_SIZE = 0.1  # Of the mean error. A bin that happens to have none must not rule errors out.
 
 
@@ -19,6 +20,7 @@ class Spread(NamedTuple):
 
     @classmethod
     def of(cls, f: np.ndarray, errors: np.ndarray) -> "Spread":
+        errors = np.minimum(errors, np.quantile(errors, _USUAL))
         bins = np.array_split(np.argsort(f, kind="stable"), np.clip(len(f) // _ROWS_PER_BIN, 1, _MOST_BINS))
         sizes = np.array([errors[own].mean() for own in bins]) / (errors.mean() or 1)
         return cls(np.array([np.median(f[own]) for own in bins]), np.maximum(sizes, _LEAST_SIZE))

@@ -11,10 +11,11 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ...core import Batch
 from ...core.batches import warn_if_misaligned
+from ...core.errors import warn
 from ...inference.conformal.conformal import Conformal
 from ...objectives.arguments import as_weights
 from ..estimator import Estimator
-from .encoding import Encoding
+from .encoding import Encoding, Levels
 from .learning import learn
 from .repeats import merge_copies
 from .task import Task
@@ -70,6 +71,9 @@ class AutoEstimator(Estimator):
         )
         used = self._encoding.encoders
         self.column_kinds_ = [kind if j in used else "ignored" for j, kind in enumerate(kinds)]
+        self._columns = [
+            own._replace(kind=kind) for own, kind in zip(self._columns, self.column_kinds_, strict=True)
+        ]
         self.n_features_in_ = len(kinds)
         if self._named and all(isinstance(name, str) for name in frame.columns):
             self.feature_names_in_ = np.array(frame.columns, object)
@@ -82,7 +86,15 @@ class AutoEstimator(Estimator):
         frame, by_name = as_frame(X), self._named and has_names(X)
         if not by_name:
             validate_data(self, frame, reset=False, skip_check_array=True)
-        return self._encoding(read(self._columns, frame, by_name))
+        values = read(self._columns, frame, by_name)
+        for j, encoder in self._encoding.encoders.items():
+            if isinstance(encoder, Levels) and encoder.knows_none(values[j]):
+                warn(
+                    f"Column {self._columns[j].name!r} of X has none of the categories that it had in fit, "
+                    "so it tells nothing. If they are coded or spelt another way here, convert them.",
+                    UserWarning,
+                )
+        return self._encoding(values)
 
     def _values(self, X: Batch) -> np.ndarray:
         """f(X) + b, with a column for each output."""

@@ -49,9 +49,10 @@ class AutoKernelClassifier(ClassifierMixin, AutoEstimator):
 
     def fit(self, X: Batch, y: Batch, sample_weight: Batch = None) -> Self:
         """Fit one label for each row. Only the ratios of the weights matter, and 0 drops a row."""
-        from .targets import warn_of_twins
+        from .targets import require_one_type, warn_of_twins
 
         frame, cells, weights = self._read(X, y, sample_weight)
+        require_one_type(cells)
         labels, codes = read_labels(self, cells.series)
         warn_of_twins(cells, labels)
         present = (totals := np.bincount(codes, weights)) > 0

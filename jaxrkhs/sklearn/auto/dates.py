@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 DAY_AND_MONTH = r"^(\d\d?)[-/.](\d\d?)[-/.](?:\d\d){1,2}(?:[ T,]|$)"  # In either order.
+ZONE = r":\d\d(?:\.\d+)? ?(?:Z|UTC|GMT|[-+]\d\d:?\d\d)$"
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 # pandas would find a date in far more, such as "May" or "1st". Each of these has a year.
 _DATE = "|".join([

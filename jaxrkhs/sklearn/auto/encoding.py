@@ -11,6 +11,7 @@ from ...core.memory import require_room
 _RAMPS = 12  # For each column of numbers.
 _ALL_RAMPS = 768  # A wide table has fewer for each.
 _LEVELS = 100  # Of a category. Rarer ones share a feature.
+_MANY_ROWS = 20
 _RANKS = 201  # Quantiles, between which a value's rank is interpolated.
 _TAIL = 1e-3  # At each end, this share of the values is held to the others' range.
 _DAY = 86400.0
@@ -26,9 +27,11 @@ class Block(NamedTuple):
     rough: bool = False
 
 
-def compress(values: np.ndarray, sample: np.ndarray) -> np.ndarray:
-    """Linear among the middle half of the sample, and logarithmic far from it."""
-    return _compressed(values, *_centre_and_spread(sample))
+def compress(values: np.ndarray) -> np.ndarray:
+    """Linear among the middle half, logarithmic far from it, and with stray values drawn in."""
+    z = _compressed(values, *_centre_and_spread(values))
+    low, high = np.quantile(z, [0.01, 0.99])
+    return np.clip(z, low - 1, high + 1)
 
 
 def _compressed(values: np.ndarray, centre: float, spread: float) -> np.ndarray:
@@ -91,16 +94,23 @@ class Dates(Numbers):
 
 
 class Levels:
-    """One-hot. Levels that were seen just once share a feature, which new ones take too."""
+    """One-hot. Levels that were seen just once share a feature, and a new one has none."""
 
     def __init__(self, values: np.ndarray) -> None:
         self.encoder = OneHotEncoder(
-            min_frequency=2, max_categories=_LEVELS, handle_unknown="infrequent_if_exist", sparse_output=False
+            min_frequency=2, max_categories=_LEVELS, handle_unknown="ignore", sparse_output=False
         )
         self.encoder.set_output(transform="default").fit(values[:, None])
 
     def __call__(self, values: np.ndarray) -> list[Block]:
         return [Block(self.encoder.transform(values[:, None]), False)]
+
+    def knows_none(self, values: np.ndarray) -> bool:
+        """Whether many rows, of several levels, all have new ones."""
+        levels = set(values) - {""}
+        return (
+            len(values) >= _MANY_ROWS and len(levels) > 1 and levels.isdisjoint(self.encoder.categories_[0])
+        )
 
 
 class Group(NamedTuple):

@@ -60,7 +60,7 @@ class AutoKernelRegressor(RegressorMixin, AutoEstimator):
     def _pose(self, y: np.ndarray) -> Task:
         outputs, loss = count_outputs(y, Squared() if self.loss is None else self.loss)
         # The evidence would bend the kernel to explain a few far targets, by any column at all.
-        return Task(y, loss, outputs, compress(y, y)[:, None])
+        return Task(y, loss, outputs, compress(y)[:, None])
 
     def predict(self, X: Batch) -> np.ndarray:
         """In the units of y: if the loss is least where f is log y or logit y, that link is undone.

@@ -21,19 +21,37 @@ class Column(NamedTuple):
 
     name: Hashable
     kind: str
-    day_first: bool | None
+    day_first: bool | None = None
+    zoned: bool | None = None
+    exact: bool = False
+
+    @classmethod
+    def of(cls, name: Hashable, cells: Cells) -> "Column":
+        if (kind := cells.kind()) == "date":
+            return cls(name, kind, cells.day_first(None), cells.has_zone())
+        return cls(name, kind, exact=cells.needs_exact_levels())
 
     def read(self, cells: Cells) -> np.ndarray:
         """Floats with NaN for a blank; or text, for categories."""
-        if self.kind == "identifier":
+        if self.kind in ("identifier", "ignored"):
             return np.zeros(len(cells.series))
-        if self.kind == "date":
-            return cells.times(self.day_first)
-        return cells.levels() if self.kind == "category" else cells.numbers(lenient=self.kind == "boolean")
+        if self.kind == "category":
+            return cells.levels(self.exact)
+        if self.kind != "date":
+            return cells.numbers(lenient=self.kind == "boolean")
+        times = cells.times(self.day_first)
+        if cells.has_zone() not in (None, self.zoned):
+            warn(
+                f"{cells.title} has {'no' if self.zoned else 'a'} time zone, unlike in fit, so the times "
+                "without one are taken as UTC. If they are local, give them theirs with dt.tz_localize.",
+                UserWarning,
+            )
+        return times
 
 
 def has_names(X: Batch) -> bool:
-    return hasattr(X, "columns") or (isinstance(X, dict) and not is_sparse(X))
+    records = isinstance(X, list) and bool(X) and all(isinstance(row, dict) for row in X)
+    return records or hasattr(X, "columns") or (isinstance(X, dict) and not is_sparse(X))
 
 
 def as_frame(X: Batch) -> pd.DataFrame:
@@ -42,11 +60,10 @@ def as_frame(X: Batch) -> pd.DataFrame:
         X = pd.DataFrame(X if has_names(X) else _as_array(X))
     elif not isinstance(X, pd.DataFrame):
         X = pd.DataFrame({name: as_series(X[name]) for name in getattr(X, "column_names", X.columns)})
-    if 0 in X.shape:
-        raise ValueError(
-            f"X has shape {X.shape}, but needs a row and a column. If a file's columns ran together, pass "
-            "its separator to read_csv as sep."
-        )
+    if not X.shape[1]:
+        raise ValueError("X has no columns. If a file's ran together, pass its separator to read_csv as sep.")
+    if not len(X):
+        raise ValueError("X has no rows. Pass at least one.")
     if repeated := [name for name, count in Counter(X.columns).items() if count > 1]:
         raise ValueError(f"X has more than one column named {repeated[0]!r}. Rename or drop the others.")
     return X
@@ -82,8 +99,7 @@ def survey(frame: pd.DataFrame) -> tuple[list[Column], list[np.ndarray]]:
         )
     columns, values = [], []
     for place, name in enumerate(frame.columns):
-        kind = (cells := _cells(frame, place)).kind()
-        columns.append(Column(name, kind, cells.day_first(None) if kind == "date" else None))
+        columns.append(Column.of(name, cells := _cells(frame, place)))
         values.append(columns[-1].read(cells))
     return columns, values
 

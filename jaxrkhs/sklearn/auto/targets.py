@@ -21,6 +21,8 @@ def read_target(y: Batch, frame: pd.DataFrame, estimator: object) -> tuple[Cells
         if (table := as_frame(y)).shape[1] > 1:
             raise ValueError(f"y has the columns {list(table)}. Pass one; for several, use KernelRegressor.")
         y = table.iloc[:, 0]
+    elif isinstance(y, pd.api.extensions.ExtensionArray):
+        y = pd.Series(y)
     elif not hasattr(y, "name"):
         y = np.array(y, object) if isinstance(y, list | tuple) else np.asarray(y)
         y = column_or_1d(y, warn=True) if y.ndim != 1 else y
@@ -50,6 +52,11 @@ def warn_of_total(cells: Cells, numbers: np.ndarray) -> None:
             f"{cells.title} ends with the sum of its other rows. If that is a row of totals, drop it.",
             UserWarning,
         )
+
+
+def require_one_type(cells: Cells) -> None:
+    if cells.series.dtype == object and len({isinstance(label, str) for label in cells.series}) > 1:
+        raise TypeError(f"{cells.title} mixes text with labels of another type. Convert it with astype(str).")
 
 
 def warn_of_twins(cells: Cells, labels: np.ndarray) -> None:

@@ -38,6 +38,10 @@ def test_a_number_and_a_class_from_a_table(precision, tmp_path, capsys):
     # The variances of the true terms, which add up.
     assert_allclose(model.relevance_, np.array([4.7, 4.2, 0.96, 0, 0, 0, 0, 0]) / 9.86, atol=0.06)
 
+    assert_array_equal(model.predict(NEW.assign(floor="ground")), model.predict(NEW))
+    with pytest.warns(UserWarning, match="'district' of X has none of the categories"):
+        model.predict(NEW.assign(district=NEW.index % 3))
+
     copy = pickle.loads(pickle.dumps(model))
     assert_array_equal(copy.predict_interval(NEW.iloc[:, ::-1].assign(price=0)), model.predict_interval(NEW))
     rk.save(tmp_path / "model.rk", model.solution_)
@@ -55,7 +59,8 @@ def test_a_number_and_a_class_from_a_table(precision, tmp_path, capsys):
 
 @full
 def test_a_robust_lambda_ignores_outliers_and_pickles(precision):
-    model = AutoKernelRegressor(loss=lambda y, f: jnp.abs(y - f)).fit(X, y + 100 * (y.index % 25 == 0))
+    model = AutoKernelRegressor(loss=lambda y, f: jnp.abs(y - f)).fit(X, y + 1e4 * (y.index % 100 == 0))
+    assert np.ptp(model.predict_interval(NEW), 1).max() < 8 * NOISE
     assert rms(pickle.loads(pickle.dumps(model)).predict(NEW) - truth) < 2 * NOISE
 
 

@@ -68,7 +68,7 @@ FORMS = {
     "yes and no": lambda: X.assign(garden=X.garden.map({True: "Yes", False: "no"})),
     "0 and 1": lambda: X.astype({"garden": int}),
     "a blank as ?": lambda: X.assign(rooms=X.rooms.astype(object).where(X.rooms.notna(), "?")),
-    "a time zone": lambda: X.assign(sold=X.sold.dt.tz_localize("UTC").dt.tz_convert("Etc/GMT-9")),
+    "records": lambda: X.to_dict("records"),
     "periods": lambda: X.assign(sold=X.sold.dt.to_period("D")),
     "an empty column": lambda: X.assign(notes=None),
 } | {
@@ -101,12 +101,48 @@ def test_a_weight_is_as_many_copies():
     assert_same(posed(table, sample_weight=7 * counts), posed(table.iloc[copies], y.iloc[copies]))
 
 
-def test_repeats_are_kept_apart_where_they_are_separate_draws():
-    merged = lambda x, y: merge_copies([np.array(x)], np.array(y), np.ones(len(x)))
-    rows, weights = merged([1, 1, 1, 2, 2, 3], [0, 0, 1, 5, 5, 7])
-    assert_array_equal(rows, [0, 1, 2, 3, 5])
-    assert_allclose(weights / weights[0], [1, 1, 1, 2, 1])
-    assert len(merged([1, 2] * 10, [3, 4] * 10)[0]) == 20
+def test_copies_are_merged_and_separate_draws_are_not():
+    merged = lambda y, *columns: merge_copies(list(columns), np.array(y), np.ones(len(y)))
+    x = np.append(np.arange(30.0), [0, 0, 1])
+    rows, weights = merged([*[0] * 30, 0, 1, 0], x)
+    assert_array_equal(x[rows[:5]], [0, 0, 0, 1, 2])
+    assert_allclose(weights[:5] / weights[0], [1, 1, 1, 2, 1])
+    assert len(merged(np.tile(x[:30], 9), np.tile(x[:30], 9))[0]) == 30
+    levels = np.tile(x[:30], 2).astype(str)
+    assert len(merged(levels, levels)[0]) == 60
+    assert len(merged(levels, levels, levels, levels)[0]) == 30
+    twice = pd.concat([X, X]).assign(house_id=range(480), owner=[f"r{i}" for i in range(480)])
+    assert_same(posed(twice, np.tile(y, 2)), posed(X))
+
+
+def test_a_time_zone_is_respected_and_its_loss_is_noticed():
+    zoned = X.assign(sold=X.sold.dt.tz_localize("UTC").dt.tz_convert("Etc/GMT-9"))
+    assert_same(posed(zoned), posed(X))
+    assert_same(posed(csv(zoned)), posed(X))
+    with pytest.warns(UserWarning, match="'sold' of X has a time zone, unlike in fit"):
+        queried(zoned)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "kind"),
+    [
+        ("price_index", [3, 9, 4], "number"),
+        ("index", pd.date_range("2024", periods=3), "date"),
+        ("customerID", [3, 9, 4], "identifier"),
+        ("opens", ["9:30", "10:00:05", "9:30"], "number"),
+        ("address", [f"{i // 2} Oak St" for i in range(60)], "category"),
+        *[("x", 2 * pair, "category") for pair in (["May", "June"], ["1st", "2nd"], ["1-5", "6-10"])],
+        ("term", ["36 months", "60 months"] * 2, "category"),
+    ],
+)
+def test_the_kind_of_a_column(name, values, kind):
+    assert Cells(pd.Series(values, name=name), name).kind() == kind
+
+
+def test_declared_categories_and_signs_stay_apart():
+    used = lambda column: np.count_nonzero(posed(X[["area"]].assign(z=column))[0].any(0))
+    assert used(pd.Categorical(list("Aab") * 80)) == used(["--", "-", "+"] * 80) == used(list("abc") * 80)
+    assert used(list("Aab") * 80) == used(list("abc") * 80) - 1
 
 
 def test_a_blank_first_seen_at_prediction_is_the_median():
@@ -118,13 +154,6 @@ def test_dates_are_seconds_in_utc_and_keep_the_fits_order_of_day_and_month():
     cells = Cells(pd.Series(["1970-01-02", "1970-01-01T01:00:00+01:00", "02/03/1970", "", "3 Jan 1970"]), "x")
     assert_array_equal(cells.times(True) / 86400, [1, 0, 60, np.nan, 2])
     assert cells.times(False)[2] / 86400 == 33
-
-
-@pytest.mark.parametrize(
-    "values", [["May", "June"], ["1st", "2nd"], ["1-5", "6-10"], ["36 months", "60 months"]]
-)
-def test_text_that_is_a_little_like_a_number_or_a_date_is_a_category(values):
-    assert Cells(pd.Series(values), "x").kind() == "category"
 
 
 changed = lambda column, value: column.astype(object).mask(column.index == 3, value)
@@ -142,6 +171,7 @@ changed = lambda column, value: column.astype(object).mask(column.index == 3, va
         (pl.DataFrame({"tags": [[1], [2, 3]]}), [1, 2], "'tags' of X holds a .* in row 0"),
         (X.assign(area=changed(X.area, "#DIV/0!")), y, "'area' of X is mostly numbers.*'#DIV/0!' in row 3"),
         (X.assign(area=X.area.map("{:.2f}".format).str.replace(".", ",")), y, "'area' of X .*decimal"),
+        (X.assign(area=X.area.astype(object).mask(X.garden, "unknown")), y, "'area' of X .*na_values"),
         (X.assign(area=changed(X.area, np.inf)), y, "'area' of X has 'inf' in row 3"),
         (X.assign(sold=["01/02/2024", "03/04/2024"] * 120), y, "'sold' of X .*the day and the month"),
         (X.assign(sold=["25/02/2024", "03/25/2024"] * 120), y, "'sold' of X .*the day and the month"),
@@ -163,6 +193,7 @@ def test_a_query_must_have_the_columns_and_their_kinds():
         queried(X.assign(sold=45000))
     with pytest.raises(ValueError, match=r"'area' of X must hold numbers"):
         queried(X.assign(area=X.sold))
+    assert_array_equal(queried(X.assign(garden=X.garden.map({True: "Y", False: "n"}))), queried(X))
 
 
 def test_likely_mistakes_warn():
