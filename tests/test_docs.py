@@ -8,7 +8,7 @@ import matplotlib.pyplot as plt
 import pytest
 
 import jaxrkhs as rk
-from bench import coverage, fits, folds, gram, hypotheses, observed, posterior, scale, waiting
+from bench import coverage, fits, folds, gram, hypotheses, observed, pictures, posterior, scale, waiting
 from jaxrkhs.__main__ import main
 
 ROOT = Path(__file__).parents[1]
@@ -64,6 +64,12 @@ def test_the_demo(capsys):
     output = capsys.readouterr().out
     assert output.count("True") == 3
     assert 0.76 < float(output.split()[-1]) < 0.84
+
+
+@pytest.mark.full
+def test_the_readmes_pictures(tmp_path, figures):
+    pictures.main(["--out", str(tmp_path)])
+    assert {path.name for path in tmp_path.iterdir()} == {path.name for path in ROOT.glob("docs/pictures/*")}
 
 
 @pytest.mark.full
