@@ -3,6 +3,7 @@
 import dataclasses
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -64,6 +65,7 @@ def test_importing_the_package_leaves_matplotlib_alone():
 @pytest.mark.parametrize("name", rk.plot.__all__)
 def test_each_picture_takes_and_returns_axes_and_needs_matplotlib(name, fits, modes, monkeypatch):
     others = {"fit": curve(), "surface": plane([1.0, 2.0]), "convergence": fits[0], "path": fits}
+    others["relevance"] = SimpleNamespace(relevance_=[0.2, 0.8])
     draw = lambda **options: getattr(rk.plot, name)(others.get(name, modes), **options)
     figure, axes = plt.subplots(2)
     assert draw(ax=axes[0]) is axes[0]

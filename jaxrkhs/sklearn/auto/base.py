@@ -66,9 +66,8 @@ class AutoEstimator(Estimator):
         self.solution_, bars, effects = learn(
             self._encoding, features, task, weights, self._key(), self.progress
         )
-        self.relevance_ = np.array([effects.get(j, 0.0) for j in range(len(kinds))]) / (
-            sum(effects.values()) or 1
-        )
+        total = sum(effects.values()) or 1
+        self.relevance_ = np.array([effects.get(j, 0.0) / total for j in range(len(kinds))])
         used = self._encoding.encoders
         self.column_kinds_ = [kind if j in used else "ignored" for j, kind in enumerate(kinds)]
         self._columns = [

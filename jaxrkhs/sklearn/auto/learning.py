@@ -84,9 +84,8 @@ def _kernel(encoding: Encoding, rows: Rows, task: Task, options: dict[str, Any])
     def prior(p: dict[str, Array]) -> Array:
         """Log-normal; and exponential in 1 / lengthscale, which draws a useless group towards no effect."""
         reach, trend = start / p["lengthscale"], p["kernel.kernels.1.scale"] / _TREND
-        return (jnp.sum(jnp.log(reach) ** 2) + jnp.log(trend) ** 2) / (
-            2 * _SPREAD**2
-        ) + _SPARSITY * reach.sum()
+        squares = jnp.sum(jnp.log(reach) ** 2) + jnp.log(trend) ** 2
+        return squares / (2 * _SPREAD**2) + _SPARSITY * reach.sum()
 
     tuned = tune(
         kernel,
