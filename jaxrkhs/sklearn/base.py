@@ -12,10 +12,9 @@ from ..core.batches import batch_length, warn_if_misaligned
 from ..core.checks import as_rows
 from ..kernels import RBF, as_kernel, listed_points
 from ..kernels.inputs.tables import column_names
-from ..objectives.arguments import as_weights
 from ..saving.code import code_in
 from .estimator import Estimator
-from .inputs import Reader
+from .inputs import Reader, read_weights
 
 
 class KernelEstimator(Estimator):
@@ -34,8 +33,7 @@ class KernelEstimator(Estimator):
         self._columns = column_names(X)
         points, centers = self._reader.read(X, "X"), self.centers
         self._match(X, points, reset=True)
-        n, given = batch_length(points, "X"), 1.0 if sample_weight is None else sample_weight
-        weights = as_weights(np.full(n, given) if np.isscalar(given) else given, n, "sample_weight")
+        weights = read_weights(sample_weight, batch_length(points, "X"))
         if centers is None or np.isscalar(centers):
             return points, weights, centers
         self._require_same_columns(centers, "centers")

@@ -16,7 +16,7 @@ from ..kernels import Kernels
 from ..objectives.losses import Logistic, Loss, LossLike, Softmax
 from ..objectives.penalties import PenaltyLike
 from ..solvers.stopping import Optimiser
-from .inputs import read_labels
+from .inputs import present_classes, read_labels
 from .probing import require_signed_labels, takes_all_scores
 from .supervised import Supervised, require_targets
 
@@ -86,8 +86,8 @@ class KernelClassifier(ClassifierMixin, Supervised):
         require_targets(codes, len(weights))
         weights *= class_factors(self.class_weight, labels.tolist(), np.bincount(codes, weights))[codes]
         # A class with no weight would send its intercept to −∞.
-        present = np.bincount(codes, weights) > 0
-        self.classes_, codes = labels[present], np.maximum(np.cumsum(present) - 1, 0)[codes]
+        present, codes = present_classes(codes, weights)
+        self.classes_ = labels[present]
         if (count := len(self.classes_)) < 2:
             raise ValueError(
                 f"y has {count} class among the rows with weight: {self.classes_.tolist()}. It needs two."

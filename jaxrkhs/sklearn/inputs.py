@@ -13,6 +13,7 @@ from ..core.checks import as_numeric, first_bad_row, is_missing
 from ..core.memory import densified, is_sparse, require_room_for
 from ..kernels import Kernel, Precomputed
 from ..kernels.inputs.tables import named_columns
+from ..objectives.arguments import as_weights
 
 
 class Reader(NamedTuple):
@@ -55,6 +56,11 @@ def _is_precomputed(kernel: Kernel) -> bool:
     return isinstance(kernel, Precomputed) or any(map(_is_precomputed, kernel._parts()))
 
 
+def read_weights(sample_weight: Batch, n: int) -> np.ndarray:
+    given = 1.0 if sample_weight is None else sample_weight
+    return as_weights(np.full(n, given) if np.isscalar(given) else given, n, "sample_weight")
+
+
 def require_present(y: Batch) -> None:
     if y is None or is_sparse(y):
         return
@@ -78,3 +84,9 @@ def read_labels(estimator: object, y: Batch) -> tuple[np.ndarray, np.ndarray]:
     if not hasattr(dtype, "categories"):  # Categories are classes, even if they are fractions or intervals.
         check_classification_targets(y)
     return np.unique(y, return_inverse=True)
+
+
+def present_classes(codes: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A mask of the classes that have any weight, and each row's place among those."""
+    present = np.bincount(codes, weights) > 0
+    return present, np.maximum(np.cumsum(present) - 1, 0)[codes]

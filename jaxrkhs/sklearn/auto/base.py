@@ -13,8 +13,8 @@ from ...core import Batch
 from ...core.batches import warn_if_misaligned
 from ...core.errors import warn
 from ...inference.conformal.conformal import Conformal
-from ...objectives.arguments import as_weights
 from ..estimator import Estimator
+from ..inputs import read_weights
 from .encoding import Encoding, Levels
 from .learning import learn
 from .repeats import merge_copies
@@ -41,13 +41,10 @@ class AutoEstimator(Estimator):
 
         self._forget()
         warn_if_misaligned(X=X, y=y, sample_weight=sample_weight)
-        frame, given = as_frame(X), 1.0 if sample_weight is None else sample_weight
-        self._named = has_names(X)
-        weights = as_weights(
-            np.full(len(frame), given) if np.isscalar(given) else given, len(frame), "sample_weight"
-        )
+        frame, self._named = as_frame(X), has_names(X)
+        weights = read_weights(sample_weight, len(frame))
         cells, empty = read_target(y, frame, self)
-        return frame, cells, as_weights(weights * ~empty, len(frame), "sample_weight")
+        return frame, cells, read_weights(weights * ~empty, len(frame))
 
     def _learn(
         self, frame: pd.DataFrame, y: np.ndarray, weights: np.ndarray, pose: Callable[[np.ndarray], Task]

@@ -10,7 +10,7 @@ from sklearn.base import ClassifierMixin
 from ...core import Batch
 from ...objectives.losses import LossLike, Squared
 from ..classifier import class_factors, encode_classes
-from ..inputs import read_labels
+from ..inputs import present_classes, read_labels
 from .bars import raised
 from .base import AutoEstimator
 from .calibration import Calibration
@@ -55,9 +55,9 @@ class AutoKernelClassifier(ClassifierMixin, AutoEstimator):
         require_one_type(cells)
         labels, codes = read_labels(self, cells.series)
         warn_of_twins(cells, labels)
-        present = (totals := np.bincount(codes, weights)) > 0
-        factors = class_factors(self.class_weight, labels.tolist(), totals)[present]
-        self.classes_, codes = labels[present], np.maximum(np.cumsum(present) - 1, 0)[codes]
+        factors = class_factors(self.class_weight, labels.tolist(), np.bincount(codes, weights))
+        present, codes = present_classes(codes, weights)
+        self.classes_, factors = labels[present], factors[present]
         if len(self.classes_) < 2:
             raise ValueError(
                 f"{cells.title} has 1 class in the rows with weight, {self.classes_.tolist()}. It needs two."

@@ -116,7 +116,8 @@ def standard_order(columns: list[Column]) -> list[int]:
 
 
 def _cells(frame: pd.DataFrame, place: int) -> Cells:
-    return Cells(frame.iloc[:, place], f"Column {frame.columns.tolist()[place]!r} of X")
+    (name,) = frame.columns[place : place + 1].tolist()  # As a Python value, whose repr is plain.
+    return Cells(frame.iloc[:, place], f"Column {name!r} of X")
 
 
 def _places(names: list[Hashable], frame: pd.DataFrame) -> list[int]:

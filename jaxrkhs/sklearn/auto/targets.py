@@ -30,8 +30,8 @@ def read_target(y: Batch, frame: pd.DataFrame, estimator: object) -> tuple[Cells
     require_targets(series, len(frame))
     title = "y" if series.name in (None, "") else f"y (the column {series.name!r})"
     cells = Cells(series, title)
-    empty = cells.blanks() & frame.isna().all(axis=1).to_numpy()
-    require_filled(cells, cells.blanks() & (~empty | empty.all()))
+    empty = (blank := cells.blanks()) & frame.isna().all(axis=1).to_numpy()
+    require_filled(cells, blank & (~empty | empty.all()))
     if empty.any():  # Another row's target stands in, so that messages still count the user's rows.
         cells = Cells(series.iloc[np.where(empty, empty.argmin(), np.arange(len(empty)))], title)
     return cells, empty
