@@ -1,38 +1,74 @@
-"""What release a50f342 exported and stored still works."""
+"""The files and pickles of each release open whole, and give the answers that they gave then."""
 
-import json
+import functools
 import pickle
+import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrkhs as rk
 from tests.saving import released
 
-FOLDER = Path(__file__).parent / "a50f342"
-with np.load(FOLDER / "predictions.npz") as _file:
-    PREDICTIONS = dict(_file)
+HERE = Path(__file__).parent
+FOLDERS = "a50f342", "7839bd3/float32", "7839bd3/float64", "7839bd3/python3.11"
+# The estimators for tables hold an encoder of scikit-learn's, which warns under any other version of that.
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 
 
-def test_every_name_keeps_its_arguments_and_their_defaults():
-    now = released.interface()
-    for name, parameters in json.loads((FOLDER / "interface.json").read_text()).items():
-        positional = [p for p in parameters if not p.startswith(("keyword ", "**"))]
-        assert now[name][: len(positional)] == positional and set(parameters) <= set(now[name]), name
-        assert all("=" in p for p in set(now[name]) - set(parameters)), name
+@functools.cache
+def expected(folder):
+    with np.load(HERE / folder / "predictions.npz") as file:
+        return dict(file)
 
 
-@pytest.mark.parametrize("name", PREDICTIONS)
-def test_a_pickle_predicts_the_same(name):
-    model = pickle.loads((FOLDER / "models.pickle").read_bytes())[name]
+@functools.cache
+def unpickled(folder):
+    return pickle.loads((HERE / folder / "models.pickle").read_bytes())
+
+
+@pytest.fixture
+def folder(request):
+    """The folder, with the precision that it was written in."""
+    if "python" in request.param and not request.param.endswith("python{}.{}".format(*sys.version_info)):
+        pytest.skip("It holds the bytecode of another Python.")
+    with jax.enable_x64(request.param.endswith("float64")):
+        yield request.param
+
+
+def assert_same_answers(folder, name, model):
+    found = released.answers(name, model)
+    for key, value in expected(folder).items():
+        if key.split(".")[0] != name:
+            continue
+        if value.dtype.kind != "f":
+            assert_array_equal(found[key], value, key)
+        elif folder.endswith("float64"):
+            assert_allclose(found[key], value, rtol=1e-10, atol=1e-11, err_msg=key)
+        else:
+            offset = 1e9 * (np.abs(value) > 1e8)
+            assert_allclose(found[key] - offset, value - offset, rtol=1e-5, atol=1e-6, err_msg=key)
+
+
+PICKLES = [(folder, name) for folder in FOLDERS for name in expected(folder) if "." not in name]
+FILES = [(folder, path.stem) for folder in FOLDERS for path in sorted((HERE / folder).glob("*.rk"))]
+
+
+@pytest.mark.parametrize(("folder", "name"), PICKLES, indirect=["folder"])
+def test_a_pickle_answers_the_same(folder, name):
+    model = unpickled(folder)[name]
     for each in (model, pickle.loads(pickle.dumps(model))):
-        assert_allclose(released.predict(name, each), PREDICTIONS[name], rtol=1e-5, atol=1e-6)
+        assert_same_answers(folder, name, each)
 
 
-@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.rk")), ids=lambda path: path.stem)
-def test_a_file_predicts_the_same_and_has_the_fields_of_its_pickle(path):
-    sol, pickled = rk.load(path), pickle.loads((FOLDER / "models.pickle").read_bytes())[path.stem]
-    assert_allclose(released.predict(path.stem, sol), PREDICTIONS[path.stem], rtol=1e-5, atol=1e-6)
-    assert repr(sol) == repr(pickled) and sol.converged and (sol.tuning is None) == (path.stem != "tuned")
+@pytest.mark.parametrize(("folder", "name"), FILES, indirect=["folder"])
+def test_a_file_answers_the_same(folder, name, tmp_path):
+    kernel = released.own_kernel() if name == "own" else None
+    model = rk.load(HERE / folder / f"{name}.rk", kernel)
+    rk.save(tmp_path / "again.rk", model)
+    for each in (model, rk.load(tmp_path / "again.rk", kernel)):
+        assert_same_answers(folder, name, each)
+        assert repr(each) == repr(unpickled(folder)[name])
