@@ -22,7 +22,7 @@ import jaxrkhs as rk
 
 from . import peers
 from .fits import LOSSES, TOL
-from .harness import environment, in_float64, timed
+from .harness import environment, timed
 
 D, LENGTHSCALE = 10, 3.0
 
@@ -53,7 +53,7 @@ def checks(n: int) -> Iterator[tuple[str, float, float]]:
         X, y = sample(n, name)
         options = {"loss": LOSSES[name], "penalty": 0.1 / n, "centers": m and X[:m]}
         sol = rk.fit(rk.RBF(LENGTHSCALE), X, y, **options)
-        with in_float64():
+        with jax.enable_x64(True):
             kernel, X = rk.RBF(LENGTHSCALE), X.astype(float)
             best = rk.fit(kernel, X, y, tol=1e-8, **options)
             excess = float(

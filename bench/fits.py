@@ -9,6 +9,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from sklearn.kernel_approximation import Nystroem
@@ -18,7 +19,7 @@ from sklearn.linear_model import LogisticRegression
 import jaxrkhs as rk
 
 from . import datasets
-from .harness import Compilation, PeakMemory, Row, arguments, in_float64, jax_memory, report, timed
+from .harness import Compilation, PeakMemory, Row, arguments, jax_memory, report, timed
 
 TOL = 1e-3
 LOSSES = {
@@ -66,7 +67,7 @@ PROBLEMS = {
 def objective64(problem: Problem, data: datasets.Split, model: Model) -> float:
     options = {"loss": LOSSES[problem.loss], "penalty": problem.lam, "intercept": float(model.intercept)}
     alpha, kernel = np.asarray(model.alpha, float), lambda: rk.RBF(problem.lengthscale)
-    with in_float64():
+    with jax.enable_x64(True):
         return float(rk.objective(kernel(), data.X, data.y, alpha, centers=model.centers, **options))
 
 

@@ -67,10 +67,6 @@ def checked_out(commit: str) -> Iterator[Path]:
         yield Path(folder)
 
 
-def in_float64() -> Any:
-    return jax.enable_x64(True) if hasattr(jax, "enable_x64") else jax.experimental.enable_x64()
-
-
 def timed(call: Callable[[], Any]) -> tuple[float, Any]:
     gc.collect()
     start = time.perf_counter()

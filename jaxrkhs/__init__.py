@@ -25,7 +25,7 @@ from .space.function import Function, inner
 from .space.mercer import Mercer
 from .space.samples import interpolate, mean_embedding, mmd
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = ["Solution", "Status", "choose_centers", "fit", "load", "objective", "path", "save", "tune"]
 __all__ += ["check_kernel", "constrain", "kernel", "parameters", "unconstrain"]

@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
-import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -69,8 +68,7 @@ def to_device(array: Numbers, dtype: jax.typing.DTypeLike | None = None) -> Arra
 
 def in_precision(dtype: jax.typing.DTypeLike) -> AbstractContextManager[Any]:
     """Within it, and in this thread alone, that is the working precision."""
-    home = jax if hasattr(jax, "enable_x64") else jax.experimental  # It moved in JAX 0.8.
-    return home.enable_x64(bool(dtype == np.float64))
+    return jax.enable_x64(bool(dtype == np.float64))
 
 
 def is_wide(array: object) -> bool:

@@ -80,7 +80,7 @@ def inner_programs(equation: JaxprEqn) -> list[Traced]:
 
 def called_program(equation: JaxprEqn) -> Traced:
     """The program that the equation runs once on its own operands; or None, if it does more."""
-    calls = "jit", "pjit", "closed_call", "core_call", "custom_jvp", "custom_vjp", "checkpoint", "remat"
+    calls = "jit", "closed_call", "core_call", "custom_jvp", "custom_vjp", "checkpoint", "remat"
     return inner_programs(equation)[0] if equation.primitive.name.startswith(calls) else None
 
 

@@ -10,17 +10,16 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import get_opaque_trace_state
 
 from .aliases import P, PyTree, Scalar, T
 from .division import current_division, whole
 
-_HOME: Any = jax.extend.core if hasattr(jax.extend.core, "get_opaque_trace_state") else jax.core  # It moved.
 with jax.core.eval_context():
-    _UNTRACED = _HOME.get_opaque_trace_state(None)
+    _UNTRACED = get_opaque_trace_state()
 
 
 @jax.jit
@@ -37,7 +36,7 @@ def is_eager(*trees: PyTree) -> bool:
     if is_traced(trees):
         return False
     # Comparing the states spares a call of compiled code, and a fit asks at every step.
-    return _HOME.get_opaque_trace_state(None) == _UNTRACED or not isinstance(_nothing(), jax.core.Tracer)
+    return get_opaque_trace_state() == _UNTRACED or not isinstance(_nothing(), jax.core.Tracer)
 
 
 def require_concrete(name: str, *trees: PyTree, remedy: str = "Call it outside jit, vmap and grad.") -> None:

@@ -26,9 +26,9 @@ class Damaged(Exception):
     """The file breaks the format."""
 
 
-def write(path: str, document: dict[str, Any], arrays: list[np.ndarray], version: int) -> None:
+def write(path: str, document: dict[str, Any], arrays: list[np.ndarray]) -> None:
     """Replace `path` in one step, so that a failure leaves an earlier file as it was."""
-    manifest = json.dumps({"version": version, **document}, allow_nan=False).encode()
+    manifest = json.dumps({"version": VERSION, **document}, allow_nan=False).encode()
     if len(manifest) > _LONGEST_MANIFEST:
         raise ValueError(f"The model's column names take {show_bytes(len(manifest))}. Fit on X.to_numpy().")
     target = Path(path).resolve()

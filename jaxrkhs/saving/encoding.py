@@ -1,8 +1,8 @@
 """A model as a JSON document and a list of arrays, and back.
 
 The names of the classes below and of their fields are the file format. A file can name nothing else. To
-rename one, raise `archive.VERSION` and translate older documents on reading. Format 2 adds the classes in
-`_SECOND`, and the arrays marked "wide", which keep float64 in a float32 model.
+rename one, raise `archive.VERSION` and translate older documents on reading. An array marked "wide" keeps
+float64 in a float32 model.
 """
 
 import collections
@@ -65,35 +65,30 @@ class SavedTrend(NamedTuple):
     beta: Array
 
 
-_SECOND = (
-    *(Explicit, Derived, Sites, Extras, SavedTrend, Formula, Grouped),
-    *(Conformal, Ensemble, Residuals, Margins),
-    *(Posterior, Group, AtPoints, OnCentres, Blocks, Functionals, Weights),
-)
 # Each is rebuilt by calling its class with its fields, which checks them.
 CLASSES: dict[str, Any] = {
     cls.__name__: cls
     for cls in (
         *(getattr(kernels, name) for name in kernels.__all__ if name != "Kernel"),
-        *(Sum, Product, Scaled, Power, Normalized, On, After, UserKernel),
+        *(Sum, Product, Scaled, Power, Normalized, On, After, Grouped, UserKernel),
         *(Ridge, Norm, Ball, UnsavedPenalty),
         *(Solution, History, Tuning, Stack, Function, Points, Source, Padded),
-        *_SECOND,
+        *(Explicit, Derived, Sites, Extras, SavedTrend, Formula),
+        *(Conformal, Ensemble, Residuals, Margins),
+        *(Posterior, Group, AtPoints, OnCentres, Blocks, Functionals, Weights),
     )
 }
 
 
-def encode(model: PyTree) -> tuple[Any, list[np.ndarray], int]:
-    """The document, its arrays, and the oldest format that holds them."""
+def encode(model: PyTree) -> tuple[Any, list[np.ndarray]]:
+    """The document and its arrays."""
     arrays: list[np.ndarray] = []
-    counter, formats = itertools.count(), {1}
+    counter = itertools.count()
 
     def node(value: Any) -> Any:
         value = value.item() if isinstance(value, np.generic) else value
         if isinstance(value, Trend):
             value = SavedTrend(as_formula(value.basis, row_spec(value.like.values)), value.like, value.beta)
-        if is_wide(value) or isinstance(value, _SECOND):
-            formats.add(2)
         if isinstance(value, jax.Array | np.ndarray):
             arrays.append(np.asarray(value))
             return {"array": len(arrays) - 1} | ({"wide": True} if is_wide(value) else {})
@@ -119,7 +114,7 @@ def encode(model: PyTree) -> tuple[Any, list[np.ndarray], int]:
         )
 
     each = lambda fields: {name.lstrip("_"): node(value) for name, value in fields.items()}
-    return node(model), arrays, max(formats)
+    return node(model), arrays
 
 
 def _is_record(value: tuple[Any, ...]) -> bool:
@@ -128,8 +123,7 @@ def _is_record(value: tuple[Any, ...]) -> bool:
 
 def _fields(value: Any) -> dict[str, Any]:
     names = value._fields if _is_record(value) else [field.name for field in dataclasses.fields(value)]
-    # A plain solution is written as format 1 has it.
-    return {name: getattr(value, name) for name in names if name != "_extras" or value._extras}
+    return {name: getattr(value, name) for name in names}
 
 
 def decode(document: Any, arrays: list[np.ndarray], supply: Supply) -> Any:
@@ -216,6 +210,7 @@ def _trend(formula: Formula, like: Points, beta: Array) -> Trend:
 
 
 def _solution(status: Array, extras: Extras | None = None, **fields: Any) -> Solution:
+    """Format 1 has no `extras`."""
     solution = Solution(_status=status, _extras=extras, **fields)
     single = (getattr(solution, name) for name in ("lam", "norm", "objective", "gap", "converged", "steps"))
     outputs = {solution.intercept.shape, solution.function.alpha.shape[1:], solution.beta.shape[1:]}

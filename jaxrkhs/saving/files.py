@@ -38,7 +38,7 @@ def save(path: str | os.PathLike[str], model: Model | ErrorBars) -> None:
     require_concrete("save", model)
     functions, kernel = _functions(model), _fit_of(model).kernel
     fingerprints = tuple(fingerprint(f) if code_in(f) else None for f in functions)
-    tree, arrays, version = encode((model, fingerprints))
+    tree, arrays = encode((model, fingerprints))
     document: dict[str, Any] = {"dtype": functions[0]._dtype.name, "kernel": repr(kernel)}
     document |= {"code": len(code_in(functions)), "model": tree[0], "witnesses": tree[1]}
     try:  # So that nothing is written that could not be read.
@@ -48,7 +48,7 @@ def save(path: str | os.PathLike[str], model: Model | ErrorBars) -> None:
             f"model cannot be saved: {error}\nSave one model that is finite; from the result of a vmap, "
             "take one with jax.tree.map(lambda leaf: leaf[i], model)."
         ) from None
-    archive.write(target, document, arrays, version)
+    archive.write(target, document, arrays)
 
 
 @eagerly

@@ -91,23 +91,19 @@ def test_timestamps_keep_their_seconds_in_either_precision(path):
     times = 1.7e9 + np.array([0.0, 30, 60])
     rk.save(path, rk.Function(rk.RBF(30.0), times, np.array([1.0, 0, 0])))
     for wide in (False, True):
-        with wide_floats(wide):
+        with jax.enable_x64(wide):
             values = rk.load(path)(times)
         assert values.dtype == (np.float64 if wide else np.float32)
         np.testing.assert_allclose(values, np.exp([0, -0.5, -2]), rtol=1e-6)
 
 
-def wide_floats(on):
-    return jax.enable_x64(on) if hasattr(jax, "enable_x64") else jax.experimental.enable_x64(on)
-
-
 def test_float64_is_not_rounded_to_float32(path):
-    with wide_floats(True):
+    with jax.enable_x64(True):
         f = rk.Function(rk.RBF(1.0), X, alpha)
         np.testing.assert_array_equal(again(path, f).alpha, alpha, strict=True)
     with pytest.raises(ValueError, match=r"float64 model.*jax_enable_x64"):
         rk.load(path)
-    with wide_floats(True):
+    with jax.enable_x64(True):
         pickled = pickle.dumps(f)
     for use in (lambda: pickle.loads(pickled), lambda: f(X)):
         with pytest.raises(ValueError, match="float64 model"):

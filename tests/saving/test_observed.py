@@ -1,8 +1,6 @@
 """Models that are made of derivatives, or have a basis, in files and in pickles."""
 
-import json
 import pickle
-import zipfile
 from pathlib import Path
 
 import jax
@@ -31,8 +29,6 @@ def test_a_loaded_model_predicts_without_the_lambdas(name, tmp_path):
         assert_allclose(other(GRID), sol(GRID), atol=1e-6)
         for field in ("alpha", "beta", "intercept", "violation"):
             assert_array_equal(getattr(other, field), getattr(sol, field))
-    with zipfile.ZipFile(tmp_path / "first") as archive:
-        assert json.loads(archive.read("jaxrkhs.json"))["version"] == 2
 
 
 @pytest.mark.quick
