@@ -200,10 +200,12 @@ def require_sign(array: Numbers, name: str, sign: str) -> None:
         )
 
 
-def as_count(value: Any, name: str, least: int = 1) -> int:
+def as_count(value: Any, name: str, least: int = 1, most: float = np.inf) -> int:
     whole = isinstance(value, int | np.integer) or (isinstance(value, float) and value.is_integer())
     if not whole or isinstance(value, bool) or value < least:
         raise ValueError(f"{name} is {value!r}. It must be an integer, at least {least}.")
+    if value > most:
+        raise ValueError(f"{name} is too large. It must be an integer, at most {most}.")
     return int(value)
 
 

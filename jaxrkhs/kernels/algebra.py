@@ -14,7 +14,7 @@ from jax import Array
 from ..core import Batch, Numbers, PyTree, count_rows
 from ..core.checks import as_count, as_parameter
 from ..core.named import Columns
-from .base import NONNEGATIVE, Kernel, Skip, encoded_rows
+from .base import MOST_POWER, NONNEGATIVE, Kernel, Skip, encoded_rows
 from .user import as_kernel
 
 
@@ -178,7 +178,7 @@ class Power(OfOne):
 
     def __init__(self, kernel: Kernel, exponent: int) -> None:
         self.kernel = kernel
-        self.exponent = as_count(exponent, "The exponent p in kernel ** p")
+        self.exponent = as_count(exponent, "The exponent p in kernel ** p", most=MOST_POWER)
 
     def _combine(self, values: list[Array]) -> Array:
         return values[0] ** self.exponent

@@ -19,6 +19,8 @@ from ..core.named import Columns
 POSITIVE = {"sign": "positive"}
 NONNEGATIVE = {"sign": "nonnegative"}
 
+MOST_POWER = 2**31 - 1  # A power is compiled as a chain of squares, one for each binary digit.
+
 Skip = Callable[[], Array | bool] | None
 
 

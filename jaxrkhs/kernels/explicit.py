@@ -12,7 +12,7 @@ from ..core import Batch, PyTree, as_table, count_rows, is_eager, jit, working_d
 from ..core.errors import PrecisionWarning, warn
 from .algebra import Constant, OfOne, Power, Product, Scaled, Sum
 from .base import Kernel, flatten
-from .monomials import monomials
+from .monomials import MOST_DEGREE, monomials
 from .points import Points
 from .standard import Linear, Polynomial
 from .transforms import Mapped
@@ -87,11 +87,12 @@ def _outer(left: Array, right: Array) -> Array:
 
 
 def _power(base: Array, degree: int) -> Array:
-    _require_few(_count_monomials(base.shape[1], degree))
+    # One variable has one monomial, whatever the degree.
+    _require_few(_count_monomials(base.shape[1], degree) if degree <= MOST_DEGREE else math.inf)
     return monomials(base, degree, 0.0)
 
 
-def _require_few(count: int) -> None:
+def _require_few(count: float) -> None:
     if count > _MOST:
         raise _TooMany
 

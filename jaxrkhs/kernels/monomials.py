@@ -15,7 +15,8 @@ from ..core.errors import TooLargeError
 from .base import flatten
 
 # Listing the monomials takes the host a few seconds for each million.
-_MOST = 10**7
+_MOST, _MOST_FACTORS = 10**7, 10**8
+MOST_DEGREE = 1024  # Beyond it, the multinomial coefficients overflow float64.
 
 
 def monomials(X: PyTree, degree: int, offset: Array | float) -> Array:
@@ -23,7 +24,11 @@ def monomials(X: PyTree, degree: int, offset: Array | float) -> Array:
     d = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(X))
     # The offset is one more coordinate, √offset, which every point shares.
     variables = d + (not surely(fetch(offset)[1] == 0))
-    if (count := math.comb(variables + degree - 1, degree)) > _MOST:
+    if degree > MOST_DEGREE:
+        raise TooLargeError(
+            f"degree is {degree}, and features are listed only up to {MOST_DEGREE}. Use the kernel itself."
+        )
+    if (count := math.comb(variables + degree - 1, degree)) > min(_MOST, _MOST_FACTORS / degree):
         raise TooLargeError(
             f"Degree {degree} in {d} dimensions has {count} features. Use the kernel itself, or the leading "
             "features of rk.mercer."
@@ -41,6 +46,7 @@ def monomials(X: PyTree, degree: int, offset: Array | float) -> Array:
 def _products(X: PyTree, offset: Array, factors: Array, weights: Array) -> Array:
     def of(x: PyTree) -> Array:
         extended = jnp.append(flatten(x), jnp.sqrt(offset))
-        return math.prod((extended[index] for index in factors), start=weights)
+        times = lambda product, index: (product * extended[index], None)
+        return jax.lax.scan(times, weights, factors, unroll=8)[0]
 
     return jax.vmap(of)(X)

@@ -11,7 +11,7 @@ from jax import Array
 
 from ..core import Batch, Numbers, PyTree, dot, epsilon, safe_sqrt
 from ..core.checks import as_count, as_parameter, first_bad_row
-from .base import NONNEGATIVE, POSITIVE, Kernel, flatten
+from .base import MOST_POWER, NONNEGATIVE, POSITIVE, Kernel, flatten
 from .inputs.prepare import prepare
 from .monomials import monomials
 from .overflow import warn_if_overflowed
@@ -178,7 +178,7 @@ class Polynomial(DotProduct):
     offset: Array = eqx.field(metadata=NONNEGATIVE)
 
     def __init__(self, degree: int, offset: Numbers = 1.0) -> None:
-        self.degree = as_count(degree, "degree")
+        self.degree = as_count(degree, "degree", most=MOST_POWER)
         self.offset = as_parameter(offset, "offset", sign="nonnegative")
 
     def profile(self, product: Array) -> Array:

@@ -104,6 +104,7 @@ def test_tobit_without_a_penalty(precision):
         2.0 * rk.Linear().on([1]) + 0.5,
         rk.Polynomial(3, 0.3) * rk.Linear().after(jnp.sin),
         (rk.Linear() + rk.Polynomial(2).on([0])) ** 2,
+        rk.Polynomial(19, 0.5).after(jnp.tanh).on([0]),
     ],
 )
 def test_the_features_give_the_kernel(kernel):

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import pickle
+import re
 import sys
 import zipfile
 
@@ -141,6 +142,20 @@ def test_a_model_larger_than_the_memory_is_refused(path, monkeypatch):
     replace(path, "0.npy", lambda _: npy(np.zeros(10**7)))
     monkeypatch.setattr("jaxrkhs.core.memory.host_bytes", lambda: 10**8)
     with pytest.raises(rk.TooLargeError, match="larger machine"):
+        rk.load(path)
+
+
+@pytest.mark.parametrize("kernel", [rk.Linear() ** 2, rk.Polynomial(2, 0.0)], ids=repr)
+@pytest.mark.parametrize("degree", [10**8, 10**4000], ids=["1e8", "1e4000"])
+def test_a_degree_whose_features_could_not_be_listed_is_refused(path, kernel, degree):
+    """With one column there is one monomial of any degree, so their number is no limit."""
+    rk.save(path, rk.Function(kernel, [1.0, 2.0], [1.0, 1.0]))
+    edit = lambda text: re.sub(rb'("exponent"|"degree"): 2', rb"\1: %d" % degree, text)
+    explicit = lambda text: text.replace(
+        b'"Function", "fields": {', b'"Explicit", "fields": {"weights": [1], '
+    )
+    replace(path, "jaxrkhs.json", lambda text: explicit(edit(text)))
+    with pytest.raises(ValueError, match=r"damaged.*(weights do not fit|too large)"):
         rk.load(path)
 
 
