@@ -53,6 +53,9 @@ class Program:
         results = self._run(merged, *jax.tree.leaves(leaves))
         return jax.tree.unflatten(self._outputs, results)
 
+    def require_own(self, constants: list[Array]) -> None:
+        """Raise if these, which a pickle held beside the program, may not be what it reads."""
+
     def __deepcopy__(self, memo: object) -> "Program":
         return self
 
@@ -83,6 +86,10 @@ class Captured(Module):
 
     def __call__(self, *args: PyTree) -> PyTree:
         return self.program(self.constants, *args)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state["program"].require_own(state["constants"])
+        vars(self).update(state)
 
 
 def capture(fn: Callable[..., PyTree], *examples: PyTree) -> Captured:

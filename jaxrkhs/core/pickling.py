@@ -2,8 +2,11 @@
 
 import copy
 import dataclasses
+import importlib.util
 import io
+import marshal
 import pickle
+import platform
 import sys
 import types
 import uuid
@@ -12,6 +15,11 @@ from typing import Any
 
 import cloudpickle
 import equinox as eqx
+import jax
+
+from .errors import Refusal
+
+WITHOUT_CODE = "rk.save and rk.load store a solution without its code."
 
 # A class is known by a token, so that it is defined once in a process, however many pickles hold it.
 _CLASSES: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
@@ -29,7 +37,32 @@ class ByValue:
 
     def __reduce__(self) -> tuple[Any, ...]:
         _Pickler(file := io.BytesIO()).dump(self)
-        return pickle.loads, (file.getvalue(),)
+        return _unpickle, (file.getvalue(), jax.__version__)
+
+
+def _unpickle(data: bytes, version: str) -> ByValue:
+    """A user's code may hold any of JAX's objects, whose insides change between its versions."""
+    try:
+        return pickle.loads(data)
+    except Exception as error:
+        if version == jax.__version__ or isinstance(error, Refusal):
+            raise
+        raise Refusal(
+            f"This pickle holds code of yours that does not load ({type(error).__name__}: {error}). It was "
+            f"made with JAX {version}, and this is {jax.__version__}. Load it with that version, and with "
+            f"any modules of yours that it names. {WITHOUT_CODE}"
+        ) from error
+
+
+def _code(data: bytes, magic: bytes, version: str) -> types.CodeType:
+    """The bytecode of another Python would load without complaint, and then crash the process."""
+    if magic != importlib.util.MAGIC_NUMBER:
+        raise Refusal(
+            f"This pickle holds a function of yours, compiled by Python {version}, and this is "
+            f"{platform.python_version()}. Load it with that version, or define the function in a module "
+            f"that both can import. {WITHOUT_CODE}"
+        )
+    return marshal.loads(data)
 
 
 def reduce_by_value(instance: object) -> tuple[Any, ...]:
@@ -58,11 +91,29 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is ByValue:
             return ByValue, (value.value,)
+        if type(value) is types.CodeType:
+            return _code, (marshal.dumps(value), importlib.util.MAGIC_NUMBER, platform.python_version())
         if isinstance(value, type) and issubclass(value, eqx.Module) and not is_importable(value):
             return _reduce_class(value)
         if callable(value) and hasattr(value, "__wrapped__") and is_importable(value):
             return value.__qualname__  # Such as jax.nn.relu, whose own pickle would be a copy.
         return super().reducer_override(value)
+
+
+def imported_packages(value: Any) -> set[str]:
+    """Those whose code a pickle of the value would name, and not hold."""
+    modules: set[str] = set()
+
+    class Noting(_Pickler):
+        def reducer_override(self, part: Any) -> Any:
+            if isinstance(part, types.ModuleType):
+                modules.add(part.__name__)
+            elif callable(part) and is_importable(part):
+                modules.add(part.__module__)
+            return super().reducer_override(part)
+
+    Noting(io.BytesIO()).dump(value)
+    return {name.partition(".")[0] for name in modules}
 
 
 def _reduce_class(cls: Any) -> tuple[Any, ...]:

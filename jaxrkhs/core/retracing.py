@@ -7,12 +7,14 @@ the numbers that it read the first time and a digest of what it did with them.
 import functools
 import hashlib
 import pickle
+import sys
 import types
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax import Array
 from jax.extend.core import Jaxpr, Literal, Primitive
 
 from .aliases import PyTree
@@ -21,10 +23,20 @@ from .capture import Captured, Program, _is_leaf, _trace
 from .checks import require_precision
 from .errors import Refusal
 from .jaxprs import Atom, content, form, literals, replace_literals
-from .pickling import ByValue, is_importable
+from .pickling import WITHOUT_CODE, ByValue, imported_packages, is_importable
 from .tracing import is_traced
 
-_REMEDY = "rk.save and rk.load store a solution without its code."
+# Their functions keep their meanings from one version to the next.
+_LIBRARIES = {
+    *sys.stdlib_module_names,
+    "cloudpickle",
+    "equinox",
+    "jax",
+    "jaxlib",
+    "jaxrkhs",
+    "numpy",
+    "optax",
+}
 
 
 class _Source(NamedTuple):
@@ -41,15 +53,21 @@ class _Record(NamedTuple):
 
 
 class _Retraceable(Program):
+    reads: list[Array] | None = None  # Its float constants, if it was translated.
+
     def __init__(self, source: _Source | None, jaxpr: Jaxpr, *rest: PyTree) -> None:
         super().__init__(jaxpr, *rest)
         self._source, self._jaxpr = source, jaxpr
+
+    def require_own(self, constants: list[Array]) -> None:
+        if self.reads is not None:
+            _require_read(constants, self.reads, others=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._source is None:
             raise pickle.PicklingError(
                 "This model's kernel or penalty read a variable that jit, vmap or grad was tracing, so it "
-                f"cannot be pickled. Make that variable a parameter, as in rk.kernel(fn, c=c). {_REMEDY}"
+                f"cannot be pickled. Make that variable a parameter, as in rk.kernel(fn, c=c). {WITHOUT_CODE}"
             )
         numbers = [np.asarray(atom.val) for atom in literals(self._jaxpr)]
         record = _Record(self._source, self.inputs, numbers, self._fixed, _digest(self._jaxpr))
@@ -100,18 +118,17 @@ def _names(code: types.CodeType) -> Iterator[str]:
 
 def _load(held: ByValue) -> Program:
     require_precision(held.value.source.dtype, "This pickle")
-    if (program := _retrace(held.value)) is None:
-        raise Refusal(
-            "The kernel or penalty in this pickle no longer has the formula that it had in the fit. Load it "
-            f"with the same versions of JAX and of your own modules. {_REMEDY}"
-        )
-    return program
+    return _retrace(held.value) or _translate(held.value)
+
+
+def _trace_again(record: _Record) -> tuple[Any, list[Array], PyTree, PyTree]:
+    with in_precision(record.source.dtype):
+        return _trace(record.source.fn, record.inputs)
 
 
 def _retrace(record: _Record) -> Program | None:
     """The recorded program, unless the function now differs from it in more than its numbers."""
-    with in_precision(record.source.dtype):
-        jaxpr, constants, *shapes = _trace(record.source.fn, record.inputs)
+    jaxpr, constants, *shapes = _trace_again(record)
     if _digest(jaxpr) != record.digest:
         return None
     numbers = iter(record.literals)
@@ -122,6 +139,35 @@ def _retrace(record: _Record) -> Program | None:
 
     constants = [new if old is None else old for new, old in zip(constants, record.fixed, strict=True)]
     return _Retraceable(record.source, replace_literals(jaxpr, as_recorded), constants, *shapes)
+
+
+def _translate(record: _Record) -> Program:
+    """The function in the operations of another JAX, or of another release of this package.
+
+    Code that the pickle holds cannot have changed, so its formula is the same. But recorded numbers have no
+    place in the new program, so the function must still read them all.
+    """
+    if own := imported_packages(record.source.fn) - _LIBRARIES:
+        raise Refusal(
+            "The kernel, basis or penalty in this pickle no longer has the formula that it had in the fit. "
+            f"Load it with the same versions of JAX and of {', '.join(sorted(own))}. {WITHOUT_CODE}"
+        )
+    jaxpr, constants, *shapes = _trace_again(record)
+    _require_read(record.literals, [atom.val for atom in literals(jaxpr)])
+    _require_read([old for old in record.fixed if old is not None], constants)
+    program = _Retraceable(record.source, jaxpr, constants, *shapes)
+    program.reads = list(filter(_is_leaf, constants))
+    return program
+
+
+def _require_read(recorded: list[Any], found: list[Any], others: bool = True) -> None:
+    """Raise unless the recorded numbers are all found, in their order, and `others` allows any more."""
+    rest = map(content, found)
+    if not all(content(old) in rest for old in recorded) or (len(found) > len(recorded) and not others):
+        raise Refusal(
+            "The kernel, basis or penalty in this pickle reads other numbers than it did in the fit. Load it "
+            f"with the same versions of JAX and jaxrkhs, which can put them back. {WITHOUT_CODE}"
+        )
 
 
 def _digest(jaxpr: Jaxpr) -> str:

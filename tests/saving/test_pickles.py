@@ -1,6 +1,7 @@
 """Pickles hold users' code, and the values that it read."""
 
 import copy
+import importlib.util
 import pickle
 import subprocess
 import sys
@@ -13,11 +14,14 @@ import joblib
 import numpy as np
 import optax
 import pytest
+from jax.nn import relu
 
 import jaxrkhs as rk
+from jaxrkhs.core import retracing
 from jaxrkhs.objectives.penalties import as_penalty
 from jaxrkhs.sklearn import KernelRegressor
 from tests.helpers import sample
+from tests.saving import models
 from tests.sklearn import data
 
 X, alpha = sample()[0], np.cos(np.arange(48))
@@ -42,6 +46,69 @@ def test_a_function_whose_formula_has_changed_is_not_pickled():
     settings["power"] = 4
     with pytest.raises(pickle.PicklingError, match="no longer has the formula"):
         pickle.dumps(Q)
+
+
+@pytest.fixture
+def elsewhere(monkeypatch):
+    """Loads a pickle as a JAX would that writes every formula in other operations."""
+
+    def load(model):
+        data = pickle.dumps(model)
+        with monkeypatch.context() as patch:
+            patch.setattr(retracing, "_digest", lambda _: "another")
+            return pickle.loads(data)
+
+    return load
+
+
+def test_a_lambda_outlives_a_new_formula_for_a_kernel_that_it_calls(monkeypatch):
+    smooth, weights = rk.RBF(0.7), np.array([0.5, 2.0])
+    data = pickle.dumps(f := rk.Function(lambda x, z: 3 * smooth(weights * x, weights * z), X, alpha))
+    monkeypatch.setattr(rk.RBF, "profile", lambda _, r2: 1 / jnp.exp(-(-0.5 * r2)))
+    np.testing.assert_allclose(again(pickle.loads(data))(X), f(X), atol=1e-5)
+
+
+def test_a_changed_variable_that_cannot_be_put_back_is_refused(elsewhere):
+    settings = {"a": 2.0, "b": 3.0, "weights": np.ones(2)}
+    kernel = lambda x, z: settings["a"] + settings["b"] * (settings["weights"] * x) @ z
+    f = rk.Function(kernel, X, alpha)
+    np.testing.assert_array_equal(elsewhere(f)(X), f(X))
+    for change in {"a": 7.0}, {"a": 3.0, "b": 2.0}, {"a": 2.0, "b": 3.0, "weights": np.zeros(2)}:
+        settings |= change
+        with pytest.raises(ValueError, match="reads other numbers than it did in the fit"):
+            elsewhere(f)
+
+
+def test_a_users_module_that_may_have_changed_is_refused(elsewhere):
+    for kernel in models.Weighted(np.ones(2)), lambda x, z: models.cauchy(x, z, 1.0, 0.0):
+        with pytest.raises(ValueError, match="same versions of JAX and of tests"):
+            elsewhere(rk.Function(kernel, X, alpha))
+
+
+def test_the_bytecode_of_another_python_is_not_run(monkeypatch):
+    with_code, without = (
+        pickle.dumps(KernelRegressor(loss=loss)) for loss in (lambda y, f: f, models.cauchy)
+    )
+    monkeypatch.setattr(importlib.util, "MAGIC_NUMBER", b"next")
+    assert pickle.loads(without).loss is models.cauchy
+    with pytest.raises(ValueError, match=r"compiled by Python 3\..*rk\.save"):
+        pickle.loads(with_code)
+
+
+def test_a_failure_under_another_jax_names_both_versions(monkeypatch):
+    data, version = pickle.dumps(KernelRegressor(loss=lambda y, f: jnp.abs(y - f) + relu(f))), jax.__version__
+    monkeypatch.delattr(sys.modules[relu.__module__], "relu")
+    with pytest.raises(AttributeError):
+        pickle.loads(data)
+    monkeypatch.setattr(jax, "__version__", "9.9")
+    with pytest.raises(ValueError, match=rf"AttributeError.*made with JAX {version}, and this is 9\.9"):
+        pickle.loads(data)
+
+
+def test_the_shapes_of_this_jax_come_back_whole():
+    sharding = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    spec = jax.ShapeDtypeStruct((2, 3), np.int32, sharding=sharding, weak_type=True)
+    assert copy.copy(spec) == spec != jax.ShapeDtypeStruct((2, 3), np.int32)
 
 
 def test_a_copy_of_an_estimator_shares_its_functions():

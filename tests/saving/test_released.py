@@ -14,7 +14,8 @@ import jaxrkhs as rk
 from tests.saving import released
 
 HERE = Path(__file__).parent
-FOLDERS = "a50f342", "7839bd3/float32", "7839bd3/float64", "7839bd3/python3.11"
+# The last has the same lambdas from JAX 0.7.2, with no variable changed after the fit.
+FOLDERS = "a50f342", "7839bd3/float32", "7839bd3/float64", "7839bd3/python3.11", "7839bd3/jax0.7-python3.11"
 # The estimators for tables hold an encoder of scikit-learn's, which warns under any other version of that.
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 
@@ -40,17 +41,20 @@ def folder(request):
 
 
 def assert_same_answers(folder, name, model):
-    found = released.answers(name, model)
+    found, fit = released.answers(name, model), getattr(model, "solution_", getattr(model, "solution", model))
+    # Another processor or JAX sums the terms of f in another order.
+    rounding = np.finfo(np.float32).eps * np.abs(getattr(fit, "alpha", 0)).sum()
+    atol = 1e-6 if folder == "a50f342" else max(1e-6, rounding)
     for key, value in expected(folder).items():
         if key.split(".")[0] != name:
             continue
-        if value.dtype.kind != "f":
+        if value.dtype.kind != "f" or (isinstance(model, rk.Solution) and key != name):
             assert_array_equal(found[key], value, key)
         elif folder.endswith("float64"):
             assert_allclose(found[key], value, rtol=1e-10, atol=1e-11, err_msg=key)
         else:
             offset = 1e9 * (np.abs(value) > 1e8)
-            assert_allclose(found[key] - offset, value - offset, rtol=1e-5, atol=1e-6, err_msg=key)
+            assert_allclose(found[key] - offset, value - offset, rtol=1e-5, atol=atol, err_msg=key)
 
 
 PICKLES = [(folder, name) for folder in FOLDERS for name in expected(folder) if "." not in name]
