@@ -9,7 +9,7 @@ import matplotlib.pyplot as plt
 from .harness import ROOT
 
 # A block of code, and then its picture.
-EXAMPLE = re.compile(r"```py(?:thon)?\n([^`]*)```\s+!\[[^]]*\]\(docs/pictures/([-\w.]+)\)")
+EXAMPLE = re.compile(r"```python\n([^`]*)```\s+!\[[^]]*\]\(docs/pictures/([-\w.]+)\)")
 
 
 def main(argv: list[str] | None = None) -> None:

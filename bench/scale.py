@@ -80,7 +80,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--n", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--centers", type=int, default=2000)
     parser.add_argument("--repeats", type=int, default=1)
-    parser.add_argument("--before", help="a commit to compare the fits on centres with, such as a50f342")
+    parser.add_argument("--before", help="a commit to compare the fits on centres with")
     args, rows = parser.parse_args(argv), []
     with checked_out(args.before) if args.before else nullcontext() as old:
         methods = {"streamed": ROOT} | ({args.before: old} if old else {})

@@ -1,10 +1,12 @@
-"""Time what a notebook user waits for, beside an earlier commit. Each turn is a new process."""
+"""Time what a notebook user waits for. Each turn is a new process."""
 
 import json
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 from .harness import ROOT, Row, arguments, checked_out, report
@@ -30,19 +32,20 @@ def medians(method: str, turns: list[list[Row]]) -> list[Row]:
 
 def main(argv: list[str] | None = None) -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--before", default="a50f342", help="the commit to compare with")
+    parser.add_argument("--before", help="a commit to compare with")
     parser.add_argument("--n", type=int, default=330)
     parser.add_argument("--steps", type=int, default=8, help="take only this many")
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args(argv)
-    with checked_out(args.before) as folder:
+    with checked_out(args.before) if args.before else nullcontext() as old:
+        packages = {"jaxrkhs": ROOT} | ({args.before: old} if old else {})
         # Taking turns spreads the machine's drift over both.
-        pairs = [[turn(each, args.n, args.steps) for each in (ROOT, folder)] for _ in range(args.repeats)]
-        cached = [turn(ROOT, args.n, 1, f"{folder}/cache") for _ in range(args.repeats + 1)][1:]
-    ours, theirs = map(medians, ("jaxrkhs", args.before), map(list, zip(*pairs, strict=True)))
+        turns = [[turn(each, args.n, args.steps) for each in packages.values()] for _ in range(args.repeats)]
+    with tempfile.TemporaryDirectory() as cache:
+        cached = [turn(ROOT, args.n, 1, cache) for _ in range(args.repeats + 1)][1:]
     rows = medians("jaxrkhs, cache on disk", cached)
-    for own, other in zip(ours, theirs, strict=True):
-        rows += [own, other | {"vs_ours": other["run_s"] / own["run_s"]}]
+    for ours, *others in zip(*map(medians, packages, map(list, zip(*turns, strict=True))), strict=True):
+        rows += [ours, *(other | {"vs_ours": other["run_s"] / ours["run_s"]} for other in others)]
     report("waiting", rows, args.out, lambda row: row["step"])
 
 
