@@ -33,20 +33,22 @@ def gradient(d: int, loss: str, n: int = 4000) -> list[Row]:
     ]
 
 
-def relevance(seed: int, grid: Sequence[float] = (0.7, 1.0, 1.4, 2.0, 2.8, 4.0, 8.0)) -> list[Row]:
-    """Two useful inputs of 8, under heavy-tailed noise. The grid search may look at the noiseless target."""
+def relevance(
+    seed: int, grid: Sequence[float] = (0.7, 1.0, 1.4, 2.0, 2.8, 4.0, 8.0), n: int = 300, d: int = 8
+) -> list[Row]:
+    """Two useful inputs of d, under heavy-tailed noise. The grid search may look at the noiseless target."""
     rng = np.random.default_rng(seed)
-    X, Z = rng.normal(size=(300, 8)), rng.normal(size=(2000, 8))
+    X, Z = rng.normal(size=(n, d)), rng.normal(size=(2000, d))
     target = lambda X: np.sin(2 * X[:, 0]) + np.cos(2 * X[:, 1])
     y, options = (
-        target(X) + 0.3 * rng.standard_t(2, 300),
+        target(X) + 0.3 * rng.standard_t(2, n),
         {"loss": lambda y, f: jnp.abs(y - f), "progress": False},
     )
     error = lambda sol: float(np.sqrt(np.mean((np.asarray(sol(Z)) - target(Z)) ** 2)))
     paths = (rk.path(rk.RBF(length), X, y, penalties=np.logspace(-5, -1, 9), **options) for length in grid)
     rows, best = [], min(error(sol) for path in paths for sol in path)
     for name in ("cv", "joint"):
-        call = lambda name=name: rk.tune(rk.RBF(np.ones(8)), X, y, penalty=1e-2, criterion=name, **options)
+        call = lambda name=name: rk.tune(rk.RBF(np.ones(d)), X, y, penalty=1e-2, criterion=name, **options)
         seconds, sol = timed(call)
         found = bool(sol.kernel.lengthscale[:2].max() < sol.kernel.lengthscale[2:].min())
         row = {"task": f"relevance, seed {seed}", "method": name, "run_s": seconds}

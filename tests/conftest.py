@@ -5,13 +5,28 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import gc
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
+from jaxrkhs.core import compiling
+
 jax.config.update("jax_numpy_rank_promotion", "raise")
+gc.set_threshold(20_000)  # Tracing makes millions of small objects.
+
+# On a CPU the tests spend far longer compiling than computing. So what JAX compiles with its own options
+# skips LLVM's optimiser, and the package's options name the defaults that they would otherwise have had.
+if jax.__version_info__ < (0, 11):  # Later ones have no older code generator, and abort on this flag.
+    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
+if jax.default_backend() == "cpu":
+    jax.config.update("jax_disable_most_optimizations", True)
+    _OPTIMISED = ("xla_backend_optimization_level", 3), ("xla_llvm_disable_expensive_passes", False)
+    compiling._FULL += (*_OPTIMISED, ("xla_cpu_use_fusion_emitters", True))
+    compiling._BRIEF += _OPTIMISED
+_SHORT_LOOP, compiling._SHORT_LOOP = compiling._SHORT_LOOP, 256
 
 # The test processes share what they compile. Unless a folder is given, each run starts with an empty one.
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
@@ -49,6 +64,19 @@ def steps_by(request, monkeypatch):
 
 
 @pytest.fixture
+def users_effort(monkeypatch):
+    """Loops over 65 to 256 rows are optimised, as they are for users. Other tests do without."""
+    monkeypatch.setattr(compiling, "_SHORT_LOOP", _SHORT_LOOP)
+
+
+@pytest.fixture
+def one_process(monkeypatch):
+    """Benchmarks that start a process for each fit use this one, and what it has compiled."""
+    for name in ("posterior", "tables"):
+        monkeypatch.setattr(f"bench.{name}.ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+
+
+@pytest.fixture
 def figures():
     """Draws without a display, and closes the figures afterwards."""
     import matplotlib.pyplot as plt
@@ -67,12 +95,13 @@ def compilations():
     _RECORDERS.pop()
 
 
-_RECORDERS = []
+_RECORDERS = [_UNCOUNTED := []]  # The first has those since the memory maps were last counted.
 
 
 def _record(event, duration, fun_name=None, **_):
-    if event.endswith("backend_compile_duration") and _RECORDERS:
-        _RECORDERS[-1].append(fun_name)
+    if event.endswith("backend_compile_duration"):
+        for names in _RECORDERS:
+            names.append(fun_name)
 
 
 jax.monitoring.register_event_duration_secs_listener(_record)
@@ -90,8 +119,25 @@ def _free_compiled_code():
     """Each compiled function holds memory maps, and Linux allows a process about 65,000."""
     yield
     maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
+    if len(_UNCOUNTED) < 50 or not maps.exists():
+        return
+    _UNCOUNTED.clear()
+    if maps.read_bytes().count(b"\n") > 52_000:
         jax.clear_caches()
         gc.unfreeze()
         gc.collect()
         gc.freeze()
+
+
+_IN_CI = {}
+
+
+def pytest_itemcollected(item):
+    name = item.nodeid.partition("[")[0]
+    _IN_CI[name] = _IN_CI.get(name) or not item.get_closest_marker("full")
+
+
+@pytest.fixture
+def only_full():
+    """The collected tests of which every case is marked full."""
+    return [name for name, runs in _IN_CI.items() if not runs]

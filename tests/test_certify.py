@@ -6,6 +6,8 @@ import pytest
 
 from bench import certify, problems
 
+pytestmark = pytest.mark.usefixtures("users_effort")
+
 
 @pytest.mark.slow
 def test_a_slice_of_the_random_problems(dtype):

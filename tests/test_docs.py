@@ -66,14 +66,16 @@ def test_the_demo(capsys):
     assert 0.76 < float(output.split()[-1]) < 0.84
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_the_readmes_pictures(tmp_path, figures):
     pictures.main(["--out", str(tmp_path)])
     assert {path.name for path in tmp_path.iterdir()} == {path.name for path in ROOT.glob("docs/pictures/*")}
 
 
-@pytest.mark.full
-def test_the_gram_benchmark(tmp_path):
+@pytest.mark.slow
+def test_the_gram_benchmark(tmp_path, monkeypatch):
+    monkeypatch.setattr(gram.time, "sleep", lambda _: None)
+    monkeypatch.setattr(gram, "bandwidth", lambda: 1e10)  # It reads 24 GB.
     sizes = ["--n", "60", "--d", "6", "--repeats", "1"]
     gram.main([*sizes, "--methods", "jaxrkhs", "vmap", "sklearn", "--out", str(tmp_path)])
     results = json.loads((tmp_path / "gram.json").read_text())["results"]
@@ -92,7 +94,7 @@ def test_the_fit_benchmark_without_its_data(tmp_path, monkeypatch, capsys):
     assert float(ours["objective64"]) <= float(theirs["objective64"]) + ours["gap"]
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_the_benchmark_of_observations(tmp_path):
     observed.main(["--n", "40", "--d", "3", "--repeats", "1", "--out", str(tmp_path)])
     dense, ours, *survival = json.loads((tmp_path / "observed.json").read_text())["results"]
@@ -100,16 +102,16 @@ def test_the_benchmark_of_observations(tmp_path):
     assert [row["converged"] for row in survival] == [True, True]
 
 
-@pytest.mark.full
-def test_the_benchmarks_of_error_bars_and_tests(tmp_path):
+@pytest.mark.slow
+def test_the_benchmarks_of_error_bars_and_tests(tmp_path, one_process):
     def run(module, name, options):
         module.main([*options.split(), "--out", str(tmp_path)])
         return json.loads((tmp_path / f"{name}.json").read_text())["results"]
 
-    _, ours, theirs = run(folds, "folds", "--n 100 --folds 3 --lams 0.01 0.001 2")
+    _, ours, theirs = run(folds, "folds", "--n 60 --folds 3 --lams 0.01 0.001 2")
     assert float(ours["best_accuracy"]) == pytest.approx(float(theirs["best_accuracy"]), abs=0.02)
     assert min(float(row["coverage"]) for row in run(coverage, "coverage", "--n 60 --draws 3")) > 0.8
-    for row in run(posterior, "posterior", "--n 100 --queries 10 --lam 0.001"):
+    for row in run(posterior, "posterior", "--n 60 --queries 10 --lam 0.001"):
         assert -1e-4 < row["lowest"] <= row["highest"] < 1e-4
     small = "--n 30 --permutations 19 --null-draws 3 --draws 1 --rows 60"
     assert min(row["least_p"] for row in run(hypotheses, "hypotheses-level", small)) >= 0.05
@@ -122,7 +124,7 @@ def test_the_scale_benchmark(tmp_path):
     assert row["converged"] and row["peak_MB"] > 0
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_the_waiting_benchmark(tmp_path):
     if not (ROOT / ".git").exists():
         pytest.skip("It takes the other version from git.")

@@ -53,3 +53,7 @@ def test_there_is_no_import_cycle():
 def test_only_core_asks_whether_a_value_is_a_tracer():
     asking = {module for module, tree in SOURCES.items() if "Tracer'" in ast.dump(tree)}
     assert {module.split(".")[1] for module in asking} == {"core"}
+
+
+def test_each_test_has_a_case_that_ci_runs(only_full):
+    assert only_full == []

@@ -202,7 +202,7 @@ def test_tour_of_the_space(run, capsys):
     assert np.all(np.diff(falling) < 0) and 10 * falling[-1] < min(fixed[-1], cubic[-1])
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_beyond_values_at_points(run):
     it, shown = run("beyond_values_at_points")
     assert len(shown) == 9

@@ -33,6 +33,7 @@ def test_matches_scikit_learn_beyond_the_rank_of_the_preconditioner(precision):
 
 
 @pytest.mark.quick
+@pytest.mark.smoke
 def test_the_fields_of_a_solution():
     sol = fit(intercept=True, penalty=lambda r: 1e-3 * r**2)
     alpha, K = np.asarray(sol.alpha, float), rbf(X)
@@ -139,9 +140,12 @@ def test_objective_is_differentiable_in_the_loss_and_the_targets(float64):
     assert_allclose(by_y, 4 * y.astype(float) / N)
 
 
-@pytest.mark.full
-def test_hinge_on_magic():
-    data = real_data("magic", 17000)
-    sol = rk.fit(rk.RBF(2.0), data.X, data.y, loss=hinge, penalty=3e-6)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("n", "lam", "least"), [(256, 2e-3, 0.78), pytest.param(17000, 3e-6, 0.88, marks=pytest.mark.full)]
+)
+def test_hinge_on_magic(n, lam, least):
+    data = real_data("magic", n)
+    sol = rk.fit(rk.RBF(2.0), data.X, data.y, loss=hinge, penalty=lam)
     assert sol.converged
-    assert np.mean(np.sign(sol(data.X_test)) == data.y_test) >= 0.88
+    assert np.mean(np.sign(sol(data.X_test)) == data.y_test) >= least

@@ -17,7 +17,7 @@ slow, full = pytest.mark.slow, pytest.mark.full
 
 
 def cases(default="", on_demand="", names=CASES):
-    """The others are too slow to compile for CI."""
+    """CI runs each route on one problem, and each problem by one route. The other pairs are marked full."""
     marks = lambda name: () if name in default.split() else slow if name in on_demand.split() else full
     return pytest.mark.parametrize("name", [pytest.param(name, marks=marks(name)) for name in names])
 
@@ -35,7 +35,7 @@ def targets(case):
 
 @cases(
     "monotone convex bounded pairwise interval_means with_basis barrier",
-    "multiclass survival slopes_and_values",
+    "multiclass survival slopes_and_values distance quantiles wall precision ranking",
 )
 def test_the_optimum_is_that_of_cvxpy(name, precision):
     case = CASES[name]()
@@ -58,7 +58,7 @@ def test_optax(name):
     assert_optimal(case.fit(solver=optax.adam(0.05)), case.best(), targets(case))
 
 
-@cases()
+@cases(on_demand="monotone")
 def test_streamed(name):
     case = CASES[name](n=128 if name != "ranking" else 60)
     assert_optimal(case.fit(memory=6e4 if name != "ranking" else 1e4), case.best(), targets(case))
@@ -78,7 +78,7 @@ def test_centres_restrict_f_to_their_span(name):
     assert case.fit(centers=centres, init=sol).steps < sol.steps
 
 
-@cases()
+@cases(on_demand="slopes_and_values")
 def test_enough_centres_give_the_exact_optimum(name, float64):
     case = CASES[name]()
     sol = case.fit(centers=np.linspace(-1.5, 1.5, 21))
@@ -180,13 +180,16 @@ def test_poissons_equation(float64):
     assert np.sqrt(np.mean((sol(Z) - wave(Z, 1)) ** 2)) <= 1e-5
 
 
-@full
-def test_a_nonlinear_equation(float64):
-    (X, edge, Z), u = unit_square(900, 124), lambda X: wave(X, 1) + 2 * wave(X, 4)
-    source = 2 * np.pi**2 * wave(X, 1) + 64 * np.pi**2 * wave(X, 4) + u(X) ** 3
-    options = {"penalty": 1e-8, "terms": [rk.Term(edge, np.zeros(124), loss=squared, scale=1e4)]}
+@slow
+@pytest.mark.parametrize(
+    ("n", "m", "k", "scale"), [(100, 40, 1, 0.5), pytest.param(900, 124, 4, 0.2, marks=full)]
+)
+def test_a_nonlinear_equation(n, m, k, scale, float64):
+    (X, edge, Z), u = unit_square(n, m), lambda X: wave(X, 1) + 2 * wave(X, k)
+    source = 2 * np.pi**2 * wave(X, 1) + 4 * (k * np.pi) ** 2 * wave(X, k) + u(X) ** 3
+    options = {"penalty": 1e-8, "terms": [rk.Term(edge, np.zeros(m), loss=squared, scale=1e4)]}
     loss, observe = (lambda y, v: (v[0] ** 3 - v[1] - y) ** 2), lambda f, x: [f(x), laplacian(f, x)]
-    sol = rk.fit(rk.RBF(0.2), X, source, loss=loss, observe=observe, **options)
+    sol = rk.fit(rk.RBF(scale), X, source, loss=loss, observe=observe, **options)
     assert sol.status == rk.Status.STATIONARY
     assert np.sqrt(np.mean((sol(Z) - u(Z)) ** 2)) <= 1e-4
 
@@ -194,7 +197,7 @@ def test_a_nonlinear_equation(float64):
 @slow
 @pytest.mark.parametrize(
     "own",
-    [{"intercept": [False, True]}, pytest.param({"basis": [None, lambda x: 1]}, marks=full)],
+    [{"intercept": [False, True]}, {"basis": [None, lambda x: 1]}],
     ids=["intercept", "basis"],
 )
 def test_the_one_class_svm_has_its_own_parameter(own, precision):
@@ -209,7 +212,7 @@ def test_the_one_class_svm_has_its_own_parameter(own, precision):
     )
 
 
-@full
+@slow
 def test_a_kink_that_the_probes_miss_is_found_by_the_fit(precision):
     case, A = CASES["distance"](), np.array([[1, 0.3], [-0.2, 1]])
     norm2, f = variables((case.X, 0), outputs=(2,))
@@ -236,7 +239,7 @@ def test_a_constraint_holds_against_a_heavy_penalty():
     assert_optimal(sol, solve(cp.sum(cp.abs(case.y - f)) / 40 + 1e3 * norm2, [g >= 0.5, g <= 1.25]), case.y)
 
 
-@full
+@slow
 def test_tables_are_matched_by_name_everywhere():
     x, noise, grid = line()
     X, G = pd.DataFrame({"a": noise, "b": x}), pd.DataFrame({"b": grid, "a": 0 * grid + 0.5})
@@ -252,7 +255,7 @@ def test_tables_are_matched_by_name_everywhere():
     assert_allclose(named(G), plain(G.to_numpy()[:, ::-1]), atol=1e-3)
 
 
-@full
+@slow
 def test_pairs_of_strings():
     rng = np.random.default_rng(0)
     pairs = [["".join(rng.choice(list("acgt"), 8)) for _ in range(2)] for _ in range(20)]
@@ -269,14 +272,14 @@ def test_pairs_of_strings():
     assert_optimal(sol, optimum(D @ K @ D.T, lambda f: cp.pos(1 - cp.multiply(y, f)), 0.1))
 
 
-@cases()
+@cases(on_demand="monotone")
 def test_under_jit_with_everything_traced(name):
     case = CASES[name]()
     found = jit(lambda scale, X, y: case._replace(X=X, y=y).fit(scale))(SCALE, case.X, case.y)
     assert_optimal(found, case.best(), targets(case))
 
 
-@full
+@slow
 def test_under_vmap():
     case = CASES["monotone"]()
     found = jit(jax.vmap(lambda lam: case.fit(penalty=lam)))(jnp.array([1e-3, 1e-1]))

@@ -47,7 +47,7 @@ def test_rounding_is_not_taken_for_infeasibility(penalty):
     assert sol.status in (rk.Status.CONVERGED, rk.Status.PRECISION) and sol.steps < 60
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_columns_that_the_kernel_does_not_read_may_hold_text():
     table, kernel = pd.DataFrame({"name": ["a", "b"] * 20, "x": X}), rk.RBF(SCALE).on("x")
     options = {"loss": squared, "penalty": 1e-2}
@@ -70,14 +70,14 @@ def test_a_coupled_loss_may_not_broadcast_a_column_against_a_vector():
         rk.fit(rk.RBF(), X[:, None], Y, loss=loss, penalty=0.1, outputs=1)
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_cox_takes_a_gradient_of_one_column():
     y, options = {"time": np.exp(Y), "event": np.ones(40)}, {"loss": rk.losses.Cox(), "penalty": 1e-2}
     fit = lambda X: rk.fit(rk.RBF(SCALE), X, y, observe=lambda f, x: jax.grad(f)(x), **options)
     assert_allclose(fit(X[:, None]).objective, fit(X).objective, rtol=1e-5)
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_cox_keeps_its_gap_when_the_basis_orders_the_times():
     y = {"time": np.exp(X), "event": np.ones(40)}
     sol = fit_quietly(rk.RBF(SCALE), X, y, loss=rk.losses.Cox(), penalty=LAM, basis=lambda x: x)

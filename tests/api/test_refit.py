@@ -82,10 +82,11 @@ def test_a_kernel_that_overflows_float32():
     assert_allclose(sol(points), [0, 1], atol=1e-3)
 
 
-@pytest.mark.full
-def test_tobit_without_a_penalty(precision):
+@pytest.mark.slow
+@pytest.mark.parametrize("step", [12, pytest.param(1, marks=pytest.mark.full)])
+def test_tobit_without_a_penalty(step, precision):
     real_data("mroz_tobit")
-    work, sd = np.load(FOLDER / "mroz_tobit.npz"), 1122.02
+    work, sd = {key: own[::step] for key, own in np.load(FOLDER / "mroz_tobit.npz").items()}, 1122.02
     table = np.column_stack([work["X"], work["X"][:, 2] ** 2]).astype(float)
     table, hours, censored = (table - table.mean(0)) / table.std(0), work["y"], work["censored"]
     tobit = lambda xp, tail, y, f: xp.where(y[1], -tail(-f / sd), ((y[0] - f) / sd) ** 2 / 2)

@@ -49,6 +49,7 @@ def test_a_new_lambda_compiles_only_what_depends_on_it(compilations):
 
 
 @pytest.mark.quick
+@pytest.mark.smoke
 def test_other_python_numbers_in_a_loss_compile_nothing(compilations):
     scaled = lambda c: fit(loss=lambda y, f: c * (y - f) ** 2, penalty=1e-2)(X)
     scaled(1.0)
@@ -123,12 +124,12 @@ def test_a_changed_learning_rate_is_never_stale(kind):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="The options are those of XLA's CPU compiler.")
-def test_only_short_arrays_forgo_the_optimiser(monkeypatch, tmp_path):
+def test_only_short_arrays_forgo_the_optimiser(monkeypatch, tmp_path, users_effort):
     asked, real = [], jax.jit
 
     def record(fn, compiler_options=None, **options):
         if inspect.unwrap(fn) is identity and compiler_options is not None:
-            asked.append("xla_backend_optimization_level" in compiler_options)
+            asked.append(compiler_options.get("xla_backend_optimization_level") == 0)
         return real(fn, compiler_options=compiler_options, **options)
 
     identity = lambda tree: 0
@@ -161,6 +162,7 @@ def test_the_limit_on_threads_is_put_back():
 
 @pytest.mark.quick
 @pytest.mark.parametrize("mode", ["forward", "reverse"])
+@pytest.mark.smoke
 def test_a_rule_for_a_derivative_may_read_the_target(mode):
     def loss(y, f):
         fn = jax.custom_jvp(lambda f: (y - f) ** 2)
@@ -172,6 +174,7 @@ def test_a_rule_for_a_derivative_may_read_the_target(mode):
 
 
 @pytest.mark.quick
+@pytest.mark.smoke
 def test_numbers_beside_jaxs_own_rules_compile_nothing(compilations):
     smooth = lambda c: fit(loss=lambda y, f: jnp.logaddexp(c * (y - f), f - y) + jax.nn.relu(f - c))
     smooth(2.0)
@@ -180,6 +183,7 @@ def test_numbers_beside_jaxs_own_rules_compile_nothing(compilations):
 
 
 @pytest.mark.quick
+@pytest.mark.smoke
 def test_a_function_equals_itself_at_each_trace():
     gather = lambda x: x.at[jnp.arange(2)].get(mode="fill", fill_value=float("nan"))
     fn = lambda x: jax.lax.reduce(gather(x), 0.0, lambda a, b: a + b, (0,))

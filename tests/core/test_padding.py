@@ -69,11 +69,14 @@ def test_predictions_on_any_few_rows_share_one_program(compilations):
     assert compilations == []
 
 
-@pytest.mark.full
-def test_a_hundred_fits_compile_few_sizes(compilations):
-    for n in np.random.default_rng(0).integers(100, 2001, 100):
-        assert fit(*sample(n=n)[:2], loss=squared).alpha.shape == (n,)
-    assert 0 < max(map(compilations.count, set(compilations) - {"jit(<lambda>)"})) <= 15
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("count", "most", "sizes"), [(12, 192, 2), pytest.param(100, 2000, 15, marks=pytest.mark.full)]
+)
+def test_many_fits_compile_few_sizes(count, most, sizes, compilations):
+    for n in np.random.default_rng(0).integers(100, most + 1, count):
+        assert fit(*sample(n=n)[:2], loss=lambda y, f: (y - f) * (y - f)).alpha.shape == (n,)  # A new loss.
+    assert 0 < max(map(compilations.count, set(compilations) - {"jit(<lambda>)"})) <= sizes
 
 
 def test_large_work_is_barely_padded():

@@ -44,7 +44,7 @@ def test_rules_keep_their_values_and_full_precision_at_any_depth_and_order(fn, d
 
 
 @pytest.mark.parametrize("fn", [forward, reverse])
-@pytest.mark.parametrize("whole_fit", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.parametrize("whole_fit", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_rules_in_kernels_losses_and_penalties_use_full_precision_on_cuda(fn, whole_fit):
     X, y, _ = sample()
 
@@ -58,6 +58,7 @@ def test_rules_in_kernels_losses_and_penalties_use_full_precision_on_cuda(fn, wh
     assert_full_precision(jax.jit(jax.grad(value, (0, 1))), X, y)
 
 
+@pytest.mark.smoke
 def test_a_rule_still_learns_which_arguments_do_not_move():
     def rule(args, tangents):
         assert isinstance(tangents[1], jax.custom_derivatives.SymbolicZero)

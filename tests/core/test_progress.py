@@ -111,10 +111,10 @@ def test_a_fit_in_stages_is_the_same_fit(monkeypatch, request, n, options):
     "options",
     [
         {"loss": pinball},
-        pytest.param({"loss": pinball, "memory": 4 * N * N}, marks=pytest.mark.full),
-        pytest.param({"loss": pinball, "centers": 10}, marks=pytest.mark.full),
-        pytest.param({"loss": coupled, "outputs": 2}, marks=pytest.mark.full),
-        pytest.param({"loss": pinball, "penalty": rk.penalties.Ball(1.0)}, marks=pytest.mark.full),
+        pytest.param({"loss": pinball, "memory": 4 * N * N}, marks=pytest.mark.slow),
+        pytest.param({"loss": pinball, "centers": 10}, marks=pytest.mark.slow),
+        pytest.param({"loss": coupled, "outputs": 2}, marks=pytest.mark.slow),
+        pytest.param({"loss": pinball, "penalty": rk.penalties.Ball(1.0)}, marks=pytest.mark.slow),
     ],
 )
 def test_an_accelerator_takes_many_steps_at_once(monkeypatch, options):
@@ -136,7 +136,7 @@ def test_an_accelerator_takes_many_steps_at_once(monkeypatch, options):
         assert not fit(max_steps=1).converged
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_an_accelerator_takes_a_traced_start(monkeypatch):
     monkeypatch.setattr(pace, "is_accelerated", lambda: True)
     fit = lambda init: rk.fit(rk.RBF(), X, y, loss=squared, penalty=1e-3, init=init).objective

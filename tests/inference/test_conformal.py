@@ -60,7 +60,7 @@ OPTIONS = {
 @pytest.mark.parametrize(
     "name",
     [
-        name if name in ("centres", "basis") else pytest.param(name, marks=pytest.mark.full)
+        name if name in ("centres", "basis") else pytest.param(name, marks=pytest.mark.slow)
         for name in OPTIONS
     ],
 )
@@ -80,7 +80,7 @@ def test_quantiles_are_widened_by_one_score():
     np.testing.assert_allclose(conformal(X, y, **options).interval(NEW), expected, atol=0.01)
 
 
-@pytest.mark.parametrize("kernel", [None, pytest.param([rk.RBF(), rk.Linear()], marks=pytest.mark.full)])
+@pytest.mark.parametrize("kernel", [None, pytest.param([rk.RBF(), rk.Linear()], marks=pytest.mark.slow)])
 def test_each_column_of_y_gets_its_own_interval(kernel):
     (X, y, _), options = sample(), {"loss": rk.losses.Squared(), "outputs": 2, "kernel": kernel}
     own, new = left_out(X, Y := np.stack([y, 10 * y**2], 1), **options)
@@ -106,7 +106,7 @@ def test_sizes_with_relative_noise_get_an_interval_on_the_log_scale():
 
 @pytest.mark.parametrize(
     "loss",
-    [lambda y, f: jax.nn.logsumexp(f) - f[y], pytest.param(rk.losses.Softmax(), marks=pytest.mark.full)],
+    [lambda y, f: jax.nn.logsumexp(f) - f[y], pytest.param(rk.losses.Softmax(), marks=pytest.mark.slow)],
 )
 def test_the_sets_of_softmax_are_cv_plus(loss):
     """With these labels, the lambda's rounding rises as all its outputs move away from y."""
@@ -124,9 +124,9 @@ def test_the_sets_of_softmax_are_cv_plus(loss):
     ("loss", "labels", "sign"),
     [
         (CASES["logistic"].loss, (-1, 1), 1),
-        pytest.param(rk.losses.Hinge(), (-1, 1), 1, marks=pytest.mark.full),
+        pytest.param(rk.losses.Hinge(), (-1, 1), 1, marks=pytest.mark.slow),
         pytest.param(lambda y, f: jax.nn.softplus(f) - y * f, (0, 1), 1, marks=pytest.mark.slow),
-        pytest.param(lambda y, f: jax.nn.softplus(y * f), (-1, 1), -1, marks=pytest.mark.full),
+        pytest.param(lambda y, f: jax.nn.softplus(y * f), (-1, 1), -1, marks=pytest.mark.slow),
     ],
 )
 def test_two_classes_have_their_columns_in_sorted_order(loss, labels, sign):

@@ -87,7 +87,7 @@ PENALTIES = {
     [
         *(("squared", Q) for Q in PENALTIES),
         ("pinball", "zero"),
-        pytest.param("pinball", "ball", marks=pytest.mark.full),
+        ("pinball", "ball"),
     ],
 )
 def test_any_penalty(name, penalty, float64):
@@ -124,7 +124,7 @@ def test_several_outputs(loss, float64, steps_by):
     assert_derivatives(fn, {key: p[key] for key in ("l", "c", "y", "lam")})
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_a_stationary_point_and_an_optax_fit(float64):
     X, y, _ = sample()
     fit = lambda ls, loss, **options: summary(rk.fit(rk.RBF(ls), X, y, loss=loss, penalty=3e-3, **options))
@@ -215,10 +215,8 @@ def test_jit_and_vmap_with_everything_traced():
     "options",
     [
         {"loss": squared, "penalty": rk.penalties.Ball(2.0)},
-        pytest.param({"loss": squared, "penalty": 1e-2, "solver": optax.adam(0.05)}, marks=pytest.mark.full),
-        pytest.param(
-            {"loss": rk.losses.Pinball([0.2, 0.8]), "penalty": 1e-2, "outputs": 2}, marks=pytest.mark.full
-        ),
+        {"loss": squared, "penalty": 1e-2, "solver": optax.adam(0.05)},
+        {"loss": rk.losses.Pinball([0.2, 0.8]), "penalty": 1e-2, "outputs": 2},
         {
             "loss": lambda y, f: jax.nn.logsumexp(f) - f[0] * (y > 0) - f[1] * (y <= 0),
             "penalty": 1e-2,

@@ -8,9 +8,10 @@ from numpy.testing import assert_allclose
 
 import jaxrkhs as rk
 from tests.api.observed import CASES, SCALE, line, squared
-from tests.api.test_observed import cases
+from tests.api.test_observed import cases, full, slow
 
-Z, full = np.linspace(-0.9, 0.9, 5), pytest.mark.full
+Z, CENTRES = np.linspace(-0.9, 0.9, 5), np.linspace(-1, 1, 6)
+power = lambda t: lambda r: 0.02 * t * r**1.5
 
 
 def summary(sol):
@@ -23,33 +24,45 @@ def differences(fn, at, h=1e-4):
     return (fn(at + h) - fn(at - h)) / (2 * h)
 
 
-@cases(on_demand="monotone")
+@cases(on_demand="monotone multiclass")
 def test_the_gradient_in_the_lengthscale(name, float64):
     fn = lambda scale: summary(CASES[name]().fit(scale))
     assert_allclose(jax.jacrev(fn)(SCALE), differences(fn, SCALE), rtol=1e-3, atol=1e-6)
 
 
-@cases(names=["monotone", "multiclass", "with_basis", "survival"])
+@cases(on_demand="monotone", names=["monotone", "multiclass", "with_basis", "survival"])
 def test_the_gradient_in_float32(name):
     fn = lambda scale: CASES[name]().fit(scale).objective
     assert_allclose(jax.grad(fn)(SCALE), differences(fn, SCALE, 5e-3), rtol=2e-2)
 
 
 @cases(
-    names=["interval_means", "with_basis", "slopes_and_values", "barrier", "precision", "ranking", "survival"]
+    on_demand="with_basis",
+    names=[
+        "interval_means",
+        "with_basis",
+        "slopes_and_values",
+        "barrier",
+        "precision",
+        "ranking",
+        "survival",
+    ],
 )
 def test_the_hessian_in_the_lengthscale(name, float64):
-    fn = lambda scale: summary(CASES[name]().fit(scale))
+    # At the default tol, the differences would also measure where the solver stops.
+    fn = lambda scale: summary(CASES[name]().fit(scale, tol=1e-12))
     assert_allclose(jax.hessian(fn)(SCALE), differences(jax.jacfwd(fn), SCALE, 1e-5), rtol=1e-3, atol=1e-5)
 
 
 @pytest.mark.parametrize(
     "options",
     [
-        pytest.param({}, marks=pytest.mark.slow, id="plain"),
-        pytest.param({"centers": np.linspace(-1, 1, 6)}, marks=full, id="centres"),
-        pytest.param({"penalty": lambda t: lambda r: 0.02 * t * r**1.5}, marks=full, id="any penalty"),
-        pytest.param({"penalty": lambda t: rk.penalties.Ball(t)}, marks=full, id="ball"),
+        pytest.param({}, marks=slow, id="plain"),
+        pytest.param({"centers": CENTRES}, marks=full, id="centres"),
+        pytest.param({"centers": CENTRES, "penalty": rk.penalties.Ball}, marks=slow, id="centres and a ball"),
+        pytest.param({"memory": 2e4, "penalty": power}, marks=slow, id="streamed, with any penalty"),
+        pytest.param({"penalty": power}, marks=full, id="any penalty"),
+        pytest.param({"penalty": rk.penalties.Ball}, marks=full, id="ball"),
         pytest.param({"memory": 2e4}, marks=full, id="streamed"),
     ],
 )
@@ -75,7 +88,7 @@ def test_the_whole_hessian_of_a_plain_fit(options, float64):
     assert_allclose(jax.hessian(fn)(theta), expected, rtol=2e-3, atol=2e-3)
 
 
-@full
+@slow
 def test_the_gradient_in_all_that_the_new_arguments_read(float64):
     x, noise, grid = line()
 
@@ -93,7 +106,7 @@ def test_the_gradient_in_all_that_the_new_arguments_read(float64):
     assert_allclose(jax.jacrev(fn)(theta).T, expected, rtol=1e-3, atol=1e-5)
 
 
-@cases(names=["distance", "ranking"])
+@cases(on_demand="ranking", names=["distance", "ranking"])
 def test_the_gradient_in_the_data(name, float64):
     case = CASES[name]()
     fn = lambda t: summary(case._replace(X=case.X + t * case.X**2, y=case.y * (1.0 + t)).fit())

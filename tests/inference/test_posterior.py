@@ -145,7 +145,7 @@ def test_a_coupled_loss_has_a_full_hessian():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("centres", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.parametrize("centres", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_observed_slopes_narrow_the_posterior(centres):
     (x, noise, _), new = line(), np.linspace(-1, 1, 5, dtype="f")
     slopes = rk.Term(x[:10], np.cos(x[:10]), loss=squared, observe=lambda f, x: jax.grad(f)(x)[0])

@@ -73,6 +73,7 @@ def test_gradient_reaches_a_closed_over_value():
 
 @pytest.mark.parametrize("kind", [float, np.array, jnp.array])
 @pytest.mark.parametrize("style", ["kernel", "after"])
+@pytest.mark.smoke
 def test_a_solution_keeps_what_its_kernel_read(kind, style):
     X, y, _ = sample(n=12)
     width = kind(1.0)
@@ -88,12 +89,14 @@ def test_a_solution_keeps_what_its_kernel_read(kind, style):
     assert_allclose(rk.gram(k, X), rbf(X, lengthscale=3), atol=1e-6)
 
 
+@pytest.mark.smoke
 def test_constants_inside_nested_jits_are_told_apart():
     for scale in (np.ones(40, "f"), 2 * np.ones(40, "f")):
         feature = jax.jit(lambda x, scale=scale: x * scale)
         assert_allclose(rk.gram(rk.Linear().after(feature), np.ones((1, 40))), [[scale @ scale]])
 
 
+@pytest.mark.smoke
 def test_an_unchanged_lambda_compiles_once(compilations):
     X = sample()[0]
     for _ in range(2):
@@ -102,6 +105,7 @@ def test_an_unchanged_lambda_compiles_once(compilations):
     assert compilations == []
 
 
+@pytest.mark.smoke
 def test_a_subclass_is_frozen_too():
     class Louder(rk.RBF):
         def evaluate(self, x, z):

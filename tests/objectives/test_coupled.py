@@ -59,33 +59,33 @@ def test_cox_with_weights_and_an_intercept_that_it_ignores(precision):
     assert sol.converged and abs(sol.intercept) < 10
 
 
-@pytest.mark.full
-def test_cox_on_the_veterans(precision):
+@pytest.mark.slow
+@pytest.mark.parametrize("shuffles", [1, pytest.param(10, marks=pytest.mark.full)])
+def test_cox_on_the_veterans(shuffles, precision):
     if not (path := datasets.FOLDER / "veteran.csv").exists():
         pytest.skip(f"veteran.csv is not in {datasets.FOLDER}")
     table = pd.read_csv(path)
     time, event = table.pop("time").to_numpy(), table.pop("status").to_numpy()
     X = pd.get_dummies(table).to_numpy(float)
     X = (X - X.mean(0)) / X.std(0)
-    fit = lambda rows: rk.fit(
-        rk.RBF(5.0), X[rows], {"time": time[rows], "event": event[rows]}, loss=rk.losses.Cox(), penalty=1e-2
-    )
-    sol = fit(slice(None))
+    y = {"time": time, "event": event}
+    fit = lambda weights: rk.fit(rk.RBF(5.0), X, y, loss=rk.losses.Cox(), penalty=1e-2, weights=weights)
+    sol = fit(None)
     assert len(set(time)) < len(time)
     assert_allclose(
         sol.objective, scipy_optimum(rbf(X, None, 5.0), time, event, 1e-2), atol=float(sol.gap) + 1e-9
     )
     scores = []
-    for seed in range(10):
+    for seed in range(shuffles):
         for held in np.array_split(np.random.default_rng(seed).permutation(len(X)), 5):
-            risk = np.asarray(fit(np.setdiff1d(np.arange(len(X)), held))(X[held]))
+            risk = np.asarray(fit(~np.isin(np.arange(len(X)), held))(X[held]))
             earlier = (time[held, None] < time[None, held]) & (event[held, None] > 0)
             scores.append(np.mean((risk[:, None] > risk[None])[earlier]))
     print("concordance", np.mean(scores))
     assert np.mean(scores) >= 0.70
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_a_coupled_loss_that_is_not_convex_in_a_few_rows_gets_no_gap():
     x, y, _ = line()
     loss = lambda y, f: jnp.mean(jnp.where(np.arange(40) < 2, jnp.log1p((y - f) ** 2), (y - f) ** 2))
@@ -93,7 +93,7 @@ def test_a_coupled_loss_that_is_not_convex_in_a_few_rows_gets_no_gap():
     assert sol.status == rk.Status.STATIONARY and np.isnan(sol.gap)
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_a_coupled_loss_with_kinks_warns_and_keeps_a_true_gap():
     x, y, _ = line()
     with pytest.warns(rk.ConvergenceWarning):

@@ -121,6 +121,7 @@ def test_a_gradient_keeps_a_few_blocks(make):
         rk.RBF().after(lambda x: np.eye(6) @ x),
     ],
 )
+@pytest.mark.smoke
 def test_every_product_is_in_full_precision_on_cuda(k):
     def everything(X, v):
         fitted = rk.objective(k, X, jnp.sign(v), v, loss=hinge, penalty=0.1)

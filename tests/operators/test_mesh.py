@@ -27,7 +27,7 @@ def launch(folder, processes, variants, command=None):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1] if processes > 1 else 0
     env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(4 // processes)}
-    env["PYTHONPATH"] = str(ROOT)
+    env |= {"PYTHONPATH": str(ROOT), "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     env.pop("JAX_COMPILATION_CACHE_DIR", None)
     children = []
     try:
@@ -53,12 +53,13 @@ def launch(folder, processes, variants, command=None):
 @pytest.mark.parametrize(
     ("processes", "variants"),
     [
-        (1, ["within-stored", "streamed", "gradient-stored", "arrangements"]),
+        (1, ["within-stored", "streamed", "not-convex", "gradient-stored", "arrangements"]),
+        (1, ["gradient-centres", "tune-evidence-centres", "tune-joint-centres"]),
         pytest.param(2, ["within-centres"], marks=pytest.mark.quick),
-        pytest.param(2, ["memmap", "not-convex", "gradient-centres"], marks=pytest.mark.full),
+        (2, ["memmap", "tune-cv"]),
+        pytest.param(2, ["not-convex"], marks=pytest.mark.full),
         pytest.param(1, ["centres", "within-gradient-centres", *OTHERS], marks=pytest.mark.full),
         pytest.param(2, ["stored", *OTHERS], marks=pytest.mark.full),
-        (1, ["tune-evidence-centres"]),
         pytest.param(1, TUNINGS, marks=pytest.mark.full),
         pytest.param(2, TUNINGS, marks=pytest.mark.full),
     ],
@@ -82,8 +83,8 @@ def test_a_mesh_agrees_with_one_device(processes, variants, tmp_path):
             assert_allclose(ours["predictions"], theirs["predictions"], atol=reach)
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("variant", ["centres", "exact"])
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["centres", pytest.param("exact", marks=pytest.mark.full)])
 def test_each_of_four_devices_holds_little_over_a_quarter_of_the_bytes(variant, tmp_path):
     ((code, results, log),) = launch(tmp_path, 1, [f"bytes-{variant}"])
     assert code == 0, log
@@ -99,7 +100,7 @@ def test_one_process_failing_ends_the_other_with_an_error(tmp_path):
     assert other == 9 and code != 0 and "Error" in log
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_the_script_in_the_manual(tmp_path):
     (script,) = re.findall(
         r"```py\n(.*?)```", (ROOT / "docs/scale.md").read_text(encoding="utf-8"), re.DOTALL

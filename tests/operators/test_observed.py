@@ -38,6 +38,7 @@ def derivative(order):
     ],
     ids=["plain", "vmap", "map", "loop", "cond"],
 )
+@pytest.mark.smoke
 def test_a_stencil_sees_through_transformations(total):
     x, nodes = np.array([0.5, 2.0]), np.array([1.0, 2, 3])
     points, weights, shape = find_stencil(lambda f, x: x * total(jax.grad(f), x * nodes), x, None, None)
@@ -61,10 +62,10 @@ def test_the_stored_and_the_factored_matrix_are_the_formula():
     [
         (rk.Matern(2.0, 1.5), 1, 3 / 4),
         (rk.Matern(2.0, 2.5), 2, 25 / 16),
-        pytest.param(rk.Matern(2.0, 2.5), 1, 5 / 12, marks=pytest.mark.full),
-        pytest.param(rk.RationalQuadratic(2.0, 3.0), 2, 4 / 16, marks=pytest.mark.full),
-        pytest.param(rk.Periodic(2.0, 2 * np.pi), 1, 1 / 4, marks=pytest.mark.full),
-        pytest.param(rk.RBF(2.0), 3, 15 / 64, marks=pytest.mark.full),
+        pytest.param(rk.Matern(2.0, 2.5), 1, 5 / 12, marks=pytest.mark.slow),
+        pytest.param(rk.RationalQuadratic(2.0, 3.0), 2, 4 / 16, marks=pytest.mark.slow),
+        pytest.param(rk.Periodic(2.0, 2 * np.pi), 1, 1 / 4, marks=pytest.mark.slow),
+        pytest.param(rk.RBF(2.0), 3, 15 / 64, marks=pytest.mark.slow),
     ],
 )
 def test_radial_derivatives_are_right_at_zero_distance_and_near_it(kernel, order, at_zero):
@@ -79,7 +80,7 @@ def test_radial_derivatives_are_right_at_zero_distance_and_near_it(kernel, order
         (rk.Matern(1.0, 0.5), 1),
         (lambda x, z: jnp.exp(-jnp.sum(jnp.abs(x - z))), 1),
         *(
-            pytest.param(*pair, marks=pytest.mark.full)
+            pytest.param(*pair, marks=pytest.mark.slow)
             for pair in [
                 (rk.Matern(1.0, 1.5), 2),
                 (rk.Matern(1.0, 2.5), 3),
@@ -98,7 +99,7 @@ def test_a_kernel_that_is_too_rough_is_refused(kernel, order):
         design(kernel, x, derivative(order)).build(0, None)
 
 
-@pytest.mark.full
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kernel",
     [
@@ -113,14 +114,14 @@ def test_only_the_directions_that_are_used_need_be_smooth(kernel):
     assert rk.fit(kernel, X, y, loss=squared, observe=lambda f, x: jax.grad(f)(x)[0], penalty=0.1).converged
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_a_rough_kernel_under_jit_gives_nan():
     x, y, _ = line(12)
     fit = lambda scale: rk.fit(rk.Matern(scale, 0.5), x, y, loss=squared, observe=derivative(1), penalty=0.1)
     assert jax.jit(fit)(1.0).status == rk.Status.INVALID
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_differences_that_cancel_count_in_the_gap():
     (x, noise, _), h = line(), np.float32(2**-9)
     y = np.cos(3 * x) + 0.1 * noise

@@ -38,7 +38,7 @@ def test_a_posterior_has_a_credible_band(apply, level, z):
     ("y", "options"),
     [
         (Y, {"loss": squared}),
-        pytest.param(Y, {"loss": quantiles, "outputs": 2}, marks=pytest.mark.full),
+        pytest.param(Y, {"loss": quantiles, "outputs": 2}, marks=pytest.mark.slow),
         pytest.param(sample("counts")[1], {"loss": CASES["poisson"].loss}, marks=pytest.mark.slow),
     ],
 )
@@ -50,7 +50,7 @@ def test_a_conformal_band_is_the_interval(y, options):
     assert np.all((low < (line := ax.lines[0].get_ydata())) & (line < high)) or "outputs" in options
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_each_probability_has_a_band_and_sets_have_none():
     options = {"loss": rk.losses.Softmax(), "outputs": 3, "penalty": 1e-2, "intercept": True}
     post = rk.posterior(rk.RBF(), X, labels := np.digitize(Y, [0, 1]), **options)

@@ -79,6 +79,7 @@ def test_each_picture_takes_and_returns_axes_and_needs_matplotlib(name, fits, mo
 
 
 @pytest.mark.quick
+@pytest.mark.smoke
 def test_a_fit_is_drawn_over_its_data(fits):
     sol = dataclasses.replace(fits[0], intercept=np.float32(0.5))
     ax = rk.plot.fit(sol, x, y, apply=np.exp, label="rate", c="red")

@@ -30,6 +30,7 @@ def again(path, model, **given):
 
 
 @pytest.mark.quick
+@pytest.mark.smoke
 def test_a_solution_comes_back_whole(path, precision):
     sol = rk.fit(rk.RBF(1.0), X, y, loss=pinball, penalty=1e-2, intercept=True)
     loaded = again(path, sol)

@@ -18,7 +18,7 @@ TABLE = np.arange(12.0).reshape(4, 3) ** 0.5
 
 
 @pytest.mark.parametrize(
-    "name", ["monotone", "pairwise", "with_basis", pytest.param("quantiles", marks=pytest.mark.full)]
+    "name", ["monotone", "pairwise", "with_basis", pytest.param("quantiles", marks=pytest.mark.slow)]
 )
 def test_a_loaded_model_predicts_without_the_lambdas(name, tmp_path):
     sol = CASES[name]().fit()
@@ -32,6 +32,7 @@ def test_a_loaded_model_predicts_without_the_lambdas(name, tmp_path):
 
 
 @pytest.mark.quick
+@pytest.mark.smoke
 def test_the_fixture_opens(dtype):
     """It is the fit of `slopes_and_values`, whose basis is x itself."""
     sol, x = rk.load(FIXTURE), line()[0]
@@ -53,13 +54,14 @@ def test_the_fixture_opens(dtype):
         lambda x: jnp.append(jnp.polyval(TABLE[0], x), jnp.interp(x[0], TABLE[0], TABLE[1])) % 2,
     ],
 )
+@pytest.mark.smoke
 def test_a_formula_computes_what_the_basis_does(basis):
     X = np.array([[0.3, -1.2, 0], [1.1, 0.7, 3], [-2, 0.6, 1]], "f")
     formula = as_formula(basis, jax.ShapeDtypeStruct((3,), X.dtype))
     assert_allclose(jax.jit(jax.vmap(formula))(X), jax.jit(jax.vmap(basis))(X), rtol=1e-6)
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_branches_loops_and_fill_values_are_saved(tmp_path):
     def basis(x):
         filled = jnp.array([1.0, 3.0]).at[jnp.floor(2 * x + 2).astype(int)].get(mode="fill", fill_value=7)

@@ -29,6 +29,7 @@ again = lambda model: pickle.loads(pickle.dumps(model))
 
 
 @pytest.mark.quick
+@pytest.mark.smoke
 def test_a_pickle_keeps_the_values_that_a_function_read_in_the_fit(dtype):
     settings, order, functions = {"offset": 3.0}, np.array([1, 0]), []
     for degree in (1, 2.5):
@@ -61,6 +62,7 @@ def elsewhere(monkeypatch):
     return load
 
 
+@pytest.mark.smoke
 def test_a_lambda_outlives_a_new_formula_for_a_kernel_that_it_calls(monkeypatch):
     smooth, weights = rk.RBF(0.7), np.array([0.5, 2.0])
     data = pickle.dumps(f := rk.Function(lambda x, z: 3 * smooth(weights * x, weights * z), X, alpha))
@@ -68,6 +70,7 @@ def test_a_lambda_outlives_a_new_formula_for_a_kernel_that_it_calls(monkeypatch)
     np.testing.assert_allclose(again(pickle.loads(data))(X), f(X), atol=1e-5)
 
 
+@pytest.mark.smoke
 def test_a_changed_variable_that_cannot_be_put_back_is_refused(elsewhere):
     settings = {"a": 2.0, "b": 3.0, "weights": np.ones(2)}
     kernel = lambda x, z: settings["a"] + settings["b"] * (settings["weights"] * x) @ z
@@ -105,9 +108,9 @@ def test_a_failure_under_another_jax_names_both_versions(monkeypatch):
         pickle.loads(data)
 
 
+@pytest.mark.smoke
 def test_the_shapes_of_this_jax_come_back_whole():
-    sharding = jax.sharding.SingleDeviceSharding(jax.devices()[0])
-    spec = jax.ShapeDtypeStruct((2, 3), np.int32, sharding=sharding, weak_type=True)
+    spec = jax.ShapeDtypeStruct((2, 3), np.int32, sharding=jnp.ones(1).sharding, weak_type=True)
     assert copy.copy(spec) == spec != jax.ShapeDtypeStruct((2, 3), np.int32)
 
 

@@ -61,6 +61,12 @@ PICKLES = [(folder, name) for folder in FOLDERS for name in expected(folder) if 
 FILES = [(folder, path.stem) for folder in FOLDERS for path in sorted((HERE / folder).glob("*.rk"))]
 
 
+@pytest.mark.smoke
+@pytest.mark.parametrize("folder", FOLDERS, indirect=True)
+def test_the_pickles_load(folder):
+    assert set(unpickled(folder)) == {name for own, name in PICKLES if own == folder}
+
+
 @pytest.mark.parametrize(("folder", "name"), PICKLES, indirect=["folder"])
 def test_a_pickle_answers_the_same(folder, name):
     model = unpickled(folder)[name]

@@ -107,6 +107,7 @@ def test_bad_parts_are_named(kernel, change, message):
         (KernelFeatures(n_components=5), None, "transform"),
     ],
 )
+@pytest.mark.smoke
 def test_a_fitted_model_pickles(model, targets, method):
     model = clone(model).fit(X, targets)
     copy = pickle.loads(pickle.dumps(model))

@@ -160,7 +160,8 @@ def test_small_eigenvalues_survive_at_ten_thousand_points_in_float32():
     assert m.norm(X[:, 0] ** 2) == np.inf
 
 
-@pytest.mark.full
-def test_fifty_thousand_points_without_storing_the_matrix():
-    row = space.eigenpairs()
+@pytest.mark.slow
+@pytest.mark.parametrize(("n", "rank"), [(2100, 8), pytest.param(50_000, 20, marks=pytest.mark.full)])
+def test_many_points_without_storing_the_matrix(n, rank):
+    row = space.eigenpairs(n, rank)
     assert row["megabytes"] < 1500 and row["residual"] < 1e-3 and row["orthogonality"] < 1e-4

@@ -89,8 +89,10 @@ def test_joint_descent_finds_the_least_restricted_objective():
     assert_allclose(sol.tuning.score, least, 1e-2)
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("criterion", CRITERIA)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "criterion", ["evidence", *(pytest.param(name, marks=pytest.mark.full) for name in ("cv", "loo"))]
+)
 def test_float32_crosses_the_lengthscales_at_which_centres_are_barely_distinct(criterion):
     rng = np.random.default_rng(0)
     points, noise = rng.normal(size=(3000, 3)), 0.2 * rng.normal(size=3000)
@@ -100,7 +102,7 @@ def test_float32_crosses_the_lengthscales_at_which_centres_are_barely_distinct(c
     assert np.std(sol(points) - np.sin(2 * points[:, 0])) < 0.03
 
 
-@pytest.mark.full
+@pytest.mark.slow
 @pytest.mark.parametrize("subset", [None, 30])
 def test_a_memmap_gives_the_same_as_an_array(subset, tmp_path):
     np.save(tmp_path / "X.npy", X)

@@ -10,7 +10,7 @@ from jaxrkhs.core.batches import take_batch
 from tests.api.observed import CASES, LAM, SCALE, line, rbf_block, squared
 from tests.api.test_observed import cases
 
-pytestmark = pytest.mark.full
+pytestmark = pytest.mark.slow
 HALVES = [(np.arange(40) % 3 > 0, np.arange(40) % 3 == 0), (np.arange(40) % 2 > 0, np.arange(40) % 2 == 0)]
 
 
@@ -18,7 +18,10 @@ def tune(case, **more):
     return rk.tune(rk.RBF(SCALE), case.X, case.y, **({"penalty": LAM} | case.options | more))
 
 
-@cases(names=["monotone", "pairwise", "multiclass", "with_basis", "slopes_and_values", "ranking", "survival"])
+@cases(
+    on_demand="slopes_and_values ranking",
+    names=["monotone", "pairwise", "multiclass", "with_basis", "slopes_and_values", "ranking", "survival"],
+)
 def test_the_score_is_that_of_separate_fits_on_the_folds(name):
     case, total = CASES[name](), 0.0
     loss, observe = case.options["loss"], case.options.get("observe", lambda f, x: f(x))
@@ -38,7 +41,7 @@ def test_the_score_is_that_of_separate_fits_on_the_folds(name):
     assert_allclose(found.objective, case.fit().objective, rtol=1e-4)
 
 
-@cases(names=["monotone", "slopes_and_values", "survival"])
+@cases(on_demand="monotone", names=["monotone", "slopes_and_values", "survival"])
 @pytest.mark.parametrize("more", [{}, {"subset": 30}, {"centers": 6}], ids=["all", "subset", "centres"])
 def test_a_search_lowers_the_score_and_keeps_the_constraints(name, more):
     sol = tune(CASES[name](), folds=2, penalty=0.3, bounds={"penalty": (1e-3, None)}, max_steps=8, **more)

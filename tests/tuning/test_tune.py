@@ -35,9 +35,10 @@ def test_the_one_useful_input_gets_the_shortest_lengthscale(options):
     assert error(sol) <= min(error(other) for length in (1.0, 2.0, 4.0) for other in isotropic(length)) / 2
 
 
-@pytest.mark.full
-def test_useless_inputs_get_the_longest_lengthscales():
-    by_cv, jointly = relevance(0, grid=(1.0, 2.0, 4.0))
+@pytest.mark.slow
+@pytest.mark.parametrize(("n", "d"), [(120, 5), pytest.param(300, 8, marks=pytest.mark.full)])
+def test_useless_inputs_get_the_longest_lengthscales(n, d):
+    by_cv, jointly = relevance(0, (1.0, 2.0, 4.0), n, d)
     assert by_cv["found"] and jointly["found"]
     assert by_cv["error"] <= by_cv["grid_error"] / 2
 
@@ -60,7 +61,7 @@ def test_a_start_far_from_the_datas_scale():
     assert_allclose(tune(penalty=1e-12, folds=2).tuning.score, expected, rtol=0.01)
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_any_optimiser_reaches_the_same_optimum(compilations, capsys):
     options = {"targets": np.sin(3 * X[:, 0]) + 0.3 * np.cos(np.arange(N)), "criterion": "loo"}
     tune(max_steps=1, **options)

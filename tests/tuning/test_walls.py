@@ -35,7 +35,7 @@ def test_fits_that_converge_with_few_digits_are_a_wall_too():
         tune(np.sin(2 * t) + 1e-3 * noise + 30, folds=2)
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_float64_passes_the_wall(request):
     with pytest.warns(rk.ConvergenceWarning, match=ROUNDING):
         stopped = tune(series, criterion="evidence")

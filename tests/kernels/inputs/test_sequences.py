@@ -174,14 +174,19 @@ def test_a_few_rows_of_real_data_beat_the_commonest_class(task, file, k):
     assert np.mean(np.sign(sol(X[N:])) == y[N:]) > max(np.mean(y[N:] > 0), np.mean(y[N:] < 0)) + 0.1
 
 
-@pytest.mark.full
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("task", "file", "least"), [("mutag", "mutag.json", 81), ("splice", "splice.tsv", 94)]
+    ("task", "file", "size", "least"),
+    [
+        ("mutag", "mutag.json", {"repeats": 1}, 81),
+        pytest.param("mutag", "mutag.json", {}, 81, marks=pytest.mark.full),
+        pytest.param("splice", "splice.tsv", {}, 94, marks=pytest.mark.full),
+    ],
 )
-def test_accuracy_on_real_data(task, file, least, float64):
+def test_accuracy_on_real_data(task, file, size, least, float64):
     if not (datasets.FOLDER / file).exists():
         pytest.skip(f"{file} is not in {datasets.FOLDER}")
-    assert getattr(space, task)()["accuracy"] >= least
+    assert getattr(space, task)(**size)["accuracy"] >= least
 
 
 def test_a_tuple_of_graphs_is_rows_as_a_list_is():

@@ -21,6 +21,7 @@ def table():
     return pd.DataFrame(plain, columns=list(types), index=[7, 3, 5]).astype(types)
 
 
+@pytest.mark.smoke
 def test_nullable_and_boolean_columns(table):
     np.testing.assert_allclose(rk.gram(k, table), rbf(plain), rtol=1e-6)
 

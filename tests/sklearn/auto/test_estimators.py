@@ -14,15 +14,15 @@ from sklearn.utils.estimator_checks import check_estimator
 import jaxrkhs as rk
 from bench import tables
 from jaxrkhs.sklearn import AutoKernelClassifier, AutoKernelRegressor
+from jaxrkhs.sklearn.auto import learning
 from tests.sklearn.auto.houses import NOISE, houses
 
 X, y, _ = houses()
 NEW, y_new, truth = houses(2000, 1)
 rms = lambda errors: np.sqrt(np.mean(np.square(errors)))
-full = pytest.mark.full
+pytestmark = pytest.mark.slow
 
 
-@pytest.mark.slow
 def test_a_number_and_a_class_from_a_table(precision, tmp_path, capsys):
     """One test, so that one process compiles it."""
     model = AutoKernelRegressor(progress=True).fit(X, y)
@@ -57,14 +57,12 @@ def test_a_number_and_a_class_from_a_table(precision, tmp_path, capsys):
     assert_allclose(tilted.decision_function(NEW), model.decision_function(NEW) + np.log(3), atol=1e-9)
 
 
-@full
 def test_a_robust_lambda_ignores_outliers_and_pickles(precision):
     model = AutoKernelRegressor(loss=lambda y, f: jnp.abs(y - f)).fit(X, y + 1e4 * (y.index % 100 == 0))
     assert np.ptp(model.predict_interval(NEW), 1).max() < 8 * NOISE
     assert rms(pickle.loads(pickle.dumps(model)).predict(NEW) - truth) < 2 * NOISE
 
 
-@full
 def test_a_link_is_undone_and_quantiles_have_a_column_each():
     counts = np.random.default_rng(0).poisson(np.exp(2 + houses()[2] / 4))
     model = AutoKernelRegressor(loss=lambda y, f: jnp.exp(f) - y * f).fit(X, counts)
@@ -73,7 +71,6 @@ def test_a_link_is_undone_and_quantiles_have_a_column_each():
     assert_allclose(np.mean(y_new.to_numpy()[:, None] < quantiles, 0), [0.25, 0.75], atol=0.12)
 
 
-@full
 def test_a_loss_with_an_unknown_link_gives_f_and_no_interval():
     model = AutoKernelRegressor(loss=lambda y, f: (y - 2 * f - 50) ** 2).fit(X, y)
     assert rms(2 * model.predict(NEW) + 50 - truth) < NOISE / 2
@@ -81,7 +78,6 @@ def test_a_loss_with_an_unknown_link_gives_f_and_no_interval():
         model.predict_interval(NEW)
 
 
-@full
 @pytest.mark.parametrize("loss", [None, rk.losses.Softmax(), lambda y, f: jnp.maximum(1 - y * f, 0)])
 def test_any_loss_gives_probabilities_of_three_classes(loss):
     model = AutoKernelClassifier(loss=loss).fit(X, np.digitize(y, [-1, 3]))
@@ -90,7 +86,6 @@ def test_any_loss_gives_probabilities_of_three_classes(loss):
     assert model.predict_set(NEW)[np.arange(len(NEW)), np.digitize(y_new, [-1, 3])].mean() > 0.87
 
 
-@full
 def test_intervals_widen_with_the_noise():
     rng = np.random.default_rng(0)
     x = rng.uniform(1, 10, (3000, 1))
@@ -100,7 +95,6 @@ def test_intervals_widen_with_the_noise():
     assert_allclose(pd.Series(covered).groupby(x[1000:, 0] // 3.5).mean(), 0.9, atol=0.05)
 
 
-@full
 def test_tables_with_little_to_learn():
     cases = pd.DataFrame({"a": list("xxyy") * 30, "b": list("uvuv") * 30})
     parity = (cases.a == "x") ^ (cases.b == "u")
@@ -110,23 +104,27 @@ def test_tables_with_little_to_learn():
     assert rms(AutoKernelRegressor().fit(X, y + 1e9).predict(NEW) - 1e9 - truth) < NOISE / 2
 
 
-@full
-def test_many_rows_get_centres():
-    many, targets, _ = houses(6000, 2)
+@pytest.mark.parametrize(
+    ("n", "error"), [(240, NOISE / 2), pytest.param(6000, NOISE / 5, marks=pytest.mark.full)]
+)
+def test_many_rows_get_centres(n, error, monkeypatch):
+    if n < learning.EXACT:
+        monkeypatch.setattr(learning, "EXACT", n - 1)
+        monkeypatch.setattr(learning, "_CENTRES", (100, 100))
+    many, targets, _ = houses(n, 2)
     model = AutoKernelRegressor().fit(many, targets)
     assert model.solution_.status == rk.Status.RESTRICTED
-    assert rms(model.predict(NEW) - truth) < NOISE / 5
+    assert rms(model.predict(NEW) - truth) < error
 
 
-@full
 @pytest.mark.parametrize("estimator", [AutoKernelRegressor(), AutoKernelClassifier()], ids=repr)
 def test_scikit_learns_own_checks(estimator, monkeypatch):
     monkeypatch.setenv("SCIPY_ARRAY_API", "1")  # Without it, one check is skipped.
     assert {result["status"] for result in check_estimator(estimator)} == {"passed"}
 
 
-@full
-def test_the_benchmark(tmp_path):
+def test_the_benchmark(tmp_path, one_process):
+    X, y, _ = houses(360)  # Two thirds of them train, which is as many as in the other tests.
     X.assign(price=y).drop(columns="sold").to_csv(path := tmp_path / "houses.csv", index=False)
     tables.main([str(path), "--out", str(tmp_path)])
     trees, ours, noisy, *_ = json.loads((tmp_path / "tables.json").read_text())["results"]

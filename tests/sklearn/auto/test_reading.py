@@ -78,6 +78,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.smoke
 def test_each_form_of_a_table_gives_the_same_fit_and_the_same_query(form):
     assert_same(posed(FORMS[form]()), posed(X))
     assert_allclose(queried(FORMS[form]()), queried(X), atol=1e-6)
@@ -150,6 +151,7 @@ def test_a_blank_first_seen_at_prediction_is_the_median():
     assert np.isfinite(queried(X.assign(district="new", garden="perhaps", sold=None, rooms=1e100))).all()
 
 
+@pytest.mark.smoke
 def test_dates_are_seconds_in_utc_and_keep_the_fits_order_of_day_and_month():
     cells = Cells(pd.Series(["1970-01-02", "1970-01-01T01:00:00+01:00", "02/03/1970", "", "3 Jan 1970"]), "x")
     assert_array_equal(cells.times(True) / 86400, [1, 0, 60, np.nan, 2])

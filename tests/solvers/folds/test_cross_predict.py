@@ -82,7 +82,7 @@ def assert_within_gaps(name, tol):
         assert np.abs(found[i, out] - expected).max() <= np.sqrt(gaps / LAMS[i]).sum()
 
 
-@pytest.mark.parametrize("name", ["hinge", pytest.param("logistic", marks=pytest.mark.full)])
+@pytest.mark.parametrize("name", ["hinge", pytest.param("logistic", marks=pytest.mark.slow)])
 def test_folds_fitted_in_turn_agree_within_their_gaps(name, precision):
     assert_within_gaps(name, 1e-5)
 
@@ -90,7 +90,9 @@ def test_folds_fitted_in_turn_agree_within_their_gaps(name, precision):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=pytest.mark.slow if name == "hinge" else pytest.mark.full)
+        pytest.param(
+            name, marks=pytest.mark.slow if name in ("hinge", "logistic", "pinball") else pytest.mark.full
+        )
         for name in CASES
         if name != "poisson"  # Its objective has no floor at 0, from which tol could count.
     ],
@@ -100,7 +102,7 @@ def test_folds_fitted_together_agree_within_their_gaps(name, precision, together
     assert_within_gaps(name, 1e-4)
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_a_rare_class_is_ranked_as_well_as_by_the_svm():
     """The constant −1 is then almost within tol."""
     rng, n = np.random.default_rng(1), 1300
@@ -137,13 +139,8 @@ OTHERS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=pytest.mark.slow if name in ("softmax", "centres") else pytest.mark.full)
-        for name in OTHERS
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OTHERS)
 def test_the_other_options_of_fit(name):
     (X, y, _), options = sample(), {"kernel": rk.RBF(), "penalties": LAMS[:2]} | OTHERS[name]
     assert_same(X=X, y=np.digitize(y, [0, 1]) if "outputs" in options else y, atol=5e-3, **options)

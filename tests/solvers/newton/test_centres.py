@@ -190,7 +190,7 @@ def test_several_outputs(listed, precision):
     )
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_optax_paths_and_losses_that_are_not_convex():
     options = {"centers": Z, "intercept": True}
     path = rk.path(rk.RBF(), X, y, loss=pinball, penalties=[1e-1, 1e-2, 1e-3], **options)
@@ -276,16 +276,23 @@ def test_the_gap_holds_with_a_sampled_hessian_and_nearly_dependent_centres(name,
     assert abs(value - sol.objective) <= 1e-4 * value
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("name", ["logistic", "pinball"])
-@pytest.mark.parametrize("memory", [None, 2e7])
-def test_the_gap_holds_on_many_rows_and_centres(name, memory):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("n", "m", "name", "memory"),
+    [(N, len(Z), "pinball", None)]
+    + [
+        pytest.param(20_000, 300, name, memory, marks=pytest.mark.full)
+        for name in ("logistic", "pinball")
+        for memory in (None, 2e7)
+    ],
+)
+def test_the_gap_holds_against_float64_on_the_same_centres(n, m, name, memory):
     case = CASES[name]
-    X, y, _ = sample(case.targets, n=20_000)
+    X, y, _ = sample(case.targets, n=n)
     fit = lambda Z: rk.fit(
         rk.RBF(), X, y, loss=case.loss, penalty=1e-5, centers=Z, intercept=True, memory=memory
     )
-    sol = fit(300)
+    sol = fit(m)
     jax.config.update("jax_enable_x64", True)
     try:
         exact = fit(np.asarray(sol.function.centers))

@@ -140,7 +140,7 @@ def test_mean_and_log_scale_reach_a_stationary_point(precision):
     assert_allclose(rbf(X) @ sol.alpha, -rbf(X) @ slopes / (2 * 0.05 * N), atol=0.02)
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_the_error_rate_of_the_largest_output_is_heuristic():
     with pytest.warns(rk.ConvergenceWarning, match="no useful slope"):
         sol = rk.fit(rk.RBF(0.1), X, labels, loss=lambda y, f: jnp.argmax(f) != y, penalty=0, outputs=3)

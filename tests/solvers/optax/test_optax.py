@@ -105,9 +105,7 @@ UNUSUAL = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [name if name == "sophia" else pytest.param(name, marks=pytest.mark.full) for name in UNUSUAL]
-)
+@pytest.mark.parametrize("name", UNUSUAL)
 def test_optimisers_with_their_own_conventions_converge(name, precision):
     X, y, _ = sample()
     sol = rk.fit(rk.RBF(), X, y, loss=squared, penalty=1e-3, solver=UNUSUAL[name])
@@ -151,9 +149,10 @@ def test_an_optimiser_that_cannot_run_says_what_it_needs(optimiser, need):
         steps_down_a_parabola(optimiser, 1)
 
 
-@pytest.mark.full
-def test_real_data_with_a_factor_below_the_rank():
-    X, y, *_ = real_data("kin40k", 2300)
+@pytest.mark.slow
+@pytest.mark.parametrize(("n", "memory"), [(N, 4 * N * N), pytest.param(2300, None, marks=pytest.mark.full)])
+def test_real_data_with_a_factor_below_the_rank(n, memory):
+    X, y, *_ = real_data("kin40k", n)
     expected = rk.fit(rk.RBF(1.5), X, y, loss=pinball, penalty=1e-4)
-    sol = rk.fit(rk.RBF(1.5), X, y, loss=pinball, penalty=1e-4, solver=optax.adam(0.05))
+    sol = rk.fit(rk.RBF(1.5), X, y, loss=pinball, penalty=1e-4, solver=optax.adam(0.05), memory=memory)
     assert abs(sol.objective - expected.objective) <= max(sol.gap, expected.gap)

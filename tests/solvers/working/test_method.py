@@ -40,7 +40,7 @@ def excess(sol, X, convex, lam, weights=None, intercept=True):
         ("hinge", True),
         ("hinge", False),
         ("pinball", True),
-        pytest.param("insensitive", True, marks=pytest.mark.full),
+        ("insensitive", True),
     ],
 )
 def test_the_gap_is_that_of_the_whole_problem(name, intercept, blocks, precision):
@@ -79,7 +79,6 @@ def test_if_few_rows_settle_newton_takes_over_and_stores_the_matrix(blocks):
     assert sol.converged and excess(sol, X, lambda f: case.convex(y, f), 1e-3) <= sol.gap
 
 
-@pytest.mark.full
 def test_a_loss_with_a_wall(blocks):
     X, y, _ = sample(n=N)
     walled = lambda y, f: jnp.where(f <= 1, jnp.abs(y - f), jnp.inf)
@@ -88,10 +87,12 @@ def test_a_loss_with_a_wall(blocks):
     assert sol.converged and np.max(sol(X)) <= 1 + 1e-5 and -1e-5 <= sol.objective - least <= sol.gap
 
 
-@pytest.mark.full
-def test_at_full_size_the_default_is_libsvms_fit(monkeypatch, precision):
+@pytest.mark.parametrize("n", [N, pytest.param(13_000, marks=pytest.mark.full)])
+def test_it_is_libsvms_fit_and_never_stores_the_matrix(n, monkeypatch, precision, request):
+    if n == N:  # At the other size, working sets are the default.
+        request.getfixturevalue("blocks")
     monkeypatch.delattr("jaxrkhs.operators.factors.stored")
-    X, y, _ = sample("signs", 13_000)
+    X, y, _ = sample("signs", n)
     sol = rk.fit(rk.RBF(), X, y, loss=hinge, penalty=0.5 / len(X), intercept=True)
     peer, alpha = SVC(gamma=0.5, tol=1e-4).fit(X, y), np.zeros(len(X))
     alpha[peer.support_] = peer.dual_coef_[0]
