@@ -45,7 +45,8 @@ def relevance(
         {"loss": lambda y, f: jnp.abs(y - f), "progress": False},
     )
     error = lambda sol: float(np.sqrt(np.mean((np.asarray(sol(Z)) - target(Z)) ** 2)))
-    paths = (rk.path(rk.RBF(length), X, y, penalties=np.logspace(-5, -1, 9), **options) for length in grid)
+    lams = np.logspace(-5, -1, 9) * (300 / n)
+    paths = (rk.path(rk.RBF(length), X, y, penalties=lams, **options) for length in grid)
     rows, best = [], min(error(sol) for path in paths for sol in path)
     for name in ("cv", "joint"):
         call = lambda name=name: rk.tune(rk.RBF(np.ones(d)), X, y, penalty=1e-2, criterion=name, **options)

@@ -15,7 +15,6 @@ import pytest
 from jaxrkhs.core import compiling
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
-gc.set_threshold(20_000)  # Tracing makes millions of small objects.
 
 # On a CPU the tests spend far longer compiling than computing. So what JAX compiles with its own options
 # skips LLVM's optimiser, and the package's options name the defaults that they would otherwise have had.
@@ -26,7 +25,7 @@ if jax.default_backend() == "cpu":
     _OPTIMISED = ("xla_backend_optimization_level", 3), ("xla_llvm_disable_expensive_passes", False)
     compiling._FULL += (*_OPTIMISED, ("xla_cpu_use_fusion_emitters", True))
     compiling._BRIEF += _OPTIMISED
-_SHORT_LOOP, compiling._SHORT_LOOP = compiling._SHORT_LOOP, 256
+_SHORT_LOOP, compiling._SHORT_LOOP = compiling._SHORT_LOOP, 128
 
 # The test processes share what they compile. Unless a folder is given, each run starts with an empty one.
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
@@ -65,7 +64,7 @@ def steps_by(request, monkeypatch):
 
 @pytest.fixture
 def users_effort(monkeypatch):
-    """Loops over 65 to 256 rows are optimised, as they are for users. Other tests do without."""
+    """Loops over 65 to 128 rows are optimised, as they are for users. Other tests do without."""
     monkeypatch.setattr(compiling, "_SHORT_LOOP", _SHORT_LOOP)
 
 
@@ -107,7 +106,7 @@ def _record(event, duration, fun_name=None, **_):
 jax.monitoring.register_event_duration_secs_listener(_record)
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
 def _spare_the_collector():
     """JAX's caches hold millions of objects, which every full collection would walk."""
     gc.collect()

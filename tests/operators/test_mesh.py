@@ -54,10 +54,9 @@ def launch(folder, processes, variants, command=None):
     ("processes", "variants"),
     [
         (1, ["within-stored", "streamed", "not-convex", "gradient-stored", "arrangements"]),
-        (1, ["gradient-centres", "tune-evidence-centres", "tune-joint-centres"]),
-        pytest.param(2, ["within-centres"], marks=pytest.mark.quick),
-        (2, ["memmap", "tune-cv"]),
-        pytest.param(2, ["not-convex"], marks=pytest.mark.full),
+        (1, ["tune-evidence-centres"]),
+        pytest.param(2, ["within-centres", "memmap", "tune-cv"], marks=pytest.mark.quick),
+        pytest.param(2, ["not-convex", "gradient-centres"], marks=pytest.mark.full),
         pytest.param(1, ["centres", "within-gradient-centres", *OTHERS], marks=pytest.mark.full),
         pytest.param(2, ["stored", *OTHERS], marks=pytest.mark.full),
         pytest.param(1, TUNINGS, marks=pytest.mark.full),

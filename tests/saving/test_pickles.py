@@ -139,7 +139,8 @@ def test_lambdas_classes_and_optimisers_load_in_a_new_process(tmp_path):
     )
     joblib.dump((f, model, X, f(X), model.predict(X)), tmp_path / "models")
     script = (
-        "import sys, joblib; f, model, X, values, predicted = joblib.load(sys.argv[1]); "
+        "import sys, joblib, tests.conftest; "  # So that it compiles as this process does.
+        "f, model, X, values, predicted = joblib.load(sys.argv[1]); "
         "assert (f(X) == values).all() and (model.predict(X) == predicted).all(); "
         "assert f.kernel.kernels[0].weight == 0.5 and model.loss(1, 4) == 9 and model.solver.init(X)"
     )
