@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import dis
 import importlib.util
 import io
 import marshal
@@ -11,6 +12,7 @@ import sys
 import types
 import uuid
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import cloudpickle
@@ -100,6 +102,14 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
+def code_within(code: types.CodeType) -> Iterator[types.CodeType]:
+    """A function's code, and that of each function that it defines."""
+    yield code
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from code_within(inner)
+
+
 def imported_packages(value: Any) -> set[str]:
     """Those whose code a pickle of the value would name, and not hold."""
     modules: set[str] = set()
@@ -108,6 +118,9 @@ def imported_packages(value: Any) -> set[str]:
         def reducer_override(self, part: Any) -> Any:
             if isinstance(part, types.ModuleType):
                 modules.add(part.__name__)
+            elif isinstance(part, types.CodeType):
+                steps = (step for code in code_within(part) for step in dis.get_instructions(code))
+                modules.update(step.argval for step in steps if step.opname == "IMPORT_NAME")
             elif callable(part) and is_importable(part):
                 modules.add(part.__module__)
             return super().reducer_override(part)

@@ -7,9 +7,8 @@ the numbers that it read the first time and a digest of what it did with them.
 import functools
 import hashlib
 import pickle
-import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -23,20 +22,12 @@ from .capture import Captured, Program, _is_leaf, _trace
 from .checks import require_precision
 from .errors import Refusal
 from .jaxprs import Atom, content, form, literals, replace_literals
-from .pickling import WITHOUT_CODE, ByValue, imported_packages, is_importable
+from .pickling import WITHOUT_CODE, ByValue, code_within, imported_packages, is_importable
 from .tracing import is_traced
 
 # Their functions keep their meanings from one version to the next.
-_LIBRARIES = {
-    *sys.stdlib_module_names,
-    "cloudpickle",
-    "equinox",
-    "jax",
-    "jaxlib",
-    "jaxrkhs",
-    "numpy",
-    "optax",
-}
+_LIBRARIES = {"cloudpickle", "equinox", "jax", "jaxlib", "jaxrkhs", "numpy", "optax"}
+_LIBRARIES |= {"_operator", "builtins", "collections", "copyreg", "functools", "math", "operator", "typing"}
 
 
 class _Source(NamedTuple):
@@ -101,19 +92,14 @@ def snapshot(fn: Any, copies: dict[Any, Any] | None = None) -> Any:
         scope = {name: fn.__globals__.get(name) for name in ("__name__", "__package__")}
         copies[fn] = copy = types.FunctionType(fn.__code__, scope, fn.__name__, fn.__defaults__, cells)
         copy.__kwdefaults__, copy.__dict__ = fn.__kwdefaults__, dict(vars(fn))
-        for name in fn.__globals__.keys() & set(_names(fn.__code__)):
+        for name in fn.__globals__.keys() & {
+            name for code in code_within(fn.__code__) for name in code.co_names
+        }:
             scope[name] = snapshot(fn.__globals__[name], copies)
         for cell, original in zip(cells, fn.__closure__ or (), strict=True):
             with suppress(ValueError):  # The variable has no value yet.
                 cell.cell_contents = snapshot(original.cell_contents, copies)
     return copies[fn]
-
-
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _names(inner)
 
 
 def _load(held: ByValue) -> Program:

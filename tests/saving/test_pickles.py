@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import math
 import pickle
 import subprocess
 import sys
@@ -82,8 +83,22 @@ def test_a_changed_variable_that_cannot_be_put_back_is_refused(elsewhere):
             elsewhere(f)
 
 
+def test_a_network_and_a_subclass_load_under_another_jax(elsewhere):
+    class Dot(rk.Kernel):
+        def evaluate(self, x, z):
+            return math.pi * x @ z
+
+    f = rk.Function(Dot().after(eqx.nn.MLP(2, 3, 4, 1, key=jax.random.key(0))), X, alpha)
+    np.testing.assert_array_equal(elsewhere(f)(X), f(X))
+
+
 def test_a_users_module_that_may_have_changed_is_refused(elsewhere):
-    for kernel in models.Weighted(np.ones(2)), lambda x, z: models.cauchy(x, z, 1.0, 0.0):
+    def importing(x, z):
+        from tests.saving.models import cauchy
+
+        return cauchy(x, z, 1.0, 0.0)
+
+    for kernel in models.Weighted(np.ones(2)), lambda x, z: models.cauchy(x, z, 1.0, 0.0), importing:
         with pytest.raises(ValueError, match="same versions of JAX and of tests"):
             elsewhere(rk.Function(kernel, X, alpha))
 
