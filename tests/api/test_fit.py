@@ -33,7 +33,6 @@ def test_matches_scikit_learn_beyond_the_rank_of_the_preconditioner(precision):
 
 
 @pytest.mark.quick
-@pytest.mark.smoke
 def test_the_fields_of_a_solution():
     sol = fit(intercept=True, penalty=lambda r: 1e-3 * r**2)
     alpha, K = np.asarray(sol.alpha, float), rbf(X)

@@ -87,7 +87,7 @@ PENALTIES = {
     [
         *(("squared", Q) for Q in PENALTIES),
         ("pinball", "zero"),
-        ("pinball", "ball"),
+        pytest.param("pinball", "ball", marks=pytest.mark.full),
     ],
 )
 def test_any_penalty(name, penalty, float64):

@@ -53,8 +53,17 @@ def launch(folder, processes, variants, command=None):
 @pytest.mark.parametrize(
     ("processes", "variants"),
     [
-        (1, ["within-stored", "streamed", "not-convex", "gradient-stored", "arrangements"]),
-        (1, ["tune-evidence-centres"]),
+        (
+            1,
+            [
+                "within-stored",
+                "streamed",
+                "not-convex",
+                "gradient-stored",
+                "tune-evidence-centres",
+                "arrangements",
+            ],
+        ),
         pytest.param(2, ["within-centres", "memmap", "tune-cv"], marks=pytest.mark.quick),
         pytest.param(2, ["not-convex", "gradient-centres"], marks=pytest.mark.full),
         pytest.param(1, ["centres", "within-gradient-centres", *OTHERS], marks=pytest.mark.full),

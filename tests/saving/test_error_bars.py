@@ -52,7 +52,7 @@ def answers(bars):
 @pytest.mark.parametrize(
     "name",
     [
-        name if name in ("plain", "centres") else pytest.param(name, marks=pytest.mark.slow)
+        name if name in ("plain", "centres") else pytest.param(name, marks=pytest.mark.full)
         for name in OPTIONS
     ],
 )
