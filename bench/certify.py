@@ -22,7 +22,7 @@ import jaxrkhs as rk
 
 from .problems import Long, draw, peer
 
-TOL, LEAST_CONVERGED = 1e-3, 0.9
+TOL, LEAST_CONVERGED = 1e-3, 0.98
 # A process can hold only so much compiled code.
 _BATCH = 1250
 

@@ -196,6 +196,14 @@ def draw(seed: int) -> Problem:
         strength = unit * min(0.3 * lam**-0.25, 1e3)
     else:
         strength = lam * 3.0 ** (2 - POWERS[penalty]) * unit ** (power - POWERS[penalty])
+    # These come last, so that they leave the rest of each seed's problem as it is.
+    if chance(0.1):  # A few distinct rows, each with one target.
+        rows = np.append([0, 1], rng.integers(0, rng.integers(3, 7), n - 2))
+        X, y = X[rows], y[rows]
+    if kind == "real" and chance(0.15):  # No noise.
+        y = unit * (offset + np.sin(X[:, 0] / np.std(X[:, 0])))
+    if kind == "real" and chance(0.15):  # A code for a missing value.
+        y[rng.integers(n)] = unit * (offset + rng.choice([-1, 1]) * decades(6, 12))
     numbers = (float(single(lengthscale)), float(single(strength)), unit, offset * unit)
     return Problem(seed, str(loss), str(kernel), str(penalty), single(X), y, weights, intercept, *numbers)
 

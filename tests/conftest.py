@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrkhs.core import compiling
+from jaxrkhs.core import compiling, store
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
@@ -26,6 +26,8 @@ if jax.default_backend() == "cpu":
     compiling._FULL += (*_OPTIMISED, ("xla_cpu_use_fusion_emitters", True))
     compiling._BRIEF += _OPTIMISED
 _SHORT_LOOP, compiling._SHORT_LOOP = compiling._SHORT_LOOP, 128
+# The tests come back to hundreds of losses, and count the memory maps themselves.
+store.MOST_EACH = store.MOST = 10**9
 
 # The test processes share what they compile. Unless a folder is given, each run starts with an empty one.
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:

@@ -12,17 +12,18 @@ from ..core import Batch, Key, Tensor, fetch, frozen, to_device
 from ..core.batches import warn_if_misaligned
 from ..core.checks import as_count, as_numeric, require_finite, require_optimiser
 from ..core.padding import rearrange, with_zeros
-from ..kernels import Kernels, listed_points
+from ..kernels import Kernels, listed_points, prepare
 from ..objectives.losses import LossLike
 from ..objectives.penalties import PenaltyLike, as_penalty
 from ..objectives.recording import record_loss
 from ..operators.gram import as_coefficients
 from ..operators.observed.design import ObservedDesign
 from ..problem import Basis, Problem, Solution, Start
+from ..problem.whitening import at_points
 from ..solvers.stopping import Settings
 from ..space.function import Function
 from ..space.stack import Stack
-from .basis import Unpenalised, at_points
+from .basis import Unpenalised
 from .observed import as_list, pose_observed
 from .placement import make_design
 from .sites import numeric_columns
@@ -78,7 +79,7 @@ class Arguments(NamedTuple):
         warn_if_misaligned(X=X, y=self.y, weights=self.weights)
         rest = self.y, self.weights
         design, (y, weights) = make_design(kernels, X, rest, self.centers, self.mesh, self.key, listed)
-        loss, origin, lost = record_loss(self.loss, y, weights, design.size, outputs, intercept)
+        loss = record_loss(self.loss, y, weights, design.size, outputs)
         if parts.kernel is None:
             basis, frame = Basis.constant(design.size, intercept), None
         elif design.is_shared:
@@ -87,8 +88,9 @@ class Arguments(NamedTuple):
                 "rk.Linear().after(basis) to the kernel."
             )
         else:
-            basis, frame = at_points(parts, numeric_columns(kernels, X, X), loss.share, outputs)
-        return Problem(design, loss, basis, penalties, origin, (lost,), frame).on(design)
+            functions = prepare(parts.kernel, numeric_columns(kernels, X, X))
+            basis, frame = at_points(*functions, intercept, loss.share, outputs)
+        return Problem(design, loss, basis, penalties, frame).on(design)
 
 
 def additions(observe: Observe | None, terms: Any, constraints: Any, basis: Any) -> dict[str, Any]:
@@ -105,6 +107,8 @@ def checked(given: Settings) -> Settings:
     for name, value in (("tol", given.tol), ("memory", given.memory)):
         if value is not None and (np.ndim(value) or not 0 <= as_numeric(value, name) < np.inf):
             raise ValueError(f"{name} is {value!r}. Pass None, or a finite number that is at least 0.")
+    if not isinstance(given.warn, bool | np.bool_):
+        raise TypeError(f"warn is {given.warn!r}. Pass True or False.")
     max_steps = None if given.max_steps is None else as_count(given.max_steps, "max_steps", least=0)
     return given._replace(tol=None if given.tol is None else float(given.tol), max_steps=max_steps)
 
@@ -135,15 +139,16 @@ def as_start(problem: Problem, padded: Problem, init: Batch) -> Start:
         return init or Start()
     given = init.alpha if isinstance(init, Solution | Function | Stack) else init
     alpha = as_alpha(padded if problem.design.centers else problem, given, "init")
+    if isinstance(design := padded.design, ObservedDesign) and not design.centers:
+        index, real = design.originals
+        alpha = rearrange(lambda xp, v: v[index] * real, alpha)
     beta: Tensor = np.zeros((1, *alpha.shape[1:]))
     solved = isinstance(init, Solution)
     if problem.frame:
         beta = np.zeros((problem.basis.columns.shape[1], *alpha.shape[1:]))
         if solved and init.intercept.size + init.beta.size == len(problem.frame.transform) * beta[0].size:
             xp, (T, level, rest) = fetch(frozen((problem.frame.transform, init.intercept, init.beta)))
-            beta = xp.linalg.lstsq(
-                T, xp.append(problem.relative(level), rest).reshape(len(T), *beta.shape[1:])
-            )[0]
+            beta = xp.linalg.lstsq(T, xp.append(level, rest).reshape(len(T), *beta.shape[1:]))[0]
     elif solved and problem.intercept:
-        beta = problem.relative(fetch(init.intercept)[1].reshape(beta.shape[1:]))[None]
+        beta = fetch(init.intercept)[1].reshape(beta.shape)
     return Start((with_zeros(alpha, padded.design.rows), to_device(beta)), init.lam if solved else None)

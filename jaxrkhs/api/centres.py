@@ -35,7 +35,7 @@ def choose_centers(kernel: KernelLike, X: Batch, m: int, *, key: Key = None) -> 
             "Ask for fewer, or pass centers=m to fit for a uniform choice."
         )
     span, noise = exact_span(kernel, points, False), race_times(rng, n)
-    pivots = np.asarray(factorise(span, noise, rank=min(m, n), down_to=4 * resolution(m)).pivots)
+    pivots = np.asarray(factorise(span, noise, rank=min(m, n), down_to=4 * resolution(m, span.dtype)).pivots)
     return take_batch(pool, pivots[pivots >= 0] if pivots[0] >= 0 else np.zeros(1, int))
 
 

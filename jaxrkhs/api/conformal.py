@@ -8,6 +8,8 @@ import numpy as np
 from ..core import Batch, to_device
 from ..core.checks import as_rows
 from ..core.devices import on_one_device
+from ..core.dtypes import in_float64_unless_traced
+from ..fitting.folds import Folds
 from ..inference.conformal.conformal import Conformal, as_level, rank_for
 from ..inference.conformal.meaning import Probe, as_classes, as_numbers
 from ..inference.ensemble import Ensemble
@@ -15,9 +17,8 @@ from ..kernels import Kernels
 from ..objectives.losses import LossLike
 from ..objectives.penalties import PenaltyLike
 from ..objectives.terms import each_term
-from .fit import best_fits, pose_concrete, read_call, reported
-from .folds import Folds
-from .rounding import predictions
+from .fit import fits_of, pose_concrete, read_call, reported
+from .report import fold_fits
 from .splits import read_folds
 
 
@@ -26,6 +27,7 @@ class UnclearLoss(ValueError):
 
 
 @on_one_device
+@in_float64_unless_traced
 def conformal(
     kernel: Kernels,
     X: Batch,
@@ -58,13 +60,11 @@ def conformal(
         )
     split = read_folds(folds, problem := pose_concrete("conformal", arguments), arguments)
     rank_for(level, len(rows := np.flatnonzero(split.whole)))
-    together = Folds(arguments, problem, settings, split)
-    (fit,) = best_fits(problem, together.padded, settings, options.get("init"), arguments, together.built)
+    together = Folds(problem, settings, split)
+    (fit,) = fits_of(problem, together.padded, settings, options.get("init"), together.built)
 
-    (term, z), *_ = each_term(together.padded.loss, np.asarray(predictions(fit, together.padded), float))
-    probe = Probe(
-        term, rows, _as_table(y, rows), z[rows].reshape(len(rows), -1) + together.origin, together.origin
-    )
+    (term, z), *_ = each_term(together.padded.loss, np.asarray(fit.z, float))
+    probe = Probe(term, rows, _as_table(y, rows), z[rows].reshape(len(rows), -1))
     classes = as_classes(probe, numbers := as_numbers(probe))
     if not (numbers or classes) and probe.y is not None and not np.ptp(probe.y, 0).any():
         raise ValueError("y is the same in every row, so it has no errors to learn from. Check the column.")
@@ -76,7 +76,7 @@ def conformal(
         )
 
     held, fold, members = np.empty((len(split.whole), z[0].size)), np.empty(len(split.whole), int), {}
-    for found in together.fits():
+    for found in fold_fits(together):
         own, members[found.fold] = split.held[found.fold], found.member()
         held[own], fold[own] = found.held.reshape(len(own), -1), found.fold
     (solution,) = reported([fit], problem, settings)

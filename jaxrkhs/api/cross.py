@@ -5,18 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from ..core import Batch, Tensor, to_device
+from ..core import Batch, Tensor, in_callers_precision, to_device
 from ..core.checks import is_coarse
 from ..core.devices import on_one_device
+from ..core.dtypes import in_float64_unless_traced
+from ..fitting.folds import Folds
 from ..kernels import Kernels
 from ..objectives.losses import LossLike
 from ..objectives.penalties import PenaltyLike
 from .fit import pose_concrete, read_call
-from .folds import Folds
+from .report import fold_fits
 from .splits import read_folds
 
 
 @on_one_device
+@in_float64_unless_traced
 def cross_predict(
     kernel: Kernels,
     X: Batch,
@@ -43,7 +46,8 @@ def cross_predict(
     arguments, settings = read_call(kernel, X, y, loss, penalties, options)
     split = read_folds(folds, problem := pose_concrete("cross_predict", arguments), arguments)
     result = np.empty((len(problem.penalties), len(split.whole), *problem.loss.terms[0].shape[1:]))
-    for fit in Folds(arguments, problem, settings, split).fits():
+    for fit in fold_fits(Folds(problem, settings, split)):
         result[fit.penalty, split.held[fit.fold]] = fit.held
     # As a solution's predictions do, they stay in float64 if an offset takes up the digits.
-    return result if problem.origin is not None and any(map(is_coarse, result)) else to_device(result)
+    with in_callers_precision():
+        return result if any(map(is_coarse, result)) else to_device(result)

@@ -4,31 +4,25 @@ from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from ..core import Batch, Key, Numbers, if_concrete, safe_sqrt
+from ..core import Batch, Key, Numbers, callers_dtype, frozen, if_concrete, on_host, retyped
 from ..core.checks import as_numeric
 from ..core.devices import on_one_device
+from ..core.dtypes import in_float64_unless_traced
 from ..core.tracing import require_eager
-from ..kernels import Kernels, Points
-from ..kernels.explicit import warn_if_cancelling
+from ..fitting.pipeline import Built, Fit, refuse_traced_memmap, solve
+from ..kernels import Kernels
 from ..objectives.losses import LossLike
-from ..objectives.penalties import PenaltyLike, Ridge, as_penalty
-from ..objectives.term import mean_loss
+from ..objectives.penalties import PenaltyLike, as_penalty
 from ..operators.ondisk import OnDisk
-from ..operators.span import NotFinite
 from ..problem import Problem, Solution
 from ..solvers.stopping import Optimiser, Settings
-from .arguments import Arguments, additions, as_alpha, checked
-from .features import in_features
-from .placement import bring_home, budget_for
-from .refit import refit
+from .arguments import Arguments, additions, as_alpha, as_start, checked
+from .placement import bring_home, budget_for, require_agreement
 from .report import report
-from .rounding import Fit, as_returned
-from .solving import Built, refuse_traced_memmap, solve
 from .terms import Constraint, Observe, Term
 
 
@@ -55,6 +49,7 @@ def fit(
     memory: float | None = None,
     mesh: Mesh | None = None,
     progress: bool | None = None,
+    warn: bool = True,
 ) -> Solution:
     """Minimise J(f) = mean of loss(y_i, f(x_i)) + Q(‖f‖) over the kernel's space, and bound the error.
 
@@ -90,13 +85,15 @@ def fit(
         mesh: a `jax.sharding.Mesh`, whose devices share the rows of K and of the solver's vectors. If it
             spans several processes, each passes its own rows of X, y and weights.
         progress: whether to show a bar. By default, long fits show one in a terminal or a notebook.
+        warn: whether a fit that falls short says so. Under jit and vmap that takes a callback, which
+            `jax.export` refuses.
 
     Returns:
         A `Solution`. If it missed `tol`, `converged` is false and a `ConvergenceWarning` says why.
     """
     options = {"weights": weights, "intercept": intercept, "outputs": outputs, "solver": solver, "tol": tol}
     options |= {"max_steps": max_steps, "init": init, "key": key, "memory": memory, "progress": progress}
-    options |= {"observe": observe, "terms": terms, "constraints": constraints, "basis": basis}
+    options |= {"observe": observe, "terms": terms, "constraints": constraints, "basis": basis, "warn": warn}
     return path(kernel, X, y, loss=loss, penalties=[penalty], centers=centers, mesh=mesh, **options)[0]
 
 
@@ -104,6 +101,7 @@ _DEFAULTS: dict[str, Any] = dict(fit.__kwdefaults__ or {})
 
 
 @on_one_device
+@in_float64_unless_traced
 def path(
     kernel: Kernels,
     X: Batch,
@@ -127,11 +125,12 @@ def path(
     memory: float | None = None,
     mesh: Mesh | None = None,
     progress: bool | None = None,
+    warn: bool = True,
 ) -> list[Solution]:
     """`fit` for each of the penalties, in the order given. The fits share K, its factor and warm starts."""
     options = {name: value for name, value in locals().items() if name in _DEFAULTS}
     arguments, settings = read_call(kernel, X, y, loss, penalties, options)
-    return solutions(arguments.pose(), settings, init, arguments)
+    return solutions(arguments.pose(), settings, init)
 
 
 def read_call(
@@ -146,7 +145,7 @@ def read_call(
     if unknown := sorted(set(options) - set(_DEFAULTS)):
         raise TypeError(f"{unknown[0]} is not an argument here. The further ones are {', '.join(_DEFAULTS)}.")
     o = SimpleNamespace(**(_DEFAULTS | options))
-    settings = checked(Settings(o.solver, o.tol, o.max_steps, o.key, o.memory, o.progress))
+    settings = checked(Settings(o.solver, o.tol, o.max_steps, o.key, o.memory, o.progress, o.warn))
     if not np.iterable(penalties) or not (given := list(penalties)):
         raise TypeError(f"penalties is {penalties!r}. Pass a list of them, such as np.logspace(-6, -1, 20).")
     settings = settings._replace(memory=budget_for(kernel, X, o.outputs, o.centers, o.mesh, o.memory))
@@ -166,38 +165,26 @@ def pose_concrete(name: str, arguments: Arguments) -> Problem:
     return problem
 
 
-def solutions(
-    problem: Problem, settings: Settings, init: Batch = None, arguments: Arguments | None = None
-) -> list[Solution]:
-    return reported(
-        best_fits(problem, problem.padded(settings.memory), settings, init, arguments), problem, settings
-    )
+def solutions(problem: Problem, settings: Settings, init: Batch = None) -> list[Solution]:
+    return reported(fits_of(problem, problem.padded(settings.memory), settings, init), problem, settings)
 
 
-def best_fits(
-    problem: Problem,
-    padded: Problem,
-    settings: Settings,
-    init: Batch,
-    arguments: Arguments | None,
-    built: Built = None,
+def fits_of(
+    problem: Problem, padded: Problem, settings: Settings, init: Batch, built: Built = None
 ) -> list[Fit]:
-    """A fit that rounding has spoilt is made again. To do that in explicit features takes `arguments`."""
-    try:
-        fits = [as_returned(fit, padded) for fit in solve(problem, padded, settings, init, built)]
-    except NotFinite:
-        if not (fits := in_features(problem, padded, range(len(problem.penalties)), settings, arguments)):
-            raise
-        return fits
-    return refit(fits, problem, padded, settings, arguments)
+    start = as_start(problem, padded, init)
+    require_agreement(frozen(padded), settings, frozen(start))
+    return solve(problem, padded, settings, start, built)
 
 
 def reported(fits: list[Fit], problem: Problem, settings: Settings) -> list[Solution]:
-    reports = [report(*pair, settings, problem.design) for pair in zip(fits, problem.penalties, strict=True)]
+    pairs = zip(fits, problem.penalties, strict=True)
+    reports = [report(*pair, settings, problem.design, bool(problem.frame)) for pair in pairs]
     return bring_home(problem.design, reports)
 
 
 @on_one_device
+@in_float64_unless_traced
 def objective(
     kernel: Kernels,
     X: Batch,
@@ -220,19 +207,15 @@ def objective(
         raise TypeError(f"centers is {centers!r}. Pass the points themselves, such as sol.function.centers.")
     outputs, is_zero = shape[1] if len(shape) == 2 else None, if_concrete(lambda b: not np.asarray(b).any())
     problem = Arguments(kernel, X, y, loss, weights, not is_zero(intercept), outputs, centers).pose()
-    design, given, alpha = problem.design, alpha, as_alpha(problem, alpha, "alpha")
-    for j, points in enumerate(design.generators):
-        if isinstance(points, Points) and isinstance(given, np.ndarray):
-            own = given.reshape(len(given), -1)[:, j] if design.listed else given
-            warn_if_cancelling(design.kernels[j], points, own)
+    design, alpha = retyped(problem.design), as_alpha(problem, alpha, "alpha")
     if isinstance(intercept, bool) or np.shape(intercept) not in ((), shape[1:]):
         raise TypeError(f"intercept is {intercept!r}. Pass the value of the constant, such as sol.intercept.")
     refuse_traced_memmap(problem, alpha, intercept, penalty)
-    Ka = design.evaluate(alpha)
-    Q, norm2 = as_penalty(penalty), jnp.sum(alpha * Ka)
-    # Ridge needs no root, which would lose its second derivative at α = 0.
-    cost = Q.lam * norm2 if isinstance(Q, Ridge) else Q(safe_sqrt(norm2))
-    b = jnp.asarray(problem.relative(intercept), Ka.dtype)
-    value = mean_loss(problem.loss, Ka + jnp.broadcast_to(b, Ka.shape)) + cost
+    value = problem._replace(design=design, penalties=(as_penalty(penalty),)).objective(alpha, intercept)
+    if value.dtype != (dtype := callers_dtype()):
+        limits, size = np.finfo(dtype), abs(float(value))
+        return (
+            on_host(value) if 0 < size < limits.tiny or limits.max < size < np.inf else retyped(value, dtype)
+        )
     # A memmap can be read only while this call holds it.
     return value.block_until_ready() if isinstance(design.points[0], OnDisk) else value

@@ -14,12 +14,13 @@ from ..core.checks import as_count, as_numeric, as_parameter, first_bad_row, mak
 from ..core.padding import rearrange, take
 from ..kernels import prepare_like
 from ..objectives.coupled import Coupled
-from ..objectives.recording import Recorded, record_loss
-from ..objectives.term import ScalarTerm
+from ..objectives.recording import record_loss
+from ..objectives.term import DataTerm, ScalarTerm
 from ..objectives.terms import Bounds, Terms
 from ..operators.observed.design import ObservedDesign
 from ..problem import Problem
-from .basis import Observed, Unpenalised, constant_column
+from ..problem.whitening import constant_column
+from .basis import Unpenalised
 from .centres import uniform_rows
 from .sites import Block, Observations, read_block
 from .terms import Constraint, Term
@@ -58,20 +59,18 @@ def pose_observed(
     key: Any,
 ) -> Problem:
     """The first of the `terms` is that of X and y."""
-    blocks, recorded, limits = list[Block](), list[Recorded](), list[Any]()
-    # An offset in y can go to the intercept, if only constraints have to follow it.
-    free = len(terms) == 1 and terms[0].observe is None and parts.intercept == (True,)
+    blocks, losses = list[Block](), list[DataTerm]()
     for i, term in enumerate(terms):
         with _within(name := f"terms[{i - 1}]" * (i > 0)):
             if not surely(fetch(scale := as_parameter(term.scale, "scale", sign="nonnegative"))[1] == 0):
                 blocks.append(
                     read_block(name or "the fit", kernels, term.X, term.observe, outputs, terms[0].X)
                 )
-                recorded.append(_record(term, blocks[-1], scale, free))
+                losses.append(_record(term, blocks[-1], scale))
     for i, constraint in enumerate(constraints):
         with _within(name := f"constraints[{i}]"):
             blocks.append(read_block(name, kernels, constraint.X, constraint.observe, outputs, terms[0].X))
-            limits.append(_limits(constraint, blocks[-1]))
+            losses.append(_bounds(constraint, blocks[-1]))
     seen = Observations.of(blocks)
     bound, sites = zip(*map(seen.sites, kernels), strict=True)
     design = ObservedDesign(
@@ -79,16 +78,9 @@ def pose_observed(
     )
     design = design if centers is None else _with_centres(design, centers, key, blocks[0], terms[0])
 
-    basis, origin, losses = Observed.of(parts, seen), recorded[0].origin, [own.rows for own in recorded]
+    basis = parts.observed(seen)
     flat, ends = basis.flat(), np.cumsum([0, *map(math.prod, seen.weights.shapes)])
     parts_of_basis = [flat[own] for own in map(slice, ends[:-1], ends[1:])]
-    for (low, high), rows in zip(limits, parts_of_basis[len(losses) :], strict=True):
-        shift = 0 if origin is None else (rows[:, : origin.size] @ origin.ravel()).reshape(low.shape)
-        losses.append(
-            Bounds(
-                to_device(low - shift), to_device(high - shift), to_device(np.full(len(low), 1 / len(low)))
-            )
-        )
 
     def is_moved(block: Block, rows: np.ndarray) -> bool:
         """Whether an unpenalised constant can move the block's predictions."""
@@ -103,23 +95,21 @@ def pose_observed(
     alone = len(losses) == 1 and isinstance(losses[0], ScalarTerm) and (level is not None or not levels[0])
     loss = losses[0] if alone else Terms(tuple(losses), levels)
     columns, frame = basis.columns(loss.share, outputs, level if alone else None, alone)
-    lost = (*(own.lost for own in recorded), *[()] * len(limits))
-    return Problem(design, loss, columns, (), origin, lost, frame).on(design)
+    return Problem(design, loss, columns, (), frame).on(design)
 
 
-def _record(term: Term, block: Block, scale: Any, intercept: bool) -> Recorded:
+def _record(term: Term, block: Block, scale: Any) -> DataTerm:
     if len(shape := block.shape) > 1:
         raise ValueError(
             f"observe returned shape {shape}. It must return a number or a vector; use .ravel()."
         )
     shape = () if shape == (1,) and isinstance(term.loss, Coupled) else shape
     warn_if_misaligned(X=term.X, y=term.y, weights=term.weights)
-    own = record_loss(term.loss, term.y, term.weights, block.rows, shape[0] if shape else None, intercept)
-    return own._replace(rows=own.rows.with_share(rearrange(lambda xp, a, b: a * b, scale, own.rows.share)))
+    own = record_loss(term.loss, term.y, term.weights, block.rows, shape[0] if shape else None)
+    return own.with_share(rearrange(lambda xp, a, b: a * b, scale, own.share))
 
 
-def _limits(constraint: Constraint, block: Block) -> tuple[Any, Any]:
-    """low and high, with an entry for each number observed."""
+def _bounds(constraint: Constraint, block: Block) -> Bounds:
     if constraint.low is None and constraint.high is None:
         raise ValueError("low and high are both None, so nothing is constrained. Pass at least one.")
     warn_if_misaligned(X=constraint.X, low=constraint.low, high=constraint.high)
@@ -152,7 +142,7 @@ def _limits(constraint: Constraint, block: Block) -> tuple[Any, Any]:
     if (row := first_bad_row(crossed := frozen(low > high))) is not None:
         a, b = (float(frozen(own)[row][np.argmax(crossed[row])]) for own in (low, high))
         raise ValueError(f"low is above high in row {row}: {a:.6g} > {b:.6g}. No f can meet that; swap them.")
-    return low, high
+    return Bounds(to_device(low), to_device(high), to_device(np.full(n, 1 / n)))
 
 
 def _with_centres(design: ObservedDesign, centers: Any, key: Any, block: Block, term: Term) -> ObservedDesign:

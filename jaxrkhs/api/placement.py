@@ -1,5 +1,6 @@
 """The points of a fit, put where it will use them: on one device, on a mesh, or left on disk."""
 
+import dataclasses
 import hashlib
 from typing import Any
 
@@ -120,7 +121,7 @@ def _restrict(kernel: KernelLike, X: Batch, centers: Batch, layout: Layout | Non
     """The kernel, the points and the centres. With a `layout`, X holds this process's rows only."""
     kernel, span = prepare(kernel, in_order_of(centers, X), "centers")
     if hasattr(X, "columns") and span.source.columns is None and not isinstance(span.values, dict):
-        span = span._replace(source=Source(tuple(X.columns), span.source.delicate))
+        span = span._replace(source=dataclasses.replace(span.source, columns=tuple(X.columns)))
     if is_on_disk(kernel, X):
         return kernel, open_points(kernel, X, span), span
     points = prepare_like(kernel, X, span, "X", "centers")

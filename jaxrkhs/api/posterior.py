@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from ..core import Batch, Numbers, to_device
+from ..core import Batch, Numbers, in_callers_precision, on_host, to_device
 from ..core.checks import as_parameter
 from ..core.devices import on_one_device
 from ..core.division import dividing
+from ..core.dtypes import in_float64_unless_traced
 from ..core.progress import progress_bar
-from ..inference.laplace.conditioning import Group
-from ..inference.laplace.curvature import Blocks, curvature_at
-from ..inference.laplace.dispersion import above_floor, warn_if_unfit
+from ..inference.laplace.curvature import curvature_at
+from ..inference.laplace.dispersion import default_dispersion
 from ..inference.laplace.groups import make_groups
 from ..inference.laplace.posterior import Posterior, definite
 from ..kernels import Kernels
@@ -21,19 +21,17 @@ from ..objectives.losses import LossLike
 from ..objectives.penalties import PenaltyLike, ridge_weight
 from ..objectives.probe.diagnosis import Diagnosis, Kind
 from ..objectives.probe.examine import examine_loss, examined_terms
-from ..objectives.probe.kinks import has_kinks
-from ..objectives.probe.quadratic import is_quadratic
-from ..objectives.term import mean_loss
+from ..objectives.probe.kinks import has_kinks, is_at_an_edge
 from ..objectives.terms import each_term
-from ..problem import Problem
+from ..operators.observed.design import ObservedDesign
 from ..tuning.holdout import count_samples
-from .fit import best_fits, pose_concrete, read_call, reported
-from .rounding import predictions
+from .fit import fits_of, pose_concrete, read_call, reported
 
 _OTHERWISE = "rk.conformal gives intervals for any"
 
 
 @on_one_device
+@in_float64_unless_traced
 def posterior(
     kernel: Kernels,
     X: Batch,
@@ -67,31 +65,29 @@ def posterior(
             f"penalty is {problem.penalty!r}, but only a number λ > 0 stands for a Gaussian prior. Pass the "
             f"sol.lam of its fit; or {_OTHERWISE} penalty."
         )
-    padded, built = problem.padded(settings.memory), None
+    # The curvature of several terms must be one run of rows.
+    padded = problem if isinstance(problem.design, ObservedDesign) else problem.padded(settings.memory)
     with dividing(padded.design.division):
         diagnosis = examine_loss(padded.loss, problem.intercept)
-        if problem.design.centers:
-            built = padded.design.build(settings.key, settings.memory)
     constant = np.zeros(padded.loss.shape) + (0 if diagnosis.terms else np.asarray(diagnosis.survey.constant))
     _require_smooth(diagnosis, constant, False)
-    (fit,) = best_fits(problem, padded, settings, options.get("init"), arguments, built)
-    _require_smooth(diagnosis, z := np.asarray(predictions(fit, padded)), True)
+    (fit,) = fits_of(problem, padded, settings, options.get("init"))
+    _require_smooth(diagnosis, z := np.asarray(fit.z), True)
 
     size = problem.design.size * math.prod(z.shape[1:])
     D = curvature_at(padded.loss, z, lam, size, fit.kind == Kind.CONVEX)
     n, (solution,) = count_samples(problem), reported([fit], problem, settings)
     weights = np.ones(n) if arguments.weights is None else as_weights(arguments.weights, n, "weights")
     with progress_bar(settings.progress, None, "posterior"), definite():
-        groups = tuple(make_groups(problem, diagnosis, z, D, [each.span for each in built or ()]))
+        groups = on_host(tuple(make_groups(problem, diagnosis, z, D, fit.spans)))
         if given is None:
-            quadratic = is_quadratic(padded.loss, diagnosis.survey) and np.isfinite(float(fit.survey.floor))
-            warn_if_unfit(padded.loss, z, quadratic)
-            given = 1.0
-            if quadratic:
-                excess = above_floor(padded.loss, z) + lam * float(fit.norm) ** 2
-                given = 2 * weights.sum() * excess / _freedom(problem, D, groups, weights)
-        result = Posterior(solution, to_device(given), to_device(given / (2 * lam * weights.sum())), groups)
-        result._prepared  # noqa: B018
+            cost = lam * float(fit.norm) ** 2
+            given = default_dispersion(diagnosis, z, cost, D, groups, weights)
+        with in_callers_precision():
+            result = Posterior(
+                solution, to_device(given), to_device(given / (2 * lam * weights.sum())), groups
+            )
+            result._prepared  # noqa: B018
     return result
 
 
@@ -103,34 +99,9 @@ def _require_smooth(diagnosis: Diagnosis, z: np.ndarray, fitted: bool) -> None:
             each.has_tied_kinks or has_kinks(term, own, each.own.survey.distance)
             for each, (term, own) in pairs
         )
-        or (fitted and _is_at_an_edge(diagnosis, z))
+        or (fitted and is_at_an_edge(diagnosis.loss, z, diagnosis.survey.distance))
     ):
         raise ValueError(
             f"loss has a kink or an edge, but a posterior rests on its curvature. {_OTHERWISE} loss; or "
             "choose a smooth negative log-likelihood, such as rk.losses.Logistic()."
         )
-
-
-def _is_at_an_edge(diagnosis: Diagnosis, z: np.ndarray) -> bool:
-    step = 64 * np.finfo(z.dtype).eps * np.abs(z) + 1e-4 * np.min(np.asarray(diagnosis.survey.distance))
-    return not all(
-        np.isfinite(float(mean_loss(diagnosis.loss, to_device(z + side * step)))) for side in (1, -1)
-    )
-
-
-def _freedom(problem: Problem, D: Blocks, groups: tuple[Group, ...], weights: np.ndarray) -> float:
-    """The observations less the unpenalised functions. A weight counts repeats of its row."""
-    counts = np.concatenate([np.diagonal(stack, 0, 1, 2).ravel() > 0 for stack in D.stacks]).astype(float)
-    repeats = np.repeat(weights, math.prod(problem.loss.terms[0].shape[1:]))
-    counts[: len(repeats)] *= repeats
-    freedom = counts.sum() - sum(len(group.copies) * group.transform.shape[2] for group in groups)
-    if weights.sum() < np.count_nonzero(weights) / 2:
-        raise ValueError(
-            "weights count repeats of each row here, but their mean is below ½. Rescale them to a mean of 1, "
-            "or pass dispersion."
-        )
-    if freedom <= 0:
-        raise ValueError(
-            "X has too few rows to estimate the noise, beyond the intercept and the basis. Pass dispersion."
-        )
-    return float(freedom)

@@ -1,64 +1,119 @@
 """A solver's outcome as a `Solution`, with a warning if it fell short."""
 
+from collections.abc import Iterator
+
+import jax
 import numpy as np
 
-from ..core import fetch, frozen, or_float64, surely, to_device, working_dtype
+from ..core import (
+    callers_dtype,
+    fetch,
+    frozen,
+    in_callers_precision,
+    is_traced,
+    is_wide,
+    retyped,
+    surely,
+    to_device,
+    working_dtype,
+)
 from ..core.errors import ENABLE_FLOAT64, ConvergenceWarning, PrecisionWarning, warn
+from ..core.progress import progress_bar
+from ..fitting.folds import FoldFit, Folds
+from ..fitting.pipeline import Fit
 from ..objectives.penalties import Penalty, ridge_weight, tabulate
 from ..objectives.probe.diagnosis import Kind
 from ..operators.design import Design
-from ..problem import History, Solution, Status
+from ..problem import Extras, History, Solution, Status
 from ..solvers.loop import Outcome
+from ..solvers.status import is_converged
 from ..solvers.stopping import Optimiser, Settings
-from .rounding import Fit
+
+_UNPENALISED = (
+    "No penalty holds the intercept or the basis. Leave out the part that does it, or move it into the "
+    "kernel, as rk.Linear().after(basis)."
+)
 
 
-def report(fit: Fit, Q: Penalty, settings: Settings, design: Design) -> Solution:
-    outcome, restricted = fit.outcome, bool(design.centers)
-    warn_if_unresolved(fit, design)
-    if surely(~fit.converged):
-        warn(shortfall(fit, frozen(Q), settings.optimiser, design), ConvergenceWarning)
-    ending = frozen((fit.objective, gap := fit.gap))
-    xp, (status, table, ending) = fetch((outcome.status, outcome.log.table, ending))
-    status = xp.where(restricted & (status == Status.CONVERGED), Status.RESTRICTED, status)
+def report(fit: Fit, Q: Penalty, settings: Settings, design: Design, extras: bool) -> Solution:
+    outcome, model, converged = fit.outcome, fit.model, is_converged(status := fit.status)
+    _warn_if_unresolved(fit, design)
+    if settings.warn and is_traced(converged):
+        _warn_when_run(converged, status)
+    elif settings.warn and surely(~converged):
+        warn(_shortfall(fit, frozen(Q), settings.optimiser, design), ConvergenceWarning)
+    xp, (status, table, ending) = fetch((status, outcome.log.table, frozen((fit.objective, fit.gap))))
     last = np.arange(len(table)) == xp.sum(table[:, 0] >= 0) - 1
-    objectives, gaps = (to_device(xp.where(last, end, table[:, i])) for i, end in enumerate(ending, 1))
-    return Solution(
-        function=fit.function,
-        intercept=fit.intercept,
-        penalty=Q,
-        lam=to_device(fit.lam),
-        norm=to_device(fit.norm),
-        objective=to_device(fit.objective),
-        gap=to_device(gap),
-        converged=to_device(fit.converged, bool),
-        steps=to_device(outcome.steps, np.int32),
-        history=History(to_device(table[:, 0], np.int32), objectives, gaps),
-        _status=to_device(status, np.int32),
-        _extras=fit.extras,
-    )
+    Q = retyped(Q, callers_dtype())
+    with in_callers_precision(), np.errstate(over="ignore"):
+        objectives, gaps = (to_device(xp.where(last, end, table[:, i])) for i, end in enumerate(ending, 1))
+        number = lambda value: value if is_wide(value) else to_device(value)
+        return Solution(
+            function=model.function,
+            intercept=model.intercept,
+            penalty=Q,
+            lam=to_device(fit.lam),
+            norm=to_device(fit.norm),
+            objective=number(fit.objective),
+            gap=number(fit.gap),
+            converged=to_device(converged, bool),
+            steps=to_device(outcome.steps, np.int32),
+            history=History(to_device(table[:, 0], np.int32), objectives, gaps),
+            _status=to_device(status, np.int32),
+            _extras=Extras(model.trend, model.observed, fit.violation) if extras else None,
+        )
 
 
-def warn_if_unresolved(fit: Fit, design: Design) -> None:
+def fold_fits(folds: Folds) -> Iterator[FoldFit]:
+    """With a progress bar. One warning tells of all those that fell short."""
+    (design, _, _, Qs, _), settings, names, short = folds.problem, folds.settings, folds.split.names, []
+    with progress_bar(settings.progress, "fits", "folds") as bar:
+        bar.total = total = len(names) * len(Qs)
+        for found in folds.fits():
+            if (fit := found.alone) and not (found.penalty or found.fold):
+                _warn_if_unresolved(fit, design)
+            if fit and not fit.converged:
+                why = _shortfall(fit, Q := Qs[found.penalty], settings.optimiser, design)
+                short.append(f"For fold {names[found.fold]} and the penalty {Q!r}: {why}")
+            bar.update()
+            yield found
+    if short and settings.warn:
+        warn(f"{len(short)} of the {total} fits on folds fell short. {short[0]}", ConvergenceWarning)
+
+
+def _warn_when_run(converged: jax.Array, status: jax.Array) -> None:
+    """A traced fit calls back to Python if it falls short. Under vmap, each one calls back."""
+    remedy = "The same call outside jit and vmap says why"
+    if working_dtype() == np.float32:
+        remedy += f", and has float64. For that here too, {ENABLE_FLOAT64}"
+
+    def tell(converged: np.ndarray, status: np.ndarray) -> None:
+        if not converged:
+            warn(f"{Status(int(status)).message} {remedy}. warn=False turns this off.", ConvergenceWarning)
+
+    jax.lax.cond(converged, lambda: None, lambda: jax.debug.callback(tell, converged, status))
+
+
+def _warn_if_unresolved(fit: Fit, design: Design) -> None:
     if fit.unresolved and not design.drawn:
         warn(
-            f"In {working_dtype()}, {fit.unresolved} of the centers cannot be told from combinations of the "
-            "others. They get weight 0, and the gap is for the span of the rest. Spread them out with "
-            f"rk.choose_centers(kernel, centers, m), or {ENABLE_FLOAT64}.",
+            f"In {fit.spans[0].dtype}, {fit.unresolved} of the centers cannot be told from combinations of "
+            "the others. They get weight 0, and the gap is for the span of the rest. Spread them out with "
+            "rk.choose_centers(kernel, centers, m).",
             PrecisionWarning,
         )
 
 
-def shortfall(fit: Fit, Q: Penalty, optimiser: Optimiser | None, design: Design) -> str:
+def _shortfall(fit: Fit, Q: Penalty, optimiser: Optimiser | None, design: Design) -> str:
     """Why a fit has not converged, and what to do."""
     outcome, kind, restricted = fit.outcome, fit.kind, bool(design.centers)
-    status, best = Status(int(outcome.status)), outcome.best
+    status, best = Status(int(fit.status)), outcome.best
     figures = f"After {outcome.steps} steps the objective is {float(best.objective):.6g}"
     if kind == Kind.CONVEX and status != Status.INFEASIBLE:
         figures += f" and the gap is {float(fit.gap):.3g}, where tol needs {float(outcome.required):.3g}"
         figures += ", within the span of the centres" * restricted
-    if fit.extras and fit.extras.violation > 0:
-        figures += f". A constraint is missed by {float(fit.extras.violation):.3g}"
+    if frozen(fit.violation) > 0:
+        figures += f". A constraint is missed by {float(frozen(fit.violation)):.3g}"
     remedy = _why_heuristic(outcome, kind, Q) if status == Status.HEURISTIC else _remedy(fit, Q, optimiser)
     if status == Status.PRECISION:
         remedy += " Fewer centres round less, too." * restricted
@@ -70,36 +125,29 @@ def shortfall(fit: Fit, Q: Penalty, optimiser: Optimiser | None, design: Design)
 
 def _remedy(fit: Fit, Q: Penalty, optimiser: Optimiser | None) -> str:
     outcome = fit.outcome
-    status, best, dtype = Status(int(outcome.status)), outcome.best, working_dtype()
-    otherwise = f", or {ENABLE_FLOAT64 if dtype != np.float64 else 'raise tol'}."
+    status, best, dtype = Status(int(fit.status)), outcome.best, working_dtype()
     norm = float(best.norm2) ** 0.5
-    precision = f"At λ = {float(outcome.lam):.3g} the problem needs more digits than {dtype} has. "
-    precision += f"Raise λ{otherwise}"
+    precision = (
+        f"At λ = {float(outcome.lam):.3g} the problem needs more digits than {dtype} has. Raise λ or tol."
+    )
     if not ridge_weight(Q) and not np.diff(tabulate(Q, [norm, 2 * norm]))[0] > np.nan_to_num(float(best.gap)):
         precision = (
             f"The optimum may lie at a norm beyond {norm:.3g}, and beyond the precision of {dtype}. "
-            f"Use a penalty that grows faster{otherwise}"
+            "Use a penalty that grows faster, or raise tol."
         )
     spread = np.std(np.asarray(best.Ka, float), 0)
-    if (
-        np.any((np.abs(np.asarray(frozen(fit.intercept))) > 1e3 * spread) & (spread > 0))
-        or fit.survey.trivial
-    ):
+    if np.any(np.abs(np.asarray(frozen(fit.model.intercept))) > 1e3 * spread):
         precision += " The intercept takes up most of the digits, so first subtract an offset from y."
-    if fit.coarse:
-        precision = (
-            f"Rounding y, or the constants in a list of losses, to {dtype} changes the objective too much. "
-            f"Subtract any offset from them first{otherwise}"
-        )
     remedies = {
         Status.MAX_STEPS: "Raise max_steps; rk.fit with init=sol continues from here.",
         Status.PRECISION: precision,
-        Status.STUCK: f"Scale X to about unit size, raise the penalty{otherwise} If the loss is your own, "
+        Status.STUCK: "Scale X to about unit size, or raise the penalty or tol. If the loss is your own, "
         "check that it cannot overflow or jump.",
         Status.DIVERGED: "The objective may have no lower bound; raise the penalty.",
-        Status.NOT_ATTAINED: "A logistic loss does this on separable classes. Use a penalty such as λ > 0.",
+        Status.NOT_ATTAINED: "A logistic loss does this on separable classes, and a Poisson loss on a group "
+        "of zeros. " + (_UNPENALISED if ridge_weight(Q) else "Use a penalty such as λ > 0."),
         Status.INFEASIBLE: "Check that they do not contradict each other, the loss's domain or the penalty; "
-        f"if they do not, use a more flexible kernel{or_float64()}.",
+        "if they do not, use a more flexible kernel.",
     }
     if optimiser is not None:
         remedies |= {

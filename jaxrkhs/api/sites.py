@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..core import Batch, PyTree, count_rows, fetch, is_traced, to_device
+from ..core import Batch, PyTree, count_rows, fetch, in_callers_precision, is_traced, to_device
 from ..core.batches import batch_length, take_batch
 from ..core.checks import as_rows
 from ..core.named import Columns
-from ..core.padding import rearrange
 from ..kernels import Kernel, KernelLike, Points, as_kernel, listed_points, prepare, prepare_like
 from ..kernels.base import encoded_rows
 from ..kernels.inputs.tables import column_names, in_order_of, named_columns
 from ..kernels.points import concatenate
-from ..operators.observed.functionals import Weights
+from ..operators.observed.functionals import Weights, on_used_axes
 from ..operators.observed.jets import Sites
 from ..operators.observed.stencil import Stencil, find_stencil
 from .terms import Observe
@@ -60,7 +59,8 @@ def read_block(
         return _of_items(name, X, observe, outputs)
     rows = as_rows(X := numeric_columns(kernels, X, first), "X")
     columns = column_names(X) or column_names(_named(rows, column_names(first)))
-    stencil = find_stencil(observe, rows, columns, outputs)
+    with in_callers_precision():
+        stencil = find_stencil(observe, rows, columns, outputs)
     sites = {k: _named(_flattened(own), columns) for k, own in stencil.points.items()}
     return Block(name, sites, jax.tree.map(to_device, stencil.weights), count_rows(rows), stencil.shape)
 
@@ -98,7 +98,8 @@ def _of_items(name: str, X: Batch, observe: Observe, outputs: int | None) -> Blo
         numbers = tuple({"item": np.arange(n) * len(head) + i} for i in range(len(head)))
         X = [v for row in X for v in row]
     try:
-        stencil: Stencil | None = find_stencil(observe, numbers, None, outputs)
+        with in_callers_precision():
+            stencil: Stencil | None = find_stencil(observe, numbers, None, outputs)
     except (KeyError, AttributeError):
         stencil = None
     if stencil is None or set(stencil.points) != {0} or not isinstance(stencil.points[0], dict):
@@ -117,7 +118,6 @@ class Observations(NamedTuple):
 
     @classmethod
     def of(cls, blocks: list[Block]) -> "Observations":
-        """Derivatives are kept only in the coordinates that have any weight."""
         derived = [(k, block) for block in blocks for k in block.weights if k]
         if not derived:
             return cls(blocks, Weights(tuple(block.weights for block in blocks)), None)
@@ -127,35 +127,13 @@ class Observations(NamedTuple):
             like.values if isinstance(like, _Table) else like,
         )
         d = sum(leaf.size for leaf in jax.tree.leaves(point))
-        used = np.zeros(d, bool)
         for k, block in derived:
-            if (own := block.weights[k]).shape[-1] != d**k or column_names(block.sites[k]) not in (
-                None,
-                column_names(like),
-            ):
+            names = column_names(block.sites[k])
+            if block.weights[k].shape[-1] != d**k or names not in (None, column_names(like)):
                 raise ValueError(
                     f"The X of {block.name} has other columns than an earlier one. Give all the same."
                 )
-            touched = (
-                np.ones((d,) * k, bool)
-                if is_traced(own)
-                else np.asarray(own).any((0, 1, 2, 3)).reshape((d,) * k)
-            )
-            used[np.concatenate(np.nonzero(touched))] = True
-        axes = np.flatnonzero(used) if used.any() else np.zeros(1, int)
-        narrow = lambda k, own: (
-            rearrange(
-                lambda xp, w: w[..., np.arange(d**k).reshape((d,) * k)[np.ix_(*[axes] * k)].ravel()], own
-            )
-            if k
-            else own
-        )
-        leaves, structure = jax.tree.flatten(point)
-        parts = np.split(np.eye(d)[axes], np.cumsum([leaf.size for leaf in leaves])[:-1], 1)
-        directions = jax.tree.unflatten(
-            structure, [v.reshape(len(axes), *leaf.shape) for v, leaf in zip(parts, leaves, strict=True)]
-        )
-        weights = Weights(tuple({k: narrow(k, own) for k, own in block.weights.items()} for block in blocks))
+        weights, directions = on_used_axes(Weights(tuple(block.weights for block in blocks)), point)
         return cls(blocks, weights, _named(directions, getattr(like, "columns", None)))
 
     def sites(self, kernel: KernelLike) -> tuple[Kernel, Sites]:

@@ -1,31 +1,16 @@
 """The argument `folds` of `cross_predict` and `conformal`."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from ..core import Batch
 from ..core.batches import warn_if_misaligned
 from ..core.checks import first_bad_row, is_missing, make_rng
+from ..fitting.folds import Split
 from ..problem import Problem
 from ..tuning.holdout import count_samples, random_folds
 from .arguments import Arguments
 
 _ADVICE = "Pass a count, or each row's fold: a group, a period or a number."
-
-
-class Split(NamedTuple):
-    """Every row of X is in one fold."""
-
-    whole: np.ndarray  # The rows' shares.
-    held: list[np.ndarray]  # The rows of each fold.
-    names: list[str]
-
-    def share(self, k: int) -> np.ndarray:
-        """Of each row in the fit without fold k."""
-        kept = self.whole.copy()
-        kept[self.held[k]] = 0
-        return kept / kept.sum()
 
 
 def read_folds(folds: Batch, problem: Problem, arguments: Arguments) -> Split:

@@ -10,11 +10,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from ..core import Batch, Key, Numbers, to_device, with_leaves
+from ..core import Batch, Key, Numbers, callers_dtype, retyped, to_device, with_leaves
 from ..core.batches import take_batch
 from ..core.checks import as_count, as_parameter, make_rng, require_optimiser
 from ..core.devices import on_one_device
 from ..core.division import dividing
+from ..core.dtypes import in_float64_unless_traced
 from ..core.threads import few_threads
 from ..core.tracing import require_eager
 from ..kernels import Kernels
@@ -49,6 +50,7 @@ from .terms import Constraint, Observe, Term
 
 
 @on_one_device
+@in_float64_unless_traced
 def tune(
     kernel: Kernels,
     X: Batch,
@@ -125,12 +127,6 @@ def tune(
     problem = arguments.pose()
     if problem.design.is_shared and (np.iterable(folds) or np.iterable(subset)):
         raise ValueError("With several processes, folds and subset cannot list rows. Pass each as a number.")
-    if loss_parameters and problem.origin is not None:
-        # The loss must be one of the residual at other values of its parameters too.
-        others = {name: 0.9 * np.asarray(value) + 0.013 for name, value in loss_parameters.items()}
-        if not np.all(arguments._replace(loss=_expose(loss, others)[0]).pose().origin == problem.origin):
-            unshifted = arguments._replace(intercept=False).pose()
-            problem = unshifted._replace(basis=problem.basis, frame=problem.frame)
     require_eager("tune", problem, Q := as_penalty(penalty))
     whole = problem.variables(Ridge(lam) if (lam := ridge_weight(Q)) else Q)
     y, weights = all_rows(mesh, y, weights)
@@ -138,7 +134,8 @@ def tune(
     sample, scorer, part = _on_subset(
         arguments, problem, whole, score, subset_rows(whole, subset, make_rng(key))
     )
-    used, n = sample.padded(memory), count_samples(sample)
+    features = criterion != "joint" and not (criterion == "evidence" and has_several_outputs(sample))
+    used, n = sample.padded(memory, features), count_samples(sample)
     scorer = scorer and scorer.with_idle_rows(used.loss.terms[0].shape[0] - n, n)
 
     folds = FOLDS if folds is None else folds
@@ -161,11 +158,12 @@ def tune(
         require_agreement(used, settings, search, scorer, beliefs.first)
         with few_threads(math.prod(used.loss.shape)):
             found = learn(measure, optimizer, max_steps, progress)
-    values = learnt.values(found.theta)
+    values = {name: retyped(own, callers_dtype()) for name, own in learnt.values(found.theta).items()}
     final = with_leaves(whole, Parameters(whole, loss_leaves, held, bounds).moving, list(values.values()))
-    final = measure.rescale(final) if isinstance(measure, Joint) else final
-    final = final._replace(origin=problem.origin, lost=problem.lost, frame=problem.frame)
-    tuning = Tuning(values, to_device(found.reading.score), to_device(found.history))
+    final = (measure.rescale(final) if isinstance(measure, Joint) else final)._replace(frame=problem.frame)
+    tuning = Tuning(
+        values, *(to_device(own, callers_dtype()) for own in (found.reading.score, found.history))
+    )
     return dataclasses.replace(solutions(final, settings)[0], tuning=tuning)
 
 
@@ -237,19 +235,13 @@ def _expose(loss: Any, given: Mapping[str, Numbers]) -> tuple[Any, dict[str, int
 
 
 def _record_score(score: LossLike, y: Batch, weights: Batch, problem: Problem) -> DataTerm:
-    """The score of predictions that lack the problem's origin."""
     shape = problem.loss.terms[0].shape
     n, outputs = count_samples(problem), shape[1] if len(shape) == 2 else None
     try:
-        rows, origin, _ = record_loss(score, y, weights, n, outputs, problem.origin is not None)
+        rows = record_loss(score, y, weights, n, outputs)
     except (TypeError, ValueError) as error:
         raise type(error)(f"score is not a valid loss: {error}") from error
     places = (to_device(np.full(rows.shape, f)) for f in (0.013, -1.7, 290))
     if not any(np.any(np.asarray(row_derivatives(rows, f).slope)) for f in places):
         raise ValueError("score has no slope, so it gives no gradient. Use a smooth one, such as Logistic().")
-    if problem.origin is None:
-        return rows
-    offset = problem.origin if origin is None else problem.origin - origin
-    if not isinstance(rows, RowTerm):
-        raise ValueError("y has a large offset, which a Coupled score cannot take. Subtract it from y first.")
-    return rows.about(to_device(np.broadcast_to(offset, rows.shape))) if offset.any() else rows
+    return rows

@@ -10,7 +10,6 @@ from .arrays import (
     in_precision,
     is_placed,
     is_wide,
-    or_float64,
     row_spec,
     show_shapes,
     take_rows,
@@ -19,6 +18,7 @@ from .arrays import (
     working_dtype,
 )
 from .compiling import jit, jit_briefly, jit_pass, rehearsal
+from .dtypes import callers_dtype, in_callers_precision, in_float64, in_precision_of, on_host, retyped
 from .module import Module, show
 from .tracing import (
     choose,

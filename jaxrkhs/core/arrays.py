@@ -11,17 +11,11 @@ from jax import Array
 
 from .aliases import Index, Numbers, PyTree, Tensor
 from .devices import gathered, is_sharded
-from .errors import ENABLE_FLOAT64
 
 
 def working_dtype() -> np.dtype:
     """float32, or float64 where the user has enabled it in JAX."""
     return np.dtype(jax.dtypes.canonicalize_dtype(float))
-
-
-def or_float64() -> str:
-    """The end of a remedy, unless float64 is on already."""
-    return f", or {ENABLE_FLOAT64}" * (working_dtype() != np.float64)
 
 
 def epsilon(like: Array) -> float:
@@ -61,7 +55,11 @@ def to_device(array: Numbers, dtype: jax.typing.DTypeLike | None = None) -> Arra
     dtype = dtype or working_dtype()
     if isinstance(array, jax.Array):
         array = gathered(array) if is_sharded(array) else array
-        return array if array.dtype == dtype and not jax.typeof(array).weak_type else array.astype(dtype)
+        if array.dtype == dtype and not jax.typeof(array).weak_type:
+            return array
+        # On a CPU, NumPy spares a compilation for each shape.
+        if isinstance(array, jax.core.Tracer) or is_placed(array) or jax.default_backend() != "cpu":
+            return array.astype(dtype)
     with jax.ensure_compile_time_eval():
         return jax.device_put(np.array(array, dtype=dtype, order="C"))
 

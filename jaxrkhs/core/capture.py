@@ -17,10 +17,12 @@ from jax import Array
 from jax.extend.core import Jaxpr, Literal
 
 from .aliases import PyTree
-from .arrays import show_shapes, to_device
-from .jaxprs import Atom, content, form, lift, literals, replace_literals, rules
+from .arrays import show_shapes, to_device, working_dtype
+from .dtypes import callers_dtype
+from .jaxprs import Atom, calls_back, content, form, lift, literals, replace_literals, rules
 from .module import Module
 from .precision import evaluate_precisely, trace_precisely
+from .promotion import evaluate_promoted, has_float32
 from .tracing import is_traced
 
 
@@ -31,14 +33,19 @@ class Program:
         self.inputs = inputs
         # Equal programs may differ in what these rules read, and so in their derivatives.
         self.rules = rules(jaxpr)
+        self.calls_back = calls_back(jaxpr)
         self._outputs = jax.tree.structure(outputs)
         evaluate = evaluate_precisely if self.rules - {"jax"} else jax.core.eval_jaxpr
+        # A user who works in float64 means any float32 that they write.
+        self._promotes = callers_dtype() == np.float32 and has_float32(jaxpr)
         # As a call, it is batched and lowered once, however often a program uses it.
         self._run = jax.jit(lambda constants, *args: evaluate(jaxpr, constants, *args))
+        self._run_promoted = jax.jit(lambda constants, *args: evaluate_promoted(jaxpr, constants, *args))
+        self._dtypes = [c.dtype for c in constants]
         # Integer constants stay here, since as leaves they would make jax.grad refuse the whole kernel.
         self._fixed = [None if _is_leaf(c) else c for c in constants]
         fixed = tuple(None if c is None else content(c) for c in self._fixed)
-        self._key = _interned(form(jaxpr)), fixed, jax.tree.structure(inputs), self._outputs
+        self._key = _interned(form(jaxpr)), fixed, jax.tree.structure(inputs), self._outputs, self._promotes
         self._hash = hash(self._key)
 
     def __call__(self, constants: list[Array], *args: PyTree) -> PyTree:
@@ -47,11 +54,13 @@ class Program:
                 "The kernel of a Solution or a Function is tied to the shape of its own points, and these "
                 "have another shape. Use the kernel that you passed to fit."
             )
-        leaves = jax.tree.map(lambda arg, spec: arg.astype(spec.dtype), args, self.inputs)
         given = iter(constants)
         merged = [next(given) if fixed is None else fixed for fixed in self._fixed]
-        results = self._run(merged, *jax.tree.leaves(leaves))
-        return jax.tree.unflatten(self._outputs, results)
+        if self._promotes and working_dtype() == np.float64:
+            return jax.tree.unflatten(self._outputs, self._run_promoted(merged, *jax.tree.leaves(args)))
+        leaves = jax.tree.map(lambda arg, spec: arg.astype(spec.dtype), args, self.inputs)
+        merged = [c if c.dtype == t else c.astype(t) for c, t in zip(merged, self._dtypes, strict=True)]
+        return jax.tree.unflatten(self._outputs, self._run(merged, *jax.tree.leaves(leaves)))
 
     def require_own(self, constants: list[Array]) -> None:
         """Raise if these, which a pickle held beside the program, may not be what it reads."""

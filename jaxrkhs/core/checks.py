@@ -13,7 +13,7 @@ from jax import Array
 from numpy.typing import DTypeLike
 
 from .aliases import Batch, Key, Numbers, PyTree, Scalar, Tensor
-from .arrays import or_float64, to_device, working_dtype
+from .arrays import to_device, working_dtype
 from .batches import has_fields
 from .errors import ENABLE_FLOAT64, PrecisionWarning, Refusal, warn
 from .memory import densified, require_room_for
@@ -136,10 +136,7 @@ def require_finite(array: Tensor, name: str) -> None:
     bad = ~(np.abs(array.astype(float)) <= limit)
     value, row = array[bad][0], first_bad_row(bad)
     if np.isfinite(value):
-        raise ValueError(
-            f"{name} has {value} in row {row}, which overflows {working_dtype()}. "
-            f"Rescale it, or {ENABLE_FLOAT64}."
-        )
+        raise ValueError(f"{name} has {value} in row {row}, which overflows {working_dtype()}. Rescale it.")
     raise ValueError(f"{name} has {value} in row {row}. Drop that row or fill in a finite value.")
 
 
@@ -160,7 +157,7 @@ def warn_if_underflowed(rows: PyTree, name: str, squared: bool = False) -> None:
             where = f"Column {lost[0]} of " * (size.size > 1) + name + jax.tree_util.keystr(path)
             warn(
                 f"{where} is at most {size[lost[0]]:.3g} in size, and {what} underflow to 0 in "
-                f"{working_dtype()}. Scale it to about unit size{or_float64()}.",
+                f"{working_dtype()}. Scale it to about unit size.",
                 PrecisionWarning,
             )
 

@@ -14,11 +14,13 @@ from contextvars import ContextVar
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
 from .aliases import PyTree
-from .arrays import is_placed
+from .arrays import in_precision, is_placed, working_dtype
 from .division import constrained, current_division, release, scatter
+from .store import Store
 from .tracing import is_eager
 
 _Function = Callable[..., Any]
@@ -61,12 +63,12 @@ def jit_pass(fn: _Function) -> _Function:
 
 def _jit(fn: _Function, effort: Callable[[int], _Options]) -> _Function:
     """`effort` gives the options for the longest axis among the arguments."""
-    static, fn = _keywords(fn), constrained(fn)
-    plain = jax.jit(fn, static_argnames=static)
+    static, store = _keywords(fn), Store(constrained(fn))
+    plain = store.jit(static_argnames=static)
 
     @functools.cache
     def tuned(options: _Options) -> _Function:
-        return jax.jit(fn, static_argnames=static, compiler_options=dict(filter(_is_supported, options)))
+        return store.jit(static_argnames=static, compiler_options=dict(filter(_is_supported, options)))
 
     def suited(leaves: list[object]) -> Any:
         return tuned(effort(_longest(leaves))) if jax.default_backend() == "cpu" else plain
@@ -80,7 +82,7 @@ def _jit(fn: _Function, effort: Callable[[int], _Options]) -> _Function:
             with _rehearsing(False):
                 lowered = suited(leaves).lower(*jax.tree.map(_abstract, args), **kwargs)
                 with suppress(RuntimeError):  # Once the main thread has ended, no pool takes work.
-                    started.append(_COMPILERS.submit(lowered.compile))
+                    started.append(_COMPILERS.submit(_compile, lowered, working_dtype()))
                 return plain(*args, **kwargs)
         # Only the outermost jit may have options.
         if not is_eager(leaves):
@@ -94,6 +96,11 @@ def _jit(fn: _Function, effort: Callable[[int], _Options]) -> _Function:
     return call
 
 
+def _compile(lowered: Any, dtype: np.dtype) -> None:
+    with in_precision(dtype):  # It is a setting of each thread, and a part of the key in JAX's cache.
+        lowered.compile()
+
+
 def scratch_bytes(jitted: Any, *args: PyTree) -> float:
     """What jitted(*args) needs beyond its arguments and results. This compiles it for the call."""
     return getattr(jitted.lower(*args).compile().memory_analysis(), "temp_size_in_bytes", float("inf"))
@@ -105,10 +112,11 @@ def rehearsal(fn: _Function) -> _Function:
     `fn` is traced once for each set of shapes. The real calls find their programs in JAX's own cache.
     """
 
-    @functools.partial(jax.jit, static_argnames=_keywords(fn))
-    def traced(*args: PyTree, **kwargs: PyTree) -> None:
+    def rehearse(*args: PyTree, **kwargs: PyTree) -> None:
         with _rehearsing(True):
             fn(*args, **kwargs)
+
+    traced = Store(rehearse).jit(static_argnames=_keywords(fn))
 
     def start(*args: PyTree, **kwargs: PyTree) -> None:
         leaves, unjitted = jax.tree.leaves(args), jax.config.jax_disable_jit  # type: ignore[attr-defined]

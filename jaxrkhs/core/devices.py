@@ -14,6 +14,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from .aliases import P, PyTree, T
+from .store import make_room
 
 
 def default_device() -> Any:
@@ -61,6 +62,7 @@ def on_one_device(fn: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> T:
+        make_room()
         with ExitStack() as stack:
             stack.enter_context(_outside_mesh())
             args, kwargs = tuple(map(gathered, args)), {key: gathered(arg) for key, arg in kwargs.items()}

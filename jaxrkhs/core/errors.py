@@ -38,7 +38,7 @@ def warn(message: str, category: type[Warning]) -> None:
     frame, level = sys._getframe(), 1
     while frame.f_back and (
         frame.f_code.co_filename.startswith(_PACKAGE)
-        or frame.f_globals.get("__name__", "").startswith("equinox.")
+        or frame.f_globals.get("__name__", "").startswith(("equinox.", "contextlib"))
     ):
         frame, level = frame.f_back, level + 1
     stand_in = _STAND_IN.get()

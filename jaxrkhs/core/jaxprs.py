@@ -90,6 +90,12 @@ def rules(jaxpr: Traced) -> set[str]:
     return set(filter(None, map(rule, jaxpr.eqns))).union(*nested)
 
 
+def calls_back(jaxpr: Traced) -> bool:
+    """Whether it runs Python code for its values, at any depth."""
+    inner = (opened(part) for equation in jaxpr.eqns for part in inner_programs(equation))
+    return any(own.primitive.name == "pure_callback" for own in jaxpr.eqns) or any(map(calls_back, inner))
+
+
 def content(constant: Tensor) -> Hashable:
     """An array's bytes; or its identity, if it is traced."""
     if is_traced(constant):

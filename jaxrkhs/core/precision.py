@@ -45,8 +45,13 @@ def _guard(jaxpr: Jaxpr, equation: JaxprEqn) -> Any:
         return None
     own, inputs = alone(jaxpr, equation), [atom.aval for atom in equation.invars]
     fn = lambda *args: jax.core.eval_jaxpr(own, [], *args)
-    (new,) = jax.make_jaxpr(_forward(fn) if kind == "jvp" else _reverse(fn, len(inputs)))(*inputs).eqns
+    (new,) = jax.make_jaxpr(with_rule(kind, fn, fn, len(inputs), call_precisely))(*inputs).eqns
     return equation.replace(primitive=new.primitive, params=new.params)
+
+
+def with_rule(kind: str, value: Flat, fn: Flat, count: int, call: Callable[..., PyTree]) -> Flat:
+    """`value` of `count` arrays, with the derivatives of `fn`, which are taken through `call`."""
+    return _reverse(value, fn, count, call) if kind == "vjp" else _forward(value, fn, call)
 
 
 def _of_moving(fn: Flat, args: Sequence[Array]) -> Callable[[dict[int, Array]], list[Array]]:
@@ -54,26 +59,26 @@ def _of_moving(fn: Flat, args: Sequence[Array]) -> Callable[[dict[int, Array]], 
     return lambda moving: fn(*(moving.get(i, arg) for i, arg in enumerate(args)))
 
 
-def _forward(fn: Flat) -> Flat:
+def _forward(value: Flat, fn: Flat, call: Callable[..., PyTree]) -> Flat:
     def derivative(args: Sequence[Array], tangents: Sequence[Array]) -> PyTree:
         moves = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)}
-        return call_precisely(partial(jax.jvp, _of_moving(fn, args)), [{i: args[i] for i in moves}], [moves])
+        return call(partial(jax.jvp, _of_moving(fn, args)), [{i: args[i] for i in moves}], [moves])
 
-    guarded = jax.custom_jvp(fn)
+    guarded = jax.custom_jvp(value)
     guarded.defjvp(derivative, symbolic_zeros=True)
     return guarded
 
 
-def _reverse(fn: Flat, count: int) -> Flat:
+def _reverse(value: Flat, fn: Flat, count: int, call: Callable[..., PyTree]) -> Flat:
     def ahead(*args: Any) -> PyTree:
         moving = {i: arg.value for i, arg in enumerate(args) if arg.perturbed}
-        return call_precisely(partial(jax.vjp, _of_moving(fn, [arg.value for arg in args])), moving)
+        return call(partial(jax.vjp, _of_moving(fn, [arg.value for arg in args])), moving)
 
     def back(pull: Callable[..., PyTree], cotangents: list[Array]) -> PyTree:
         dense = [np.zeros(c.shape, c.dtype) if isinstance(c, SymbolicZero) else c for c in cotangents]
-        (pulled,) = call_precisely(lambda pull, dense: pull(dense), pull, dense)
+        (pulled,) = call(lambda pull, dense: pull(dense), pull, dense)
         return tuple(map(pulled.get, range(count)))
 
-    guarded = jax.custom_vjp(fn)
+    guarded = jax.custom_vjp(value)
     guarded.defvjp(ahead, back, symbolic_zeros=True)
     return guarded

@@ -31,12 +31,17 @@ def is_traced(*trees: PyTree) -> bool:
     return any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, jax.tree.leaves(trees))))
 
 
+def is_untraced() -> bool:
+    """Whether no transformation at all is under way."""
+    return get_opaque_trace_state() == _UNTRACED
+
+
 def is_eager(*trees: PyTree) -> bool:
     """Whether work on these values gives concrete results. Inside jit or scan, no work does."""
     if is_traced(trees):
         return False
     # Comparing the states spares a call of compiled code, and a fit asks at every step.
-    return get_opaque_trace_state() == _UNTRACED or not isinstance(_nothing(), jax.core.Tracer)
+    return is_untraced() or not isinstance(_nothing(), jax.core.Tracer)
 
 
 def require_concrete(name: str, *trees: PyTree, remedy: str = "Call it outside jit, vmap and grad.") -> None:

@@ -19,7 +19,6 @@ from ..core import (
     PyTree,
     T,
     by_row,
-    epsilon,
     fetch,
     frozen,
     jit,
@@ -185,5 +184,5 @@ def _at_zero(optimum: Optimum, rows: Linearised) -> tuple[RidgeProblem, Array]:
         return jnp.where(kink, found, slope)
 
     slopes = (balanced if kink.ndim == 1 else jax.vmap(balanced, 1, 1))(kink, rows.slope)
-    lam = jnp.where(zero, stiffest / epsilon(slopes), ridge.lam)
+    lam = jnp.where(zero, stiffest / ridge.span.epsilon, ridge.lam)
     return ridge._replace(lam=lam), jnp.where(zero, slopes, optimum.multiplier)

@@ -1,14 +1,17 @@
 """The models of all the folds, kept so that one pass over the kernel evaluates them."""
 
 import dataclasses
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from ..core import Batch, Tensor, to_device
+from ..core import Batch, Tensor, callers_dtype, retyped, to_device
 from ..problem import Solution
+from ..space.explicit import Explicit
 from ..space.function import Function, same_values
 from ..space.stack import Stack, parts_of
+from ..space.wide import kept_wide
 
 
 class Member(NamedTuple):
@@ -26,10 +29,14 @@ class Ensemble(NamedTuple):
 
     @classmethod
     def of(cls, members: list[Member], solution: Solution) -> "Ensemble":
+        """The members have the working precision, and are held as the solution is."""
+        held = (
+            kept_wide if parts_of(solution.function)[0]._is_wide else partial(retyped, dtype=callers_dtype())
+        )
         functions = zip(*(parts_of(member.function) for member in members), strict=True)
         level = np.stack([np.ravel(member.intercept - np.asarray(solution.intercept)) for member in members])
         beta = np.hstack([member.beta.reshape(-1, level.shape[1]) for member in members])
-        return cls(tuple(map(_merged, functions)), to_device(level), to_device(beta))
+        return cls(*held((tuple(map(_merged, functions)), to_device(level), to_device(beta))))
 
     def __call__(self, solution: Solution, X: Batch) -> np.ndarray:
         """The predictions in float64, of shape (points, members, outputs)."""
@@ -47,6 +54,9 @@ class Ensemble(NamedTuple):
 def _merged(functions: tuple[Function, ...]) -> tuple[Function, ...]:
     """Without their kernel; and as one, if they differ only in α."""
     points = functions[0]._points
+    if all(type(f) is Explicit for f in functions):
+        each = zip(*((f.alpha, f._weights) for f in functions), strict=True)  # type: ignore[attr-defined]
+        return (Explicit(None, points, *(to_device(np.column_stack(own)) for own in each)),)  # type: ignore[arg-type]
     if all(type(f) is Function and same_values(f._points, points) for f in functions):
         return (Function(None, points, np.column_stack([f.alpha for f in functions])),)
     return tuple(f._with(None, f._points, f.alpha) for f in functions)  # type: ignore[arg-type]

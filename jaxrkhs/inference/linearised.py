@@ -133,7 +133,7 @@ def linearise(loss: DataTerm, survey: Survey, z: Array, multiplier: Array, separ
     """`multiplier` holds the slopes that the fit asks of the losses."""
     scales = survey.distance, survey.slope, survey.sharp
     plain = Separable(*scales, None, z + nudge(z)) if separable or z.ndim == 1 else Smooth(*scales)
-    pairs = zip(survey.pieces or [plain], each_term(loss, z, multiplier), strict=True)
+    pairs = zip(survey.assembled or [plain], each_term(loss, z, multiplier), strict=True)
     parts, slopes, jumps, curvatures, smooth = zip(
         *(_local(piece, *own) for piece, own in pairs), strict=True
     )

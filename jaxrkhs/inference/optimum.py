@@ -1,6 +1,6 @@
 """The optimum that a fit has found, in the form in which its derivatives need it."""
 
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -11,8 +11,7 @@ from ..core import fetch, jit, to_device, when
 from ..linalg.lowrank import Factor
 from ..objectives.penalties import Penalty, ridge_weight
 from ..objectives.term import VectorTerm
-from ..operators.nystrom import CentreSpan
-from ..operators.span import by_kernel
+from ..operators.nystrom import on_centres
 from ..problem import Iterate, RidgeProblem, Start
 from ..solvers.choice import low_rank
 from ..solvers.loop import Outcome
@@ -69,5 +68,4 @@ def locate(ridge: RidgeSolver, outcome: Outcome, Q: Penalty) -> Optimum:
 def _on_points(problem: RidgeProblem, best: Iterate) -> Iterate:
     """The same function with α = −C ℓ′, as the optimality condition has it. The centres make up the rest."""
     dual = jnp.where(jnp.isnan(best.slope), best.alpha, problem.dual(best.slope))
-    spans = cast(tuple[CentreSpan, ...], problem.spans)
-    return best._replace(alpha=dual + by_kernel(CentreSpan.on_centres, spans, best.alpha - dual))
+    return best._replace(alpha=dual + on_centres(problem.spans, best.alpha - dual))

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from ..core import PyTree, by_row, dot, epsilon, safe_divide
+from ..core import PyTree, by_row, dot, epsilon, in_precision_of, retyped, safe_divide
 from ..linalg.cg import Map
 from ..linalg.lowrank import Factor
 from ..linalg.minres import minres
@@ -49,7 +49,8 @@ def responder(
     problem: RidgeProblem, factors: tuple[Factor, ...] | None, rows: Linearised, parts: Parts
 ) -> Callable[[Array, Array, Array], Point]:
     """The linear map from (g, w, h) to δ and b. Without `factors` the loss is convex, and it is direct."""
-    solve, stiffest = _solver(problem, factors, rows)
+    own, stiffest = in_precision_of(problem.span.dtype, _solver, problem, factors, rows)
+    solve = lambda right: retyped(in_precision_of(problem.span.dtype, own, right))
 
     def matrix(x: Triple) -> Triple:
         delta, b, dz = x
@@ -60,7 +61,7 @@ def responder(
         own = split(dz, [H.shape[:2] for H in rows.curvature])
         return parts.D(dz) - by_row(problem.C, dz) * join(list(map(times, rows.curvature, own)), dz.shape)
 
-    inverse = partial(_corrected, solve, missed) if rows.is_whole else solve
+    inverse = partial(_corrected, solve, missed, problem.span.epsilon) if rows.is_whole else solve
 
     def respond(g: Array, w: Array, h: Array) -> Point:
         # As one vector, since a solve cannot be transposed if some of its right sides are constant.
@@ -78,7 +79,7 @@ def _solver(problem: RidgeProblem, factors: tuple[Factor, ...] | None, rows: Lin
     curvature, V = eigenvectors(rows.curvature, shape)
     smooth = by_row(problem.C, curvature) * (curvature if factors else jnp.maximum(curvature, 0))
     sizes = mean_diagonals(problem)[None] if len(shape) > 1 else mean_diagonals(problem)
-    if problem.survey.pieces and len(shape) == 1:  # Each term has its own units.
+    if problem.survey.assembled and len(shape) == 1:  # Each term has its own units.
         sizes = V.mixed(problem.span.diagonal)
     stiffest = 1 / (epsilon(curvature) ** _STIFFEST * jnp.where(sizes > 0, sizes, jnp.mean(sizes)))
     D = jnp.where(rows.jump > 0, stiffest, jnp.minimum(smooth, stiffest))
@@ -116,7 +117,7 @@ def _solver(problem: RidgeProblem, factors: tuple[Factor, ...] | None, rows: Lin
     return solve, stiffest
 
 
-def _corrected(solve: Callable[[Triple], Triple], missed: Map, right: Triple) -> Triple:
+def _corrected(solve: Callable[[Triple], Triple], missed: Map, eps: float, right: Triple) -> Triple:
     """The solution with D larger by `missed`, or NaN. Conjugate gradients find the force that this adds."""
     w, h, _ = jax.tree.map(jnp.zeros_like, right)
     plus = lambda p, t, q: jax.tree.map(lambda a, b: a + t * b, p, q)
@@ -127,7 +128,7 @@ def _corrected(solve: Callable[[Triple], Triple], missed: Map, right: Triple) ->
         size = -jnp.sum(residual * y[2])
         force, move = search = plus((residual, y), safe_divide(size, before), search)
         image, first = force - missed(move[2]), jnp.maximum(first, size)
-        done = ~(size > epsilon(w) ** 1.2 * first)
+        done = ~(size > eps**1.2 * first)
         length = safe_divide(size, -jnp.sum(move[2] * image))
         x = jax.tree.map(lambda a, b, c: a + jnp.where(done, b, length * c), x, y, move)
         return x, residual - length * image, search, jnp.where(done, 0, size), first, steps + 1

@@ -8,13 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import Batch, PyTree, as_table, count_rows, is_eager, jit, working_dtype
-from ..core.errors import PrecisionWarning, warn
+from ..core import PyTree, as_table, count_rows, jit, working_dtype
 from .algebra import Constant, OfOne, Power, Product, Scaled, Sum
 from .base import Kernel, flatten
 from .monomials import MOST_DEGREE, monomials
-from .points import Points
 from .standard import Linear, Polynomial
+from .stationary import Stationary
 from .transforms import Mapped
 
 _MOST = 1024
@@ -24,28 +23,18 @@ class _TooMany(Exception):
     pass
 
 
-def has_features(kernel: Kernel, X: PyTree) -> bool:
-    """Whether the kernel's formula gives at most `_MOST` features."""
+def count_features(kernel: Kernel, X: PyTree) -> int:
+    """0 unless the kernel's formula gives at most `_MOST` features."""
+    if _has_lengthscale(kernel):  # The usual case needs no tracing.
+        return 0
     try:
-        jax.eval_shape(features, kernel, X)
+        return jax.eval_shape(features, kernel, X).shape[1]
     except _TooMany:
-        return False
-    return True
+        return 0
 
 
-def warn_if_cancelling(kernel: Kernel, X: Points, alpha: Batch) -> None:
-    """Warn if these are float64 coefficients whose terms cancel beyond the working precision."""
-    host = isinstance(alpha, np.ndarray) and alpha.dtype == np.float64 and is_eager(kernel, X)
-    if not host or kernel._stationary() or not has_features(kernel, X.values):
-        return
-    Phi = np.asarray(table := features(kernel, X.values), float)
-    slip = np.finfo(table.dtype).eps * np.sqrt(Phi**2 @ (Phi.T**2 @ alpha**2))
-    if slip.max() > 1e-2 * np.abs(Phi @ (Phi.T @ alpha)).max():
-        warn(
-            f"The terms of alpha cancel beyond the digits of {table.dtype}, so the result is unreliable. "
-            "Scale X to about unit size; of a fit, use sol.function and sol.objective themselves.",
-            PrecisionWarning,
-        )
+def _has_lengthscale(kernel: Kernel) -> bool:
+    return isinstance(kernel, Stationary) or any(map(_has_lengthscale, kernel._parts()))
 
 
 @jit
@@ -105,7 +94,7 @@ def rank_bound(kernel: Kernel, X: PyTree) -> int:
     elif isinstance(kernel, Linear | Polynomial):
         table = as_table(X)
         unit = table / np.maximum(np.linalg.norm(table, axis=0), np.finfo(float).tiny)
-        bound = int(np.linalg.matrix_rank(unit, rtol=8 * np.finfo(working_dtype()).eps))
+        bound = int(np.linalg.matrix_rank(unit, rtol=max(8 * np.finfo(working_dtype()).eps, 1e-13)))
         if isinstance(kernel, Polynomial):
             bound = _count_monomials(bound + bool(kernel.offset), kernel.degree)
     elif isinstance(kernel, Mapped):

@@ -2,7 +2,7 @@
 
 import jax
 
-from ..core import PyTree, if_concrete, or_float64, surely, working_dtype
+from ..core import PyTree, if_concrete, surely, working_dtype
 from ..core.errors import PrecisionWarning, warn
 from ..core.padding import rearrange
 from .base import Kernel
@@ -21,6 +21,6 @@ def warn_if_overflowed(kernel: Kernel, result: PyTree) -> None:
         own = "" if kernel._proven() else " In a kernel of your own, also look for a division by 0."
         warn(
             f"The result holds inf or nan, because the kernel overflows {working_dtype()} on these points. "
-            f"Scale X to about unit size{or_float64()}.{own}",
+            f"Scale X to about unit size.{own}",
             PrecisionWarning,
         )

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import PyTree, Tensor, is_traced, jit_pass, surely, to_device
+from ..core import PyTree, Tensor, callers_dtype, is_traced, jit_pass, surely, to_device, working_dtype
 from ..core.checks import is_coarse
 from ..core.named import Columns
-from ..core.padding import repeat_rows, size_for
+from ..core.padding import rearrange, repeat_rows, size_for
 from .base import Kernel
 from .inputs.padded import join
 
@@ -25,10 +25,36 @@ class Source:
     delicate: bool = False  # Whether the values mean little without the remainder.
 
 
+@jax.tree_util.register_static
+class Wide(Source):
+    """Marks points that float32 would distort, and those of a model that keeps float64."""
+
+
 class Points(NamedTuple):
     values: PyTree
     remainder: PyTree | None  # What the cast dropped; None if the inputs' type could lose nothing.
     source: Source
+
+    def keeps_precision(self) -> None:
+        """A mark. Points have the caller's precision, and `resolve` adds their other digits if it can."""
+
+    @property
+    def is_wide(self) -> bool:
+        return isinstance(self.source, Wide)
+
+    def as_wide(self) -> "Points":
+        return self._replace(source=Wide(self.source.columns, self.source.delicate))
+
+    @property
+    def fullest(self) -> PyTree:
+        """The values, with their remainder if the working precision has room for it."""
+
+        def whole(values: Array, *remainder: Array) -> Array:
+            if values.dtype.kind != "f" or values.dtype.itemsize >= working_dtype().itemsize:
+                return values
+            return rearrange(lambda xp, *own: xp.stack(own).astype(float).sum(0), values, *remainder)
+
+        return jax.tree.map(whole, self.values, *[self.remainder] * (self.remainder is not None))
 
 
 def make_points(rows: PyTree, dtypes: PyTree, columns: Columns) -> Points:
@@ -58,10 +84,14 @@ def _dropped(leaf: Tensor, dtype: np.dtype) -> Any:
 
 def concatenate(first: Points, second: Points) -> Points:
     columns = first.source.columns or second.source.columns
-    source = Source(columns, first.source.delicate or second.source.delicate)
+    source = (Wide if first.is_wide or second.is_wide else Source)(
+        columns, first.source.delicate or second.source.delicate
+    )
     if first.remainder is None and second.remainder is None:
         return Points(join(first.values, second.values), None, source)
-    zeros = lambda points: jax.tree.map(lambda leaf: to_device(np.zeros(leaf.shape)), points.values)
+    zeros = lambda points: jax.tree.map(
+        lambda v: to_device(np.zeros(v.shape), callers_dtype()), points.values
+    )
     remainders = (zeros(p) if p.remainder is None else p.remainder for p in (first, second))
     return Points(join(first.values, second.values), join(*remainders), source)
 
@@ -69,7 +99,7 @@ def concatenate(first: Points, second: Points) -> Points:
 def widened(kernel: Kernel, points: Points) -> Points:
     """float32 points that were promoted to float64, as if they had been made there."""
     values, remainder, source = points
-    if remainder is not None and kernel._stationary():  # No other kernel has seen the remainder.
+    if remainder is not None and (kernel._stationary() or points.is_wide):  # No others have used it.
         values = jax.tree.map(lambda a, b: to_device(np.asarray(a) + np.asarray(b)), values, remainder)
     return Points(values, None, Source(source.columns))
 
@@ -80,8 +110,9 @@ def resolve(kernel: Kernel, points: Points, reference: Points) -> PyTree:
     A stationary kernel is free to move the origin into the reference points. That makes room for the
     digits that the cast dropped, such as the seconds of a timestamp.
     """
-    if not kernel._stationary() or (points.remainder is None and reference.remainder is None):
-        return points.values
+    rest = jax.tree.leaves((points.remainder, reference.remainder))
+    if not kernel._stationary() or all(leaf.dtype.itemsize < working_dtype().itemsize for leaf in rest):
+        return points.fullest
 
     def shift(values: Array, among: Array) -> Array:
         low, high = among.min(0, keepdims=True), among.max(0, keepdims=True)

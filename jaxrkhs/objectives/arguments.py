@@ -9,7 +9,7 @@ from jax import Array
 
 from ..core import Batch, PyTree, count_rows, frozen, surely, to_device, working_dtype
 from ..core.checks import as_numeric, as_rows, first_bad_row, is_coarse, require_finite, warn_if_underflowed
-from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
+from ..core.errors import PrecisionWarning, warn
 from ..core.userfunction import require_instance
 from .losses import Loss, LossLike
 
@@ -65,7 +65,7 @@ def warn_if_coarse(targets: PyTree) -> None:
     if any(map(is_coarse, jax.tree.leaves(targets))):
         warn(
             f"y has more digits than {working_dtype()} holds: rounding changes it by over 0.1% of its range. "
-            f"Subtract an offset from y first, or {ENABLE_FLOAT64}.",
+            "Subtract an offset from y first.",
             PrecisionWarning,
         )
 

@@ -25,6 +25,7 @@ from ..core import (
 )
 from ..core.capture import Captured, capture, with_numbers_as_data
 from ..core.named import call_on_rows
+from ..core.padding import with_zeros
 from ..core.userfunction import explain_tracing, with_fewest_integers
 from .arguments import as_targets, check_signature, warn_if_coarse
 from .term import DataTerm, Derivatives
@@ -57,6 +58,10 @@ class Coupled(Module):
             rows = np.asarray(y)
         warn_if_coarse(rows)
         return rows
+
+    def _padded(self, y: PyTree, n: int) -> tuple[PyTree, int]:
+        """y with further rows that get no share, if the loss takes weights; and the number of rows."""
+        return y, n
 
     def _value(self, y: PyTree, f: Array, share: Array) -> Array:
         """`share` sums to 1."""
@@ -98,8 +103,9 @@ class CoupledTerm(DataTerm):
 
         def on(size: int) -> PyTree:
             rows = slice(n) if size == n else jnp.argsort(share == 0, stable=True)[:size]
-            value, *vectors = self.programs[size](self.parameters, *take_rows((self.y, share, f, v), rows))
-            return value, *(jnp.zeros_like(f).at[rows].set(own) for own in vectors)
+            whole = [with_zeros(own, max(n, len(own))) for own in (share, f, v)]
+            value, *vectors = self.programs[size](self.parameters, *take_rows((self.y, *whole), rows))
+            return value, *(jnp.zeros_like(whole[1]).at[rows].set(own)[: len(self.share)] for own in vectors)
 
         sizes = sorted(self.programs)
         choice = jnp.sum(jnp.count_nonzero(share) > np.array(sizes[:-1]))
@@ -151,7 +157,7 @@ def record_coupled(loss: Coupled, y: Batch, weighted: bool, share: Array, f: Any
             fn = value if own else with_numbers_as_data(value, *examples)
             return capture(partial(_derivatives, fn), *examples, examples[-1])
 
-    rows = loss._targets(y, n := count_rows(share), *f.shape or (None,))
+    rows, n = loss._padded(loss._targets(y, count_rows(share), *f.shape or (None,)), count_rows(share))
     trace = lambda y: jax.eval_shape(lambda *args: value(*args), leaves, *shapes(y, n))
     with jax.numpy_rank_promotion("allow"):
         targets = jax.tree.map(to_device, rows, with_fewest_integers(trace, rows)[1])

@@ -11,7 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import Numbers, Scalar, Tensor, eagerly, fetch, is_traced, jit_briefly, to_device, working_dtype
+from ..core import (
+    Numbers,
+    Scalar,
+    Tensor,
+    eagerly,
+    fetch,
+    in_callers_precision,
+    is_traced,
+    jit_briefly,
+    to_device,
+    working_dtype,
+)
 from ..core.capture import Captured
 from ..core.checks import as_parameter
 from ..core.module import Module
@@ -105,7 +116,7 @@ def as_penalty(penalty: Any) -> Penalty:
         raise TypeError("penalty is None. Pass a number λ such as 1e-3, a function of ‖f‖, or 0 for none.")
     if not callable(penalty):
         return Ridge(penalty)
-    with explain_tracing("penalty"):
+    with explain_tracing("penalty"), in_callers_precision():
         return Custom(capture_for_keeps(partial(_value, penalty), jax.ShapeDtypeStruct((), working_dtype())))
 
 

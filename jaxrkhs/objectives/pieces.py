@@ -33,6 +33,7 @@ from .prox import Cut, Line, prox, solve_line, stiffness
 from .term import DataTerm, RowTerm, ScalarTerm, VectorTerm, nudge
 from .terms import Bounds, each_term, join
 
+STIFF = 1e6  # A rho this many times the loss's typical curvature makes the prox the identity.
 _PROBES = 8  # Random vectors that tell the size of each row of a Hessian.
 
 
@@ -78,7 +79,7 @@ def times(stiffness: Tensor, v: Tensor) -> Any:
     return stiffness * v if stiffness.ndim == v.ndim else (stiffness * v[:, None]).sum(2)
 
 
-def _secant(now: Rounded, point: Array, slope: Array, rho: Array) -> Array:
+def secant(now: Rounded, point: Array, slope: Array, rho: Array) -> Array:
     """The mean stiffness on the way to that point and slope, if it is above the present one."""
     rise = now.slope - slope
     return jnp.maximum(now.stiffness, jnp.clip(safe_divide(rise, now.point - point + rise / rho), 0, rho))
@@ -94,7 +95,7 @@ class Separable(Piece):
     def cut(self, term: RowTerm, z: Array, u: Array, rho: Array) -> Cut:
         term, origin = term.about(self.anchor), 0 if self.anchor is None else self.anchor
         if isinstance(term, ScalarTerm):
-            cut = prox(term, z - origin, u, rho, self.slope)
+            cut = prox(term, z - origin, u, rho, self.slope, ~self.sharp)
         else:
             section = lambda e, *rest: prox(term.section(self.base * (1 - e[None]), e), *rest)  # type: ignore
             cut = jax.vmap(section, -1, -1)(
@@ -103,7 +104,9 @@ class Separable(Piece):
         return cut._replace(point=cut.point + origin)
 
     def round(self, term: RowTerm, z: Array, move: Array, u: Array, rho: Array) -> Rounded:
-        cut = self.cut(term, z, u + rho * move, rho)  # This does not round a small move away.
+        return self.plane(self.cut(term, z, u + rho * move, rho), rho)  # No small move is rounded away.
+
+    def plane(self, cut: Cut, rho: Array) -> Rounded:
         jump = jnp.where(jnp.isinf(cut.curvature) & (cut.wall == 0), cut.high - cut.low, 0)
         beyond = cut.slope - cut.tangent
         # A loss that is undefined at 0, as a logarithm is, has NaN outside its domain by design.
@@ -118,7 +121,7 @@ class Separable(Piece):
 
         def ahead() -> Array:
             slope, points = jax.lax.scan(search, wanted, jnp.array([self.slack_rho, 0], z.dtype))
-            return _secant(now, points[1], slope, rho)
+            return secant(now, points[1], slope, rho)
 
         return jax.lax.cond(self.sharp, ahead, lambda: now.stiffness)
 
@@ -137,7 +140,7 @@ class Box(Piece):
 
     def look_ahead(self, term: Bounds, z: Array, now: Rounded, wanted: Array, rho: Array) -> Array:
         point = jnp.where(wanted < 0, term.low, term.high)
-        return jnp.where(jnp.isfinite(point), _secant(now, point, wanted, rho), now.stiffness)
+        return jnp.where(jnp.isfinite(point), secant(now, point, wanted, rho), now.stiffness)
 
 
 class Smooth(Piece):
@@ -270,6 +273,8 @@ Pieces = tuple[Piece, ...]
 
 def gather(pieces: Sequence[Piece], shape: tuple[int, ...], read: Any) -> Array:
     """read(piece) for each of its predictions, in one array. Idle rows get 1."""
+    if len(pieces) == 1 and pieces[0].distance.ndim < len(shape):  # Its scales serve all the rows.
+        return jnp.broadcast_to(read(pieces[0]), shape).astype(float)
     arrays = [jnp.broadcast_to(read(piece), piece.distance.shape).astype(float) for piece in pieces]
     return jnp.where(join([jnp.ones_like(own) for own in arrays], shape) > 0, join(arrays, shape), 1)
 
@@ -301,19 +306,52 @@ def look_ahead_all(
     return tuple(map(own, pieces, each_term(loss, z, at.point, at.slope, wanted, rho), at.stiffness))
 
 
-@jit_briefly
-def search(
-    loss: DataTerm, pieces: Pieces, z: Array, move: Array, u: Array, rho: Array, line: Line
-) -> tuple[Array, Rounded]:
-    """`line_search` for pieces, from z + move. Every use of them in a Newton step goes through this."""
+class Found(NamedTuple):
+    """The end of a line search."""
 
-    def at(t: Array) -> tuple[Array, Rounded]:
-        found = round_all(loss, pieces, z, move + t * line.direction, u, rho)
+    length: Array
+    at: Rounded
+    touching: Array  # Each row's loss where its plane touches.
+    value: Array  # Its loss and its slope at z, where the search set out.
+    slope: Array
+    cut: Cut | None  # Of a loss that is one term of one number.
+
+
+@jit_briefly
+def search(loss: DataTerm, pieces: Pieces, z: Array, move: Array, u: Array, rho: Array, line: Line) -> Found:
+    """The t that solves `line` from z + move, and the planes there.
+
+    Every use of the prox on a loss of one number goes through this, so that a new loss is compiled only once.
+    """
+    first = pieces[0]
+    alone = isinstance(loss, ScalarTerm) and isinstance(first, Separable)
+
+    def at(t: Array) -> tuple[Array, PyTree]:
+        moved = move + t * line.direction
+        if isinstance(first, Separable) and alone:
+            found = first.plane(cut := first.cut(loss, z, u + rho * moved, rho), rho)  # type: ignore[arg-type]
+            found = found._replace(stiffness=(found.stiffness,))
+        else:
+            found, cut = round_all(loss, pieces, z, moved, u, rho), None
         weighted = by_row(loss.share, z) * line.direction
         pulls, rates = weighted * found.slope, weighted * bend_all(loss, pieces, found, line.direction)
         totals = sums(*(v.ravel() for v in (pulls, jnp.abs(pulls), rates)))
         # Outside the loss's domain, the step has gone too far.
-        return jnp.where(jnp.isfinite(totals[0]), totals, np.array([np.inf, 0, 1], z.dtype)), found
+        return jnp.where(jnp.isfinite(totals[0]), totals, np.array([np.inf, 0, 1], z.dtype)), (found, cut)
 
-    stiff = tuple(jnp.zeros(p.slope.shape + p.slope.shape[1:] * (not p.is_diagonal), z.dtype) for p in pieces)
-    return solve_line(line, at, Rounded.smooth(z, z, stiff))  # type: ignore[arg-type]
+    pairs = zip(pieces, loss.terms, strict=True)
+    stiff = tuple(jnp.zeros(own.shape + own.shape[1:] * (not p.is_diagonal), z.dtype) for p, own in pairs)
+    cut = Cut._make([z] * len(Cut._fields))._replace(undefined=z > 0) if alone else None
+    length, (found, cut) = solve_line(line, at, (Rounded.smooth(z, z, stiff), cut))  # type: ignore[arg-type]
+    value, slope, _ = loss(z)
+    return Found(length, found, cut.value if cut else loss(found.point).value, value, slope, cut)
+
+
+def line_search(
+    loss: DataTerm, z: Tensor, u: Tensor, rho: Tensor, slope_scale: Array, line: Line
+) -> tuple[Array, Cut]:
+    """`search` for a loss of one number."""
+    piece, still = Separable(slope_scale, slope_scale, np.False_), np.zeros(z.shape, z.dtype)  # type: ignore[arg-type]
+    found = search(loss, (piece,), z, still, u, rho, line)
+    assert found.cut is not None
+    return found.length, found.cut

@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import T, epsilon, jit_briefly, safe_divide, sums
+from ..core import Scalar, T, epsilon, safe_divide
 from .term import DataTerm, nudge
+
+_NEWTON_STEPS = 8
 
 
 class Cut(NamedTuple):
@@ -30,40 +32,55 @@ class Cut(NamedTuple):
     undefined: Array  # Whether the loss is NaN beyond that wall, rather than infinite.
 
 
-def prox(loss: DataTerm, z: Array, slope: Array, rho: Array, slope_scale: Array) -> Cut:
+def prox(
+    loss: DataTerm, z: Array, slope: Array, rho: Array, slope_scale: Array, smooth: Scalar = False
+) -> Cut:
     """Solve ℓ_i′(p) + rho (p − z) = slope for p, with rho ≥ 0.
 
-    This is the prox of ℓ_i / rho at z + slope / rho, in a form that does not cancel for small rho.
+    This is the prox of ℓ_i / rho at z + slope / rho, in a form that does not cancel for small rho. If the
+    loss seems `smooth`, Newton's method has a few tries before bisection.
     """
-
     at_zero = loss(jnp.zeros_like(z)).value
 
-    def slope_at(p: Array) -> Array:
-        value, slope, _ = loss(p)
+    def excess_at(p: Array) -> Array:
+        """ℓ′(p) + rho (p − z) − slope, or a number of that sign."""
+        value, own, _ = loss(p)
         # Far out, autodiff can lose a slope to cancellation, as it does in log_ndtr. A convex loss that
         # has risen since 0 is at least as steep as its secant.
-        risen = (jnp.abs(p) > 1) & (value > at_zero + jnp.abs(at_zero) + 1)
-        secant = (value - at_zero) / (2 * p)
-        slope = jnp.where(risen & (jnp.abs(slope) < jnp.abs(secant)), secant, slope)
+        rise, run, pull = value - at_zero, 2 * jnp.abs(p), rho * (p - z)
+        lost = (run > 2) & (rise > jnp.abs(at_zero) + 1) & (jnp.abs(own) * run < rise)
+        excess = jnp.where(lost, jnp.where(p > 0, rise, -rise) + run * (pull - slope), (own - slope) + pull)
         # The domain contains 0, so outside it the loss rises away from 0.
-        inside = jnp.isfinite(value) & jnp.isfinite(slope)
-        return jnp.where(inside, slope, jnp.where(p > 0, jnp.inf, -jnp.inf))
+        return jnp.where(jnp.isfinite(value) & jnp.isfinite(own), excess, jnp.where(p > 0, jnp.inf, -jnp.inf))
 
-    def halve(_: int, bracket: Array) -> Array:
-        low, high = bracket
-        middle = (low >> 1) + (high >> 1) + (low & high & 1)
-        p = _from_rank(middle, z.dtype)
-        excess = (slope_at(p) - slope) + rho * (p - z)
+    def newton(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        p, _, count = state
+        value, own, curvature = loss(p)
+        excess, rate = (own - slope) + rho * (p - z), jnp.maximum(curvature, 0) + rho
+        # A slope may be a difference of larger terms, as in exp(f) − y.
+        sizes = jnp.abs(own) + jnp.abs(slope) + rate * jnp.abs(p) + jnp.clip(curvature, 0, 16 * slope_scale)
+        rounding = 2 * epsilon(z) * sizes + rate * nudge(0 * p)
+        found = (jnp.abs(excess) <= rounding) & jnp.isfinite(value + rounding) & (rate > 0)
+        p = jnp.where(found, p, p - excess / rate)
+        return p, found.all(), jnp.where(jnp.isfinite(p).all(), count + 1, _NEWTON_STEPS)
+
+    def halve(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Each root lies within two strides above its rank."""
+        (rank,), stride = state
+        excess = excess_at(p := _from_rank(rank + stride, z.dtype))
         below = (excess > 0) | ((excess == 0) & (p > z))
-        return jnp.stack([jnp.where(below, low, middle), jnp.where(below, middle, high)])
+        # Without the further axis, XLA's loop on a CPU takes four times as long.
+        return (rank + stride * ~below)[None], (stride + 1) >> 1
 
+    going = lambda state: smooth & ~state[1] & (state[2] < _NEWTON_STEPS)
+    near, found, _ = jax.lax.while_loop(going, newton, (z + nudge(z), jnp.bool(False), jnp.int32(0)))
     # Bisecting on the ranks of floats needs no bracket, and one pass for each bit reaches the last digit
     # at any scale. The irregular ends keep the trial points off round numbers, where kinks tend to be.
     bits, far = z.dtype.itemsize * 8, farthest(z)
     ends = np.array([far * 0.7310586, far * 0.0173205], z.dtype).view(f"int{bits}")
-    ends[0] *= -1
-    bracket = jax.lax.fori_loop(0, bits, halve, jnp.broadcast_to(ends[:, None], (2, len(z))))
-    lo, hi = _from_rank(bracket, z.dtype)
+    first = jnp.full((1, len(z)), -ends[0]), (ends >> 1).sum(dtype=ends.dtype)
+    (rank,), _ = jax.lax.fori_loop(0, bits * ~found, halve, first)
+    lo, hi = (jnp.where(found, near, _from_rank(rank + k, z.dtype)) for k in (0, 1))
 
     # The bracket may end exactly on a kink, so read the slopes a little outside it.
     points = jnp.stack([lo - nudge(lo), hi + nudge(hi)])
@@ -137,31 +154,14 @@ class _Search(NamedTuple):
     found: Any
 
 
-@jit_briefly
-def line_search(
-    loss: DataTerm, z: Array, slope: Array, rho: Array, slope_scale: Array, line: Line
-) -> tuple[Array, Cut]:
-    """The t that solves `line`, and the cuts there.
-
-    Every use of the prox goes through this function, so that a new loss is compiled only once.
-    """
-
-    def at(t: Array) -> tuple[Array, Cut]:
-        # Moving the slope is the same as moving z, and does not round a small move away.
-        cut = prox(loss, z, slope + rho * (t * line.direction), rho, slope_scale)
-        pulls = loss.share * line.direction * cut.slope
-        return sums(pulls, jnp.abs(pulls), loss.share * line.direction**2 * stiffness(cut, rho)), cut
-
-    zero = jnp.zeros_like(z)
-    return solve_line(line, at, Cut(*(zero for _ in Cut._fields))._replace(undefined=zero > 0))
-
-
 def solve_line(line: Line, at: Callable[[Array], tuple[Array, T]], blank: T) -> tuple[Array, T]:
     """By Newton's method inside a bracket.
 
     at(t) gives the equation's sum, the size of its terms and its derivative; and what is to be returned.
     """
     eps = epsilon(line.direction)
+    # Steps enough to find a bracket, and to halve it down to the last digit.
+    most = 27 + jnp.finfo(line.direction.dtype).nmant
 
     def refine(s: _Search) -> _Search:
         t = s.next
@@ -180,7 +180,7 @@ def solve_line(line: Line, at: Callable[[Array], tuple[Array, T]], blank: T) -> 
         settled = ~(jnp.abs(residual) > line.tolerance + rounding)
         # With a tolerance still unmet, a tiny move means a stiff row, not a root.
         settled |= tiny & (line.tolerance == 0)
-        settled |= (following <= low) | (following >= high) | (s.steps >= 50)
+        settled |= (following <= low) | (following >= high) | (s.steps >= most)
         moves = jnp.stack([s.moves[1], jnp.abs(following - t)])
         return _Search(t, following, low, high, moves, s.steps + 1, settled, found)
 

@@ -1,8 +1,9 @@
 """A user's loss, recorded with its derivatives as it reads its variables now."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,64 +12,69 @@ import numpy as np
 from jax import Array
 from jax.experimental import checkify
 
-from ..core import Batch, Numbers, PyTree, jit_pass, row_spec, show_shapes, to_device, working_dtype
-from ..core.capture import capture, with_numbers_as_data
+from ..core import (
+    Batch,
+    Numbers,
+    PyTree,
+    callers_dtype,
+    frozen,
+    in_callers_precision,
+    is_traced,
+    jit_pass,
+    poisoned,
+    retyped,
+    row_spec,
+    show_shapes,
+    to_device,
+    working_dtype,
+)
+from ..core.capture import Captured, capture, with_numbers_as_data
 from ..core.checks import first_bad_row
 from ..core.named import call_on_rows
 from ..core.padding import size_for
-from ..core.tracing import eagerly, if_concrete
+from ..core.store import Store
+from ..core.tracing import eagerly
 from ..core.userfunction import explain_tracing, with_fewest_integers
 from .arguments import as_shares, as_targets, check_signature, warn_if_coarse
 from .coupled import Coupled, record_coupled
 from .losses import Loss, LossLike
 from .losslist import merge_losses
-from .origin import recentre
-from .rounding import Lost, lost_from, lost_in_tracing
 from .term import DataTerm, RowTerm, ScalarTerm, VectorTerm
 
 Value = Callable[[PyTree, PyTree, Array], Array]  # Of the parameters, one row's (y, context), and f.
 
 
-class Recorded(NamedTuple):
-    rows: DataTerm
-    origin: np.ndarray | None  # An offset that was taken out of y.
-    lost: Lost
+def record_loss(loss: LossLike, y: Batch, weights: Batch, n: int, outputs: int | None) -> DataTerm:
+    """Check the arguments, and make a `ScalarTerm` of them; or a `VectorTerm`, if there are `outputs`."""
+    if callers_dtype() != working_dtype():
+        # A loss may insist on float32, as when it mixes its own arrays with f in `jax.lax`.
+        with suppress(TypeError, ValueError):
+            if not leaves_xla(term := _record(loss, y, weights, n, outputs)):
+                return term
+    with in_callers_precision():
+        term = _record(loss, y, weights, n, outputs)
+    return retyped(term)
 
 
-def record_loss(
-    loss: LossLike, y: Batch, weights: Batch, n: int, outputs: int | None, intercept: bool = False
-) -> Recorded:
-    """Check the arguments, and make a `ScalarTerm` of them; or a `VectorTerm`, if there are `outputs`.
+def leaves_xla(term: DataTerm) -> bool:
+    """Whether it calls back to Python, which happens in a thread with the caller's precision."""
+    parts = jax.tree.leaves(term, is_leaf=lambda node: isinstance(node, Captured))
+    return any(isinstance(part, Captured) and part.program.calls_back for part in parts)
 
-    With an `intercept`, y is less any offset that this can take up.
-    """
+
+def _record(loss: LossLike, y: Batch, weights: Batch, n: int, outputs: int | None) -> DataTerm:
     f = jax.ShapeDtypeStruct(() if outputs is None else (outputs,), working_dtype())
     share = as_shares(weights, n)
     with explain_tracing("loss"):
         if isinstance(loss, Coupled):
-            return Recorded(record_coupled(loss, y, weights is not None, share, f), None, ())
-        if isinstance(loss, list | tuple):
-            merged, context = merge_losses(loss, y, n, f)
-            value = lambda _, row, f: one_number(merged(row[1], f))
-            rows, targets = make_term(value, [], None, share, context, f), None
-        else:
-            rows, targets = _record_function(loss, y, share, f)
-    rows, targets, origin, lost = _with_digits(rows, targets, intercept) or (rows, targets, None, ())
-    warn_if_coarse(targets)
-    return Recorded(rows, origin, lost)
+            return record_coupled(loss, y, weights is not None, share, f)
+        if not isinstance(loss, list | tuple):
+            return _record_function(loss, y, share, f)
+        merged, context = merge_losses(loss, y, n, f)
+        return make_term(lambda _, row, f: one_number(merged(row[1], f)), [], None, share, context, f)
 
 
-@if_concrete
-def _with_digits(rows: RowTerm, targets: PyTree, intercept: bool) -> PyTree:
-    in_tracing = lost_in_tracing(rows)  # While the constants still have their offset.
-    rows, targets, origin = recentre(rows, targets) if intercept else (rows, targets, None)
-    return rows, targets, origin, lost_from(targets, rows) + in_tracing
-
-
-def _record_function(
-    loss: LossLike, y: Batch, share: Array, f: jax.ShapeDtypeStruct
-) -> tuple[RowTerm, PyTree]:
-    """Also y on the host."""
+def _record_function(loss: LossLike, y: Batch, share: Array, f: jax.ShapeDtypeStruct) -> RowTerm:
     check_signature(loss)
     arrays, rest = eqx.partition(loss, eqx.is_inexact_array)
     leaves, structure = jax.tree.flatten(arrays)
@@ -95,8 +101,9 @@ def _record_function(
             raise (error if isinstance(error, jax.errors.JAXTypeError) else as_fields) from None
     result = make_term(value, leaves, jax.tree.map(to_device, rows, dtypes), share, None, f)
     if any(dtype.kind in "iu" for dtype in jax.tree.leaves(dtypes)):
-        _require_indices_in_range(result)
-    return result, rows
+        result = _with_indices_in_range(result)
+    warn_if_coarse(rows)
+    return result
 
 
 def one_number(result: Numbers | None, y: PyTree = None) -> Array:
@@ -148,7 +155,7 @@ def _derivatives(
     return fn(f), first(fn)(f), second(first(fn))(f)
 
 
-_derivatives_once = jax.jit(_derivatives, static_argnames="reverse")
+_derivatives_once = Store(_derivatives).jit(static_argnames="reverse")
 
 
 @jit_pass
@@ -160,10 +167,16 @@ def _strays(loss: RowTerm) -> Array:
     return jnp.any(jnp.stack([loss.share < 0, *flags]), 0) & (loss.share > 0)
 
 
-@if_concrete
+def _with_indices_in_range(loss: RowTerm) -> RowTerm:
+    """JAX takes the last entry in place of any beyond it, so labels from 1 to c would silently merge."""
+    if not is_traced(fixed := frozen(loss)):
+        _require_indices_in_range(fixed)
+        return loss
+    return loss.with_share(poisoned(loss.share, _strays(fixed).any()))
+
+
 @eagerly
 def _require_indices_in_range(loss: RowTerm) -> None:
-    """JAX takes the last entry in place of any beyond it, so labels from 1 to c would silently merge."""
     n = len(loss.share)
     if (row := first_bad_row(np.asarray(_strays(loss.with_idle_rows(size_for(loss.y) - n, n))))) is not None:
         raise ValueError(

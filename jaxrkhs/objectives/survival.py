@@ -1,5 +1,7 @@
 """Cox's partial likelihood."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ from jax import Array
 
 from ..core import Batch, PyTree, fetch, frozen, namespace, surely
 from ..core.checks import as_rows, first_bad_row
+from ..core.padding import padded_size
 from .coupled import Coupled
 
 
@@ -55,24 +58,32 @@ class Cox(Coupled):
         last = n - 1 - xp.searchsorted(time[order], time[order], side="left")
         return {"order": order[::-1], "last": last[::-1], "event": event[order[::-1]]}
 
+    def _padded(self, y: PyTree, n: int) -> tuple[PyTree, int]:
+        xp, more = namespace(y), np.arange(n, size := padded_size(max(n, 64)))
+        return {name: xp.append(own, more * (name != "event")) for name, own in y.items()}, size
+
     def _value(self, y: PyTree, f: Array, share: Array) -> Array:
         f, share = f[y["order"]], share[y["order"]]
         live = share > 0
-        top, bottom = (
-            sign * jnp.max(sign * jax.lax.stop_gradient(f), where=live, initial=-jnp.inf) for sign in (1, -1)
-        )
-        # Over a wide range of hazards, the largest term rises to make room for the small ones.
-        most = 0.6 * float(np.log(jnp.finfo(f.dtype).max))
-        room, f = jnp.clip(top - bottom - most, 0, most), jnp.where(live, f - top, 0)
-        at_risk = jnp.cumsum(share / jnp.max(share) * jnp.exp(f + room))[y["last"]]
-        at_risk = jnp.where(live & (y["event"] > 0), at_risk, 1)
-        # Derivatives of a logarithm square its argument, so that is first brought to 1. Not by a division,
-        # which the compiler would merge with the derivative's own.
-        size = jnp.log(jax.lax.stop_gradient(at_risk))
-        logs = jnp.log(at_risk * jnp.exp(-size)) + (size - room)
+        # Each risk set's sum is relative to its own largest hazard, so no range of them can overflow.
+        fixed = jax.lax.stop_gradient(f)
+        top = jax.lax.cummax(jnp.where(live, fixed, jnp.min(fixed, where=live, initial=jnp.inf)))
+        sums = _running_sums(share / jnp.max(share) * jnp.exp(jnp.where(live, f - top, 0)), top)
+        at_risk = jnp.where(live & (y["event"] > 0), sums[y["last"]], 1)
         # The least weight counts as 1.
-        logs += jnp.log(jnp.max(share) / jnp.min(share, where=live, initial=1))
-        return jnp.sum(share * y["event"] * (logs - f))
+        logs = jnp.log(at_risk) + jnp.log(jnp.max(share) / jnp.min(share, where=live, initial=1))
+        return jnp.sum(share * y["event"] * (logs + jnp.where(live, top[y["last"]] - f, 0)))
+
+
+def _running_sums(terms: Array, top: Array) -> Array:
+    """Σ terms[j] exp(top[j] − top[i]) over j ≤ i, for a rising `top`. Each pass doubles the reach."""
+    rows = jnp.arange(len(terms))
+
+    def double(sums: Array, reach: Any) -> tuple[Array, None]:
+        earlier = jnp.where(rows >= reach, jnp.roll(top, reach) - top, -jnp.inf)
+        return sums + jnp.exp(earlier) * jnp.roll(sums, reach), None
+
+    return jax.lax.scan(double, terms, 2 ** np.arange((len(terms) - 1).bit_length(), dtype=np.int32))[0]
 
 
 def _fields(y: Batch) -> PyTree:

@@ -1,6 +1,6 @@
 """The data term Σ share_i ℓ_i(z_i): the loss as the solver sees it.
 
-A `DataTerm` gives values, slopes and curvatures. From those, `problem/minorants.py` finds the lines below it.
+A `DataTerm` gives values, slopes and curvatures. From those, `problem/minorant.py` finds the planes below it.
 """
 
 import abc
@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core import Module, PyTree, by_row, jit_pass, show, take_rows
+from ..core import TINY, Module, PyTree, by_row, jit_pass, namespace, show, take_rows
 from ..core.capture import Captured, Program
 from ..core.padding import idle_rows, rearrange, take
 
@@ -157,19 +157,32 @@ def nudge(f: Array) -> Array:
 
 
 class Sides(NamedTuple):
-    """ℓ_i at a point, and its slopes just below and just above."""
+    """ℓ_i at a point, and its slopes and its values just below and just above."""
 
     value: Array
     below: Array
     above: Array
+    lower: Array
+    higher: Array
+
+    def noise(self, share: Array) -> Array:
+        """The likely error in the mean loss, if the point is known only to within those two."""
+        xp, both = (
+            namespace(self, share),
+            (self.higher + self.lower - 2 * self.value, self.higher - self.lower),
+        )
+        # To first order the rows' errors cancel. What is left comes from kinks and jumps.
+        bend, tilt = (share * xp.nan_to_num(xp.abs(own), posinf=0) for own in both)
+        largest = xp.maximum(xp.max(tilt), TINY)
+        return xp.sum(bend) / 4 + largest * xp.sqrt(xp.sum((tilt / largest) ** 2)) / 2
 
 
 @jit_pass
-def sides(loss: ScalarTerm, f: Array, radius: Array) -> Sides:
+def sides(loss: DataTerm, f: Array, radius: Array) -> Sides:
     """The slopes are taken at least `radius` away from f."""
     radius = radius + nudge(f)
     at = jax.vmap(loss)(jnp.stack([f, f - radius, f + radius]))
-    return Sides(at.value[0], at.slope[1], at.slope[2])
+    return Sides(at.value[0], at.slope[1], at.slope[2], at.value[1], at.value[2])
 
 
 @jit_pass

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ..core import by_row, epsilon
@@ -25,14 +26,16 @@ def split(v: Array, shapes: Iterable[Shape]) -> list[Array]:
     return parts
 
 
-def join(parts: Sequence[Array], shape: Shape, xp: Any = jnp) -> Array:
+def join(parts: Sequence[Any], shape: Shape, xp: Any = jnp) -> Array:
     """The inverse of `split`. Any further entries are 0."""
     flat = xp.concatenate([part.ravel() for part in parts])
     return xp.pad(flat, (0, math.prod(shape) - len(flat))).reshape(shape)
 
 
-def each_term(loss: DataTerm, *arrays: Any) -> Iterable[tuple[Any, ...]]:
-    """Each term, with its part of each array."""
+def each_term(loss: DataTerm | None, *arrays: Any) -> Iterable[tuple[Any, ...]]:
+    """Each term, with its part of each array. A loss that has been left out counts as one term."""
+    if loss is None:
+        return [(None, *arrays)]
     shapes = [term.shape for term in loss.terms]
     return zip(loss.terms, *(split(v, shapes) for v in arrays), strict=True)
 
@@ -102,6 +105,18 @@ class Bounds(DataTerm):
     @property
     def shape(self) -> Shape:
         return self.low.shape
+
+    def with_idle_rows(self, count: int, at: int) -> Self:
+        free = lambda bound, far: rearrange(lambda xp, v: xp.insert(v, np.full(count, at), far, 0), bound)
+        return (
+            dataclasses.replace(
+                DataTerm.with_idle_rows(self, count, at),
+                low=free(self.low, -np.inf),
+                high=free(self.high, np.inf),
+            )
+            if count
+            else self
+        )
 
     def misses(self, z: Array) -> Array:
         return jnp.maximum(jnp.maximum(self.low - z, z - self.high), 0)

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
 
-from ..core import working_dtype
+from ..core import in_callers_precision, working_dtype
 from ..core.devices import default_device
 from ..core.errors import TooLargeError
 from ..core.memory import LEAST_DEVICE_BYTES, available_bytes, show_bytes
@@ -62,14 +62,16 @@ def default_memory(layout: Layout | None) -> float:
 
 def choose_budget(size: Size, memory: float | None, mesh: Mesh | None) -> float:
     """`memory`, or by default what the solver's vectors leave. It raises if no plan could fit."""
-    if memory is not None and memory < size.least:
-        raise _over_budget(size, memory)
-    if (need := size.least + size.besides(_FEWEST_VECTORS)) > (free := _free(mesh)):
+    with in_callers_precision():  # That is the least that K can have.
+        least = size.least
+        if memory is not None and memory < least:
+            raise _over_budget(size, memory)
+    if (need := least + size.besides(_FEWEST_VECTORS)) > (free := _free(mesh)):
         raise TooLargeError(
             f"{size} needs at least {show_bytes(need)}, and {show_bytes(free)} of memory is free. "
             + (
                 "Use fewer centres."
-                if size.least > need / 2
+                if least > need / 2
                 else "Most of that is the solver's vectors, which centers and memory do not shrink. "
                 "Use a sample of the rows, or a mesh of more devices."
             )
@@ -78,7 +80,7 @@ def choose_budget(size: Size, memory: float | None, mesh: Mesh | None) -> float:
         return memory
     vectors = _MOST_VECTORS + _CURVATURE_COPIES * (size.outputs - 1)
     free = _free(mesh, LEAST_DEVICE_BYTES)
-    return max(min(_SHARE * (free - size.data), free - size.besides(vectors)), size.least)
+    return max(min(_SHARE * (free - size.data), free - size.besides(vectors)), least)
 
 
 def plan_memory(

@@ -8,7 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import Batch, Tensor, count_rows, fetch, jit, namespace, require_concrete, take_rows
+from ..core import (
+    Batch,
+    Tensor,
+    callers_dtype,
+    count_rows,
+    fetch,
+    jit,
+    namespace,
+    require_concrete,
+    take_rows,
+)
 from ..core.checks import first_nonfinite_row
 from ..kernels import Kernel, KernelLike, Points, prepare
 from ..kernels.parameters import parameters
@@ -23,6 +33,10 @@ _REMEDY = (
     "Such a function defines no norm and no optimum. Use a built-in kernel, a sum or product of them, "
     "or an inner product of features."
 )
+
+
+class NotDefinite(ValueError):
+    """The matrix is no kernel's, to within its rounding."""
 
 
 def check_kernel(kernel: KernelLike, X: Batch) -> None:
@@ -104,7 +118,8 @@ def _require_valid_matrix(K: np.ndarray, rows: np.ndarray, name: str = "X") -> N
             "and look for a division by 0 or a root of a negative number."
         )
     # A matrix that was computed in float32 keeps that rounding when it is promoted.
-    single = np.all(np.abs(K) < 1e38) and np.all(K.astype("f") == K)
+    # A fit can then go back to float32, if that is the caller's.
+    single = callers_dtype() == K.dtype and np.all(np.abs(K) < 1e38) and np.all(K.astype("f") == K)
     eps = float(np.finfo(np.float32 if single else K.dtype).eps)
     K = K.astype(float)
     scale = np.sqrt(np.abs(np.diag(K)))
@@ -112,7 +127,7 @@ def _require_valid_matrix(K: np.ndarray, rows: np.ndarray, name: str = "X") -> N
     unit = K / np.outer(scale, scale)  # So that rows of small values count as much as the others.
     i, j = np.unravel_index(np.argmax(np.abs(unit - unit.T)), K.shape)
     if abs(unit[i, j] - unit[j, i]) > _ASYMMETRY * eps:
-        raise ValueError(
+        raise NotDefinite(
             f"kernel is not symmetric: on rows {rows[i]} and {rows[j]} of {name} it gives {K[i, j]:.6g} one "
             f"way round and {K[j, i]:.6g} the other. {_REMEDY}"
         )
@@ -120,7 +135,7 @@ def _require_valid_matrix(K: np.ndarray, rows: np.ndarray, name: str = "X") -> N
         np.linalg.cholesky(_lifted(unit, eps))
     except np.linalg.LinAlgError:
         lowest, *_, highest = np.linalg.eigvalsh(K)[[0, -1]]
-        raise ValueError(
+        raise NotDefinite(
             f"kernel is not positive semidefinite: the eigenvalues of its matrix on {len(K)} rows of {name} "
             f"run from {lowest:.4g} to {highest:.4g}. {_REMEDY}"
         ) from None

@@ -3,31 +3,44 @@
 import dataclasses
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import Key, Module, count_rows
+from ..core import (
+    Key,
+    Module,
+    callers_dtype,
+    count_rows,
+    in_callers_precision,
+    in_precision,
+    in_precision_of,
+    retyped,
+    working_dtype,
+)
 from ..core.checks import make_rng
 from ..core.division import Division
 from ..core.errors import TooLargeError
-from ..core.padding import repeat_rows, size_for
+from ..core.padding import repeat_rows, size_for, take
 from ..kernels import Kernel, Points
-from ..kernels.explicit import rank_bound
+from ..kernels.explicit import count_distinct, count_features, rank_bound
 from ..linalg.lowrank import race_times
 from .budget import default_memory, plan_memory
 from .cost import Demand, storing_pays
-from .factors import Factors
+from .definite import NotDefinite
+from .factors import SMALL, Factors
 from .gram import diagonal, matvec
 from .layout import Layout
 from .matrix import matrix
-from .nystrom import CentreSpan, centre_matrices, centre_span
+from .nystrom import CentreSpan, centre_matrices, centre_span, resolution
 from .slabs import count_points, make_slab, take_points, times
-from .span import Span, by_kernel, exact_span, require_finite_rows
+from .span import NotFinite, Span, by_kernel, exact_span, require_finite_rows
+
+_SAMPLE, _MOST_COPIES = 1024, 32  # Rows that tell how often a row is repeated; and the limit for float32.
 
 
 class Design(Module):
@@ -66,6 +79,16 @@ class Design(Module):
         return self.size + (count_rows(self.centers[0]) if self.centers else 0)
 
     @property
+    def samples(self) -> Any:
+        """The rows of the user's X."""
+        return self.count
+
+    @property
+    def is_primal(self) -> bool:
+        """Whether α goes on beyond the points, with weights that give f directly."""
+        return self.rows > self.size
+
+    @property
     def real(self) -> Any:
         """Which rows of α are not padding."""
         return (np.arange(self.rows) < self.count) | (np.arange(self.rows) >= self.size)
@@ -97,7 +120,7 @@ class Design(Module):
             return dataclasses.replace(self, points=repeat_rows(self.points, layout.rows), layout=layout)
         if self.is_local and (size := min(map(size_for, self.points))) > self.size:
             budget = default_memory(None) if memory is None else memory
-            with suppress(TooLargeError):
+            with suppress(TooLargeError), in_callers_precision():
                 if self._plan(size, budget)[0] == self._plan(self.size, budget)[0]:
                     return dataclasses.replace(self, points=repeat_rows(self.points, size))
         return self
@@ -127,28 +150,94 @@ class Design(Module):
     ) -> tuple[Factors, ...]:
         """Each kernel's span, checked. `quadratic` says that the loss is.
 
-        K is stored if it fits, unless the `demand` is so small that streaming is quicker.
+        K is stored if it fits, unless the `demand` is so small that streaming is quicker. A large K has the
+        caller's precision, and its factors know how to get a `wider` one.
         """
-        rng, (store, room), spare, built = make_rng(key), self._plan(self.size, memory), None, []
-        plain = self.is_local and not self.centers
+
+        def at(dtype: np.dtype, demand: Demand | None = None) -> tuple[Factors, ...]:
+            own = retyped(self, dtype)
+            with in_precision(dtype):
+                return own._build(make_rng(key), memory, quadratic, demand)
+
+        def widest(demand: Demand | None = None) -> tuple[Factors, ...]:
+            # A kernel that reads a table of float32 may be semidefinite only to that precision.
+            with suppress(NotDefinite, TooLargeError):
+                return at(working_dtype(), demand)
+            return at(callers_dtype(), demand)
+
+        if callers_dtype() == working_dtype():
+            return at(working_dtype(), demand)
+        with suppress(NotFinite):
+            built = () if self._needs_float64() else at(callers_dtype(), demand)
+            if built and (self._thins or not any(each.unresolved() for each in built)):
+                return tuple(dataclasses.replace(each, wider=widest) for each in built)
+            del built
+        return widest(demand)
+
+    @property
+    def is_small(self) -> bool:
+        return self.size * (self.rows - self.size or self.size) <= SMALL**2
+
+    @property
+    def has_wide_points(self) -> bool:
+        nodes = jax.tree.leaves((self.points, self.centers), is_leaf=lambda node: isinstance(node, Points))
+        return any(isinstance(node, Points) and node.is_wide for node in nodes)
+
+    def _needs_float64(self) -> bool:
+        if self.is_small or self.has_wide_points:
+            return True
+        if not self.is_local:
+            return False
+        # Copies of a row round alike, and the estimate of float32's rounding counts on errors that cancel.
+        n = int(self.count)
+        rows = np.random.default_rng(0).choice(n, size := min(n, _SAMPLE), replace=False)
+        repeats = size - count_distinct(take(self.points[0].values, rows))
+        return 2 * n * repeats >= min(_MOST_COPIES * size**2, n * size)
+
+    def _build(
+        self, rng: np.random.Generator, memory: float | None, quadratic: bool, demand: Demand | None
+    ) -> tuple[Factors, ...]:
+        (store, room), spare, built = self._plan(self.size, memory), None, []
+        plain = self.is_local and not self.is_primal
         if store and plain and demand and not any(storing_pays(*pair, demand) for pair in self.pairs):
             spare, (store, room) = room, self._plan(self.size, memory, False)
-        for (kernel, points), own in zip(self.pairs, self.generators, strict=True):
-            if self.centers:
-                noise = race_times(rng, count_rows(own))
-                span = require_finite_rows(centre_span(kernel, points, own, noise, self.layout, store=store))
-            else:
-                span = exact_span(kernel, points, store, self.layout)
-            bound = partial(rank_bound, kernel, own.values)
+        for j, (kernel, own) in enumerate(zip(self.kernels, self.generators, strict=True)):
+            span, bound = self._span(j, rng, store), lambda k=kernel, X=own: rank_bound(k, X.fullest)
             built.append(Factors(span, self.real, rng, room, bound, quadratic, spare))
             built[-1].check(kernel._proven())
         return tuple(built)
 
-    def matvec(self, alpha: Array, spans: Sequence[Span] = ()) -> Array:
-        """Kα, in a form that can be differentiated without storing K. Centres need the fit's `spans`."""
+    def _span(self, j: int, rng: np.random.Generator, store: bool) -> Span:
+        if not self.centers:
+            return exact_span(*self.pairs[j], store, self.layout)
+        own, noise = self.centers[j], race_times(rng, count_rows(self.centers[j]))
+        span = centre_span(*self.pairs[j], own, noise, self.layout, store=store, least=self._resolution)
+        return require_finite_rows(span)
 
+    @property
+    def _thins(self) -> bool:
+        """Whether to leave out the centres that the caller's precision could not tell from the others.
+
+        Not if the user chose them; nor if a kernel has few features, each of which may matter.
+        """
+        pairs = zip(self.kernels, self.generators, strict=True)
+        return self.drawn and not any(count_features(kernel, Z.values) for kernel, Z in pairs)
+
+    @property
+    def _resolution(self) -> float:
+        return resolution(self.rows - self.size, callers_dtype() if self._thins else working_dtype())
+
+    def matvec(self, alpha: Array, spans: Sequence[Span] = ()) -> Array:
+        """Kα, in a form that can be differentiated without storing K. Centres need the fit's `spans`.
+
+        It is computed in their precision.
+        """
+        dtype = spans[0].dtype if spans else working_dtype()
+        return retyped(in_precision_of(dtype, type(self)._matvec, retyped(self, dtype), alpha, spans))
+
+    def _matvec(self, alpha: Array, spans: Sequence[Span]) -> Array:
         def product(j: int, v: Array) -> Array:
-            if self.centers:
+            if self.is_primal:
                 return self.following(j, spans[j]).matvec(v)
             if self.layout:
                 return times(make_slab(*self.pairs[j], None, False, self.layout), v)
@@ -174,4 +263,6 @@ class Design(Module):
     def following(self, j: int, span: Span) -> CentreSpan:
         """The span of kernel j's centres, with derivatives in this design."""
         assert self.centers and isinstance(span, CentreSpan)
-        return span.over(*centre_matrices(*self.pairs[j], self.centers[j], self.layout, False))
+        kernel, (X, Z) = retyped(self.kernels[j], span.dtype), (self.points[j], self.centers[j])
+        with in_precision(span.dtype):
+            return span.over(*centre_matrices(kernel, X, Z, self.layout, False))

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..core import Scalar, T, epsilon, fetch, is_traced, surely
+from ..core import Scalar, T, fetch, in_precision_of, is_traced, surely
 from ..linalg.lowrank import Factor, factorise, race_times
 from .definite import is_valid_span, require_valid_span
 from .nystrom import CentreSpan, leading_features
@@ -34,19 +34,22 @@ class Factors:
     rank_bound: Callable[[], int]  # From the kernel's formula.
     once: bool  # Whether the curvatures are constant, so that one preconditioner serves a whole fit.
     room_if_stored: int | None = None  # Where K is streamed by choice.
+    # All the kernels' factors again, in float64. None if they have that already, or cannot have it.
+    wider: Callable[[], tuple["Factors", ...]] | None = None
+    axes: int = 0  # How many of the last rows stand for explicit features. `rank_bound` leaves them out.
     valid: Scalar = True  # For a traced K, whether it passed `check`.
     _cache: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
     def cached(self, key: Hashable, compute: Callable[[], T]) -> T:
         if key not in self._cache:
-            self._cache[key] = compute()
+            self._cache[key] = in_precision_of(self.span.dtype, compute)
         return self._cache[key]
 
     def stored(self) -> "Factors":
         """The same with K stored, if it fits."""
         if self.room_if_stored is None or not isinstance(self.span, Streamed):
             return self
-        span, room = stored(self.span.grid), self.room_if_stored
+        span, room = in_precision_of(self.span.dtype, stored, self.span.grid), self.room_if_stored
         return dataclasses.replace(self, span=span, room=room, room_if_stored=None, _cache={})
 
     def among(self, span: Span) -> "Factors":
@@ -98,9 +101,10 @@ class Factors:
         return self.cached("range", self._find_range)
 
     def _find_range(self) -> tuple[np.ndarray, float] | None:
-        F, rank = fetch(self.low_rank().F)[1].astype(float) * self.real, self.rank_bound() - self.unresolved()
+        rows = self.real & (np.arange(len(self.real)) < len(self.real) - self.axes)
+        F, rank = fetch(self.low_rank().F)[1].astype(float) * rows, self.rank_bound() - self.unresolved()
         if not 0 < rank <= np.count_nonzero(F.any(1)):
             return None
         basis, values, _ = np.linalg.svd(F[F.any(1)].T, full_matrices=False)
-        angle = float(epsilon(self.span.diagonal) * (values[0] / values[rank - 1]) ** 2)
+        angle = float(self.span.epsilon * (values[0] / values[rank - 1]) ** 2)
         return (basis[:, :rank], angle) if angle < _MOST_ANGLE else None

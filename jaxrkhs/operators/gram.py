@@ -13,7 +13,7 @@ from ..core import Batch, PyTree, count_rows, epsilon, jit, safe_sqrt, to_device
 from ..core.batches import warn_if_misaligned
 from ..core.checks import as_numeric, require_finite, warn_if_underflowed
 from ..core.devices import on_one_device
-from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
+from ..core.errors import PrecisionWarning, warn
 from ..core.memory import apparent_rows, require_room
 from ..core.padding import crop, is_small, padded_size, rearrange, repeat_rows, size_for, take, with_zeros
 from ..core.tracing import if_concrete, is_traced, surely
@@ -84,7 +84,7 @@ def distance(kernel: KernelLike, X: Batch, Z: Batch = None) -> Array:
     if surely(unresolved):
         warn(
             f"The distances between these points are lost in the rounding of k(x, x) in {result.dtype}. "
-            f"Centre X, shorten the lengthscale, or {ENABLE_FLOAT64}.",
+            "Centre X, or shorten the lengthscale.",
             PrecisionWarning,
         )
     return crop(result, *_shape(rows, columns))

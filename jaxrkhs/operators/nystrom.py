@@ -20,7 +20,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from ..core import by_row, dot, epsilon, jit, norm, safe_divide, safe_sqrt, working_dtype
+from ..core import by_row, dot, epsilon, jit, jit_briefly, norm, safe_divide, safe_sqrt
 from ..core.division import append_rows
 from ..core.padding import take
 from ..kernels import Kernel, Points
@@ -29,7 +29,7 @@ from ..linalg.lowrank import Factor, factorise
 from .grid import make_grid
 from .layout import Layout
 from .slabs import PointSet, Slab, make_slab, times
-from .span import Evaluation, Span, Stored, root_mean_squares
+from .span import Evaluation, Span, Stored, by_kernel, in_own_precision, root_mean_squares
 from .symmetry import whole
 
 
@@ -57,6 +57,7 @@ class CentreSpan(Span):
         """Φᵀv, for a v on the points alone."""
         return dot(self.T, self.slab.sweep(lambda K, v: (None, times_transpose(K, v)), v)[1])
 
+    @in_own_precision
     def coefficients(self, v: Array) -> Array:
         """The function Σ v_i k(x_i, ·), projected on the span, as weights on the centres."""
         v, own = v[: -self.centres], v[-self.centres :]
@@ -71,13 +72,16 @@ class CentreSpan(Span):
         own = keep_rows(self.kept, dot(jax.lax.stop_gradient(self.inner), c))
         return append_rows(times(self.slab, c), own)
 
+    @in_own_precision
     def matvec(self, v: Array) -> Array:
         return self.at_rows(self.coefficients(v))
 
+    @in_own_precision
     def evaluate(self, v: Array, sparse: bool = False) -> Evaluation:
         Kv = self.at_rows(c := self.weights(v))
         return Evaluation(Kv, *self._errors(v, c, jnp.sum(c * Kv[-self.centres :])))
 
+    @in_own_precision
     def norm2(self, v: Array) -> tuple[Array, Array]:
         """vᵀKv and its likely error, in one pass less than `evaluate` takes."""
         c = self.weights(v)
@@ -93,21 +97,25 @@ class CentreSpan(Span):
         error = jnp.hypot(norm(errors.ravel()), pulled) + self.lifted(c)
         return jnp.maximum(entries, self.rounding(v)), error
 
+    @in_own_precision
     def norm2_error(self, v: Array, value: Array) -> Array:
         # vᵀKv = ‖Φᵀv‖², so rounding that is large beside Φᵀv counts only by its square.
         slip = 2 * epsilon(v) * norm(self.T.ravel()) * norm((by_row(self.row_size, v) * v).ravel())
         return jnp.fmin(Span.norm2_error(self, v, value), slip * (2 * safe_sqrt(value) + slip))
 
+    @in_own_precision
     def weights(self, v: Array) -> Array:
         return _weights(self, v)
 
     def is_primal(self, v: Array) -> Array:
         return jnp.any(v[-self.centres :] != 0) & jnp.all(v[: -self.centres] == 0)
 
+    @in_own_precision
     def on_centres(self, v: Array) -> Array:
         """Coefficients of the same function that weight the centres alone."""
         return append_rows(jnp.zeros_like(v[: -self.centres]), self.weights(v))
 
+    @in_own_precision
     def through(self, values: Array) -> Array:
         """Coefficients of the function that takes the centres' rows of `values` there."""
         c = times_transpose(self.T, dot(self.T, values[-self.centres :]))
@@ -139,10 +147,10 @@ class CentreSpan(Span):
 
 @jit
 def centre_span(
-    kernel: Kernel, X: PointSet, Z: Points, noise: Array, layout: Layout | None, *, store: bool
+    kernel: Kernel, X: PointSet, Z: Points, noise: Array, layout: Layout | None, *, store: bool, least: float
 ) -> CentreSpan:
-    """`noise` has the `race_times` of the centres."""
-    return span_of(*centre_matrices(kernel, X, Z, layout, store), noise)
+    """`noise` has the `race_times` of the centres, and `least` is their `resolution`."""
+    return span_of(*centre_matrices(kernel, X, Z, layout, store), noise, least)
 
 
 def centre_matrices(
@@ -152,17 +160,32 @@ def centre_matrices(
     return make_slab(kernel, X, Z, store, layout), whole(make_grid(kernel, Z, None))
 
 
-def span_of(slab: Slab, inner: Array, noise: Array) -> CentreSpan:
+def span_of(slab: Slab, inner: Array, noise: Array, least: float) -> CentreSpan:
     own = jnp.diagonal(inner)
+    lift, kept, T, F = _whiten(Stored(own, own, inner), noise, least)
+    return with_sizes(CentreSpan(own, own, slab, inner + jnp.diag(lift), lift, kept, T, F))
+
+
+def with_sizes(span: CentreSpan) -> CentreSpan:
+    """With the `diagonal` and `row_size` of all its rows. It comes with those of the centres alone."""
 
     def measure(own: Array, K: Array) -> tuple[tuple[Array, Array], None]:
         size, nearest = root_mean_squares(K), jnp.max(K * K * safe_divide(1, own)[None], 1)
         return (jnp.maximum(nearest, size), size), None
 
-    lift, kept, T, F = _whiten(Stored(own, own, inner), noise)
-    span = CentreSpan(own, own, slab, inner + jnp.diag(lift), lift, kept, T, F)
-    diagonal, row_size = span.sweep(Partial(measure, own))[0]
+    diagonal, row_size = span.sweep(Partial(measure, span.diagonal))[0]
     return dataclasses.replace(span, diagonal=diagonal, row_size=row_size)
+
+
+@jit
+def on_centres(spans: Any, alpha: Array) -> Array:
+    return by_kernel(CentreSpan.on_centres, spans, alpha)
+
+
+@jit_briefly
+def through(spans: tuple[CentreSpan, ...], values: Array) -> Array:
+    """A start from another span's fit. Weights on centres cancel, so the values there carry over."""
+    return by_kernel(CentreSpan.through, spans, values)
 
 
 @jit
@@ -173,16 +196,16 @@ def _weights(span: CentreSpan, v: Array) -> Array:
     return jax.lax.cond(jnp.any(v[:-m] != 0), projected, own)
 
 
-def resolution(m: int) -> float:
+def resolution(m: int, dtype: np.dtype) -> float:
     """The least part of a centre's k(z, z) that must be its own, if it is to be one of m."""
-    return float(np.finfo(working_dtype()).eps) * max(2 * m**0.5, 64)
+    return float(np.finfo(dtype).eps) * max(2 * m**0.5, 64)
 
 
-def _whiten(inner: Stored, noise: Array) -> tuple[Array, Array, Array, Array]:
+def _whiten(inner: Stored, noise: Array, least: float) -> tuple[Array, Array, Array, Array]:
     """The lift; which centres are kept; and, on those, F with FᵀF = K + diag(lift) and T = F⁻ᵀ."""
     # Nearly greedy pivots leave the kept centres better conditioned.
     m = len(noise)
-    pivots = factorise(inner, noise**0.1, rank=m, down_to=resolution(m)).pivots
+    pivots = factorise(inner, noise**0.1, rank=m, down_to=least).pivots
     assert pivots is not None
     steps = jnp.arange(m, dtype=jnp.int32)
     places = jnp.full_like(steps, m).at[jnp.where(pivots < 0, m, pivots)].set(steps, mode="drop")
@@ -193,9 +216,9 @@ def _whiten(inner: Stored, noise: Array) -> tuple[Array, Array, Array, Array]:
     root = lambda lift: jax.lax.linalg.cholesky(unit + lift * identity, symmetrize_input=False)
 
     # The margin over a lift that just makes the matrix definite keeps T from magnifying its error.
-    least = jnp.asarray(epsilon(scale) * 0.5 * max(m**0.5, 4), scale.dtype)
+    first = jnp.asarray(epsilon(scale) * 0.5 * max(m**0.5, 4), scale.dtype)
     fails = lambda lift: jnp.isnan(root(lift)[-1, -1]) & (lift < 1)
-    lift = 1.5 * jax.lax.while_loop(fails, lambda lift: 1.5 * lift, least)
+    lift = 1.5 * jax.lax.while_loop(fails, lambda lift: 1.5 * lift, first)
     lower, back = root(lift), jnp.argsort(order)
     inverse = jax.scipy.linalg.solve_triangular(lower, identity, lower=True)
     return lift * scale**2, kept, inverse[:, back] * shrink[None], lower[back].T * scale[None]

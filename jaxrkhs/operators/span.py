@@ -6,8 +6,9 @@ span of some centres.
 """
 
 import abc
+import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -15,9 +16,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import Module, T, Tensor, dot, epsilon, jit, norm, safe_divide, take_rows
+from ..core import (
+    Module,
+    T,
+    Tensor,
+    dot,
+    epsilon,
+    in_precision_of,
+    jit,
+    norm,
+    retyped,
+    safe_divide,
+    take_rows,
+)
 from ..core.checks import first_nonfinite_row
-from ..core.errors import ENABLE_FLOAT64
 from ..kernels import Kernel, Points
 from ..linalg.blocks import sum_over_support, times_transpose
 from .grid import Grid, block, block_rows, make_grid, map_blocks
@@ -39,11 +51,30 @@ class Evaluation(NamedTuple):
     norm2_error: Array  # The likely error in vᵀKv.
 
 
+def in_own_precision(method: Callable[..., T]) -> Callable[..., T]:
+    """For a method of a span. Its vectors come and go in the working precision, whatever K's is."""
+
+    @functools.wraps(method)
+    def call(span: "Span", *args: Any) -> T:
+        return retyped(in_precision_of(span.dtype, method, span, *args))
+
+    return call
+
+
 class Span(Module):
     diagonal: Array
     row_size: Array  # The root mean square of each row.
     # The relative size of each column, if they differ in their units.
     column_size: Array | None = eqx.field(default=None, kw_only=True)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """Of K. A large one has float32, even if the solver works in float64."""
+        return self.diagonal.dtype
+
+    @property
+    def epsilon(self) -> float:
+        return epsilon(self.diagonal)
 
     @property
     def trace(self) -> Array:
@@ -84,7 +115,7 @@ class Span(Module):
         """K v and its rounding."""
         Kv = self.sparse_matvec(v) if sparse else self.matvec(v)
         # Terms of one sign add up to far more than their root sum of squares, and the sum rounds with them.
-        error = jnp.maximum(self.rounding(v), 2 * epsilon(v) * jnp.abs(Kv))
+        error = jnp.maximum(self.rounding(v), 2 * self.epsilon * jnp.abs(Kv))
         return Evaluation(Kv, error, norm((v * error).ravel()))
 
     def rounding(self, v: Array) -> Array:
@@ -93,7 +124,7 @@ class Span(Module):
             return jax.vmap(self.rounding, 1, 1)(v)
         weighted = v if self.column_size is None else self.column_size * v
         largest = jnp.maximum(self.row_size * jnp.sqrt(dot(weighted, weighted)), self.diagonal * jnp.abs(v))
-        return 2 * epsilon(v) * largest
+        return 2 * self.epsilon * largest
 
     def norm2_error(self, v: Array, value: Array) -> Array:
         """The likely error in vᵀKv, which came out as `value`."""
@@ -115,9 +146,11 @@ class Span(Module):
 class Stored(Span):
     K: Array
 
+    @in_own_precision
     def matvec(self, v: Array) -> Array:
         return dot(self.K, v)
 
+    @in_own_precision
     def sparse_matvec(self, v: Array) -> Array:
         def part(index: Array, values: Array) -> Array:
             # Slices fuse into the sum, where a gather would copy the rows first.
@@ -136,9 +169,11 @@ class Streamed(Span):
 
     grid: Grid
 
+    @in_own_precision
     def matvec(self, v: Array) -> Array:
         return product(self.grid, v)
 
+    @in_own_precision
     def sparse_matvec(self, v: Array) -> Array:
         part = lambda index, own: block(self.grid, index.astype(jnp.int32), lambda K: times_transpose(K, own))
         return sum_over_support(v, block_rows(self.grid), part, lambda: self.matvec(v), 0.5)
@@ -148,7 +183,7 @@ class Streamed(Span):
 
     def among(self, index: Tensor) -> Stored:
         """The span of some of the rows."""
-        return stored(_narrowed(self.grid, index))
+        return in_precision_of(self.dtype, lambda: stored(_narrowed(self.grid, index)))
 
 
 class Spread(Span):
@@ -156,6 +191,7 @@ class Spread(Span):
 
     slab: Slab
 
+    @in_own_precision
     def matvec(self, v: Array) -> Array:
         return times(self.slab, v)
 
@@ -189,9 +225,8 @@ def require_finite_rows(span: Span, noun: str = "") -> Span:
         place = f"row {row - n} of centers" if row >= n else f"{noun} {row}" if noun else f"row {row} of X"
         raise NotFinite(
             f"The kernel's values in {place} are nan, or too large for {span.diagonal.dtype} "
-            f"(k(x, x) = {np.asarray(span.diagonal)[row]!s}). Scale X to about unit size, or "
-            f"{ENABLE_FLOAT64}; in a kernel of your own, look for a division by 0 or a root of a "
-            "negative number."
+            f"(k(x, x) = {np.asarray(span.diagonal)[row]!s}). Scale X to about unit size; in a kernel of "
+            "your own, look for a division by 0 or a root of a negative number."
         )
     return span
 

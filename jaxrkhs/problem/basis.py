@@ -15,7 +15,7 @@ from ..space.trend import Trend
 class Basis(NamedTuple):
     """An n × p matrix B, which adds Bβ to the predictions. β has shape (p,), or (p, c) for c outputs.
 
-    Unless the loss has pieces, the first column is the intercept's.
+    Unless the loss is assembled from terms, the first column is the intercept's.
     A column of zeros stands for no function at all, and its β stays 0.
     So fits with and without an intercept share their compiled code.
     """

@@ -8,7 +8,7 @@ losses gives a quadratic whose minimum is known, and that minimum is a lower bou
 The minimum is finite only if Bᵀa = 0.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,12 +17,12 @@ from jax import Array
 from ..core import dot, is_eager, jit, jit_pass, safe_sqrt, select, surely, to_device
 from ..operators.nystrom import CentreSpan
 from ..operators.span import Evaluation
-from .balance import planes
-from .iterate import CAUTION, Iterate, evaluate, without_gap
-from .minorants import Minorant, minorant
+from .iterate import Iterate, evaluate, without_gap
+from .minorant import Minorant, minorant
 from .ridge import Point, RidgeProblem
 
 _COSTLY = 2**23  # With more entries in K than this, a product is worth sparing.
+_SYSTEMATIC = 16  # Roundings of Kα that may have one sign in all the rows, as in copies of a row.
 _NEGLIGIBLE = 0.01  # A term that is surely below this share of the gap need not be computed.
 
 
@@ -44,7 +44,7 @@ def certify(
     bare, sparse = problem.bare, sparse and alpha.ndim == 1
     # Recomputed, because a running product drifts by more than tol in float32.
     product = evaluate(bare, alpha, sparse=sparse)
-    below = _below(problem, (alpha, beta), product, alpha if dual is None else dual)
+    below = minorant(problem, (alpha, beta), product, alpha if dual is None else dual)
     if _is_costly(problem):
         if isinstance(span := problem.span, CentreSpan):
             return _bound(bare, (alpha, beta), product, below, _on_centres(span, below.misfit))
@@ -57,7 +57,7 @@ def certify(
 def certify_known(problem: RidgeProblem, point: Point, product: Evaluation, v: Array, far: Array) -> Iterate:
     """`certify` with dual = α − v and no product, on an exact span. It takes Kα, and a bound on vᵀKv."""
     bare, dual = problem.bare, to_device(np.asarray(point[0]) - np.asarray(v))
-    below = _below(problem, point, product, dual)
+    below = minorant(problem, point, product, dual)
     return _bound(bare, point, product, below, _at_most(bare, below, v, far)[0])
 
 
@@ -72,12 +72,8 @@ def certify_by_floor(problem: RidgeProblem, point: Point) -> Iterate:
     product = (
         evaluate(bare, alpha, sparse=True) if np.asarray(alpha).any() else Evaluation(alpha, alpha, zero)
     )
-    below = _below(problem, point, product, alpha)
+    below = minorant(problem, point, product, alpha)
     return _bound(bare, point, product, below._replace(excess=to_device(np.inf)), _Form(zero, zero))
-
-
-def _below(problem: RidgeProblem, *rest: Any) -> Minorant:
-    return planes(problem, *rest) if problem.survey.pieces else minorant(problem.loss, problem.bare, *rest)
 
 
 def _is_costly(problem: RidgeProblem) -> bool:
@@ -114,8 +110,7 @@ def _bound(
 
     # Rounding in K moves the objective by `own`, and the objective and the lower bound together by `both`.
     smooth = jnp.maximum(below.noise, 2 * lam * product.norm2_error)
-    at_kinks = below.kinks.noise if below.kinks else 0
-    own, both = at_kinks + smooth, at_kinks + jnp.hypot(smooth, lam * apart2_error)
+    own, both = below.at_kinks + smooth, below.at_kinks + jnp.hypot(smooth, lam * apart2_error)
 
     # The mean of inf ℓ_i is a lower bound too, with a = 0. The tighter of the two counts.
     by_floor = jnp.maximum(iterate.objective - problem.survey.floor, 0) + iterate.rounding
@@ -124,7 +119,6 @@ def _bound(
     dual2, dual2_error = select(by_lines, (dual2, dual2_error), (zero, zero))
     gap = jnp.nan_to_num(noise + gap, nan=jnp.inf, posinf=jnp.inf)
     iterate = iterate._replace(gap=gap, noise=noise, dual2=dual2, dual2_error=dual2_error)
-    if not (kinks := below.kinks):
-        return iterate._replace(margin=(CAUTION - 1) * noise)
-    margin, slope = jnp.maximum(kinks.cautious - own, 0), iterate.slope if problem.span.exact else below.slope
-    return iterate._replace(margin=margin, kinked=kinks.present, undefined=kinks.undefined, slope=slope)
+    margin = jnp.maximum(below.cautious - own, 0) + _SYSTEMATIC * problem.span.epsilon * lam * iterate.norm2
+    slope = iterate.slope if problem.span.exact else below.slope
+    return iterate._replace(margin=margin, kinked=below.kinked, undefined=below.undefined, slope=slope)

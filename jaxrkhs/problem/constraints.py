@@ -19,7 +19,7 @@ def calibrated(diagnosis: Diagnosis, diagonal: Array) -> Diagnosis:
     loss, survey = diagnosis.loss, diagnosis.survey
     if not any(isinstance(term, Bounds) for term in loss.terms):
         return diagnosis
-    xp, (diagonal, pieces, terms) = fetch((diagonal, survey.pieces, loss.terms))
+    xp, (diagonal, pieces, terms) = fetch((diagonal, survey.assembled, loss.terms))
     each = list(zip(pieces, terms, (own for _, own in each_term(loss, diagonal)), strict=True))
     total = lambda fn: sum(
         xp.sum(by_row(term.share, K) * fn(piece, K))
@@ -28,17 +28,20 @@ def calibrated(diagnosis: Diagnosis, diagonal: Array) -> Diagnosis:
     )
     square, weight = total(lambda piece, _: piece.distance**2), total(lambda _, K: xp.ones_like(K))
     size, energy = total(lambda _, K: xp.abs(K)), total(lambda piece, _: piece.distance * piece.slope)
-    new_terms, new_pieces = list(loss.terms), list(survey.pieces)
+    new_terms, new_pieces = list(loss.terms), list(survey.assembled)
     for j, (_, term, K) in enumerate(each):
         if isinstance(term, Bounds):
             seen = (K > 0) & (size > 0)
             unit = xp.sqrt(square * xp.where(seen, K / xp.where(seen, size, 1), 1 / weight))
             allowed = _ALLOWED * xp.clip(xp.sqrt(square / weight), _OWN_SCALE * unit, unit)
-            costs = {"allowed": to_device(allowed), "price": to_device(_PRICE * len(K) * energy)}
+            costs = {
+                "allowed": to_device(allowed),
+                "price": to_device(_PRICE * xp.count_nonzero(term.share) * energy),
+            }
             new_terms[j] = dataclasses.replace(new_terms[j], **costs)
             new_pieces[j] = dataclasses.replace(
                 new_pieces[j], distance=to_device(unit), slope=to_device(energy / unit)
             )
     return diagnosis._replace(
-        loss=loss.with_terms(new_terms), survey=survey._replace(pieces=tuple(new_pieces))
+        loss=loss.with_terms(new_terms), survey=survey._replace(assembled=tuple(new_pieces))
     )

@@ -2,12 +2,11 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core import epsilon, jit, jit_pass, norm, select, sums
-from ..objectives.term import DataTerm, row_sums
+from ..core import epsilon, jit, jit_pass, select, sums
+from ..objectives.term import row_sums, sides
 from ..operators.span import Evaluation
 from .basis import Basis
 from .ridge import Point, RidgeProblem
@@ -72,17 +71,8 @@ def evaluate(problem: RidgeProblem, alpha: Array, *, sparse: bool) -> Evaluation
 @jit_pass
 def _measure(problem: RidgeProblem, point: Point, product: Evaluation) -> Iterate:
     z, error = problem.predictions(product.Kv, point[1]), prediction_error(problem.basis, product, point[1])
-    values, noise = loss_with_noise(problem.loss, z, error)
+    values, noise = (at := sides(problem.loss, z, error)).value, at.noise(problem.share)
     return without_gap(problem, point, product, values)._replace(noise=noise, margin=(CAUTION - 1) * noise)
-
-
-@jit_pass
-def loss_with_noise(loss: DataTerm, z: Array, error: Array) -> tuple[Array, Array]:
-    """The losses at z, and the likely error in their mean if z is known only to within `error`."""
-    value, below, above = jax.vmap(lambda f: loss(f).value)(jnp.stack([z, z - error, z + error]))
-    # To first order the rows' errors cancel. What is left comes from kinks and jumps.
-    bend, tilt = (jnp.nan_to_num(jnp.abs(d), posinf=0) for d in (above + below - 2 * value, above - below))
-    return value, jnp.sum(loss.share * bend) / 4 + norm(loss.share * tilt) / 2
 
 
 @jit_pass

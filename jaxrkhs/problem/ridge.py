@@ -38,6 +38,19 @@ class RidgeProblem(NamedTuple):
         return RidgeProblem(None, *self[1:])  # type: ignore[arg-type]
 
     @property
+    def shared(self) -> "RidgeProblem":
+        """`bare`, unless the loss is assembled from terms, whose pieces read them."""
+        return self if self.survey.assembled else self.bare
+
+    @property
+    def level(self) -> Array:
+        """The change in the predictions that an intercept makes, if that is one number; or else zeros."""
+        plain = not (self.survey.assembled or self.survey.constant.ndim)
+        return (
+            self.basis.columns[:, 0] if plain else jnp.zeros((len(self.share), *self.survey.constant.shape))
+        )
+
+    @property
     def span(self) -> Span:
         """That of the first output. The others have the same rows."""
         return self.spans[0]

@@ -7,13 +7,13 @@ import equinox as eqx
 import numpy as np
 from jax import Array
 
-from ..core import Batch, Module, fetch, is_traced, is_wide, show, to_device
-from ..core.padding import rearrange
+from ..core import Batch, Module, is_traced, show, to_device
 from ..objectives.penalties import Penalty
 from ..operators.ondisk import slices
 from ..space.function import Function
 from ..space.stack import Stack
 from ..space.trend import Trend
+from ..space.wide import combined
 
 
 class Status(enum.IntEnum):
@@ -41,9 +41,8 @@ class Status(enum.IntEnum):
             Status.DIVERGED: "The optimiser's iterates became nan or inf.",
             Status.STATIONARY: "The loss is not convex. This is a stationary point; a lower one may exist.",
             Status.HEURISTIC: "The result is heuristic: the best that was found, with no bound on its error.",
-            Status.NOT_ATTAINED: "The minimum is not attained: the objective keeps falling as f grows.",
-            Status.INVALID: "Traced arguments failed a check, so the result is nan. Fit outside jit and vmap "
-            "to see why.",
+            Status.NOT_ATTAINED: "The minimum is not attained: the objective falls as the model grows.",
+            Status.INVALID: "Traced arguments failed a check, so the result is nan.",
             Status.RESTRICTED: "The gap is within tol for the problem restricted to the span of the centres. "
             "The exact problem's optimum may be lower.",
             Status.INFEASIBLE: "No function that the solver can reach meets the constraints.",
@@ -96,16 +95,14 @@ class Solution(Module):
 
     def __call__(self, X: Batch) -> Array:
         if isinstance(X, np.memmap) and X.size and len(parts := slices(X)) > 1:
-            values = rearrange(lambda xp, *f: xp.concatenate(f), *(self._varying(X[part]) for part in parts))
+            values = combined(lambda xp, *f: xp.concatenate(f), *(self._varying(X[part]) for part in parts))
         else:
             values = self._varying(X)
-        if is_wide(self.intercept) and not is_traced(values):
-            return np.asarray(values) + self.intercept[None]  # type: ignore[return-value]
-        return rearrange(lambda xp, f, b: f + b[None], values, self.intercept)
+        return combined(lambda xp, f, b: f + b[None], values, self.intercept)
 
     def _varying(self, X: Batch) -> Array:
         values = self.function(X)
-        return rearrange(lambda xp, a, b: a + b, values, self._trend(X)) if self._trend else values
+        return combined(lambda xp, a, b: a + b, values, self._trend(X)) if self._trend else values
 
     @property
     def _trend(self) -> Trend | None:
@@ -113,8 +110,8 @@ class Solution(Module):
 
     def at(self, x: Batch) -> Array:
         """The prediction at one point."""
-        value = self.function.at(x) + self._trend.at(x) if self._trend else self.function.at(x)
-        return (fetch(value)[1] if is_wide(self.intercept) else value) + self.intercept
+        terms = self.function.at(x), *([self._trend.at(x)] if self._trend else [])
+        return combined(lambda xp, *each: sum(each[1:], each[0]), *terms, self.intercept)
 
     @property
     def alpha(self) -> Array:

@@ -17,7 +17,7 @@ import numpy as np
 from ..core.errors import Refusal, TooLargeError
 from ..core.memory import require_room, show_bytes
 
-VERSION = 2
+VERSION = 3
 _MANIFEST = "jaxrkhs.json"
 _LONGEST_MANIFEST = 2**24
 

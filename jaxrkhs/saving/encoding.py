@@ -27,9 +27,9 @@ from ..inference.laplace.curvature import Blocks
 from ..inference.laplace.posterior import Posterior
 from ..kernels import Kernel, Points
 from ..kernels.algebra import Power, Product, Scaled, Sum
-from ..kernels.explicit import features, has_features
+from ..kernels.explicit import count_features, features
 from ..kernels.inputs.padded import Padded, point_shapes
-from ..kernels.points import Source
+from ..kernels.points import Source, Wide
 from ..kernels.transforms import After, Grouped, Normalized, On, _Slice
 from ..kernels.user import UserKernel
 from ..objectives.penalties import Ball, Norm, Penalty, Ridge
@@ -72,7 +72,7 @@ CLASSES: dict[str, Any] = {
         *(getattr(kernels, name) for name in kernels.__all__ if name != "Kernel"),
         *(Sum, Product, Scaled, Power, Normalized, On, After, Grouped, UserKernel),
         *(Ridge, Norm, Ball, UnsavedPenalty),
-        *(Solution, History, Tuning, Stack, Function, Points, Source, Padded),
+        *(Solution, History, Tuning, Stack, Function, Points, Source, Wide, Padded),
         *(Explicit, Derived, Sites, Extras, SavedTrend, Formula),
         *(Conformal, Ensemble, Residuals, Margins),
         *(Posterior, Group, AtPoints, OnCentres, Blocks, Functionals, Weights),
@@ -175,13 +175,12 @@ def _explicit(kernel: Kernel, alpha: Array, points: Points, weights: Array) -> E
     f = _function(kernel, np.zeros(alpha.shape), points)
     require_finite(np.asarray(alpha), "alpha")
     require_finite(np.asarray(weights), "weights")
-    return Explicit(f.kernel, points, alpha, to_device(weights))
+    return Explicit(f.kernel, points, alpha, weights if points.is_wide else to_device(weights))
 
 
 def require_matching_weights(f: Explicit) -> None:
     """The kernel must be frozen, since its maps decide how many features it has."""
-    X = f._points.values
-    count = jax.eval_shape(features, f.kernel, X).shape[1] if has_features(f.kernel, X) else None
+    count = count_features(f.kernel, f._points.values) or None
     if f._weights.shape != (count, *f.alpha.shape[1:]):
         raise Damaged("its weights do not fit its kernel")
 

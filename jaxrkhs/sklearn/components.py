@@ -8,7 +8,6 @@ import scipy.sparse.linalg
 
 from ..core import Batch, count_rows, working_dtype
 from ..core.batches import take_batch
-from ..core.errors import ENABLE_FLOAT64
 from ..core.memory import require_room
 from ..core.padding import padded_size
 from ..kernels import Kernel, Points
@@ -105,7 +104,7 @@ def _gram(kernel: Kernel, points: Points, copies: int) -> np.ndarray:
 def _require_finite(values: np.ndarray) -> None:
     if not np.isfinite(values).all():
         raise ValueError(
-            f"kernel gives nan or inf on X. Scale X to about unit size, or {ENABLE_FLOAT64}; in a kernel of "
+            "kernel gives nan or inf on X. Scale X to about unit size; in a kernel of "
             "your own, look for a division by 0."
         )
 

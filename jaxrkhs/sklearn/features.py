@@ -10,7 +10,7 @@ from ..api.centres import uniform_rows
 from ..core import Batch, PyTree, working_dtype
 from ..core.batches import take_batch
 from ..core.checks import as_count, make_rng
-from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
+from ..core.errors import PrecisionWarning, warn
 from ..kernels import KernelLike, prepare
 from ..operators.definite import require_valid_kernel
 from .base import KernelEstimator
@@ -65,8 +65,7 @@ class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEs
             lost = found.cutoff / found.variances.max(initial=found.cutoff)
             warn(
                 f"The points differ so little to this kernel that {working_dtype()} loses components with up "
-                f"to {lost:.1%} of the first one's variance. Centre X, shorten the lengthscale, or "
-                f"{ENABLE_FLOAT64}.",
+                f"to {lost:.1%} of the first one's variance. Centre X, or shorten the lengthscale.",
                 PrecisionWarning,
             )
         alpha, rank = found.alpha, len(found.variances)

@@ -1,24 +1,16 @@
 """Which method solves a ridge problem. A new method gets its line in `choose_method`."""
 
-from typing import Any
-
 from ..core import surely
 from ..linalg.lowrank import Factor
 from ..objectives.probe.diagnosis import Diagnosis, Kind
 from ..objectives.probe.survey import Survey
-from ..objectives.term import VectorTerm
 from ..operators.cost import Demand
 from ..operators.factors import SMALL, Factors
 from ..problem import RidgeProblem
 from .loop import Method, compile_step
-from .newton.augmented import AugmentedNewton
-from .newton.cholesky import Cholesky
-from .newton.coarse import CoarseToFine
-from .newton.coupled import CoupledNewton
-from .newton.dual import DualCG
+from .newton.dual import Dual
+from .newton.method import Newton, is_tied
 from .newton.primal import PrimalCG
-from .newton.rotated import Rotated
-from .newton.scalar import Newton
 from .optax.coordinates import spectrum
 from .optax.descent import CertifiedDescent, LocalDescent
 from .stopping import Settings
@@ -35,34 +27,18 @@ def choose_method(
 ) -> Method:
     """It is chosen once, and then serves every λ. So `problem.lam` means nothing here."""
     spectra = lambda: tuple(spectrum(each, problem) for each in factors)
-    pieces = problem.survey.pieces
-    if not convex and not (pieces and settings.optimiser is None):
+    if not convex and not (problem.survey.assembled and settings.optimiser is None):
         return LocalDescent(spectra(), settings.optimiser)
-    newton: Method
-    if pieces:
-        newton = AugmentedNewton(_linear_solver(problem, factors, settings), convex)
-    elif isinstance(problem.loss, VectorTerm):
-        newton = CoupledNewton(Rotated(low_rank(problem, convex, factors, settings)))
-    elif not problem.span.exact:
-        if _is_plain(settings) and (levels := CoarseToFine(factors[0])).applies:
-            return levels
-        newton = Newton(_linear_solver(problem, factors, settings))
-    elif _may_settle(problem.survey, settings) and (sets := WorkingSets(factors[0])).applies:
+    if (
+        problem.span.exact
+        and _may_settle(problem.survey, settings)
+        and (sets := WorkingSets(factors[0])).applies
+    ):
         return sets
-    else:
-        newton = Newton(_linear_solver(problem, factors, settings))
-    compile_step(newton, problem)
+    primal = not (problem.span.exact or is_tied(problem))
+    linear = PrimalCG.plan(factors[0]) if primal else Dual(low_rank(problem, True, factors, settings))
+    compile_step(newton := Newton(linear, convex), problem)
     return newton if settings.optimiser is None else CertifiedDescent(spectra(), settings.optimiser, newton)
-
-
-def _linear_solver(problem: RidgeProblem, factors: tuple[Factors, ...], settings: Settings) -> Any:
-    diagonal = not problem.loss.shape[1:] and all(piece.is_diagonal for piece in problem.survey.pieces)
-    if diagonal and not problem.span.exact:
-        return PrimalCG.plan(factors[0])
-    preconditioning = low_rank(problem, True, factors, settings)
-    if not diagonal:
-        return Rotated(preconditioning)
-    return Cholesky() if preconditioning is None else DualCG(*preconditioning)
 
 
 def demand(diagnosis: Diagnosis, settings: Settings) -> Demand | None:
@@ -75,17 +51,12 @@ def demand(diagnosis: Diagnosis, settings: Settings) -> Demand | None:
 
 
 def _may_settle(survey: Survey, settings: Settings) -> bool:
-    return _is_plain(settings) and surely(survey.sharp) and not survey.pieces
-
-
-def _is_plain(settings: Settings) -> bool:
-    """Whether the default method runs by itself, on concrete values."""
-    return settings.direct and settings.optimiser is None
+    return settings.is_plain and surely(survey.sharp) and not (survey.assembled or survey.constant.ndim)
 
 
 def is_direct(problem: RidgeProblem, convex: bool, factors: tuple[Factors, ...], settings: Settings) -> bool:
     """Whether the system of a Newton step is solved by a Cholesky factor."""
-    outputs, general = problem.survey.constant.size, bool(problem.survey.pieces)
+    outputs, general = problem.survey.constant.size, bool(problem.survey.assembled)
     return convex and settings.direct and all(each.is_small(outputs, general) for each in factors)
 
 

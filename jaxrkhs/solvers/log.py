@@ -40,11 +40,15 @@ class Log(NamedTuple):
     def is_slow(self) -> Array:
         return self.recent[-1] > PROGRESS * self.recent[0]
 
-    def add(self, steps: Scalar, best: Iterate, shown: Array | None = None) -> "Log":
-        """`shown` is the gap for the table, if it is not the iterate's own."""
-        row = steps, best.objective, best.gap if shown is None else shown
-        xp, ((table, recent, count, spacing), row, gap) = fetch((self, row, best.gap))
-        row, full = xp.asarray(row, table.dtype), count > (_ROWS - 1) * spacing
+    def add(self, steps: Scalar, best: Iterate) -> "Log":
+        numbers = steps, best.objective, best.gap, best.margin, best.rounding
+        xp, ((table, recent, count, spacing), (steps, objective, gap, margin, rounding)) = fetch(
+            (self, numbers)
+        )
+        row, full = (
+            xp.asarray([steps, objective, gap + margin + rounding], table.dtype),
+            count > (_ROWS - 1) * spacing,
+        )
         table = xp.where(full, xp.concatenate([table[::2], Log.blank().table[::2]]), table)
         spacing = xp.where(full, 2 * spacing, spacing)
         table = xp.where(np.arange(_ROWS)[:, None] == -(-count // spacing), row[None], table)

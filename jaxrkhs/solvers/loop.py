@@ -13,10 +13,8 @@ from ..core.progress import advance_bar, progress_bar
 from ..problem import Iterate, RidgeProblem, Status, certify
 from .log import Log
 from .pace import steps_at_once
-from .stopping import PROGRESS, Goals, Judge, Verdict, cautious_gap, judge
-
-RUNNING = np.int32(Status.MAX_STEPS)  # The status of a method that can go on.
-_BLAMELESS = 1e-3  # Rounding below this share of the required gap is not what stalled a method.
+from .status import RUNNING, Facts, of_ridge_fit
+from .stopping import PROGRESS, Goals, Judge, Verdict, judge
 
 
 class Method(Protocol):
@@ -42,6 +40,7 @@ class Outcome(NamedTuple):
     required: Any  # The gap that counts as converged.
     lam: Array
     log: Log
+    facts: Facts | None = None  # For the final status. Until then, `status` is that of the method.
 
 
 def watch_progress(
@@ -80,7 +79,7 @@ class _Loop:
         return self._judged["verdict"]
 
     def record(self, log: Log, steps: Scalar, best: Iterate) -> Log:
-        return log.add(steps, best, cautious_gap(self.survey, best, self.verdict(best).required))
+        return log.add(steps, best)
 
     def going(self, carry: _Carry) -> Array:
         now, (_, status) = self.verdict(carry.state.best), fetch(carry.state.status)
@@ -129,8 +128,5 @@ def run(
         first = _Carry(method.init(loop.problem, start), np.int32(0), loop.record(Log.blank(), 0, start))
         state, steps, log = loop.finish(first, bar)
     last, best, survey = loop.verdict(state.best), release(state.best), loop.survey
-    xp, (status, noise, beta, slope, _) = fetch((state.status, best.noise, best.beta, survey.slope, last))
-    rounding = xp.maximum(noise, np.finfo(noise.dtype).eps * xp.max(xp.abs(beta * slope[None])))
-    stuck = (status == Status.PRECISION) & (rounding < _BLAMELESS * last.required)
-    status = xp.where(last.converged, Status.CONVERGED, xp.where(stuck, Status.STUCK, status))
-    return Outcome(best, status.astype(np.int32), steps, last.required, problem.lam, log)
+    status = of_ridge_fit(state.status, last, best, survey.slope)
+    return Outcome(best, status, steps, last.required, problem.lam, log)

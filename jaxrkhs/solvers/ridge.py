@@ -1,4 +1,4 @@
-"""The ridge problems of one loss, at any λ: where each starts, and what happens if its method stalls."""
+"""The ridge problems of one loss, at any λ: their method, and where each starts."""
 
 import functools
 
@@ -8,10 +8,13 @@ import numpy as np
 from ..core import Scalar, choose, fetch, surely, to_device, when
 from ..objectives.probe.diagnosis import Diagnosis, Kind
 from ..objectives.probe.examine import examine_loss
+from ..objectives.term import ScalarTerm
 from ..operators.factors import Factors
-from ..problem import Basis, Iterate, Point, RidgeProblem, Status, certify, certify_zero, measure
+from ..operators.nystrom import on_centres
+from ..problem import Basis, Iterate, Point, RidgeProblem, certify, certify_zero, measure
 from ..problem.constraints import calibrated
-from .choice import choose_method, is_direct
+from .choice import choose_method
+from .coarse import CoarseStart
 from .log import Log
 from .loop import Outcome, run
 from .stopping import TOL, Goals, Settings
@@ -31,7 +34,7 @@ class RidgeSolver:
         loss, spans = diagnosis.loss, tuple(each.span for each in factors)
         self.problem = RidgeProblem(loss, spans, basis, loss.share, to_device(1), diagnosis.survey)
         self.convex = diagnosis.kind == Kind.CONVEX
-        self.goals = settings.goals(len(loss.share), self.convex)
+        self.goals = settings.goals(len(loss.share), self.convex)._replace(provisional=bool(factors[0].wider))
         parts = [part._replace(intercept=diagnosis.intercept) for part in diagnosis.parts]
         own = lambda j: (factors[j % len(factors)],)
         self.parts = [RidgeSolver(part, basis, own(j), settings) for j, part in enumerate(parts)]
@@ -47,15 +50,12 @@ class RidgeSolver:
         problem = self.at(lam)
         if self.parts:
             return self._solve_parts(problem, init, goals, progress)
-        outcome = run(self.method, problem, self._start(problem, init), goals, progress)
-        direct = is_direct(problem, self.convex, self.factors, self.settings)
-        if not direct or outcome.status not in (Status.PRECISION, Status.STUCK):
-            return outcome
-        # An exact solve follows the rounding in K. Conjugate gradients stop short of it, and can get further.
-        self.settings = self.settings._replace(direct=False)
-        self.method = choose_method(self.problem, self.convex, self.factors, self.settings)
-        again = self.solve(lam, init, goals, progress)
-        return again if again.status == Status.CONVERGED or again.best.gap < outcome.best.gap else outcome
+        start, method = self._start(problem, init), self.method
+        plain = self.settings.is_plain and self.convex and isinstance(problem.loss, ScalarTerm)
+        plain = plain and not (problem.span.exact or problem.survey.assembled) and goals.max_steps > 0
+        if plain and (coarse := CoarseStart(self.factors[0])).applies and not np.asarray(start.alpha).any():
+            start, method = coarse.improve(problem, start)
+        return run(method, problem, start, goals, progress)
 
     def surrogate(self, weights: np.ndarray | float, settings: Settings) -> "RidgeSolver":
         """The solver for the convex surrogate of this loss, with these factors on its rows."""
@@ -69,19 +69,21 @@ class RidgeSolver:
         """Equal weights; and, if some points lie far out, weights that keep those from ruling a surrogate."""
         xp, diagonal = fetch(self.problem.span.diagonal)
         typical = xp.median(diagonal[self.factors[0].real])
-        if self.problem.survey.pieces or not surely((diagonal.max() > _FAR_OUT * typical) & (typical > 0)):
+        if self.problem.survey.assembled or not surely((diagonal.max() > _FAR_OUT * typical) & (typical > 0)):
             return [1.0]
         weights = typical / xp.maximum(diagonal, typical)
         return [1.0, weights[:, None] if self.problem.loss.shape[1:] else weights]
 
     def _start(self, problem: RidgeProblem, init: Point | None) -> Iterate:
+        if init is not None and not problem.span.exact:
+            init = on_centres(problem.spans, init[0]), init[1]
         if not self.convex:
             starts = [measure(problem, *point) for point in ([init] if init else self._guesses(problem))]
             return functools.reduce(_lower, starts)
         if init is None:
             return certify_zero(problem)
         start = certify(problem, *init)
-        if problem.survey.pieces:  # f = 0 may not be feasible.
+        if problem.survey.assembled:  # f = 0 may not be feasible.
             return _lower(start, certify_zero(problem))
         _, (warm, cold) = fetch((start.objective, problem.survey.start))
         return when(~(warm < cold), lambda _: certify_zero(problem), start)
@@ -89,7 +91,7 @@ class RidgeSolver:
     def _guesses(self, problem: RidgeProblem) -> list[Point]:
         """Where a loss that is not convex sets out from: its surrogates' fits, or else just off f = 0."""
         fits = [guide.solve(problem.lam, None, guide.goals).best.point for guide in self._guides]
-        if fits and not problem.survey.pieces:
+        if fits and not problem.survey.assembled:
             return fits
         (alpha, beta), real = fits[0] if fits else problem.zero, self.factors[0].real
         xp, (distance, sizes) = fetch((problem.survey.distance, [span.row_size for span in problem.spans]))

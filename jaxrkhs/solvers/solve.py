@@ -1,6 +1,6 @@
 """Any loss with any penalty: choose the route, and check afterwards what it assumed of the loss."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,17 +15,16 @@ from ..objectives.probe.diagnosis import Diagnosis, Kind
 from ..objectives.probe.examine import confirm, confirm_traced, examine_loss, with_kinks
 from ..objectives.term import DataTerm, row_derivatives
 from ..objectives.terms import each_term, violations
+from ..operators.nystrom import through
 from ..problem import Iterate, RidgeProblem, Start, Status
 from .loop import Outcome
 from .path.continuation import extrapolate
 from .path.search import search
 from .ridge import RidgeSolver
+from .status import STALLS, Facts
 from .surrogates import fit_by_surrogates
 
-_HEURISTIC = np.int32(Status.HEURISTIC)
-_STALLS = Status.PRECISION, Status.STUCK
-_NEAR = 1.5  # A fit that misses a constraint by more times its tolerance has not converged, whatever its gap.
-_FAR = 1000  # Rounding does not explain a gap of so many times its noise, or so many times the allowed miss.
+_FAR = 1000  # Rounding does not explain a gap of so many times its noise.
 
 
 class Solver:
@@ -38,10 +37,16 @@ class Solver:
         self.ridge = ridge
         self._visited: tuple[np.ndarray, ...] = ()  # The predictions at which that has happened.
 
-    def solve_all(self, Qs: Sequence[Penalty], start: Start, progress: bool | None) -> list[Outcome]:
-        """Ridges are fitted in order of falling λ, each from a start that the earlier ones predict."""
+    def solve_all(
+        self, Qs: Sequence[Penalty], start: Start, progress: bool | None
+    ) -> Iterator[tuple[int, Outcome]]:
+        """Each outcome with its penalty's number.
+
+        Ridges are fitted in order of falling λ, each from a start that the earlier ones predict.
+        """
         if len(Qs) == 1:
-            return [self.solve(Qs[0], start, progress)]
+            yield 0, self.solve(Qs[0], start, progress)
+            return
         lams, outcomes = list(map(ridge_weight, Qs)), dict[int, Outcome]()
         with progress_bar(progress, "penalties") as bar:
             for i in if_concrete(_descending)(lams) or range(len(Qs)):
@@ -49,15 +54,31 @@ class Solver:
                 if (earlier := list(outcomes.values())) and self.ridge.convex:
                     point = (
                         None
-                        if lams[i] is None or self.ridge.problem.survey.pieces
+                        if lams[i] is None or self.ridge.problem.survey.assembled
                         else extrapolate(self.ridge.problem, earlier, lams[i])
                     )
                     start = Start(point, lams[i]) if point else Start(earlier[-1].best.point, earlier[-1].lam)
                 outcomes[i] = self.solve(Qs[i], start)
                 bar.update()
-        return [outcomes[i] for i in range(len(Qs))]
+                yield i, outcomes[i]
 
     def solve(self, Q: Penalty, start: Start, progress: bool | None = False) -> Outcome:
+        """If float32 in K keeps the fit from converging, it goes on from there with float64."""
+        outcome, (wider, exact) = (
+            self._solve(Q, start, progress),
+            (self.ridge.factors[0].wider, self.ridge.problem.span.exact),
+        )
+        diagnosis, basis, settings = self.ridge.diagnosis, self.ridge.problem.basis, self.ridge.settings
+        own_limit = [Status.MAX_STEPS] * (settings.max_steps is None and settings.optimiser is None)
+        if not wider or outcome.status not in (*STALLS, *own_limit, Status.INFEASIBLE, Status.NOT_ATTAINED):
+            return outcome
+        del self.ridge  # That frees its K.
+        self.ridge = RidgeSolver(diagnosis, basis, wider(), settings)
+        alpha = outcome.best.alpha if exact else through(self.ridge.problem.spans, outcome.best.Ka)
+        again = self._solve(Q, Start((alpha, outcome.best.beta), outcome.lam), progress)
+        return again._replace(steps=outcome.steps + again.steps)
+
+    def _solve(self, Q: Penalty, start: Start, progress: bool | None) -> Outcome:
         ridge, kind, lam = self.ridge, self.ridge.diagnosis.kind, ridge_weight(Q)
 
         def minimise(solver: RidgeSolver) -> Outcome:
@@ -68,21 +89,21 @@ class Solver:
         outcome = fit_by_surrogates(ridge, Q, minimise) if kind == Kind.DISCONTINUOUS else minimise(ridge)
         z: Any = ridge.problem.predictions(outcome.best.Ka, outcome.best.beta)
         if is_traced(outcome):
-            return _nan_unless_valid(_as_promised(outcome, kind), ridge, Q, z)
+            return _nan_unless_valid(_as_promised(outcome, Facts(kind, searched=lam is None)), ridge, Q, z)
         for term, undefined, own in each_term(ridge.problem.loss, _spread(outcome.best.undefined, z), z):
             require_defined(term, undefined, own)
         # The probes can miss a kink, and Newton's method then stalls far above the level of rounding.
-        stalled = outcome.status in _STALLS and float(outcome.best.gap) > _FAR * float(outcome.best.noise)
+        stalled = outcome.status in STALLS and float(outcome.best.gap) > _FAR * float(outcome.best.noise)
         if stalled and (kinked := with_kinks(ridge.diagnosis)):
             self.ridge = RidgeSolver(kinked, ridge.problem.basis, ridge.factors, ridge.settings)
-            return self.solve(Q, start, progress)
+            return self._solve(Q, start, progress)
         if ridge.settings.rough or confirm(ridge.diagnosis, z):
             heuristic = kind == Kind.NONCONVEX and _is_on_plateau(ridge.diagnosis, outcome, z)
         elif self._rediagnose(z):
-            return self.solve(Q, start, progress)
+            return self._solve(Q, start, progress)
         else:
             kind, heuristic = Kind.NONCONVEX, True
-        return _as_promised(outcome._replace(status=_HEURISTIC) if heuristic else outcome, kind)
+        return _as_promised(outcome, Facts(kind, heuristic=heuristic, searched=lam is None))
 
     def _rediagnose(self, z: Any) -> bool:
         """Probe the loss round these predictions too. Whether that has changed its kind."""
@@ -95,7 +116,7 @@ class Solver:
 
 
 def _form(diagnosis: Diagnosis) -> object:
-    return diagnosis.kind, len(diagnosis.parts), [type(piece) for piece in diagnosis.survey.pieces]
+    return diagnosis.kind, len(diagnosis.parts), [type(piece) for piece in diagnosis.survey.assembled]
 
 
 def _descending(lams: list[float | None]) -> list[int]:
@@ -114,7 +135,7 @@ def _nan_unless_valid(outcome: Outcome, ridge: RidgeSolver, Q: Penalty, z: Array
         valid &= each.valid
     names = ("alpha", "beta", "norm2", "objective", "gap")
     best = best._replace(**{name: jnp.where(valid, getattr(best, name), jnp.nan) for name in names})
-    return outcome._replace(best=best, status=jnp.where(valid, outcome.status, Status.INVALID))
+    return outcome._replace(best=best, facts=outcome.facts and outcome.facts._replace(valid=valid))
 
 
 def _is_on_plateau(diagnosis: Diagnosis, outcome: Outcome, z: np.ndarray) -> bool:
@@ -123,36 +144,25 @@ def _is_on_plateau(diagnosis: Diagnosis, outcome: Outcome, z: np.ndarray) -> boo
     return above_floor and not np.any(np.asarray(row_derivatives(diagnosis.loss, z).slope))
 
 
-def _as_promised(outcome: Outcome, kind: Kind) -> Outcome:
-    """Only a convex loss keeps its gap, and with it the claim to have converged."""
-    if kind == Kind.CONVEX:
-        return outcome
-    xp, (status, table) = fetch((outcome.status, outcome.log.table))
-    stalled = (kind == Kind.NONSMOOTH) & ((status == Status.STUCK) | (status == Status.PRECISION))
-    status = xp.where(status == Status.CONVERGED, Status.STATIONARY, status)
-    status = xp.where(stalled, Status.HEURISTIC, status)
-    log = outcome.log._replace(table=table * np.array([[1, 1, np.nan]], table.dtype))
-    return outcome._replace(best=outcome.best._replace(gap=to_device(np.nan)), status=status, log=log)
+def _as_promised(outcome: Outcome, facts: Facts) -> Outcome:
+    """Only a convex loss keeps its gap."""
+    if facts.kind != Kind.CONVEX:
+        table = fetch(outcome.log.table)[1]
+        log = outcome.log._replace(table=table * np.array([[1, 1, np.nan]], table.dtype))
+        outcome = outcome._replace(best=outcome.best._replace(gap=to_device(np.nan)), log=log)
+    return outcome._replace(facts=facts)
 
 
 def without_constraints(
     ridge: RidgeSolver, outcome: Outcome, loss: DataTerm, Q: Penalty
 ) -> tuple[Outcome, Array]:
     """The outcome with the objective of the user's `loss`, which leaves them out; and the violation."""
-    if not ridge.problem.survey.pieces:
+    if not ridge.problem.survey.assembled:
         return outcome, to_device(0)
     best = outcome.best
     mean, objective, violation, missed = _user_objective(ridge.problem._replace(spans=()), loss, Q, best)
-    xp, (status, missed, objective) = fetch((outcome.status, missed, objective))
-    # A search over λ does not say why its fits could not meet the constraints within Q's own limits.
-    hopeless = xp.isposinf(objective) | ((missed > _FAR) & (ridge_weight(Q) is None))
-    converged = (status == Status.CONVERGED) | (status == Status.STATIONARY)
-    status = xp.where(converged & (missed > _NEAR), Status.STUCK, status)
-    stalled = (status == Status.PRECISION) | (status == Status.STUCK) | (status == Status.NOT_ATTAINED)
-    status = xp.where((status == Status.INFEASIBLE) & (missed <= 1), Status.PRECISION, status)
-    status = xp.where(hopeless & stalled, Status.INFEASIBLE, status).astype(np.int32)
-    best = best._replace(loss=mean, objective=to_device(objective))
-    return outcome._replace(best=best, status=status), violation
+    facts = outcome.facts and outcome.facts._replace(missed=missed, unbounded=fetch(objective)[1] == np.inf)
+    return outcome._replace(best=best._replace(loss=mean, objective=objective), facts=facts), violation
 
 
 @jit_pass

@@ -7,7 +7,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from ..core import Key, Scalar, fetch, namespace, working_dtype
+from ..core import Key, Scalar, callers_dtype, fetch, namespace, working_dtype
 from ..objectives.probe.survey import Survey
 from ..operators.factors import SMALL
 from ..problem import Iterate
@@ -19,12 +19,15 @@ MAX_STEPS, MAX_OPTAX_STEPS = 200, 10_000  # By default, for each ridge fit.
 # If a constant fits y, tol has no scale. That constant's rounding may then cost this much, in absolute terms.
 SLIGHT = 1e-3
 PROGRESS = 0.8  # A gap that falls to this share of itself is still moving.
-_SMALL_GOAL = 1e-10  # A small problem's steps cost little beside the call, so it goes on to near rounding.
+_SMALL_GOAL = (
+    1e-10  # A small problem's steps cost little beside the call, so it goes on to the caller's last digit.
+)
 _SMOOTH_GOAL = 1e-6  # Newton's method gains these digits in a step or two, unless rows sit at kinks.
 _ROUGH_TOL = 1e-2  # Enough for a trial fit, of whose gradient only the signs are read.
+_NOTHING = 1e-8  # Of the gap that counts as converged.
 _GAIN = 10.0  # The usual `within_gain`.
-_ROUNDINGS = 32  # A gap of this many roundings of the objective's range always counts as converged.
-_ROOM = 0.98  # Of tol, what a cautious gap may fill. The scale of tol is itself rounded.
+ROUNDINGS = 32  # A gap of this many roundings of the objective's range always counts as converged.
+_OUTLYING = 5  # For a loss with corners, the scale of tol is at most this many times the survey's energy.
 
 
 class Goals(NamedTuple):
@@ -38,10 +41,13 @@ class Goals(NamedTuple):
     within_gain: float
     max_steps: int
     cap: Scalar = np.inf  # On the gap that is aimed at, in the units of the objective.
+    provisional: Scalar = (
+        False  # Whether K can be had in float64, so that its rounding is not worth a struggle.
+    )
 
 
 class Settings(NamedTuple):
-    """How to solve. The first six are arguments of `fit`."""
+    """How to solve. The first seven are arguments of `fit`."""
 
     optimiser: Optimiser | None = None
     tol: float | None = None
@@ -49,8 +55,14 @@ class Settings(NamedTuple):
     key: Key = None
     memory: float | None = None
     progress: bool | None = False
+    warn: bool = True
     rough: bool = False  # For a trial fit, whose result is only a guide.
     direct: bool = True  # Whether a small problem's steps may be solved by a Cholesky factor.
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the default method runs by itself, on concrete values."""
+        return self.direct and self.optimiser is None
 
     def goals(self, rows: int, convex: bool) -> Goals:
         usual = MAX_STEPS if convex and self.optimiser is None else MAX_OPTAX_STEPS
@@ -61,7 +73,8 @@ class Settings(NamedTuple):
             return Goals(_ROUGH_TOL, _SMOOTH_GOAL, _ROUGH_TOL, _GAIN, steps)
         if self.optimiser is not None:
             return Goals(TOL, TOL, TOL, _GAIN, steps)
-        smooth, kinked = (_SMALL_GOAL, _SMALL_GOAL) if rows <= SMALL else (_SMOOTH_GOAL, TOL)
+        finest = max(_SMALL_GOAL, float(np.finfo(callers_dtype()).eps))
+        smooth, kinked = (finest, finest) if rows <= SMALL else (_SMOOTH_GOAL, TOL)
         return Goals(TOL, smooth, kinked, _GAIN, steps)
 
 
@@ -76,33 +89,32 @@ Judge = Callable[[Iterate], Verdict]
 
 
 def judge(goals: Goals, survey: Survey, best: Iterate) -> Verdict:
-    numbers = best.objective, best.gap, best.noise, best.rounding, best.kinked
-    xp, (survey, cap, (objective, gap, noise, rounding, kinked)) = fetch((survey, goals.cap, numbers))
-    bounded, gain = xp.isfinite(survey.floor), xp.abs(survey.start - objective)
-    scale = xp.where(bounded, xp.maximum(objective - survey.floor, 0), gain)
-    required = goals.tol * scale + allowance(survey, rounding)
-    goal = xp.where(kinked, goals.kinked, goals.smooth)
+    numbers = best.objective, best.gap, best.noise, best.margin, best.rounding, best.kinked
+    xp, (survey, cap, (objective, gap, noise, margin, rounding, kinked)) = fetch((survey, goals.cap, numbers))
+    eps, gain = float(np.finfo(working_dtype()).eps), xp.abs(survey.start - objective)
+    scale = xp.where(xp.isfinite(survey.floor), xp.maximum(objective - survey.floor, 0), gain)
+    promised = goals.tol * scale + allowance(survey, rounding, eps)
+    most = largest_scale(survey)
+    required = xp.minimum(promised, (goals.tol + ROUNDINGS * eps) * most)
     reach = xp.minimum(scale, goals.within_gain * gain) if goals.within_gain else scale
-    target = xp.minimum(goal * reach, cap)
-    converged = (gap <= required) & xp.isfinite(required)
-    enough = survey.trivial | (gap <= xp.maximum(target, 2 * (noise + rounding)))
-    return Verdict(required, target.astype(working_dtype()), converged, converged & enough)
+    target = xp.minimum(xp.where(kinked, goals.kinked, goals.smooth) * xp.minimum(reach, most), cap)
+    converged = (gap + margin <= required) & (gap + margin + rounding <= promised) & xp.isfinite(required)
+    enough = survey.trivial | (gap <= xp.maximum(target, 2 * (noise + xp.minimum(rounding, 2 * eps * most))))
+    enough |= gap <= _NOTHING * required  # The scale of the target can fall for ever.
+    blurred = goals.provisional & (gap <= 2 * noise) & (noise + margin > required)
+    return Verdict(required, target.astype(working_dtype()), converged, (converged & enough) | blurred)
 
 
-def allowance(survey: Survey, rounding: Array) -> Array:
-    """The gap that counts as rounding in the working precision, whatever `tol` is."""
-    xp, typical = namespace(survey, rounding), survey.distance * survey.slope
-    size = xp.where(xp.isfinite(survey.floor), survey.start - survey.floor, xp.sum(typical))
+def largest_scale(survey: Survey) -> Array:
+    """For a tolerance. Outliers can inflate a robust loss so far that any f would be within tol of it."""
+    xp, survey = fetch(survey)
+    return xp.where(survey.sharp & ~survey.trivial, _OUTLYING * survey.energy, np.inf)
+
+
+def allowance(survey: Survey, rounding: Array, eps: float) -> Array:
+    """The gap that counts as rounding, whatever `tol` is."""
+    xp = namespace(survey, rounding)
+    size = xp.where(xp.isfinite(survey.floor), survey.start - survey.floor, survey.energy)
     # In a trivial problem, all that separates the start from the floor is the rounding of the constant.
     trivial = 2 * (xp.minimum(size, SLIGHT + 4 * rounding) + rounding)
-    return xp.where(survey.trivial, trivial, _ROUNDINGS * np.finfo(working_dtype()).eps * size)
-
-
-def cautious_gap(survey: Survey, best: Iterate, required: Array) -> Array:
-    """The gap that users see: with more for rounding, the objective's own too, as far as tol has room."""
-    numbers = best.gap, best.margin, best.rounding, required
-    xp, (survey, (gap, margin, rounding, required)) = fetch((survey, numbers))
-    strict = required - allowance(survey, rounding)
-    room = xp.where(gap <= strict, strict, xp.where(gap <= required, required, np.inf))
-    room = xp.maximum(_ROOM * room, gap)
-    return xp.minimum(gap + xp.nan_to_num(margin + rounding), room).astype(working_dtype())
+    return xp.where(survey.trivial, trivial, ROUNDINGS * eps * size)

@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from ..core import Batch, Numbers, PyTree, count_rows, fetch, jit, jit_pass, show, to_device
+from ..core import Batch, Numbers, PyTree, count_rows, fetch, is_traced, jit, show, to_device
 from ..core.checks import as_parameter
-from ..core.padding import crop, rearrange, repeat_rows, size_for
+from ..core.padding import crop, rearrange, repeat_rows, size_for, take, with_zeros
 from ..kernels import Kernel, Points
 from ..kernels.overflow import warn_if_overflowed
 from ..operators.observed.design import ObservedDesign
@@ -21,6 +21,7 @@ from ..operators.observed.functionals import Weights
 from ..operators.observed.jets import Jets, Sites, jets
 from .explicit import Explicit
 from .function import Function, gradients, in_same_space, same_values
+from .wide import at_any_points, in_own_precision
 
 Part = tuple[Sites, Jets]  # Weights on the derivatives of k(z, ·) at some sites z.
 
@@ -42,20 +43,24 @@ class Derived(Function):
             X, size_for(X, sum(count_rows(own) for _, weights in _parts(self) for own in weights.values()))
         )
 
+    @at_any_points
     def _values(self, X: Points) -> Array:
-        values = crop(_at(self, self._padded(X)), count_rows(X))
+        values = crop(_at(self.kernel, _parts(self), self._padded(X)), count_rows(X))
         warn_if_overflowed(self.kernel, values)
-        return values
+        return values if self.alpha.ndim > 1 else take(values, (..., 0))
 
+    @in_own_precision
     def _slopes(self, X: Points) -> PyTree:
         outputs = jnp.eye(self.alpha.shape[1]) if self.alpha.ndim > 1 else jnp.ones(1)
-        return gradients(Partial(_mixed, self), self._padded(X), outputs)
+        return gradients(Partial(_mixed, self.kernel, _parts(self)), self._padded(X), outputs)
 
+    @in_own_precision
     def _inner(self, other: Function) -> Array:
         if isinstance(other, Explicit):
             return other._inner(self)
         return _inner(self.kernel, _parts(self), _parts(other, in_same_space(self, other)))
 
+    @in_own_precision
     def _terms(self) -> float:
         """Estimated with random signs."""
         rng = np.random.default_rng(0)
@@ -63,6 +68,7 @@ class Derived(Function):
         parts = [(sites, jax.tree.map(scramble, weights)) for sites, weights in _parts(self)]
         return float(_inner(self.kernel, parts, parts))
 
+    @in_own_precision
     def __add__(self, other: Function) -> Function:
         if not isinstance(other, Function) or isinstance(other, Explicit):
             return NotImplemented
@@ -72,6 +78,7 @@ class Derived(Function):
     def __radd__(self, other: object) -> Function:
         return self + other if isinstance(other, Function) else super().__radd__(other)
 
+    @in_own_precision
     def __mul__(self, factor: Numbers) -> Function:
         if callable(factor):
             return NotImplemented
@@ -98,17 +105,26 @@ def _merged(first: tuple[Part, ...], second: tuple[Part, ...]) -> tuple[Part, ..
 def _parts(f: Function, alpha: Any = None) -> list[Part]:
     alpha = f.alpha if alpha is None else alpha
     plain = Sites({0: f._points}, None), {0: rearrange(lambda xp, a: a.reshape(len(a), -1, 1), alpha)}
-    return [plain, *getattr(f, "_derivatives", ())]
+    parts = [plain, *getattr(f, "_derivatives", ())]
+    return parts if is_traced(f, alpha) else list(map(_padded_part, parts))
+
+
+def _padded_part(part: Part) -> Part:
+    sites, weights = part
+    sizes = {k: size_for(own) for k, own in sites.points.items()}
+    points = {k: repeat_rows(own, sizes[k]) for k, own in sites.points.items()}
+    return sites._replace(points=points), {k: with_zeros(own, sizes[k]) for k, own in weights.items()}
 
 
 @jit
-def _at(f: Derived, X: Points) -> Array:
-    values = [jets(f.kernel, Sites({0: X}, None), *part)[0] for part in _parts(f)]
-    return sum(values[1:], values[0]).reshape(-1, *f.alpha.shape[1:])
+def _at(kernel: Kernel, parts: list[Part], X: Points) -> Array:
+    """With a column for each output."""
+    values = [jets(kernel, Sites({0: X}, None), *part)[0] for part in parts]
+    return sum(values[1:], values[0])[:, :, 0]
 
 
-def _mixed(f: Derived, X: Points, outputs: Array) -> Array:
-    return jnp.sum(_at(f, X).reshape(count_rows(X), -1) * outputs[None], 1)
+def _mixed(kernel: Kernel, parts: list[Part], X: Points, outputs: Array) -> Array:
+    return jnp.sum(_at(kernel, parts, X) * outputs[None], 1)
 
 
 @jit
@@ -119,7 +135,7 @@ def _inner(kernel: Kernel, left: list[Part], right: list[Part]) -> Array:
 
 def representers(design: ObservedDesign, alpha: Array) -> list[Function]:
     """Σ α_r L_r k, for each kernel."""
-    found, pushed = [], fetch(_push(design.weights, alpha))[1]
+    found, pushed = [], Weights.push(*fetch((design.weights, alpha))[1])
     for j, (kernel, sites) in enumerate(zip(design.kernels, design.points, strict=True)):
         weights = {k: own[:, j : j + 1] if design.listed else own for k, own in pushed.items()}
         points = sites.points[min(weights)]
@@ -133,6 +149,3 @@ def representers(design: ObservedDesign, alpha: Array) -> list[Function]:
         )
         found.append(Derived(kernel, points, plain, (part,)) if weights else Function(kernel, points, plain))
     return found
-
-
-_push = jit_pass(Weights.push)

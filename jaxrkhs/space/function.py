@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import abc
-from typing import Any, Self
+from contextlib import nullcontext
+from typing import Any, Self, cast
 
 import equinox as eqx
 import jax
@@ -12,21 +13,38 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from ..core import Batch, Numbers, PyTree, count_rows, epsilon, if_concrete, is_traced, jit, safe_sqrt
+from ..core import (
+    Batch,
+    Numbers,
+    PyTree,
+    count_rows,
+    epsilon,
+    if_concrete,
+    in_float64,
+    is_eager,
+    is_traced,
+    is_wide,
+    jit,
+    on_host,
+    retyped,
+    safe_sqrt,
+)
 from ..core.batches import warn_if_misaligned
 from ..core.checks import as_parameter, require_precision
 from ..core.devices import on_one_device
-from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
+from ..core.errors import PrecisionWarning, warn
 from ..core.module import Module, show
 from ..core.padding import crop, rearrange, repeat_rows, take, with_zeros
 from ..kernels import Kernel, Points, Precomputed, prepare, prepare_like
-from ..kernels.explicit import warn_if_cancelling
 from ..kernels.inputs.padded import point_shapes
 from ..kernels.inputs.prepare import as_batch
 from ..kernels.overflow import warn_if_overflowed
 from ..kernels.points import concatenate
 from ..operators.definite import require_valid_kernel
 from ..operators.gram import as_coefficients, checked_matvec, diagonal, matvec, padded_shape
+from .wide import at_any_points, in_own_precision, keeps_float64
+
+_SAMPLE = 64  # Centres at which to see whether the terms of a function cancel.
 
 
 class Element(Module):
@@ -74,9 +92,11 @@ class Function(Element):
         if not (prepared := isinstance(centers, Points)):
             warn_if_misaligned(centers=centers, alpha=alpha)
         self.kernel, self._points = (kernel, centers) if prepared else prepare(kernel, centers, "centers")
-        self.alpha = as_coefficients(alpha, "alpha", self._points)
-        if not prepared:
-            warn_if_cancelling(self.kernel, self._points, alpha)
+        if not prepared and _cancels(self.kernel, self._points, alpha):
+            self._points = self._points.as_wide()
+        with in_float64() if keeps_float64(self) else nullcontext():
+            own = as_coefficients(alpha, "alpha", self._points)
+            self.alpha = on_host(own) if self._is_wide else own
 
     @property
     def centers(self) -> PyTree:
@@ -89,16 +109,23 @@ class Function(Element):
         return self._values(self._query(X))
 
     @property
+    def _is_wide(self) -> bool:
+        return self._points.is_wide
+
+    @property
     def _dtype(self) -> np.dtype:
-        return np.dtype(self.alpha.dtype)
+        """That of the caller who made it."""
+        return np.dtype(np.float32 if self._is_wide else self.alpha.dtype)
 
     def _with(self, kernel: Kernel, points: Points, alpha: Batch) -> Function:
         """The same function, described anew."""
         return Function(kernel, points, alpha)
 
+    @at_any_points
     def _values(self, X: Points) -> Array:
         return checked_matvec(self.kernel, X, self._points, self.alpha)
 
+    @in_own_precision
     def _inner(self, other: Function) -> Array:
         if type(other)._inner is not Function._inner:
             return other._inner(self)
@@ -112,6 +139,7 @@ class Function(Element):
             np.asarray(diagonal(self.kernel, self._points), float) @ np.asarray(self.alpha, float) ** 2
         )
 
+    @in_own_precision
     def _slopes(self, X: Points) -> PyTree:
         """The gradients, perhaps with padding."""
         n, m = padded_shape(self.kernel, X, self._points, self.alpha)
@@ -149,9 +177,11 @@ class Function(Element):
 
     def norm(self) -> Array:
         """‖f‖ = √(αᵀKα), with the squares summed over the outputs."""
-        _check_norm(self, squared := inner(self, self))
-        return safe_sqrt(squared)
+        squared = inner(self, self)
+        squared = squared if (better := _resolved(self, squared)) is None else better
+        return cast(Array, np.sqrt(np.maximum(squared, 0))) if is_wide(squared) else safe_sqrt(squared)
 
+    @in_own_precision
     def __add__(self, other: Function) -> Function:
         if not isinstance(other, Function):
             return NotImplemented
@@ -165,6 +195,7 @@ class Function(Element):
     def __radd__(self, other: object) -> Function:
         return self if isinstance(other, int) and other == 0 else NotImplemented  # For Python's sum().
 
+    @in_own_precision
     def __mul__(self, factor: Numbers) -> Function:
         if callable(factor):
             return NotImplemented
@@ -175,21 +206,39 @@ class Function(Element):
         return f"Function(kernel={self.kernel!r}, centers={show(self.centers)}, alpha={show(self.alpha)})"
 
 
+def _cancels(kernel: Kernel, points: Points, alpha: Batch) -> bool:
+    """Whether these are float64 coefficients whose terms cancel beyond the working precision."""
+    if not (is_wide(alpha) and is_eager(kernel, points)):
+        return False
+    rounded = as_coefficients(alpha, "alpha", points)
+    few = take(points, np.linspace(0, len(alpha) - 1, _SAMPLE).astype(int))
+    terms = np.sum(np.asarray(diagonal(kernel, points), float) @ alpha**2) * np.max(
+        np.asarray(diagonal(kernel, few))
+    )
+    return bool(epsilon(rounded) * terms**0.5 > 1e-3 * np.abs(matvec(kernel, few, points, rounded)).max())
+
+
 @if_concrete
-def _check_norm(f: Function, squared: Array) -> None:
+def _resolved(f: Function, squared: Array) -> Array:
+    """‖f‖², computed again in float64 if the rounding of its terms could move it by a thousandth."""
     if squared < 0 and not f.kernel._proven():
         require_valid_kernel(f.kernel, f._points)
-    if squared < 10 * epsilon(squared) * (terms := f._terms()):
+    terms, eps = f._terms(), epsilon(squared)
+    if squared.dtype == np.float32 and squared < 1e3 * eps * terms:
+        with in_float64():
+            squared, eps = retyped(inner(*retyped((f, f))), squared.dtype), float(np.finfo(float).eps)
+    if squared < 10 * eps * terms:
         warn(
-            f"‖f‖² is lost in the rounding of its terms, which add up to {terms:.3g}. To resolve it, "
-            f"{ENABLE_FLOAT64}.",
+            f"‖f‖² is lost in the rounding of its terms, which add up to {terms:.3g}. Subtract two functions "
+            "on the same centres, where you can.",
             PrecisionWarning,
         )
+    return squared
 
 
 def shown_points(points: Points) -> PyTree:
     values, remainder, source = points
-    if source.delicate and not is_traced(values):
+    if (source.delicate or points.is_wide) and remainder is not None and not is_traced(values):
         return jax.tree.map(lambda a, b: np.asarray(a, float) + np.asarray(b), values, remainder)
     return values
 

@@ -10,7 +10,7 @@ from jax import Array
 
 from ..core import Batch, Module, Numbers, dot, epsilon, norm, safe_divide, safe_sqrt, show
 from ..core.checks import as_count, as_parameter
-from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
+from ..core.errors import PrecisionWarning, warn
 from ..core.tracing import frozen, is_traced, namespace, poisoned, require_concrete, surely
 from ..kernels import Kernel, prepare_like
 from ..linalg.eigen import Eigenpairs
@@ -129,7 +129,7 @@ class Mercer(Module):
         if surely(unsure):
             warn(
                 f"At lam = {level:.3g} the effective dimension depends on eigenvalues that are left out or "
-                f"inaccurate, so it may be over 1% too small. Raise lam, rank or nodes, or {ENABLE_FLOAT64}.",
+                "inaccurate, so it may be over 1% too small. Raise lam, rank or nodes.",
                 PrecisionWarning,
             )
         return poisoned(dimension, unsure)
@@ -169,7 +169,7 @@ class Mercer(Module):
             warn(
                 f"The norm of {name} is beyond this precision: it is at least about "
                 f"{norm(frozen(coordinates)):.4g}, and may be infinite. To see further, "
-                f"{'raise nodes, or ' * (self._resolved is not None)}{ENABLE_FLOAT64}.",
+                f"{'raise nodes, or ' * (self._resolved is not None)}shorten the lengthscale.",
                 PrecisionWarning,
             )
         return coordinates, poisoned(namespace(found).where(found.infinite, np.inf, 0), ~found.settled)

@@ -8,7 +8,7 @@ from jax import Array
 from ..core import Batch, dot, epsilon, jit, norm, safe_divide, take_rows
 from ..core.batches import warn_if_misaligned
 from ..core.checks import as_numeric
-from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
+from ..core.errors import PrecisionWarning, warn
 from ..core.memory import apparent_rows
 from ..core.tracing import frozen, if_concrete, poisoned, surely
 from ..kernels import KernelLike, prepare
@@ -60,8 +60,8 @@ def _check_interpolant(
     if missed or not all(found.converging for found in findings):
         warn(
             f"The interpolant is beyond {Y.dtype}, if there is one: this function misses y by "
-            f"{misfit:.2g} of its size, and its norm may be too small. Shorten the lengthscale, use rk.fit, "
-            f"or {ENABLE_FLOAT64}.",
+            f"{misfit:.2g} of its size, and its norm may be too small. Shorten the lengthscale, or use "
+            "rk.fit.",
             PrecisionWarning,
         )
 

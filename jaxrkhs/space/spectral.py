@@ -8,7 +8,6 @@ from jax import Array
 
 from ..core import PyTree, dot, frozen, is_eager, jit_briefly, safe_divide
 from ..core.checks import first_nonfinite_row
-from ..core.errors import ENABLE_FLOAT64
 from ..kernels import Kernel, Points
 from ..linalg.eigen import Eigenpairs, plan_eigenpairs, tidy_eigenpairs, top_eigenpairs
 from ..operators.definite import require_valid_kernel
@@ -37,8 +36,8 @@ def eigenpairs(A: WeightedGram, count: int | None, advice: str) -> Eigenpairs:
     own = diagonal(A.kernel, A.points)
     if (row := first_nonfinite_row(own)) is not None:
         raise ValueError(
-            f"kernel gives nan or inf at point {row}. Scale the points to about unit size, or "
-            f"{ENABLE_FLOAT64}; in a kernel of your own, look for a division by 0."
+            f"kernel gives nan or inf at point {row}. Scale the points to about unit size; in a kernel of "
+            "your own, look for a division by 0."
         )
     if not A.kernel._proven() and is_eager(A):
         require_valid_kernel(A.kernel, A.points)

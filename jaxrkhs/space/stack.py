@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from ..core import Batch, Numbers, PyTree, is_wide, safe_sqrt
-from ..core.padding import rearrange
+from ..core import Batch, Numbers, PyTree, safe_sqrt
 from ..kernels import Kernel
 from .function import Element, Function, inner
+from .wide import combined
 
 
 class Stack(Element):
@@ -34,7 +33,7 @@ class Stack(Element):
         return _columns(*(part(X) for part in self.parts))
 
     def at(self, x: Batch) -> Array:
-        return jnp.stack([part.at(x) for part in self.parts])
+        return combined(lambda xp, *each: xp.stack(each), *(part.at(x) for part in self.parts))
 
     def gradient(self, X: Batch) -> PyTree:
         slopes = [part.gradient(X) for part in self.parts]
@@ -68,6 +67,4 @@ def parts_of(function: Function | Stack) -> tuple[Function, ...]:
 
 
 def _columns(*arrays: Array) -> Array:
-    if all(map(is_wide, arrays)):
-        return np.stack(arrays, 1)  # type: ignore[return-value]
-    return rearrange(lambda xp, *each: xp.stack(each, 1), *arrays)
+    return combined(lambda xp, *each: xp.stack(each, 1), *arrays)

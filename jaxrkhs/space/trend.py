@@ -12,6 +12,7 @@ from ..kernels import After, Kernel, Linear, Points, prepare_like
 from ..kernels.inputs.prepare import as_batch
 from ..kernels.inputs.tables import column_names
 from .explicit import combine
+from .wide import at_any_points
 
 
 def basis_kernel(basis: Callable[[PyTree], Array]) -> Kernel:
@@ -29,7 +30,14 @@ class Trend(Module):
     def __call__(self, X: Batch) -> Array:
         if (columns := self.like.source.columns) and set(columns) < set(column_names(X) or ()):
             X = X[list(columns)]
-        X = prepare_like(self.kernel, X, self.like, "X", "the training X")
+        return self._values(prepare_like(self.kernel, X, self.like, "X", "the training X"))
+
+    @property
+    def _is_wide(self) -> bool:
+        return self.like.is_wide
+
+    @at_any_points
+    def _values(self, X: Points) -> Array:
         padded = X if is_traced(self, X) else repeat_rows(X, size_for(X))
         return crop(combine(self.kernel, padded, self.beta), count_rows(X))
 

@@ -10,7 +10,7 @@ from jax import Array
 
 from ..core import PyTree, Tensor, count_rows, is_traced, to_device, working_dtype
 from ..core.checks import as_numeric, require_finite, warn_if_underflowed
-from ..core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
+from ..core.errors import PrecisionWarning, warn
 from ..core.named import call_on_rows
 from ..core.userfunction import explain_tracing, with_fewest_integers
 from ..kernels import Kernel, Points
@@ -59,7 +59,7 @@ def _call(g: FunctionLike, kernel: Kernel, points: Points, name: str) -> Any:
     if points.source.delicate:
         warn(
             f"{name} sees the measure's points rounded to {working_dtype()}, which moves them. Pass its "
-            f"values at measure.points instead, or {ENABLE_FLOAT64}.",
+            "values at measure.points instead.",
             PrecisionWarning,
         )
     with explain_tracing(name), jax.default_matmul_precision("highest"):

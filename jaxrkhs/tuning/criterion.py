@@ -1,6 +1,8 @@
 """What the criteria share: warm-started fits, and gradients in the hyperparameters."""
 
 import abc
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,20 +10,22 @@ import jax
 import numpy as np
 from jax import Array
 
-from ..core import PyTree, Scalar, jit, jit_briefly, to_device, with_leaves, working_dtype
+from ..core import PyTree, Scalar, callers_dtype, fetch, jit, to_device, with_leaves
 from ..inference.optimum import Fitted, Optimum, locate
 from ..objectives.penalties import Ball, multiple, ridge_weight
 from ..objectives.probe.diagnosis import Diagnosis, Kind
 from ..objectives.probe.examine import examine_loss
+from ..objectives.probe.survey import Survey
 from ..objectives.term import DataTerm
 from ..operators.factors import Factors
-from ..operators.nystrom import CentreSpan
-from ..operators.span import Span, by_kernel
-from ..problem import Problem, Start, Status
+from ..operators.nystrom import through
+from ..operators.span import Span
+from ..problem import CAUTION, Problem, Start, Status
 from ..solvers.loop import Outcome
 from ..solvers.ridge import RidgeSolver
 from ..solvers.solve import Solver
-from ..solvers.stopping import TOL, Settings, judge
+from ..solvers.status import final_status, is_converged
+from ..solvers.stopping import TOL, Settings, judge, largest_scale
 from .parameters import Parameters
 
 # In float32, centres that are only just distinct keep the gap near TOL over a wide range of lengthscales.
@@ -43,6 +47,7 @@ class Reading(NamedTuple):
     scale: float  # Against which a change in the value counts as small.
     gradient: np.ndarray
     fault: Status | None = None  # Why the value is infinite; or PRECISION, if it has few digits.
+    objective: float = np.inf  # Of the last of its fits.
 
 
 Read = Callable[[np.ndarray], Reading]  # The criterion as a function of θ.
@@ -74,7 +79,7 @@ def on_part(problem: Problem, share: Array, part: Scalar) -> Problem:
 def predictions(problem: Problem, optimum: Optimum, fitted: Fitted) -> Array:
     """At every row, with the derivatives of `problem` and of the attached fit."""
     Ka = problem.design.matvec(fitted.alpha, optimum.problem.spans)
-    if problem.design.centers:  # The solver's own values have rounded far less.
+    if problem.design.is_primal:  # The solver's own values have rounded far less.
         Ka = optimum.best.Ka + (Ka - jax.lax.stop_gradient(Ka))
     return Ka + problem.basis(fitted.beta)
 
@@ -89,7 +94,7 @@ class Fitter:
         share = np.asarray(loss.with_terms([main.with_share(to_device(kept)), *others]).share, float)
         self.share, self.part = to_device(share / kept.sum()), to_device(setup.part * kept.sum())
         self._settings = Settings(tol=setup.settings.tol)
-        self._usual_tol = _CENTRES_TOL if setup.learnt.problem.design.centers else TOL
+        self._usual_tol = TOL
         self._last: Outcome | None = None
         self._intercept = setup.learnt.problem.intercept
         self._loss_moves = any(parameter.name.startswith("loss.") for parameter in setup.learnt.parameters)
@@ -110,38 +115,39 @@ class Fitter:
         _, loss, basis, (Q,), *_ = on_part(problem, self.share, np.asarray(self.part))
         diagnosis = self._diagnose(loss) if self._loss_moves else self.diagnosis
         rough = rough and ridge_weight(Q) is not None and diagnosis.kind == Kind.CONVEX
-        factors, settings = tuple(each.reweighted() for each in factors), self._settings._replace(rough=rough)
+        single = problem.design.centers and factors[0].span.dtype == np.float32
+        self._usual_tol, provisional = _CENTRES_TOL if single else TOL, bool(factors[0].wider)
+        factors = tuple(dataclasses.replace(each.reweighted(), wider=None) for each in factors)
+        settings = self._settings._replace(rough=rough)
         solver = Solver(RidgeSolver(diagnosis, basis, factors, settings))
+        solver.ridge.goals = solver.ridge.goals._replace(provisional=provisional)
         if settings.tol is None:
             solver.ridge.goals = solver.ridge.goals._replace(tol=max(solver.ridge.goals.tol, self._usual_tol))
         outcome = solver.solve(Q, self._carried(solver.ridge.problem.spans))
-        if outcome.status not in (Status.CONVERGED, Status.STATIONARY):
-            return Status.PRECISION if outcome.best.noise > outcome.required else Status(int(outcome.status))
+        assert outcome.facts
+        if not is_converged(status := final_status(outcome.status, outcome.facts)):
+            return (
+                Status.PRECISION if CAUTION * outcome.best.noise > outcome.required else Status(int(status))
+            )
         # Without a margin, a search that ends at the limit of precision leaves a final fit that misses tol.
         final = judge(solver.ridge.goals._replace(tol=self._usual_tol), diagnosis.survey, outcome.best)
-        if self._settings.tol is None and outcome.best.noise > final.required / 2:
+        if self._settings.tol is None and CAUTION * outcome.best.noise > final.required / 2:
             return Status.PRECISION
         if solver.ridge.convex:
             self._last = outcome
         optimum, fitted = locate(solver.ridge, outcome, Q), Fitted.of(outcome)
-        return optimum, fitted._replace(alpha=optimum.best.alpha) if problem.design.centers else fitted
+        return optimum, fitted._replace(alpha=optimum.best.alpha) if problem.design.is_primal else fitted
 
     def _carried(self, spans: tuple[Span, ...]) -> Start:
-        """Weights on centres cancel, and mean little to another kernel. So the values there carry over."""
         if (last := self._last) is None:
             return Start()
-        alpha = last.best.alpha if spans[0].exact else _through(spans, last.best.Ka)
+        alpha = last.best.alpha if spans[0].exact else through(spans, last.best.Ka)
         return Start((alpha, last.best.beta), last.lam)
 
     def has_few_digits(self, optimum: Optimum) -> bool:
         """Whether only the allowance for rounding lets this fit converge, as when its loss is nearly 0."""
         above = float(optimum.best.objective) - float(self.diagnosis.survey.floor)
         return float(optimum.best.noise) > (self._settings.tol or self._usual_tol) * above
-
-
-@jit_briefly
-def _through(spans: tuple[CentreSpan, ...], values: Array) -> Array:
-    return by_kernel(CentreSpan.through, spans, values)
 
 
 class Criterion(abc.ABC):
@@ -168,12 +174,29 @@ class Criterion(abc.ABC):
 
     def fitted(self, theta: np.ndarray, bias: Bias, fn: Score, parts: list[tuple[Fitter, PyTree]]) -> Reading:
         """The sum over the parts of fn(problem, optimum, fitted, its data), a score and its optimism."""
-        problem, totals, gradient = self.problem_at(theta, bias), np.zeros(2), np.zeros(len(theta))
-        factors, fault = problem.design.build(self.setup.settings.key, self.setup.settings.memory), None
+        problem = self.problem_at(theta, bias)
+        factors = problem.design.build(self.setup.settings.key, self.setup.settings.memory)
+        reading, wider = self._read(theta, problem, factors, bias, fn, parts), factors[0].wider
+        del factors
+        blurred = reading.fault in (Status.PRECISION, Status.STUCK)
+        return self._read(theta, problem, wider(), bias, fn, parts) if wider and blurred else reading
+
+    def _read(
+        self,
+        theta: np.ndarray,
+        problem: Problem,
+        factors: tuple[Factors, ...],
+        bias: Bias,
+        fn: Score,
+        parts: list[tuple[Fitter, PyTree]],
+    ) -> Reading:
+        totals, gradient, fault = np.zeros(2), np.zeros(len(theta)), None
+        objective = np.inf
         for fitter, data in parts:
             if isinstance(fit := fitter(problem, factors, bias.rough), Status):
                 return Reading(np.inf, np.inf, np.inf, gradient, fit)
             self.inspect(fit[0], fitter)
+            objective = float(fit[1].objective)
             fault = Status.PRECISION if fitter.has_few_digits(fit[0]) else fault
             held = fitter.share, fitter.part, bias.caution
             numbers, gradients = differentiate(problem, held, *fit, data, fn=fn, moving=self.learnt.moving)
@@ -183,19 +206,22 @@ class Criterion(abc.ABC):
             return Reading(np.inf, np.inf, np.inf, gradient, self.undefined)
         value, score = totals
         diagnosis = parts[0][0].diagnosis
-        floor = (
-            float((diagnosis.terms[0].own if diagnosis.terms else diagnosis).survey.floor)
-            if self.setup.score is None
-            else 0
+        survey = (diagnosis.terms[0].own if diagnosis.terms else diagnosis).survey
+        floor = 0 if self.setup.score else float(survey.floor)
+        scale = min(
+            abs(score - floor) if np.isfinite(floor) else abs(score), float(largest_scale(self._survey))
         )
-        scale = abs(score - floor) if np.isfinite(floor) else abs(score)
-        return Reading(value, score, scale, gradient, fault)
+        return Reading(value, score, scale, gradient, fault, objective)
+
+    @functools.cached_property
+    def _survey(self) -> Survey:
+        """Of the score, on all the rows."""
+        return fetch(examine_loss(self.setup.score or self.learnt.problem.loss.terms[0], True).survey)[1]
 
     def is_perfect(self, reading: Reading) -> bool:
         """Whether the score is above the least loss by no more than the rounding of a constant's loss."""
-        survey = examine_loss(self.setup.score or self.learnt.problem.loss.terms[0], True).survey
-        floor, constant = float(survey.floor), float(survey.start)
-        return bool(reading.score - floor <= 4 * np.finfo(working_dtype()).eps * (constant - floor) < np.inf)
+        floor, constant = float(self._survey.floor), float(self._survey.start)
+        return bool(reading.score - floor <= 4 * np.finfo(callers_dtype()).eps * (constant - floor) < np.inf)
 
     def inspect(self, optimum: Optimum, fitter: Fitter) -> None:  # noqa: B027
         """Raise if the fit shows that this criterion does not apply."""

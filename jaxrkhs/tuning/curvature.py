@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
-from ..core import PyTree, dot, epsilon, safe_sqrt
+from ..core import PyTree, dot, epsilon, in_precision_of, retyped, safe_sqrt
 from ..inference.optimum import Fitted, Optimum
 from ..linalg.small import inverse_and_logdet, inverse_root
 from ..objectives.term import nudge
@@ -27,19 +27,21 @@ class Curved(NamedTuple):
 
 def curved(problem: Problem, optimum: Optimum, fitted: Fitted, least: float) -> Curved:
     """D is at least `least` over the size of K's diagonal."""
-    design, loss = problem.design, problem.loss
-    if design.centers:
+    design, loss, dtype = problem.design, problem.loss, optimum.problem.span.dtype
+    if design.is_primal:
         span = design.following(0, optimum.problem.span)
-        K, z = span.inner, predictions(problem, optimum, fitted)
+        z, sizes = predictions(problem, optimum, fitted), jnp.diagonal(span.inner)
+        size = jnp.mean(sizes) if design.centers else jnp.sum(1 / sizes)
     else:
-        K = design.matrix()
-        z = dot(K, fitted.alpha) + problem.basis(fitted.beta)
+        K = in_precision_of(dtype, type(design).matrix, design)
+        z = dot(K, fitted.alpha.astype(dtype)) + problem.basis(fitted.beta)
+        size = jnp.mean(jnp.diagonal(K), where=design.real)
     curvature = loss(z + nudge(jax.lax.stop_gradient(z))).curvature
-    size = jnp.mean(jnp.diagonal(K), where=True if design.centers else design.real)
     D = jnp.maximum(loss.share * curvature / (2 * fitted.lam), least / size)
     S = safe_sqrt(D) * (jnp.arange(len(D)) < design.count)
     N = S[:, None] * problem.basis.columns
-    A, diagonal, logdet, v, level = _in_features(span, S, N) if design.centers else _in_full(K, S, N)
+    A, *found = in_precision_of(dtype, *((_in_features, span) if design.is_primal else (_in_full, K)), S, N)
+    diagonal, logdet, v, level = retyped(found)
     level += jnp.diag(~problem.basis.used)
     # Beyond this, rounding in A would swamp the identity.
     sound = jnp.where(epsilon(A) * jnp.max(jnp.sum(jnp.abs(A), 1)) < 0.1, 1, jnp.nan)

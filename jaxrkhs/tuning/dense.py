@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import PyTree, dot, epsilon, safe_divide, to_device
+from ..core import PyTree, dot, safe_divide, to_device
 from ..core.errors import TooLargeError
 from ..core.memory import available_bytes, show_bytes
 from ..inference.derivative import attach, examine
@@ -22,6 +22,8 @@ from .curvature import curved
 from .optimisers import quasi_newton
 from .prior import Prior
 
+_NOISELESS = 1e-6  # A noise with this share of y's variance counts as none.
+
 
 def require_dense(setup: Setup, name: str) -> None:
     problem = setup.learnt.problem
@@ -31,7 +33,8 @@ def require_dense(setup: Setup, name: str) -> None:
         )
     centred = bool(problem.design.centers)
     own = problem.design.generating if centred else problem.design
-    need = 8 * own.size**2 * problem.loss.share.dtype.itemsize * len(problem.design.kernels)
+    size = own.rows - own.size if own.is_primal else own.size
+    need = 8 * size**2 * problem.loss.share.dtype.itemsize * len(problem.design.kernels)
     free = available_bytes() if setup.settings.memory is None else setup.settings.memory
     if need > (free := min(exchange(free)) if problem.design.is_shared else free):
         raise TooLargeError(
@@ -102,12 +105,14 @@ class Evidence(_Smooth):
         return self._prior.added_to(reading._replace(scale=self.setup.weight / 2), theta)
 
     def is_perfect(self, reading: Reading) -> bool:
-        return False  # The evidence has no least value.
+        """The evidence has no least value. It rises for ever once the fit shows that there is no noise."""
+        floor, constant = float(self._survey.floor), float(self._survey.start)
+        return reading.objective - floor <= _NOISELESS * (constant - floor) < np.inf
 
 
 def _left_out(problem: Problem, optimum: Optimum, fitted: Fitted, score: DataTerm | None) -> PyTree:
     fitted = attach(problem, optimum, fitted)
-    z, _, D, kept, *_ = curved(problem, optimum, fitted, epsilon(fitted.lam) ** 0.5)
+    z, _, D, kept, *_ = curved(problem, optimum, fitted, optimum.problem.span.epsilon**0.5)
     score = (score or problem.loss).with_share(problem.loss.share)
     held = mean_loss(score, z - fitted.alpha * safe_divide(1 - kept, D * kept))
     return held, held - mean_loss(score, z)

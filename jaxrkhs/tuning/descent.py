@@ -37,7 +37,7 @@ def descend(
     def guarded(theta: Tensor) -> tuple[Array, Array]:
         """Where the fit fails, a higher value and a gradient that leads back."""
         theta = learnt.clip(np.asarray(theta, float))
-        value, _, _, gradient, _ = read(theta)
+        value, _, _, gradient, *_ = read(theta)
         if not np.isfinite(value):
             value, gradient = lowest.value + lowest.scale, (theta - best) * lowest.scale
         pressing = (learnt.clip(theta - np.sign(gradient) * 1e-5) == theta) & (np.abs(theta) < 1e6)

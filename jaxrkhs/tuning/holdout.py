@@ -61,7 +61,7 @@ def for_folds(problem: Problem, score: Any, folds: Batch, key: Key) -> tuple[Pro
 def _padded_splits(problem: Problem, folds: Batch, key: Key) -> tuple[np.ndarray, np.ndarray]:
     """The shares of the rows of X, and two masks of them for each fold."""
     share = np.asarray(problem.loss.terms[0].share, float)
-    n = min(len(share), problem.design.count)
+    n = min(len(share), problem.design.samples)
     return share, np.pad(_splits(folds, share[:n], make_rng(key)), ((0, 0), (0, 0), (0, len(share) - n)))
 
 

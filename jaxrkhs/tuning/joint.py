@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from ..core import PyTree, dot, epsilon, jit, to_device, with_leaves
+from ..core import PyTree, dot, epsilon, in_callers_precision, jit, to_device, with_leaves
 from ..kernels.algebra import Scaled
 from ..objectives.term import mean_loss
 from ..operators.matrix import matrix
@@ -58,7 +58,8 @@ class Joint(Criterion):
         """The model on all the data, with each kernel's mean diagonal back where it began."""
         ratios = self._whole.design.mean_diagonals() / problem.design.mean_diagonals()
         pairs = zip(problem.design.kernels, ratios, strict=True)
-        kernels = tuple(k if abs(c - 1) < 1e-6 else Scaled(k, c) for k, c in pairs)
+        with in_callers_precision():
+            kernels = tuple(k if abs(c - 1) < 1e-6 else Scaled(k, c) for k, c in pairs)
         return eqx.tree_at(lambda m: m.design.kernels, problem, kernels)
 
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from ..core import or_float64
 from ..core.errors import ConvergenceWarning, warn
 from ..core.progress import progress_bar
 from ..objectives.probe.examine import examine_loss
@@ -22,7 +21,6 @@ from .walls import Reader, explain
 class _Search(NamedTuple):
     found: Result
     walls: set[Status]  # The faults that it ended against.
-    blind: bool  # Whether rounding may have hidden some columns from it.
     approximate: Status | None = None  # Why its score is still that of rough fits, if it is.
 
 
@@ -34,13 +32,11 @@ def learn(
     with progress_bar(progress, "steps", "tune") as bar:
         search = _search(criterion, Bias(), optimizer, steps, bar)
         if not np.isfinite(search.found.reading.score):
-            raise ValueError(
-                "The criterion is not finite at these parameters. Raise the penalty, or use float64."
-            )
+            raise ValueError("The criterion is not finite at these parameters. Raise the penalty.")
         if steps and not joint and _fits_noise(criterion, search.found):
             search = _search(criterion, Bias(caution=1.0), optimizer, steps, bar)
 
-    found, walls, blind, approximate = search
+    found, walls, approximate = search
     # The default optimisers shorten their own steps.
     settled = found.settled and not (optimizer and found.overshot)
     taken, score = len(found.history) - 1, f"{found.reading.score:.5g}"
@@ -48,13 +44,6 @@ def learn(
         cause, remedy = explain(walls, criterion.setup.settings.tol)
         warn(
             f"tune's search was stopped by {cause} at a score of {score}, which was still falling. {remedy}",
-            ConvergenceWarning,
-        )
-    elif blind:
-        warn(
-            f"tune's search ended at a score of {score}, and rounding kept it from smaller penalties. The "
-            "columns of X are far from unit size, so it may have missed what the smaller ones tell. "
-            f"Standardise them{or_float64()}.",
             ConvergenceWarning,
         )
     elif not settled and (taken < steps or (max_steps is None and not joint)):
@@ -84,7 +73,7 @@ def _search(criterion: Criterion, bias: Bias, optimizer: Optimiser | None, steps
         theta = choose_start(learnt, guide, survey, setup.part)
     schedule = Schedule(optimizer, 30) if optimizer else criterion.default(theta, steps)
     found = descend(read, learnt, np.append(theta, np.zeros(criterion.extra)), schedule, steps, bar)
-    search = _Search(found, read.walls(found.theta, found.reading), steps > 0 and read.may_miss_columns())
+    search = _Search(found, read.walls(found.theta, found.reading))
     if not rough:
         return search
     if not np.isfinite((exact := criterion(found.theta, bias)).score):

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from ..core import to_device, with_leaves, working_dtype
+from ..core import callers_dtype, retyped, to_device, with_leaves
 from ..kernels.parameters import describe
 from ..objectives.penalties import Custom
 from ..problem import Problem
@@ -65,7 +65,7 @@ class Parameters:
     def _limits(self, bounds: object, names: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
         if not isinstance(bounds := {} if bounds is None else bounds, Mapping):
             raise TypeError(f"bounds is {bounds!r}. Pass a dict, such as {{'lengthscale': (0.1, 10)}}.")
-        far = np.where(self.logarithmic, 0.45 * np.log(float(np.finfo(working_dtype()).max)), np.inf)
+        far = np.where(self.logarithmic, 0.45 * np.log(float(np.finfo(callers_dtype()).max)), np.inf)
         low, high = -far, far.copy()
         for given, pair in bounds.items():
             for own in (k for k in self.parameters if k.name in _match(given, names, "bounds")):
@@ -103,7 +103,7 @@ class Parameters:
         return {k.name: to_device(natural[k.entries].reshape(k.shape)) for k in self.parameters}
 
     def decode(self, theta: np.ndarray) -> Problem:
-        return with_leaves(self.problem, self.moving, list(self.values(theta).values()))
+        return with_leaves(retyped(self.problem), self.moving, list(self.values(theta).values()))
 
     def pull_back(self, theta: np.ndarray, gradients: Sequence[Array]) -> np.ndarray:
         """The gradient in θ, from those in the hyperparameters' values."""

@@ -5,7 +5,7 @@ import jax
 import numpy as np
 
 from ..core import PyTree, fetch, to_device
-from ..core.errors import ENABLE_FLOAT64, ConvergenceWarning, warn
+from ..core.errors import ConvergenceWarning, warn
 from ..kernels import Kernel, Laplacian, Periodic
 from ..kernels.algebra import Combination, Sum
 from ..kernels.base import flatten
@@ -37,7 +37,7 @@ def choose_start(learnt: Parameters, read: Read, survey: Survey, part: float) ->
     if not np.isfinite(read(theta).value):
         raise ValueError(
             "At the start, the fit does not converge or has no derivative; rk.fit and jax.grad on the same "
-            f"arguments say why. Most often the penalty is too small: raise it, or {ENABLE_FLOAT64}."
+            "arguments say why. Most often the penalty is too small: raise it."
         )
     if read(given).fault == Status.PRECISION and not np.isfinite(read(given).value):
         # More digits might have made it the best start, so come as near to it as these allow.

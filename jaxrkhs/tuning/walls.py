@@ -3,13 +3,9 @@
 import functools
 from collections.abc import Collection
 
-import jax
 import numpy as np
 
-from ..core import as_table, working_dtype
-from ..core.errors import ENABLE_FLOAT64
-from ..kernels import Kernel, Linear, Points
-from ..kernels.inputs.padded import is_padded
+from ..core import working_dtype
 from ..problem import Status
 from .criterion import Bias, Criterion, Read, Reading
 
@@ -17,8 +13,6 @@ from .criterion import Bias, Criterion, Read, Reading
 _STEP = 1.0
 # A gain matters if it is worth this much log-likelihood, and this share of the criterion's scale.
 _LIKELIHOOD, _SHARE = 2.0, 0.01
-# Columns whose sizes differ by this factor leave three decades of λ in which nothing changes.
-_LOPSIDED = 30
 
 
 class Reader:
@@ -38,14 +32,6 @@ class Reader:
             self._faults.append((theta, reading.fault))
         return reading
 
-    def may_miss_columns(self) -> bool:
-        """Whether a fit has failed, with an unbounded kernel on columns of very different sizes.
-
-        The small columns then begin to count only at a λ far past the wall, and no slope points there.
-        """
-        pairs = self._criterion.learnt.problem.design.generating.pairs
-        return bool(self._faults) and any(_is_lopsided(*pair) for pair in pairs)
-
     def walls(self, theta: np.ndarray, here: Reading) -> set[Status]:
         """The faults close to θ towards which the criterion still falls by enough to matter."""
         if not np.isfinite(here.value):
@@ -58,18 +44,6 @@ class Reader:
             if steps <= 2 and here.gradient @ (theta - there) > matters * steps:
                 found.add(fault)
         return set() if found and self._criterion.is_perfect(here) else found
-
-
-def _is_lopsided(kernel: Kernel, points: Points) -> bool:
-    # Strings and graphs are held as padded codes, whose sizes mean nothing.
-    nodes = jax.tree.leaves(points.values, is_leaf=is_padded)
-    leaves = [node for node in nodes if not is_padded(node) and node.dtype.kind == "f"]
-    if kernel._stationary() or not leaves:
-        return False
-    table = as_table(leaves)
-    unit = [] if isinstance(kernel, Linear) else [1.0]  # Other kernels may have a feature of that size.
-    sizes, spreads = (np.append(each, unit) for each in (np.sqrt(np.mean(table**2, 0)), table.std(0)))
-    return bool(sizes.max() > _LOPSIDED * spreads.min(initial=np.inf, where=spreads > 0))
 
 
 def approach(read: Read, sound: np.ndarray, failed: np.ndarray) -> np.ndarray:
@@ -91,7 +65,5 @@ def explain(faults: Collection[Status], tol: float | None) -> tuple[str, str]:
     if Status.PRECISION not in faults:
         reasons = " ".join(fault.message for fault in sorted(faults) if fault != Status.DIVERGED)
         return "failing fits", f"{reasons or 'The score or its gradient was nan or inf.'} You can {limit}."
-    dtype = working_dtype()
-    ways = [ENABLE_FLOAT64] * (dtype != np.float64) + ["raise tol"] * (tol is not None)
-    further = f" To go further, {' or '.join(ways)}." if ways else ""
-    return "rounding", f"The fits need more digits than {dtype} has.{further} To stop short of that, {limit}."
+    further = " To go further, raise tol." * (tol is not None)
+    return "rounding", f"The fits need more digits than float64 has.{further} To stop short of that, {limit}."

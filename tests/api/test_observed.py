@@ -150,7 +150,7 @@ def test_values_and_gradients_match_the_closed_form(memory, float64):
 
     alpha = np.linalg.solve(blocks(X, X) + n * lam * np.eye(4 * n), y.ravel())
     both = lambda f, x: jnp.append(f(x), jax.grad(f)(x))
-    sol = rk.fit(rk.RBF(scale), X, y, loss=squared, observe=both, penalty=lam, memory=memory, tol=1e-13)
+    sol = rk.fit(rk.RBF(scale), X, y, loss=squared, observe=both, penalty=lam, memory=memory, tol=1e-15)
     expected = (blocks(Z, X) @ alpha).reshape(-1, 4)
     assert_allclose(sol(Z), expected[:, 0], atol=1e-6)
     assert_allclose(sol.function.gradient(Z), expected[:, 1:], atol=1e-6)

@@ -1,7 +1,6 @@
 """A large offset in y costs no digits, and the gap bounds the excess of the model that is returned."""
 
 import pickle
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -70,9 +69,12 @@ def test_a_loss_that_is_not_of_the_residual_keeps_its_offset(dtype):
     assert_allclose(np.mean(np.asarray(sol(X))), y.mean() / 1.1, rtol=1e-5)
 
 
-def test_an_offset_that_cannot_be_taken_out_warns():
-    with pytest.warns(rk.ConvergenceWarning, match="subtract an offset from y"):
-        fit(np.float32(2e6 + np.sin(2 * x)), lambda y, f: (y - 2 * f) ** 2, 1e-3)
+@pytest.mark.parametrize("loss", [squared, absolute])
+def test_an_offset_of_any_other_kind_costs_no_digits(loss):
+    doubled = lambda y, f: loss(y, 2 * f)
+    near, far = (fit(c + 30 * np.sin(2 * x), doubled, 1e-3) for c in (0, STAMP))
+    assert_allclose(far(X) - STAMP / 2, near(X), atol=1e-2)
+    assert abs(far.objective - near.objective) <= far.gap + near.gap
 
 
 @pytest.mark.slow
@@ -129,16 +131,11 @@ COARSE = {
 
 @pytest.mark.parametrize("form", COARSE)
 @pytest.mark.parametrize("size", [30, 1e3])
-def test_the_gap_counts_what_rounding_took_from_y(form, size):
+def test_the_loss_sees_all_the_digits_of_y(form, size):
     y, loss, offset = COARSE[form](delay := size * np.sin(2 * x))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        sol = fit(y, loss, lam := 1e-3 / size)
-    assert any(
-        "Subtract any offset" in str(w.message) or "subtract an offset" in str(w.message) for w in caught
-    )
+    sol = fit(y, loss, lam := 1e-3 / size)
     true = np.abs(delay - (np.asarray(sol(X), float) - offset)).mean() + lam * float(sol.norm) ** 2
-    assert not sol.converged and true - fit(delay, penalty=lam).objective <= sol.gap
+    assert sol.converged and true - fit(delay, penalty=lam).objective <= sol.gap <= 1e-3 * true
 
 
 def test_rounding_that_is_small_beside_the_residuals_costs_a_smooth_loss_nothing():
@@ -151,17 +148,10 @@ def test_a_jump_of_the_loss_at_y_is_not_taken_for_rounding():
     assert fit(y, lambda y, f: (y - 2 * f) ** 2 + 50.0 * (y == 100.1), 1e-2).converged
 
 
-def test_a_flat_fit_with_a_large_gap_has_not_converged():
-    with pytest.warns(rk.ConvergenceWarning, match="subtract an offset from y"):
-        sol = fit(np.float32(STAMP + 30 * np.sin(2 * x)), lambda y, f: jnp.abs(y - 2 * f))
-    assert sol.status.name == "PRECISION"
-
-
-def test_nanoseconds_have_more_digits_than_float64(float64):
+def test_nanoseconds_have_more_digits_than_float64():
     delay = np.round(100 * np.sin(2 * x)).astype(np.int64)
-    with pytest.warns(rk.ConvergenceWarning, match="subtract an offset from y"):
-        sol = fit(17 * 10**17 + delay, squared, 1e-3)
-    assert_allclose(sol.objective, fit(delay, squared, 1e-3).objective, rtol=1e-9)
+    with pytest.warns(rk.PrecisionWarning, match="Subtract an offset from y"):
+        fit(17 * 10**17 + delay, squared, 1e-3, warn=False)
 
 
 @pytest.mark.slow

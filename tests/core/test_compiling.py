@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import jaxrkhs as rk
-from jaxrkhs.core import compiling
+from jaxrkhs.core import compiling, store
 from jaxrkhs.core.capture import capture, with_numbers_as_data
 from jaxrkhs.core.threads import few_threads
 from jaxrkhs.kernels import prepare
@@ -144,7 +144,7 @@ def test_only_short_arrays_forgo_the_optimiser(monkeypatch, tmp_path, users_effo
 def test_what_is_compiled_ahead_is_not_compiled_again(compilations):
     rk.fit(rk.RBF(), *sample(n=9)[:2], loss=lambda y, f: jnp.abs(jnp.sinh(y) - f), penalty=0.1, memory=10**4)
     own = [name for name in compilations if name != "jit(<lambda>)"]
-    assert len(own) == len(set(own)) and {"jit(line_search)", "jit(faults)", "jit(_adapt)"} <= set(own)
+    assert len(own) == len(set(own)) and {"jit(search)", "jit(faults)", "jit(_adapt)"} <= set(own)
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only a CPU factorises with BLAS.")
@@ -188,3 +188,13 @@ def test_a_function_equals_itself_at_each_trace():
     gather = lambda x: x.at[jnp.arange(2)].get(mode="fill", fill_value=float("nan"))
     fn = lambda x: jax.lax.reduce(gather(x), 0.0, lambda a, b: a + b, (0,))
     assert capture(fn, X[0]).program == capture(fn, X[0]).program
+
+
+def test_a_function_forgets_its_programs_once_it_has_too_many(monkeypatch, compilations):
+    monkeypatch.setattr(store, "MOST_EACH", 3)
+    double = compiling.jit_pass(lambda v: 2 * v)
+    for sizes, compiled in (([1, 2, 3], 3), ([1, 2, 3], 0), ([4, 1], 1), ([1], 1)):
+        compilations.clear()
+        store.make_room()
+        assert [double(np.ones(n, "f")).tolist() for n in sizes] == [[2] * n for n in sizes]
+        assert len(compilations) == compiled

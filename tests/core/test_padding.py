@@ -26,6 +26,13 @@ def functions(X, y):
     return f.norm(), (2 * f - g)(X), f.gradient(X), rk.inner(f, g), f.at(X[0])
 
 
+def observed(X, y):
+    slopes = rk.Term(X[5:], y[5:], loss=pinball, observe=lambda f, x: jax.grad(f)(x)[0])
+    options = {"terms": [slopes], "constraints": [rk.constraints.Increasing(X[9:])], "basis": lambda x: x[1]}
+    sol = fit(X, y, intercept=True, **options)
+    return fit(X, y, intercept=True, init=sol, **options)(X), sol.function.norm()
+
+
 USES = {
     "fit": lambda X, y: fit(X, y, intercept=True, init=fit(X, y), weights=abs(y))(X),
     "path": lambda X, y: rk.path(k, X, y, loss=pinball, penalties=[1, 0.1, rk.penalties.Norm(0.01)]),
@@ -35,6 +42,8 @@ USES = {
     "own kernel": lambda X, y: rk.fit(lambda x, z: (1 + x @ z) ** 2, X, y, loss=pinball, penalty=0.1),
     "outputs": lambda X, y: fit(X, (y > 0).astype(int), loss=softmax, outputs=3)(X),
     "tune": lambda X, y: rk.tune(k, X, y, loss=pinball, penalty=1e-2, max_steps=2),
+    "observed": observed,
+    "cox": lambda X, y: fit(X, {"time": y, "event": X[:, 0] > 0}, loss=rk.losses.Cox())(X),
     "estimators": lambda X, y: [
         KernelRegressor().fit(X, y).predict(X),
         KernelClassifier().fit(X, y > 0).predict(X),
@@ -48,7 +57,7 @@ USES = {
     [
         *(pytest.param(name, marks=pytest.mark.quick) for name in ("fit", "gram")),
         *("path", "centres", "functions"),
-        *map(slow, ("own kernel", "outputs", "tune", "estimators")),
+        *map(slow, ("own kernel", "outputs", "tune", "estimators", "observed", "cox")),
     ],
 )
 def test_another_number_of_rows_compiles_nothing(use, compilations):

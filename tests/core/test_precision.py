@@ -52,7 +52,7 @@ def test_rules_in_kernels_losses_and_penalties_use_full_precision_on_cuda(fn, wh
         loss, penalty = lambda y, f: fn(jnp.stack([y - f, f])), lambda r: fn(r * jnp.ones(2))
         kernel = lambda x, z: fn(x[:2] + z[:2])
         if whole_fit:
-            return rk.fit(kernel, X, y, loss=loss, penalty=penalty).objective
+            return rk.fit(kernel, X, y, loss=loss, penalty=penalty, warn=False).objective
         return rk.objective(kernel, X, y, y, loss=loss, penalty=penalty)
 
     assert_full_precision(jax.jit(jax.grad(value, (0, 1))), X, y)

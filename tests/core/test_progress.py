@@ -15,7 +15,7 @@ import pytest
 import jaxrkhs as rk
 from jaxrkhs.core import progress
 from jaxrkhs.solvers import loop, pace
-from jaxrkhs.solvers.newton import linear, scalar
+from jaxrkhs.solvers.newton import linear, method
 from tests.helpers import N, pinball, rbf, sample, squared
 
 X, y, _ = sample()
@@ -161,7 +161,7 @@ def test_an_interrupted_fit_leaves_nothing_behind(monkeypatch):
     fit = lambda **more: rk.fit(rk.RBF(1.0), X, y, loss=pinball, penalty=1e-2, intercept=True, **more)
     before = fit()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(scalar, "certify", interrupt)
+        patch.setattr(method, "certify", interrupt)
         fit(progress=True)
     assert not any(thread.name.endswith("(tick)") for thread in threading.enumerate())
     np.testing.assert_array_equal(fit().alpha, before.alpha)

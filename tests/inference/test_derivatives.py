@@ -196,7 +196,7 @@ def test_jit_and_vmap_with_everything_traced():
 
     def fn(k, y, power):
         loss = lambda y, f: jnp.abs(y - f) ** power
-        sol = rk.fit(k, X, y, loss=loss, penalty=3e-3, weights=w, intercept=True)
+        sol = rk.fit(k, X, y, loss=loss, penalty=3e-3, weights=w, intercept=True, warn=False)
         return sol(Z).sum(), (sol.status, sol.gap)
 
     both = jax.value_and_grad(fn, has_aux=True)
@@ -237,7 +237,9 @@ def test_jit_gives_the_same_fit(options):
 def test_jit_with_concrete_targets_takes_any_loss_and_checks_the_kernel():
     X, y, _ = sample()
     cauchy = lambda y, f: jnp.log1p((y - f) ** 2)
-    fit = lambda c: rk.fit(lambda x, z: jnp.exp(-jnp.sum((x - z) ** 2)) - c, X, y, loss=cauchy, penalty=1e-2)
+    fit = lambda c: rk.fit(
+        lambda x, z: jnp.exp(-jnp.sum((x - z) ** 2)) - c, X, y, loss=cauchy, penalty=1e-2, warn=False
+    )
     compiled = jit(fit)
     assert compiled(0.0).status is rk.Status.STATIONARY
     assert_allclose(compiled(0.0).objective, fit(0.0).objective, rtol=1e-4)

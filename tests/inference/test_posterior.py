@@ -188,7 +188,8 @@ def test_a_default_dispersion_that_the_residuals_deny_warns():
 
 def test_an_intercept_that_no_row_bounds_is_not_held_fixed():
     X, options = sample()[0], {"loss": CASES["logistic"].loss, "penalty": LAM, "intercept": True}
-    assert rk.posterior(rk.RBF(), X, np.ones(N), **options).std(NEW).min() > 1e4
+    with pytest.warns(rk.ConvergenceWarning, match="not attained"):
+        assert rk.posterior(rk.RBF(), X, np.ones(N), **options).std(NEW).min() > 1e4
 
 
 def test_tiny_variances_are_right_in_float32_or_else_warn():
@@ -196,9 +197,11 @@ def test_tiny_variances_are_right_in_float32_or_else_warn():
     options = {"loss": squared, "penalty": 1e-8, "dispersion": 2e-8 * N, "tol": 0.5}
     expected = laplace(rbf(np.vstack([X, X]), None, 0.3), np.eye(N) / (1e-8 * N))
     assert_matches(rk.posterior(rk.RBF(0.3), X, np.sin(X[:, 0]), **options), expected, 1e-3, X)
-    own = lambda x, z: jnp.exp(-jnp.sum((x - z) ** 2) / 0.18)  # A user's code is not evaluated in float64.
+    own = lambda x, z: jnp.exp(-jnp.sum((x - z) ** 2) / 0.18)
+    assert_matches(rk.posterior(own, X, np.sin(X[:, 0]), **options), expected, 1e-3, X)
+    options |= {"penalty": 1e-17, "dispersion": 2e-17 * N}
     with pytest.warns(rk.PrecisionWarning, match="variances are so far below"):
-        assert np.all(rk.posterior(own, X, np.sin(X[:, 0]), **options).std(X) > 0)
+        assert np.all(rk.posterior(rk.RBF(0.1), X, np.sin(X[:, 0]), **options).std(X) > 0)
 
 
 @pytest.mark.parametrize("name", ["hinge", "absolute", "insensitive", "slight_kink"])

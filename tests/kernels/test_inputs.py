@@ -33,7 +33,7 @@ def test_a_fit_on_timestamps_predicts_between_them():
 
 @pytest.mark.parametrize(("k", "X"), [(gaussian, TIMES), (rk.Linear(), TIMES), (rk.RBF(30.0), [0, *TIMES])])
 def test_a_cast_that_must_merge_points_warns(k, X):
-    with pytest.warns(rk.PrecisionWarning, match="Subtract an offset.*jax_enable_x64") as caught:
+    with pytest.warns(rk.PrecisionWarning, match="Subtract an offset") as caught:
         rk.gram(k, X)
     assert caught[0].filename == __file__
 

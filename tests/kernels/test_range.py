@@ -1,5 +1,6 @@
 """Values beyond the range of the working precision warn."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -42,12 +43,14 @@ def test_a_column_that_underflows_warns(dtype):
         (lambda: rk.gram(rk.RBF(), np.stack([x, tiny * x], 1)), "Column 1 of X"),
     ):
         with pytest.warns(rk.PrecisionWarning, match=f"^{name} is at most.*underflow.*Scale"):
-            call()
+            jax.jit(call)()
     # Only the ratios of the weights count, and one small entry among larger ones is just rounding.
     assert J(weights=np.full(3, tiny)) == J(y=x + tiny) == J()
 
 
-def test_targets_whose_squares_underflow_warn():
+def test_targets_whose_squares_underflow_are_right_or_warn():
     x = np.linspace(0, 3, 30)
+    J = lambda: rk.objective(rk.RBF(), x, 1e-20 * np.cos(x), 0 * x, loss=squared, penalty=1.0)
+    assert J() == pytest.approx(1e-40 * np.mean(np.cos(x) ** 2), 1e-12, 0)
     with pytest.warns(rk.PrecisionWarning, match="y is at most 1e-20 in size.*squares"):
-        rk.objective(rk.RBF(), x, 1e-20 * np.cos(x), 0 * x, loss=lambda y, f: (y - f) ** 2, penalty=1.0)
+        jax.jit(J)()

@@ -176,9 +176,11 @@ def test_bad_input_is_named(call, message):
         call()
 
 
-def test_targets_that_float32_cannot_hold_warn():
+def test_targets_that_float32_cannot_hold_warn_under_jit():
     with pytest.warns(rk.PrecisionWarning, match="Subtract an offset from y"):
-        rk.objective(rk.RBF(), X, 1e8 + y.astype(float), np.zeros(N), loss=squared, penalty=1.0)
+        jax.jit(lambda a: rk.objective(rk.RBF(), X, 1e8 + y.astype(float), a, loss=squared, penalty=1.0))(
+            0 * y
+        )
 
 
 def test_labels_are_checked_under_grad_too():

@@ -6,7 +6,8 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.special import lambertw
 
-from jaxrkhs.objectives.prox import line_search, shift_line
+from jaxrkhs.objectives.pieces import line_search
+from jaxrkhs.objectives.prox import shift_line
 from jaxrkhs.objectives.recording import record_loss
 
 y, z = np.random.default_rng(0).normal(size=(2, 64)).astype(np.float32).astype(float)
@@ -21,7 +22,7 @@ PROXES = {
 
 
 def search(loss, rho, direction=0.0, z=z):
-    term, column = record_loss(loss, y, None, 64, None).rows, lambda v: jnp.asarray(v + np.zeros(64), float)
+    term, column = record_loss(loss, y, None, 64, None), lambda v: jnp.asarray(v + np.zeros(64), float)
     line = shift_line(column(direction), 1)
     return line_search(term, column(z), column(0), column(rho), column(1)[0], line)
 

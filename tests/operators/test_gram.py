@@ -149,7 +149,8 @@ def assert_full_precision(jitted, *args):
 )
 def test_fits_and_their_gradients_use_full_precision_on_cuda(options):
     X, y, _ = sample()
-    fit = lambda k: rk.fit(k, X, y > 0, penalty=rk.penalties.Norm(0.1), intercept=True, **options)(X).sum()
+    options = options | {"intercept": True, "warn": False}
+    fit = lambda k: rk.fit(k, X, y > 0, penalty=rk.penalties.Norm(0.1), **options)(X).sum()
     assert_full_precision(jax.jit(jax.grad(fit)), rk.RBF())
 
 

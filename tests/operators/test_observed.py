@@ -117,7 +117,9 @@ def test_only_the_directions_that_are_used_need_be_smooth(kernel):
 @pytest.mark.slow
 def test_a_rough_kernel_under_jit_gives_nan():
     x, y, _ = line(12)
-    fit = lambda scale: rk.fit(rk.Matern(scale, 0.5), x, y, loss=squared, observe=derivative(1), penalty=0.1)
+    fit = lambda scale: rk.fit(
+        rk.Matern(scale, 0.5), x, y, loss=squared, observe=derivative(1), penalty=0.1, warn=False
+    )
     assert jax.jit(fit)(1.0).status == rk.Status.INVALID
 
 
@@ -125,11 +127,8 @@ def test_a_rough_kernel_under_jit_gives_nan():
 def test_differences_that_cancel_count_in_the_gap():
     (x, noise, _), h = line(), np.float32(2**-9)
     y = np.cos(3 * x) + 0.1 * noise
-    with pytest.warns(rk.ConvergenceWarning, match="Rounding"):
-        sol = rk.fit(
-            rk.RBF(SCALE), x, y, loss=squared, observe=lambda f, x: (f(x + h) - f(x)) / h, penalty=1e-2
-        )
+    sol = rk.fit(rk.RBF(SCALE), x, y, loss=squared, observe=lambda f, x: (f(x + h) - f(x)) / h, penalty=1e-2)
     G = lambda a, b: rbf_block(a, 0, b, 0) / float(h) ** 2
     K, alpha = G(x + h, x + h) - G(x + h, x) - G(x, x + h) + G(x, x), np.asarray(sol.alpha, float)
     J = lambda alpha: np.mean((y - K @ alpha) ** 2) + 1e-2 * alpha @ K @ alpha
-    assert J(alpha) - J(np.linalg.solve(K + 0.4 * np.eye(40), y)) <= sol.gap
+    assert sol.converged and J(alpha) - J(np.linalg.solve(K + 0.4 * np.eye(40), y)) <= sol.gap

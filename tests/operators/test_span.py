@@ -85,7 +85,7 @@ def test_asymmetry_and_bad_gradients_are_refused():
 
 def test_overflow_suggests_scaling():
     with pytest.raises(ValueError, match=r"row 0 of X.*Scale X"):
-        rk.fit(rk.Polynomial(5) + rk.RBF(), [[1, 50000], [2, 50000]], [0, 1], loss=squared, penalty=0.1)
+        rk.fit(rk.Polynomial(50) + rk.RBF(), [[1, 50000], [2, 50000]], [0, 1], loss=squared, penalty=0.1)
     X = sample(n=4200)[0]
     X[77] = 1e4
     with pytest.raises(ValueError, match=r"row 77 of X.*Scale X"):

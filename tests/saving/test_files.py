@@ -54,7 +54,7 @@ class Marker:
 
 def test_numpy_and_json_can_read_the_file(path):
     with np.load(path) as members:
-        assert json.loads(members["jaxrkhs.json"])["version"] == 2
+        assert json.loads(members["jaxrkhs.json"])["version"] == 3
         assert members["0"] == 0.5
 
 

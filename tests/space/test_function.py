@@ -49,6 +49,8 @@ def test_functions_and_kernels_can_be_jitted():
     assert_allclose(results, 2 * np.exp(-0.5), rtol=1e-6)
 
 
-def test_a_norm_lost_in_rounding_warns():
-    with pytest.warns(rk.PrecisionWarning, match="jax_enable_x64"):
-        rk.Function(rk.RBF(), [0, 1e-4], [1e4, -1e4]).norm()
+def test_a_norm_whose_terms_cancel_is_right_or_warns():
+    exact = 1e4 * np.sqrt(-2 * np.expm1(-1e-8 / 2))
+    assert_allclose(rk.Function(rk.RBF(), [0, 1e-4], [1e4, -1e4]).norm(), exact, rtol=1e-5)
+    with pytest.warns(rk.PrecisionWarning, match="lost in the rounding"):
+        rk.Function(rk.RBF(), [0, 1e-9], [1e4, -1e4]).norm()

@@ -90,7 +90,7 @@ def test_the_linear_norm_is_that_of_the_weights(dtype):
 def test_a_norm_beyond_the_precision_warns_or_is_nan():
     X, v, _ = sample(n=12)
     m = rk.mercer(rk.RBF(50.0), Counting(X))
-    with pytest.warns(rk.PrecisionWarning, match="jax_enable_x64"):
+    with pytest.warns(rk.PrecisionWarning, match="beyond this precision"):
         assert m.norm(v) == np.inf
     assert m.membership(v).verdict == "unresolved"
     assert np.isnan(jax.jit(m.norm)(v))

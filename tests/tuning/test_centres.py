@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from scipy.optimize import minimize_scalar
 
 import jaxrkhs as rk
+from jaxrkhs.core import in_float64
 from jaxrkhs.tuning.criterion import Bias
 from tests.helpers import N, rbf, sample, squared
 
@@ -71,7 +72,8 @@ def test_the_score_and_its_gradient(criterion, dtype, monkeypatch):
     assert_allclose(sol.function.centers, Z)
 
     theta = np.log([0.8, 1e-2])  # Its fits start from those above.
-    reading = measures[0](theta, Bias(caution=0.0))
+    with in_float64():
+        reading = measures[0](theta, Bias(caution=0.0))
     slopes = [(expected(theta + step) - expected(theta - step)) / 2e-3 for step in 1e-3 * np.eye(2)]
     assert_allclose(reading.score, expected(theta), rtol)
     assert_allclose(reading.gradient, slopes, atol=10 * rtol * np.abs(slopes).max())

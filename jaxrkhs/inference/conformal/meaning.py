@@ -22,11 +22,10 @@ class Probe(NamedTuple):
     rows: np.ndarray
     y: np.ndarray | None  # (rows, numbers); or None, unless y is one array.
     z: np.ndarray  # (rows, outputs): a fit's predictions.
-    origin: np.ndarray | float  # What was taken out of y, and so out of f.
 
     def __call__(self, f: np.ndarray) -> np.ndarray:
         whole = np.zeros((self.loss.shape[0], self.z.shape[1]))
-        whole[self.rows] = f - self.origin
+        whole[self.rows] = f
         values = np.asarray(row_values(self.loss, to_device(whole.reshape(self.loss.shape))), float)
         return np.where(np.isnan(values), np.inf, values)[self.rows]
 

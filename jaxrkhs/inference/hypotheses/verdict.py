@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.special import logsumexp
 
-from ...core import Module, or_float64
+from ...core import Module
 from ...core.errors import PrecisionWarning, warn
 from .candidates import Candidates
 from .shifts import Permuted
@@ -36,9 +36,7 @@ def judge(found: Permuted, *sides: Candidates) -> tuple[float, tuple[int, ...]]:
     shape, ties = [len(side.kernels) for side in sides], found.ties
     statistics, noise = found.statistics.reshape(-1, *shape), found.rounding.reshape(shape)
     if not np.isfinite(statistics).all():
-        raise ValueError(
-            f"The kernel is nan or inf on these rows. Scale them to about unit size{or_float64()}."
-        )
+        raise ValueError("The kernel is nan or inf on these rows. Scale them to about unit size.")
     parts = statistics - statistics.mean(0)
     for axis, side in enumerate(sides, 1):
         if side.ladder:
@@ -51,8 +49,7 @@ def judge(found: Permuted, *sides: Candidates) -> tuple[float, tuple[int, ...]]:
         ):
             warn(
                 "The statistic is the same, to rounding, for every permutation, so the p-value is 1. The "
-                f"kernel may be far too wide or too narrow for these rows. Rescale it, or centre the "
-                f"rows{or_float64()}.",
+                "kernel may be far too wide or too narrow for these rows. Rescale it, or centre the rows.",
                 PrecisionWarning,
             )
         return 1.0, (0,) * len(sides)

@@ -70,6 +70,7 @@ class OnCentres(NamedTuple):
     root: Tensor  # T with TᵀT the covariance of the features' weights and the unpenalised coefficients.
 
     def prepare(self, prior: Prior) -> tuple[Prior, Reduce]:
+        prior = prior.widest()
         whitening, root = [np.asarray(T, float) for T in self.whitening], np.asarray(self.root, float)
         diagonal, c = prior.diagonal(), len(whitening)
 

@@ -1,17 +1,58 @@
 """What the fit's residuals say of the dispersion."""
 
+import math
+
 import jax
 import numpy as np
 
 from ...core import to_device
 from ...core.errors import warn
+from ...objectives.probe.diagnosis import Diagnosis
+from ...objectives.probe.quadratic import is_quadratic
 from ...objectives.term import DataTerm, RowTerm, row_derivatives
 from ...objectives.terms import each_term
+from .conditioning import Group
+from .curvature import Blocks
 
 _TOLERATED = 9  # A factor in the variance.
 
 
-def above_floor(loss: DataTerm, z: np.ndarray) -> float:
+def default_dispersion(
+    diagnosis: Diagnosis,
+    z: np.ndarray,
+    cost: float,
+    D: Blocks,
+    groups: tuple[Group, ...],
+    weights: np.ndarray,
+) -> float:
+    """An estimate for a quadratic loss, and 1 for any other. `cost` is the penalty's."""
+    loss, survey = diagnosis.loss, diagnosis.survey
+    _warn_if_unfit(loss, z, quadratic := is_quadratic(loss, survey) and np.isfinite(float(survey.floor)))
+    if not quadratic:
+        return 1.0
+    freedom = _freedom(D, groups, weights, math.prod(loss.terms[0].shape[1:]))
+    return 2 * weights.sum() * (_above_floor(loss, z) + cost) / freedom
+
+
+def _freedom(D: Blocks, groups: tuple[Group, ...], weights: np.ndarray, each: int) -> float:
+    """The observations less the unpenalised functions. A weight counts repeats of `each` of them."""
+    counts = np.concatenate([np.diagonal(stack, 0, 1, 2).ravel() > 0 for stack in D.stacks]).astype(float)
+    repeats = np.repeat(weights, each)
+    counts[: len(repeats)] *= repeats
+    freedom = counts.sum() - sum(len(group.copies) * group.transform.shape[2] for group in groups)
+    if weights.sum() < np.count_nonzero(weights) / 2:
+        raise ValueError(
+            "weights count repeats of each row here, but their mean is below ½. Rescale them to a mean of 1, "
+            "or pass dispersion."
+        )
+    if freedom <= 0:
+        raise ValueError(
+            "X has too few rows to estimate the noise, beyond the intercept and the basis. Pass dispersion."
+        )
+    return float(freedom)
+
+
+def _above_floor(loss: DataTerm, z: np.ndarray) -> float:
     """How far a quadratic loss is above its floor. Slopes keep the digits that a constant would take."""
     total = 0.0
     for term, own in each_term(loss, z):
@@ -20,7 +61,7 @@ def above_floor(loss: DataTerm, z: np.ndarray) -> float:
     return float(total)
 
 
-def warn_if_unfit(loss: DataTerm, z: np.ndarray, quadratic: bool) -> None:
+def _warn_if_unfit(loss: DataTerm, z: np.ndarray, quadratic: bool) -> None:
     """Checks the default dispersion by Bartlett's identity for each output, E ℓ′² = dispersion · E ℓ″."""
     (term, own), *_ = each_term(loss, z)
     if not isinstance(term, RowTerm):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from ...core import dot, jit, to_device
+from ...core import dot, in_precision_of, jit, to_device
 from ...core.memory import require_room
 from ...objectives.probe.diagnosis import Diagnosis
 from ...objectives.term import mean_loss
@@ -84,7 +84,8 @@ def _on_centres(spans: list[CentreSpan], D: Blocks, B: np.ndarray) -> OnCentres:
     def features(rows: slice) -> list[np.ndarray]:
         index = np.arange(rows.start, rows.stop, dtype=np.int32)
         found = {
-            key: np.asarray(_features(span, index), float) for key, span in {id(s): s for s in spans}.items()
+            key: np.asarray(in_precision_of(span.dtype, _features, span, index), float)
+            for key, span in {id(s): s for s in spans}.items()
         }
         return [found[id(span)] for span in spans]
 

@@ -10,7 +10,7 @@ import equinox as eqx
 import numpy as np
 from jax import Array
 
-from ...core import Batch, Key, Module, count_rows, or_float64, require_concrete, to_device, working_dtype
+from ...core import Batch, Key, Module, count_rows, require_concrete, to_device, working_dtype
 from ...core.checks import as_count, as_parameter, make_rng
 from ...core.devices import on_one_device
 from ...core.errors import ConvergenceWarning, PrecisionWarning, warn
@@ -150,11 +150,11 @@ def _checked(found: np.ndarray, allowed: float) -> np.ndarray:
     """Each variance, no lower than its own rounding."""
     variance, noise, excess = found
     if not np.isfinite(variance).all():
-        raise ValueError(f"The kernel is nan or inf at some of X. Scale X to about unit size{or_float64()}.")
+        raise ValueError("The kernel is nan or inf at some of X. Scale X to about unit size.")
     if lost := np.sum(noise > _DOUBTFUL * variance):
         warn(
             f"{lost} of the {len(variance)} variances are so far below the prior's that rounding may move "
-            f"their roots by over 10%. Raise the penalty{or_float64()}.",
+            "their roots by over 10%. Raise the penalty.",
             PrecisionWarning,
         )
     variance = np.maximum(variance, noise)
@@ -175,6 +175,5 @@ def definite() -> Iterator[None]:
         raise ValueError(
             "The objective's curvature at the fit is not positive definite, so it has no Gaussian posterior. "
             "If a class has no rows, leave out the intercept. If the loss is flat or not convex there, use "
-            "rk.conformal. Otherwise raise the penalty"
-            f"{or_float64()}."
+            "rk.conformal. Otherwise raise the penalty."
         ) from None

@@ -1,17 +1,14 @@
 """The kernel's matrices between what a fit has seen and the values of f at new points."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from ...core import PyTree, count_rows, in_precision, jit, to_device, working_dtype
+from ...core import count_rows, in_float64, jit, retyped, working_dtype
 from ...core.padding import repeat_rows, size_for
-from ...core.userfunction import UserFunction
 from ...kernels import Kernel, Points
-from ...kernels.points import widened
 from ...operators.design import Design
 from ...operators.gram import diagonal, padded_matrix
 from ...operators.observed.design import ObservedDesign, values_at
@@ -30,10 +27,8 @@ class Prior(NamedTuple):
     wide: bool = False  # Whether the kernel is evaluated in float64, whatever the working precision.
 
     def widest(self) -> "Prior":
-        """A variance is a small difference, and gains from every digit. Users' code keeps its precision."""
-        is_code = lambda node: isinstance(node, UserFunction)
-        ours = not any(map(is_code, jax.tree.leaves(self.kernels, is_leaf=is_code)))
-        return self._replace(wide=ours and all(kernel._proven() for kernel in self.kernels))
+        """A variance is a small difference, and gains from every digit."""
+        return self._replace(wide=True)
 
     @property
     def epsilon(self) -> float:
@@ -84,18 +79,6 @@ class Prior(NamedTuple):
 
     @contextmanager
     def _promoted(self, queries: Sequence[Points]) -> Iterator[tuple["Prior", Sequence[Points]]]:
-        if not self.wide or working_dtype() == np.float64:
-            yield self, queries
-            return
-        promote = lambda leaf: to_device(np.asarray(leaf)) if leaf.dtype.kind == "f" else leaf
-
-        def points(kernel: Kernel, tree: PyTree) -> PyTree:
-            own = lambda node: widened(kernel, node) if isinstance(node, Points) else node
-            return jax.tree.map(own, jax.tree.map(promote, tree), is_leaf=lambda v: isinstance(v, Points))
-
-        with in_precision(np.float64):
-            kernels, weights = jax.tree.map(promote, (self.kernels, self.weights))
-            own = self._replace(
-                kernels=kernels, points=tuple(map(points, kernels, self.points)), weights=weights
-            )
-            yield own, tuple(map(points, kernels, queries))
+        with in_float64() if self.wide else nullcontext():
+            kernels, points, weights = retyped((self.kernels, self.points, self.weights))
+            yield self._replace(kernels=kernels, points=points, weights=weights), queries

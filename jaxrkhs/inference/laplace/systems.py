@@ -8,7 +8,7 @@ import numpy as np
 import scipy.linalg
 from jax import Array
 
-from ...core import dot, epsilon, jit, to_device, working_dtype
+from ...core import dot, epsilon, jit, retyped, to_device, working_dtype
 from ...core.padding import padded_size, take
 from ...linalg.cg import ConjugateGradients, Estimate, Progress
 from ...operators.span import Span, by_kernel
@@ -66,7 +66,7 @@ class Iterative:
     """By conjugate gradients, for a semidefinite D. A preconditioner below A bounds their error."""
 
     def __init__(self, prior: Prior, D: Blocks, S: Blocks, S_transpose: Blocks) -> None:
-        design, dtype = prior.design, working_dtype()
+        design, dtype = retyped(prior.design), working_dtype()
         self._outputs = c = prior.outputs if prior.weights is None else 1
         rank = max(min(_RANK, _TOTAL_RANK // c), 1)
         copies = 4 * len(prior.kernels) * dtype.itemsize

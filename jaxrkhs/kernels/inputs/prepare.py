@@ -10,7 +10,8 @@ from jax import Array
 
 from ...core import Batch, PyTree, Tensor, if_concrete, jit, show_shapes, take_rows, to_device, working_dtype
 from ...core.checks import first_bad_row, warn_if_underflowed
-from ...core.errors import ENABLE_FLOAT64, PrecisionWarning, warn
+from ...core.dtypes import in_callers_precision, is_solving_in_float64
+from ...core.errors import PrecisionWarning, warn
 from ...core.memory import densified, is_sparse
 from ...core.userfunction import with_fewest_integers
 from ..base import Kernel, KernelLike, encoded_rows
@@ -23,6 +24,7 @@ from .padded import point_shapes
 from .tables import column_names, matched, named_columns, require_plain_positions
 
 
+@in_callers_precision()
 def prepare(kernel: KernelLike, X: Batch, name: str = "X") -> tuple[Kernel, Points]:
     """Check a kernel and its inputs, and freeze the variables that the kernel's functions read."""
     kernel = jax.tree.map(_in_working_precision, as_kernel(kernel))
@@ -33,10 +35,10 @@ def prepare(kernel: KernelLike, X: Batch, name: str = "X") -> tuple[Kernel, Poin
     warn_if_underflowed(rows, name)
     bound, dtypes = with_fewest_integers(lambda point: kernel._bound(point, column_names(X)), rows)
     points = _to_points(kernel, X, rows, dtypes, name)
-    _check_values(bound, rows, points, points, name)
-    return bound, points
+    return bound, _checked(bound, rows, points, points, name)
 
 
+@in_callers_precision()
 def prepare_like(kernel: Kernel, X: Batch, like: Points, name: str, other: str) -> Points:
     """A second set of points for a kernel that was prepared with `like`, which the user knows as `other`."""
     X = matched(named_columns(kernel._reads(), X, name), like.source.columns, name, other)
@@ -51,8 +53,7 @@ def prepare_like(kernel: Kernel, X: Batch, like: Points, name: str, other: str) 
     # A loaded model has its own class in place of a user's named tuple.
     rows = jax.tree.unflatten(jax.tree.structure(like.values), jax.tree.leaves(rows))
     points = _to_points(kernel, X, rows, jax.tree.map(lambda leaf: leaf.dtype, like.values), name)
-    _check_values(kernel, rows, points, like, name)
-    return points
+    return _checked(kernel, rows, points, like, name)
 
 
 def listed_points(kernels: list[KernelLike], X: Batch) -> Any:
@@ -111,11 +112,16 @@ def _to_points(kernel: Kernel, X: Batch, rows: PyTree, dtypes: PyTree, name: str
     return make_points(rows, dtypes, column_names(X))
 
 
-def _check_values(kernel: Kernel, rows: PyTree, points: Points, reference: Points, name: str) -> None:
+def _checked(kernel: Kernel, rows: PyTree, points: Points, reference: Points, name: str) -> Points:
     if_concrete(kernel._check)(rows, name)
-    if is_distorted(kernel, points, reference):
-        warn(
-            f"{name} needs more digits than {working_dtype()} holds: rounding merges distinct points or "
-            f"moves them enough to change the kernel. Subtract an offset first, or {ENABLE_FLOAT64}.",
-            PrecisionWarning,
-        )
+    has_digits = points.remainder is not None and working_dtype() == np.float32
+    if (has_digits and reference.is_wide) or not is_distorted(kernel, points, reference):
+        return points
+    if has_digits and is_solving_in_float64():
+        return points.as_wide()
+    warn(
+        f"{name} needs more digits than {working_dtype()} holds: rounding merges distinct points or "
+        "moves them enough to change the kernel. Subtract an offset first.",
+        PrecisionWarning,
+    )
+    return points

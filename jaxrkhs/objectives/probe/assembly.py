@@ -67,7 +67,7 @@ class Examined(NamedTuple):
         z, zeros = to_device(xp.broadcast_to(constant, loss.shape)), to_device(np.zeros(loss.shape))
         for softness in _SOFT:
             rho = to_device(softness * slope / distance)
-            z = (found := search(loss, (piece,), z, zeros, zeros, rho, still(fetch(zeros)[1]))[1]).point
+            z = (found := search(loss, (piece,), z, zeros, zeros, rho, still(fetch(zeros)[1])).at).point
         xp, (value, left, slack, share) = fetch((mean_loss(loss, z), found.slope, found.slack, loss.share))
         level = xp.all(xp.abs(left) <= 64 * np.finfo(left.dtype).eps * slope)
         return xp.where(level, value - xp.sum(share[:, None] * slack), -np.inf)

@@ -13,6 +13,7 @@ from ...core.checks import first_bad_row
 from ...core.devices import default_device
 from ...core.padding import take
 from ..term import RowTerm, ScalarTerm, Section, nudge, row_values, sides
+from .copies import LONG, distinct, merged
 
 _DISTANCES = 1.0471 * 2.0 ** np.arange(-40, 40, 0.5)
 _DENT, _HOLE = 1, 2
@@ -26,7 +27,7 @@ class NotFiniteAtZero(ValueError):
 
 def require_usable(loss: ScalarTerm) -> None:
     zeros = np.zeros(len(loss.share), loss.share.dtype)
-    value, below, above = jax.device_get(sides(loss, zeros, zeros))
+    value, below, above, *_ = jax.device_get(sides(loss, zeros, zeros))
     if (row := first_bad_row(~np.isfinite(value))) is not None:
         raise NotFiniteAtZero(f"loss returned {value[row]} for {loss.describe(row, 0)}.")
     if (row := first_bad_row(~np.isfinite(below) & ~np.isfinite(above))) is not None:
@@ -66,19 +67,14 @@ def is_convex(loss: ScalarTerm, centre: np.ndarray | Array) -> bool:
 
 def _long_faults(loss: ScalarTerm, centre: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """`faults`, in blocks that stay in a CPU's cache. Of equal rows, as labels give, only the first walks."""
-    (y, context, centre), live = fetch((loss.y, loss.context, centre))[1], np.flatnonzero(loss.share)
-    fields = [
-        np.ascontiguousarray(leaf).reshape(len(leaf), -1) for leaf in jax.tree.leaves((y, context, centre))
-    ]
-
-    def distinct(rows: np.ndarray) -> np.ndarray:
-        table = np.hstack([field[rows].view(np.uint8) for field in fields])
-        return rows[np.sort(np.unique(table.view(f"V{table.shape[1]}"), return_index=True)[1])]
-
-    rows = distinct(live) if len(distinct(live[:_BLOCK])) < _BLOCK / 2 else live
+    (*data, centre), live = fetch((loss.y, loss.context, centre))[1], np.flatnonzero(loss.share)
+    repeats = len(distinct(live[:_BLOCK], (data, centre))[0]) < _BLOCK / 2
+    rows = np.sort(distinct(live, (data, centre))[0]) if repeats else live
+    if len(rows) > LONG and merged(loss):  # These are walks along a few functions, which a sample will cover.
+        rows = np.sort(rows[np.argsort(centre[rows])[np.linspace(0, len(rows) - 1, LONG).astype(int)]])
     scales, fault, where = _scales(loss), np.zeros(len(centre), np.int32), np.zeros_like(centre)
     for part in np.array_split(rows, -(-len(rows) // _BLOCK)):
-        index = np.resize(part, _FEW if len(rows) <= _FEW else _BLOCK)
+        index = np.resize(part, min(size for size in (_FEW, LONG, _BLOCK) if size >= len(part)))
         own = loss.replace_rows(take(loss.share, index), partial(take, index=index))
         fault[index], where[index] = faults(own, centre[index], scales)
     return fault, where

@@ -6,10 +6,10 @@ import jax
 import numpy as np
 from jax import Array
 
-from ...core import by_row, jit_pass, to_device
+from ...core import Tensor, by_row, jit_pass, to_device
 from ..coupled import CoupledTerm
 from ..pieces import times
-from ..term import DataTerm, row_derivatives
+from ..term import DataTerm, mean_loss, row_derivatives
 
 _REACHES = 0.1, 3.0  # In units of the survey's distance.
 _HALVINGS = 18
@@ -68,3 +68,9 @@ def _jumps(slopes: Slopes, lines: int) -> bool:
     beside = [size(slopes(t + k * step)[0] - at[0]) for t, step, at in ends for k in (1, 2, 3)]
     least = np.maximum(8 * np.max(beside, 0), _SLIGHT * (scale + size(left[0]) + size(right[0])))
     return bool(np.any(size(right[0] - left[0]) > least))
+
+
+def is_at_an_edge(loss: DataTerm, z: np.ndarray, distance: Tensor) -> bool:
+    """Whether the loss's domain ends just beside z."""
+    step = 64 * np.finfo(z.dtype).eps * np.abs(z) + 1e-4 * np.min(np.asarray(distance))
+    return not all(np.isfinite(float(mean_loss(loss, to_device(z + side * step)))) for side in (1, -1))

@@ -62,7 +62,7 @@ def scales(loss: VectorTerm, origin: Array, constant: Array) -> tuple[Array, Arr
 
 
 @jit_briefly
-def typical_move(loss: VectorTerm, z: Array) -> Array:
+def typical_move(loss: VectorTerm, z: Array, *, trimmed: bool = False) -> Array:
     """The mean distance down each row's gradient at which its loss has made half of its greatest fall."""
     value, slope, _ = loss(z)
     downhill = -safe_divide(slope, jnp.max(jnp.abs(slope), 1, keepdims=True))
@@ -70,6 +70,10 @@ def typical_move(loss: VectorTerm, z: Array) -> Array:
     falls = jax.lax.map(lambda t: jnp.nan_to_num(value - loss(z + t * downhill).value), distances)
     weights = loss.share * (falls.max(0) > 0)
     halfway = distances[jnp.argmax(falls >= falls.max(0, keepdims=True) / 2, 0)]
+    if trimmed:  # A loss with corners does not follow outliers, so they should not set its scale.
+        halfway = jnp.minimum(
+            halfway, 20 * jnp.sort(jnp.where(weights > 0, halfway, jnp.inf))[jnp.sum(weights > 0) // 2]
+        )
     return safe_divide(dot(weights, halfway), weights.sum())
 
 
@@ -77,7 +81,7 @@ def typical_move(loss: VectorTerm, z: Array) -> Array:
 def kinked_scales(loss: VectorTerm, origin: Array, constant: Array) -> tuple[Array, Array, Array]:
     """As `scales`. Outputs tie at a constant, so that no single one can move without meeting a kink."""
     value, slope, _ = loss(z := origin + constant[None])
-    slopes, move = dot(loss.share, jnp.abs(jnp.nan_to_num(slope))), typical_move(loss, z)
+    slopes, move = dot(loss.share, jnp.abs(jnp.nan_to_num(slope))), typical_move(loss, z, trimmed=True)
     steepest = jnp.where(slopes.any(), slopes.max(), 1)
     slopes = jnp.where(slopes > epsilon(z) ** 0.5 * steepest, slopes, steepest)
     return dot(loss.share, value), jnp.where(move > 0, move, 1) * steepest / slopes, slopes

@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from ...core import Scalar, Tensor, fetch, namespace, to_device
-from ..prox import Cut, Line, farthest, line_search
+from ...core import Scalar, Tensor, fetch, namespace, surely, to_device
+from ..pieces import Pieces, Separable, Smooth, line_search
+from ..prox import Cut, Line, farthest
 from ..term import ScalarTerm, Sides, sides
+from .convexity import centres
+from .copies import merged
 
 
 class Survey(NamedTuple):
@@ -22,17 +25,30 @@ class Survey(NamedTuple):
     sharp: Array  # Whether the slope turns within a small fraction of that distance.
     trivial: Array  # Whether the constant minimises every row's loss, up to its own rounding.
     quadratic: Array  # Whether each row had the same curvature wherever it was probed.
-    pieces: tuple[Any, ...] = ()  # One for each term, if the loss needs them. See `pieces.py`.
+    # The pieces of a loss that is put together from its terms, whose scales then differ from row to row.
+    assembled: tuple[Any, ...] = ()
+
+    @property
+    def pieces(self) -> Pieces:
+        """One for each term."""
+        plain = Smooth if self.constant.ndim else Separable
+        return self.assembled or (plain(self.distance, self.slope, self.sharp),)
 
     @property
     def curvature(self) -> Array:
         """A typical ℓ_i″, or what stands for it if the loss has kinks."""
         return self.slope / self.distance
 
+    @property
+    def energy(self) -> Array:
+        """About what a fit can gain. Outliers do not inflate it, if the loss is sharp."""
+        return (self.distance * self.slope).reshape(*self.floor.shape, -1).sum(-1)
+
 
 @np.errstate(invalid="ignore", over="ignore")
 def survey(loss: ScalarTerm, intercept: bool) -> Survey:
     """Measure a convex loss by asking where its slope takes a few chosen values."""
+    loss = merged(loss) or loss
     xp, dtype = namespace(loss), loss.share.dtype
     share, eps, far = xp.asarray(loss.share, float), float(np.finfo(dtype).eps), 1e-6 * farthest(loss.share)
     either = lambda value, otherwise: xp.where(value != 0, value, otherwise)
@@ -42,14 +58,15 @@ def survey(loss: ScalarTerm, intercept: bool) -> Survey:
         return xp.sum(weights * xp.where(weights > 0, values, 0)) / either(xp.sum(weights), 1)
 
     def slopes(f: Scalar) -> Any:
-        _, below, above = _sides(loss, f)
+        _, below, above, *_ = _sides(loss, f)
         return xp.where(xp.isfinite(below), xp.where(xp.isfinite(above), below / 2 + above / 2, below), above)
 
     def measure_distance(f: Scalar, slope: Scalar) -> tuple[Any, Any]:
         """The mean distance to half the slope; and the same with outliers trimmed."""
         each = xp.abs(_solve(loss, f, slope / 2, typical)[1].point - f)
         rows = (slope != 0) & (each < far) & (share > 0)
-        moving = rows & (each > 8 * eps * xp.abs(f))
+        # The best constant often lies at a kink, which it can miss by several roundings.
+        moving = rows & (each > 64 * eps * xp.abs(f))
         median = xp.sort(xp.where(moving, each, np.inf))[xp.sum(moving) // 2]
         return mean(each, rows), mean(xp.minimum(each, 20 * median), rows)
 
@@ -58,7 +75,7 @@ def survey(loss: ScalarTerm, intercept: bool) -> Survey:
     distance, trimmed = measure_distance(constant, slope)
     if intercept:
         # A prox this stiff is the loss itself, except that it stays finite and has no jumps in slope.
-        reach = either(distance, 1)
+        reach = either(trimmed, either(distance, 1))
         trial = _solve(loss, 0, 0, typical, xp.minimum(typical / reach / eps, far), reach)[0]
         gain = mean(_sides(loss, 0).value.astype(float) - _sides(loss, trial).value)
         good = (typical > 0) & (gain >= 0) & xp.isfinite(there := slopes(trial)).all()
@@ -88,6 +105,10 @@ def survey(loss: ScalarTerm, intercept: bool) -> Survey:
     above = (at.value - lowest.value > 8 * eps * xp.abs(at.value)) & (share > 0)
     highest = xp.max(xp.where(share > 0, lowest.point, -np.inf))
     trivial &= xp.all((lowest.point == highest) | (share == 0)) | ~xp.any(above)
+    if intercept and surely(trivial) and (fields := centres(loss)[1:]):
+        # The search ends a few floats from a y that is constant.
+        exact = _sides(loss, own := fields[0][np.argmax(share)])
+        constant, at = (own, exact) if mean(exact.value) < mean(at.value) else (constant, at)
     numbers = map(to_device, (constant, mean(at.value), floor, distance, typical))
     alike = xp.stack([xp.abs(cut.curvature - lowest.curvature) <= 1e-3 * lowest.curvature for cut in cuts])
     flags = (to_device(flag, bool) for flag in (sharp, trivial, ~sharp & xp.all(alike)))

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ...core import Key, PyTree, count_rows, epsilon, jit, safe_divide, safe_sqrt
-from ...core.checks import make_rng
+from ...core import PyTree, count_rows, epsilon, in_precision, is_traced, jit, retyped, safe_divide, safe_sqrt
 from ...kernels import Kernel, Points
 from ...kernels.explicit import rank_bound
 from ...kernels.points import concatenate
@@ -23,9 +22,10 @@ from ..design import Design
 from ..factors import Factors
 from ..nystrom import CentreSpan, span_of
 from ..slabs import Computed, Slab
-from ..span import Span, Stored, require_finite_rows
+from ..span import Span, Stored, in_own_precision, require_finite_rows
 from .functionals import Functionals, Weights, diagonals, product, rows
 from .jets import Sites
+from .padding import originals, padded
 from .smoothness import check_smoothness
 
 _FEW_ROWS = 4096  # Up to this, K takes little time and memory to store.
@@ -45,6 +45,7 @@ class _Factored(Span):
     def entries(self) -> int:
         return self.functionals.work(self.functionals)
 
+    @in_own_precision
     def matvec(self, v: Array) -> Array:
         return _product(self.kernels, self.functionals, v)
 
@@ -69,6 +70,7 @@ class ObservedDesign(Design):
 
     weights: Weights = eqx.field(kw_only=True)
     outputs: int | None = eqx.field(static=True, kw_only=True)
+    counts: Any = eqx.field(default=None, kw_only=True)  # The user's rows in each block, if it is padded.
 
     @property
     def functionals(self) -> Functionals:
@@ -92,22 +94,47 @@ class ObservedDesign(Design):
     def rows(self) -> int:
         return self.size + (count_rows(self.centers[0]) * self.weights.outputs if self.centers else 0)
 
-    def build(
-        self, key: Key, memory: float | None, quadratic: bool = False, demand: Demand | None = None
+    @property
+    def samples(self) -> Any:
+        return self.weights.shapes[0][0] if self.counts is None else self.counts[0]
+
+    @property
+    def originals(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each functional: which of the user's it repeats, and whether it is that one itself."""
+        return originals(
+            self.counts if self.counts is not None else [n for n, _ in self.weights.shapes], self.weights
+        )
+
+    @property
+    def real(self) -> Any:
+        if is_traced(self.counts):
+            sizes = enumerate(self.weights.shapes)
+            own = [jnp.arange(n * q) < self.counts[j] * q for j, (n, q) in sizes]
+            return jnp.concatenate([*own, np.ones(self.rows - self.size, bool)])
+        return np.append(self.originals[1], np.ones(self.rows - self.size, bool))
+
+    def padded(self, memory: float | None) -> Design:
+        L, counts = padded(self.functionals), np.array([n for n, _ in self.weights.shapes], np.int32)
+        if L.weights.size == self.size or self.counts is not None:
+            return self
+        return dataclasses.replace(self, weights=L.weights, points=L.sites, counts=counts)
+
+    def _build(
+        self, rng: np.random.Generator, memory: float | None, quadratic: bool, demand: Demand | None
     ) -> tuple[Factors, ...]:
-        L, n, m, rng = self.functionals, self.size, self.rows - self.size, make_rng(key)
+        L, n, m = self.functionals, self.size, self.rows - self.size
         smooth = check_smoothness(self.kernels, L)
         wanted = bool(m) or n <= _FEW_ROWS or n * n <= _PAIR * L.work(L)
         store, room = plan_memory(n, m, 1, memory, None, wanted)
         if m:
-            span = _centre_span(self, race_times(rng, m), store=store)
+            span = _centre_span(self, race_times(rng, m), store=store, least=self._resolution)
         else:
             span = _exact_span(self.kernels, L, store=store)
 
         def bound() -> int:
             if not m and L.sites[0].directions is not None:
                 return n
-            ranks = sum(rank_bound(kernel, own.values) for kernel, own in self.generating.pairs)
+            ranks = sum(rank_bound(kernel, own.fullest) for kernel, own in self.generating.pairs)
             return min(ranks * self.weights.outputs // len(self.kernels), m or n)
 
         factors = Factors(require_finite_rows(span, "observation"), self.real, rng, room, bound, quadratic)
@@ -115,7 +142,7 @@ class ObservedDesign(Design):
         factors.valid &= smooth
         return (factors,)
 
-    def matvec(self, alpha: Array, spans: Sequence[Span] = ()) -> Array:
+    def _matvec(self, alpha: Array, spans: Sequence[Span]) -> Array:
         return (
             self.following(0, spans[0]).matvec(alpha)
             if self.centers
@@ -127,7 +154,9 @@ class ObservedDesign(Design):
 
     def following(self, j: int, span: Span) -> CentreSpan:
         assert isinstance(span, CentreSpan)
-        return span.over(*self.centre_matrices(False))
+        own = retyped(self, span.dtype)
+        with in_precision(span.dtype):
+            return span.over(*own.centre_matrices(False))
 
     def centre_matrices(self, store: bool) -> tuple[Slab, Array]:
         """The functionals at the centres, and the centres' own matrix."""
@@ -172,8 +201,8 @@ def _exact_span(kernels: Kernels, L: Functionals, *, store: bool) -> Span:
 
 
 @jit
-def _centre_span(design: ObservedDesign, noise: Array, *, store: bool) -> CentreSpan:
-    span = span_of(*design.centre_matrices(store), noise)
+def _centre_span(design: ObservedDesign, noise: Array, *, store: bool, least: float) -> CentreSpan:
+    span = span_of(*design.centre_matrices(store), noise, least)
     if not _may_cancel(design.functionals):
         return span
     diagonal, gross = diagonals(design.kernels, design.functionals)

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ...core import PyTree, count_rows, take_rows
+from ...core import PyTree, count_rows, is_traced, namespace, take_rows
+from ...core.padding import rearrange
 from ...kernels import Kernel
 from ...linalg.blocks import block_entries
 from .jets import Jets, Sites, cost, jets
@@ -57,12 +58,12 @@ class Weights(NamedTuple):
 
     def push(self, alpha: Array) -> Jets:
         """The transpose of `read`: Σ α_r L_r, as weights on the jets."""
-        found: dict[int, list[Array]] = {}
+        xp, found = namespace(self, alpha), dict[int, list[Array]]()
         for k, first, _, own in self.parts():
             n, q, s, c, width = own.shape
-            summed = jnp.sum(own * alpha[first : first + n * q].reshape(n, q, 1, 1, 1), 1)
+            summed = xp.sum(own * alpha[first : first + n * q].reshape(n, q, 1, 1, 1), 1)
             found.setdefault(k, []).append(summed.reshape(n * s, c, width))
-        return {k: jnp.concatenate(own) for k, own in found.items()}
+        return {k: xp.concatenate(own) for k, own in found.items()}
 
     def pick(self, r: Array) -> tuple[dict[int, Array], Jets]:
         """The numbers of one functional's sites, and its weights on them. Some of those are 0."""
@@ -156,3 +157,23 @@ def diagonals(kernels: Sequence[Kernel], L: Functionals) -> tuple[Array, Array]:
 
     alone = L._replace(sites=tuple(jax.eval_shape(L.one, jnp.int32(0))[0]))
     return in_batches(own, jnp.arange(L.weights.size, dtype=jnp.int32), row_cost(L, alone))
+
+
+def on_used_axes(weights: Weights, point: PyTree) -> tuple[Weights, PyTree]:
+    """With derivatives only in the coordinates that have any weight; and those, as a batch of points."""
+    leaves, structure = jax.tree.flatten(point)
+    used = np.zeros(d := sum(leaf.size for leaf in leaves), bool)
+    for k, _, _, own in weights.parts():
+        if k:
+            touched = np.ones(d**k, bool) if is_traced(own) else np.asarray(own).any((0, 1, 2, 3))
+            used[np.concatenate(np.nonzero(touched.reshape((d,) * k)))] = True
+    axes = np.flatnonzero(used) if used.any() else np.zeros(1, int)
+
+    def narrow(k: int, own: Array) -> Array:
+        kept = np.arange(d**k).reshape((d,) * k)[np.ix_(*[axes] * k)].ravel()
+        return rearrange(lambda xp, w: w[..., kept], own) if k else own
+
+    parts = np.split(np.eye(d)[axes], np.cumsum([leaf.size for leaf in leaves])[:-1], 1)
+    directions = [v.reshape(len(axes), *leaf.shape) for v, leaf in zip(parts, leaves, strict=True)]
+    blocks = tuple({k: narrow(k, own) for k, own in block.items()} for block in weights.blocks)
+    return Weights(blocks), jax.tree.unflatten(structure, directions)

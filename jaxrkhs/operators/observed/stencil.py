@@ -19,6 +19,7 @@ from jax.flatten_util import ravel_pytree
 
 from ...core import (
     PyTree,
+    count_rows,
     fetch,
     in_precision,
     is_traced,
@@ -30,10 +31,11 @@ from ...core import (
 )
 from ...core.capture import Captured, capture
 from ...core.checks import first_bad_row, is_coarse
-from ...core.errors import ENABLE_FLOAT64, PrecisionWarning, TooLargeError, warn
+from ...core.errors import PrecisionWarning, TooLargeError, warn
 from ...core.jaxprs import Traced, alone, called_program, inner_programs, opened, value_of
 from ...core.memory import require_room
 from ...core.named import Columns, call_on_rows
+from ...core.padding import crop, repeat_rows, size_for
 from ...core.tracing import eagerly
 from ...core.userfunction import explain_tracing, with_fewest_integers
 
@@ -77,7 +79,7 @@ def find_stencil(observe: Callable[..., Any], rows: PyTree, columns: Columns, ou
     if any(map(is_coarse, jax.tree.leaves(rows))):
         warn(
             f"observe sees X rounded to {working_dtype()}, which changes it by over 0.1% of its range. "
-            f"Subtract an offset from X first, or {ENABLE_FLOAT64}.",
+            "Subtract an offset from X first.",
             PrecisionWarning,
         )
     rows = jax.tree.map(to_device, rows, dtypes)
@@ -87,7 +89,9 @@ def find_stencil(observe: Callable[..., Any], rows: PyTree, columns: Columns, ou
         "The weights that observe puts on derivatives of f take", "Use fewer rows or columns.", device=need
     )
     run = _on_rows if is_traced(captured, rows) else eagerly(_on_rows)
-    points, weights, value, finite, linear = run(captured, rows)
+    n = count_rows(rows)
+    found = run(captured, rows if is_traced(captured, rows) else repeat_rows(rows, size_for(rows)))
+    points, weights, value, finite, linear = jax.tree.map(lambda leaf: crop(leaf, n), found)
     _, (finite, linear) = fetch((finite, linear))
     if (row := first_bad_row(~finite)) is not None:
         raise ValueError(

@@ -7,7 +7,8 @@ import numpy as np
 
 from ...api.cross import cross_predict
 from ...api.fit import read_call
-from ...core import working_dtype
+from ...core import callers_dtype
+from ...core.dtypes import in_float64_unless_traced
 from ...inference.conformal.meaning import Probe
 from ...kernels import Kernel, Linear
 from ...objectives.probe.diagnosis import Kind
@@ -24,15 +25,16 @@ _NOT_CONVEX = 2, 8.0 ** np.arange(2, -1, -1)  # Each of its fits is a search of 
 
 def least_lam() -> float:
     """For the squared loss and a kernel of unit size. Below it, rounding swamps the gap."""
-    return max(8 * float(np.finfo(working_dtype()).eps), 1e-9)
+    return max(8 * float(np.finfo(callers_dtype()).eps), 1e-9)
 
 
 class PenaltySearch:
+    @in_float64_unless_traced
     def __init__(self, rows: Rows, task: Task, options: dict[str, Any]) -> None:
         self._rows, self._y, self._given = rows, task.y[rows.chosen], task.loss
         self._options: dict[str, Any] = options | {"outputs": task.outputs, "weights": rows.weights}
         problem = read_call(Linear(), rows.X, self._y, task.loss, [1.0], self._options)[0].pose()
-        self._loss, self._origin = problem.padded(None).loss, problem.origin
+        self._loss = problem.padded(None, False).loss
         diagnosis = examine_loss(self._loss, True)
         # λ has the units of the loss's curvature. The survey puts the squared loss's at 4.
         self._unit = float(np.mean(jax.device_get(diagnosis.survey).curvature)) / 4
@@ -40,6 +42,7 @@ class PenaltySearch:
         quadratic = convex and is_quadratic(self._loss, diagnosis.survey)
         self._plan: tuple[int, np.ndarray] = _QUADRATIC if quadratic else _CONVEX if convex else _NOT_CONVEX
 
+    @in_float64_unless_traced
     def __call__(self, kernel: Kernel, lam: float) -> float:
         """`lam` is the evidence's, for the squared loss."""
         (X, weights, _, n), (folds, factors) = self._rows, self._plan
@@ -51,5 +54,5 @@ class PenaltySearch:
             kernel, X, self._y, loss=self._given, penalties=trials, folds=folds, **self._options
         )
         held = np.asarray(held)[:, :n].reshape(len(lams), n, -1)
-        losses = Probe(self._loss, np.arange(n), None, held[0], 0.0 if self._origin is None else self._origin)
+        losses = Probe(self._loss, np.arange(n), None, held[0])
         return float(lams[np.argmin([losses(f) @ weights[:n] for f in held])])

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ...core import by_row, dot, epsilon, jit, jit_briefly, norm, safe_divide, sums, to_device
+from ...core import by_row, dot, epsilon, jit, jit_briefly, norm, retyped, safe_divide, sums, to_device
 from ...linalg.lowrank import Factor, Preconditioner, precondition
 from ...linalg.small import pseudo_inverse
 from ...objectives.probe.survey import Survey
@@ -62,8 +62,8 @@ class _Model(NamedTuple):
     def solve(self, v: Array) -> Array:
         """About (K + 1/d)⁻¹v."""
         S, diagonal, core = self.inverse
-        v = S**2 * v / diagonal
-        return v - S**2 / diagonal * dot(dot(dot(core, dot(self.F, v)), core), self.F)
+        v = S**2 * v.astype(S.dtype) / diagonal
+        return retyped(v - S**2 / diagonal * dot(dot(dot(core, dot(self.F, v)), core), self.F))
 
 
 class Guess(NamedTuple):
@@ -124,7 +124,8 @@ def _stiffness(problem: RidgeProblem, z: Array) -> Array:
 
 @jit_briefly
 def _prepare(factor: Factor, diagonal: Array, d: Array) -> _Model:
-    inverse = precondition(factor._replace(residual=_RESIDUAL * factor.residual), diagonal, jnp.sqrt(d))
+    S = jnp.sqrt(d).astype(diagonal.dtype)
+    inverse = precondition(factor._replace(residual=_RESIDUAL * factor.residual), diagonal, S)
     return _Model(factor.F, inverse, jnp.maximum(factor.residual, 0))
 
 
@@ -132,14 +133,14 @@ def _round(
     problem: RidgeProblem, folds: Shares, model: _Model, start: Guess, doubt: Array, *, goals: Goals
 ) -> tuple[Guess, Array]:
     """Steps until an estimate of the gap is small enough. Also the forces, for the true gap."""
-    B, d = problem.basis.columns.T, model.inverse.S**2
+    B, d = problem.basis.columns.T, retyped(model.inverse.S) ** 2
     pulled, give = jax.vmap(model.solve)(B), safe_divide(1, d)
     pulled = dot(pseudo_inverse(dot(pulled, B.T)), pulled)  # It regresses a residual on the basis.
     rho = lambda own: jnp.where(own.share > 0, safe_divide(d, own.C), 1)
 
     def step(own: RidgeProblem, now: _State) -> _State:
         alpha, beta, Ka, z = now.point
-        cut = prox(own.loss, z, own.slopes(alpha), rho(own), own.survey.slope)
+        cut = prox(own.loss, z, own.slopes(alpha), rho(own), own.survey.slope, ~own.survey.sharp)
         t = z + give * (alpha + _RELAXATION * (own.dual(cut.slope) - alpha))
         t = jnp.where((now.steps > 0) & (now.steps < _FIRST_SOLVE), now.t, t)
 
@@ -162,7 +163,7 @@ def _round(
         z, misfit = own.predictions(Ka, beta), alpha - own.dual(slope)
         at = without_gap(own, (alpha, beta), Evaluation(Ka, Ka, 0 * own.lam), values := own.loss(z).value)
         above = values - cut.value - slope * (z - cut.point)
-        apart = jnp.sum(dot(model.F, misfit) ** 2) + dot(model.residual, misfit**2)
+        apart = jnp.sum(dot(model.F, misfit.astype(model.F.dtype)) ** 2) + dot(model.residual, misfit**2)
         noise = 2 * own.lam * norm(alpha * own.span.rounding(alpha)) + epsilon(z) * jnp.abs(at.objective)
         gap = doubt * (dot(own.share, above) + own.lam * apart) + noise
         done = judge(goals, own.survey, at._replace(gap=gap, noise=noise, kinked=own.survey.sharp)).finished

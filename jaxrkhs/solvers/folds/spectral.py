@@ -5,6 +5,7 @@ The fit to all the rows has α = S G S t. To leave out the rows T, subtract S G[
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import jax
@@ -75,12 +76,13 @@ class Spectrum(NamedTuple):
         problem, w, t, values, V = self
         share, B = np.asarray(problem.share, float), np.asarray(problem.basis.columns, float)
         train, St = np.ones((len(held), len(w), 1)), V.T @ (np.sqrt(w)[:, None] * t)
-        lams, coordinates = np.empty(len(held)), np.empty((len(values), len(held), t.shape[1]))
+        lams, coordinates = np.empty(len(held)), np.zeros((len(values), len(held), t.shape[1]))
         for k, rows in enumerate(held):
             train[k, rows], lams[k] = 0, lam * (1 - share[rows].sum())
             own, gains = V[rows[w[rows] > 0]], 1 / (np.maximum(values, 0) + lams[k])
-            pull = np.linalg.solve((own * gains) @ own.T, (own * gains) @ St)
-            coordinates[:, k] = gains[:, None] * (St - own.T @ pull)
+            with suppress(np.linalg.LinAlgError):
+                pull = np.linalg.solve((own * gains) @ own.T, (own * gains) @ St)
+                coordinates[:, k] = gains[:, None] * (St - own.T @ pull)
 
         by_fold = lambda v: np.asarray(v, float).reshape(len(w), len(held), -1).transpose(1, 0, 2)
         alpha = np.sqrt(w)[:, None] * train * by_fold(V @ coordinates.reshape(len(values), -1))

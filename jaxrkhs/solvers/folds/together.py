@@ -51,7 +51,7 @@ def solve_folds(
     (first, *others), loss = factors, diagnosis.loss
     order = sorted(((i, lam) for i, lam in enumerate(lams) if lam), key=lambda pair: -pair[1])
     usual = settings.optimiser is None and settings.max_steps is None and not others and order
-    plain = diagnosis.kind == Kind.CONVEX and not diagnosis.survey.pieces
+    plain = diagnosis.kind == Kind.CONVEX and not diagnosis.survey.assembled
     if not (usual and plain and isinstance(first.span, Stored | Streamed)):
         return
     problem, n = (

@@ -1,32 +1,17 @@
 """The direction of a small problem, by one Cholesky factor."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ...core import dot, epsilon, jit
+from ...core import dot, epsilon
 from ...linalg.small import pseudo_inverse
-from ...problem import RidgeProblem
 from .linear import Direction, Quadratic
-from .system import System, scalar_system
+from .system import System
 
 _MOST_LIFT = 1e4  # In roundings. A matrix that needs more than this has no digits left.
-
-
-class Cholesky(NamedTuple):
-    def blank(self, problem: RidgeProblem) -> None:
-        return None
-
-    def solve(self, problem: RidgeProblem, model: Quadratic, old: None) -> tuple[Direction, None]:
-        return _direction(problem, model), None
-
-
-@jit
-def _direction(problem: RidgeProblem, model: Quadratic) -> Direction:
-    return cholesky_direction(scalar_system(problem), model)
 
 
 def cholesky_direction(system: System, model: Quadratic) -> Direction:

@@ -1,4 +1,8 @@
-"""The direction by conjugate gradients on I + S K S, preconditioned by a low-rank factor of K."""
+"""The direction from the system I + S K S: by a Cholesky factor, or by conjugate gradients.
+
+In the eigenvectors of each row's Hessian the curvature is diagonal. So a loss that ties several numbers
+together has the system of a loss of one number, on that many more rows.
+"""
 
 from functools import partial
 from typing import NamedTuple
@@ -11,33 +15,46 @@ from ...linalg.cg import ConjugateGradients, Estimate, Progress
 from ...linalg.lowrank import Factor, Preconditioner, precondition
 from ...linalg.small import pseudo_inverse
 from ...problem import RidgeProblem
-from .linear import Direction, Quadratic, Stage, in_stages
-from .system import System, scalar_system
+from .cholesky import cholesky_direction
+from .linear import Direction, Quadratic, Stage, in_spans_precision, in_stages
+from .system import System, system_in
 
 
-class DualCG(NamedTuple):
-    factor: Factor
+class Dual(NamedTuple):
+    factors: tuple[Factor, ...] | None  # Of K, to precondition conjugate gradients; None to solve directly.
 
-    def blank(self, problem: RidgeProblem) -> Preconditioner:
-        zeros = jnp.zeros_like(problem.share)
-        return Preconditioner(zeros - 1, zeros, jnp.zeros((len(self.factor.F),) * 2, zeros.dtype))
+    def blank(self, problem: RidgeProblem, tied: bool) -> Preconditioner | None:
+        if tied or not self.factors:
+            return None
+        zeros = jnp.zeros_like(problem.span.diagonal)
+        return Preconditioner(zeros - 1, zeros, jnp.zeros((len(self.factors[0].F),) * 2, zeros.dtype))
 
-    def solve(self, problem: RidgeProblem, model: Quadratic, old: Preconditioner) -> tuple[Direction, PyTree]:
-        return in_stages(problem, partial(_stage, self, problem, model, old))
+    def solve(self, problem: RidgeProblem, model: Quadratic, old: PyTree) -> tuple[Direction, PyTree]:
+        direction, new = in_stages(problem, partial(_stage, self, problem, model, old))
+        return direction, old and new
 
 
 @jit
-def _stage(linear: DualCG, problem: RidgeProblem, model: Quadratic, old: PyTree, stage: Stage) -> PyTree:
-    factor, S = linear.factor, jnp.sqrt(model.D)
-    new = stage.renew(old, S, lambda: precondition(factor, problem.span.diagonal, S))
-    system = scalar_system(problem, partial(new.apply, factor))
-    direction, progress = dual_direction(system, problem.lam, model, stage)
-    return direction, new, progress
+@in_spans_precision
+def _stage(linear: Dual, problem: RidgeProblem, model: Quadratic, old: PyTree, stage: Stage) -> PyTree:
+    known = stage.preconditioner
+    if old and linear.factors:
+        build = partial(precondition, linear.factors[0], problem.span.diagonal, S := jnp.sqrt(model.D))
+        known = stage.renew(old, S, build)
+    system = system_in(problem, linear.factors, model.V, model.D, known)
+    accuracy = model.accuracy._replace(price=model.accuracy.price.ravel())
+    flat = Quadratic(system.inward(model.alpha), system.inward(model.a), model.D.ravel(), accuracy)
+    if linear.factors is None:
+        found, progress = cholesky_direction(system, flat), None
+    else:
+        found, progress = dual_direction(system, problem.lam, flat, stage)
+    delta, K_delta, dual = map(system.outward, (found.delta, found.K_delta, found.dual))
+    return Direction(delta, K_delta, found.beta.reshape(-1, *model.D.shape[1:]), dual), system.root, progress
 
 
 def dual_direction(system: System, lam: Array, model: Quadratic, stage: Stage) -> tuple[Direction, Progress]:
     """The unknowns that ride along are δ, Kδ and δβ."""
-    alpha, a, D, accuracy, _ = model
+    alpha, a, D, accuracy, *_ = model
     S, DK = jnp.sqrt(D), D * system.diagonal
     # Rounding can make K slightly indefinite. This much damping keeps the system definite.
     damping = 1 + epsilon(D) * jnp.sqrt(dot(DK, DK))

@@ -5,14 +5,15 @@ With a = −C ℓ′(z) and the curvatures D = C ℓ″(z), the step (δ, δβ) 
     δ + D (Kδ + B δβ) = a − α,    Bᵀ(α + δ) = 0.
 """
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ...core import PyTree, Scalar, T
+from ...core import PyTree, Scalar, T, in_precision_of, retyped
 from ...linalg.cg import ConjugateGradients, Progress
 from ...linalg.lowrank import Preconditioner
 from ...problem import RidgeProblem
@@ -48,6 +49,7 @@ class Quadratic(NamedTuple):
     D: Array
     accuracy: Accuracy
     sharp: Array | bool = False  # Whether the loss has corners, so that D can jump.
+    V: Any = None  # The `Rotation` along which D is diagonal, if the loss ties several numbers together.
 
 
 class Direction(NamedTuple):
@@ -58,10 +60,10 @@ class Direction(NamedTuple):
 
 
 class LinearSolver(Protocol):
-    """A pytree that solves the system for one output. It may keep a preconditioner from step to step."""
+    """A pytree that solves the system. It may keep a preconditioner from step to step."""
 
-    def blank(self, problem: RidgeProblem) -> Preconditioner | None:
-        """Zeros in the preconditioner's shapes, with S = −1."""
+    def blank(self, problem: RidgeProblem, tied: bool) -> Preconditioner | None:
+        """Zeros in the preconditioner's shapes, with S = −1; or None, if it keeps none."""
 
     def solve(self, problem: RidgeProblem, model: Quadratic, old: PyTree) -> tuple[Direction, PyTree]: ...
 
@@ -80,6 +82,17 @@ class Stage(NamedTuple):
         """The preconditioner of the paused run; or else the old one, unless S has drifted."""
         keep |= jnp.all(jnp.abs(S - old.S) <= _DRIFT * S)
         return jax.lax.cond(keep, lambda: old, build) if self.preconditioner is None else self.preconditioner
+
+
+def in_spans_precision(stage: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """For stage(linear, problem, ...). A direction needs no more digits than K has."""
+
+    @functools.wraps(stage)
+    def call(linear: PyTree, problem: RidgeProblem, *rest: PyTree) -> PyTree:
+        direction, *kept = in_precision_of(problem.span.dtype, stage, linear, problem, *rest)
+        return retyped(direction), *kept
+
+    return call
 
 
 def in_stages(

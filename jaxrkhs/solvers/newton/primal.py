@@ -24,7 +24,7 @@ from ...operators.factors import SMALL, Factors
 from ...operators.nystrom import CentreSpan
 from ...operators.slabs import times
 from ...problem import Basis, RidgeProblem
-from .linear import Direction, Quadratic, Stage, in_stages
+from .linear import Direction, Quadratic, Stage, in_spans_precision, in_stages
 
 _LEADING = 768  # Features whose Hessian is sampled in full. The others get only its diagonal.
 _TAIL_ROWS = 256  # Enough of the sample to estimate that diagonal.
@@ -49,7 +49,7 @@ class PrimalCG(Module):
         size = min(n, wanted, max(min(factors.room, n + m) * n // m, 2 * rank))
         return factors.cached("sample", lambda: cls(to_device(1 - factors.rng.random(n + m)), size, rank))
 
-    def blank(self, problem: RidgeProblem) -> Preconditioner:
+    def blank(self, problem: RidgeProblem, tied: bool) -> Preconditioner:
         (n, p), zeros = problem.basis.columns.shape, partial(jnp.zeros, dtype=self.noise.dtype)
         return Preconditioner(zeros(n) - 1, zeros(p + problem.span.centres), zeros((p + self.rank,) * 2))
 
@@ -58,6 +58,7 @@ class PrimalCG(Module):
 
 
 @jit
+@in_spans_precision
 def _stage(plan: PrimalCG, problem: RidgeProblem, model: Quadratic, old: PyTree, stage: Stage) -> PyTree:
     span, D, S = cast(CentreSpan, problem.span), model.D, jnp.sqrt(model.D)
     near = (old.S[0] >= 0) & (jnp.sum(jnp.abs(D - old.S**2)) < _SAMPLING_ERROR * jnp.sum(D))
@@ -85,7 +86,7 @@ def _sample_hessian(plan: PrimalCG, span: CentreSpan, basis: Basis, S: Array) ->
 
 def _direction(problem: RidgeProblem, model: Quadratic, preconditioner: PyTree, stage: Stage) -> PyTree:
     """The change in the points' predictions rides along with x."""
-    (alpha, a, D, accuracy, _), (_, diagonal, core) = model, preconditioner
+    (alpha, a, D, accuracy, *_), (_, diagonal, core) = model, preconditioner
     span = cast(CentreSpan, problem.span)
     n, p = len(D) - span.centres, problem.basis.columns.shape[1]
     basis, lam = Basis(problem.basis.columns[:n]), problem.lam

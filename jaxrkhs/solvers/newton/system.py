@@ -46,12 +46,6 @@ class System(NamedTuple):
         return stiff, jnp.where(stiff, 0, force), jnp.where(stiff, left, 0)
 
 
-def scalar_system(problem: RidgeProblem, precondition: Map | None = None) -> System:
-    K: Any = problem.span
-    basis = problem.basis.columns.T
-    return System(K.matvec, K.sparse_matvec, K.diagonal, K.trace, lambda: K.K, precondition, basis)
-
-
 class Rotation(NamedTuple):
     """The eigenvectors of each row's curvature, term by term. A diagonal has ones in their place."""
 
@@ -59,6 +53,8 @@ class Rotation(NamedTuple):
 
     def apply(self, v: Array, fn: Callable[[Array], Array] = lambda V: V) -> Array:
         """Vᵀv, with fn(V) in place of V."""
+        if not self.parts:
+            return v
         pairs = zip(self.parts, split(v, [V.shape[:2] for V in self.parts]), strict=True)
         rotated = [own if V.ndim == 1 else jnp.sum(fn(V) * own[:, :, None], 1) for V, own in pairs]
         count = sum(own.size for own in rotated)
@@ -79,15 +75,19 @@ def eigenvectors(curvatures: Sequence[Array], shape: tuple[int, ...]) -> tuple[A
 
 
 def system_in(
-    problem: RidgeProblem, factors: tuple[Factor, ...] | None, V: Rotation, D: Array, known: Any = None
+    problem: RidgeProblem, factors: tuple[Factor, ...] | None, V: Rotation | None, D: Array, known: Any = None
 ) -> System:
-    """The system along V, where the curvature has the eigenvalues D ≥ 0."""
-    if D.ndim > 1:
+    """The system along V, where the curvature has the eigenvalues D ≥ 0. Without a V, it is diagonal."""
+    if V is not None and D.ndim > 1:
         (own,), identity = V.parts, jnp.eye(D.shape[1], dtype=D.dtype)[None].repeat(len(D), 0)
         return _of_outputs(problem, factors, own if own.ndim == 3 else identity, D, known)
     span: Any = problem.span
+    V = Rotation(()) if V is None else V
     each, diagonal = jax.vmap(V.apply), V.mixed(span.diagonal)
-    matvec, matrix = lambda u: V.apply(span.matvec(V.back(u))), lambda: each(each(span.K).T)
+    matvec, matrix = (
+        lambda u: V.apply(span.matvec(V.back(u))),
+        lambda: each(each(span.K).T) if V.parts else span.K,
+    )
     sparse = lambda u: V.apply(span.sparse_matvec(V.back(u)))
     system = System(
         matvec, sparse, diagonal, span.trace, matrix, None, each(problem.basis.columns.T), V.apply, V.back

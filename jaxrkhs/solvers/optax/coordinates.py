@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ...core import TINY, by_row, dot, epsilon, jit, jit_briefly, jit_pass, safe_divide
+from ...core import TINY, by_row, dot, jit, jit_briefly, jit_pass, retyped, safe_divide
 from ...linalg.blocks import keep_rows
 from ...linalg.lowrank import Factor
 from ...objectives.pieces import typical_curvature
@@ -23,6 +23,7 @@ _POWER_STEPS = 5  # Enough to tell the size of what the factor misses.
 # The least μ: in roundings of K, and in √eps over σ. Modes far below 1/σ add little to the objective, and
 # magnifying them would only magnify rounding.
 _ROUNDINGS, _FAINT = 16, 30
+_FAINTEST = 1e-4  # Over σ too. Below it, α would wander so far that float32 could not hold the model.
 _UNIT = 8  # It makes the entries of θ at the optimum about 1 / √8, which suits the usual learning rates.
 
 
@@ -54,7 +55,7 @@ class Coordinates(NamedTuple):
         free, rest = jnp.split(theta, [len(share)], 1)
         extra = self.gain - self.tail_gain
         parts = zip(self.vectors, jnp.split(free, count), jnp.split(extra, count), strict=True)
-        along = [dot(gain * dot(rows, vectors.T), vectors) for vectors, rows, gain in parts]
+        along = [dot(gain.astype(U.dtype) * dot(rows.astype(U.dtype), U.T), U) for U, rows, gain in parts]
         move = _project(basis, share, self.tail_gain * free + jnp.concatenate(along))
         shaped = lambda v: v.reshape(len(v), *problem.survey.constant.shape)
         Ka = problem.matvec(alpha := shaped((self.alpha + jnp.sqrt(share)[None] * move).T))
@@ -80,8 +81,8 @@ def _project(basis: Basis, share: Array, rows: Array) -> Array:
 
 
 def spectrum(factors: Factors, problem: RidgeProblem) -> Spectrum:
-    compute = lambda: _spectrum(factors.span, factors.low_rank(SMALL), problem.basis, _weights(problem))
-    return factors.cached("spectrum", compute)
+    rows = retyped((problem.basis, _weights(problem)), factors.span.dtype)
+    return factors.cached("spectrum", lambda: _spectrum(factors.span, factors.low_rank(SMALL), *rows))
 
 
 @jit
@@ -101,11 +102,11 @@ def _spectrum(span: Span, factor: Factor, basis: Basis, share: Array) -> Spectru
 
 @jit_briefly
 def make_coordinates(problem: RidgeProblem, spectra: tuple[Spectrum, ...], start: Iterate) -> Coordinates:
-    survey, basis, share, eps = problem.survey, problem.basis, _weights(problem), epsilon(problem.share)
+    survey, basis, share, eps = problem.survey, problem.basis, _weights(problem), problem.span.epsilon
     eigenvalues, missed = jnp.stack([s.eigenvalues for s in spectra]), jnp.stack([s.missed for s in spectra])
     curvature = 0.5 * survey.curvature.reshape(-1)
     sigma = curvature / (2 * problem.lam)
-    least = jnp.maximum(_ROUNDINGS * eps * eigenvalues[:, -1], _FAINT * eps**0.5 / sigma)
+    least = jnp.maximum(_ROUNDINGS * eps * eigenvalues[:, -1], max(_FAINT * eps**0.5, _FAINTEST) / sigma)
     mu = jnp.maximum(missed, least)[:, None]
     rows = jnp.sum((share > 0) | problem.span.is_centre, dtype=share.dtype)
     unit = _UNIT * jnp.mean(survey.distance * survey.slope) / rows

@@ -8,7 +8,8 @@ from jax import Array
 
 from ...core import PyTree, Scalar, choose, fetch, while_loop
 from ...problem import Iterate, RidgeProblem, Status, certify, measure, tighten
-from ..loop import RUNNING, Method
+from ..loop import Method
+from ..status import RUNNING
 from ..stopping import MAX_STEPS, PROGRESS, Judge, Optimiser
 from .coordinates import Spectrum
 from .trajectory import Trajectory, make_trajectory

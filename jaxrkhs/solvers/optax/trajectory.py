@@ -19,12 +19,9 @@ from jax import Array
 from ...core import PyTree, Scalar, dot, epsilon, jit, jit_pass, sums, to_device
 from ...core.capture import capture
 from ...core.jaxprs import content
-from ...objectives.pieces import gather, round_all, times, typical_curvature
-from ...objectives.prox import prox, stiffness
-from ...objectives.term import VectorTerm
+from ...objectives.pieces import STIFF, gather, round_all, times, typical_curvature
 from ...objectives.terms import join
 from ...problem import Iterate, RidgeProblem, row_sums
-from ...problem.minorants import STIFF
 from ..stopping import Optimiser
 from .adapter import adapt
 from .coordinates import Coordinates, Spectrum, make_coordinates
@@ -122,24 +119,18 @@ class _Seen(NamedTuple):
 
 
 def _round(problem: RidgeProblem, z: Array, path: _Path) -> _Rounded:
-    loss, survey = problem.loss, problem.survey
-    if pieces := survey.pieces:
-        sharp = gather(pieces, z.shape, lambda piece: piece.sharp) > 0
-        rho = typical_curvature(pieces, z.shape) * jnp.where(sharp, _RHO, STIFF)
-        found = round_all(loss, pieces, z, jnp.zeros_like(z), path.multiplier, rho)
-        line = loss(found.point).value + row_sums(found.slope * (away := z - found.point))
-        diagonal = join([jnp.diagonal(H, 0, 1, 2) if H.ndim > 2 else H for H in found.stiffness], z.shape)
-        value, undefined = line - row_sums(rho * away**2) / 2, row_sums(found.undefined) > 0
-        return _Rounded(value, found.slope, diagonal, jnp.any(found.jump > 0), line, undefined)
-    if isinstance(loss, VectorTerm):
-        at = loss.beside(z)
-        return _Rounded(*at, jnp.bool(False), at.value, jnp.isnan(at.value))
-    rho = survey.curvature * jnp.where(path.sharp, _RHO, STIFF)
-    cut = prox(loss, z, path.multiplier, rho, survey.slope)
-    line = cut.value + cut.slope * (z - cut.point)
-    value = line - (cut.slope - path.multiplier) ** 2 / (2 * rho)
-    kink, undefined = jnp.isinf(cut.curvature).any(), (cut.wall != 0) & cut.undefined
-    return _Rounded(value, cut.slope, stiffness(cut, rho), kink, line, undefined)
+    loss, pieces, assembled = problem.loss, problem.survey.pieces, problem.survey.assembled
+    sharp = gather(pieces, z.shape, lambda piece: piece.sharp) > 0 if assembled else path.sharp
+    rho = typical_curvature(pieces, z.shape) * jnp.where(sharp, _RHO, STIFF)
+    found = round_all(loss, pieces, z, jnp.zeros_like(z), path.multiplier, rho)
+    line = loss(found.point).value + row_sums(found.slope * (away := z - found.point))
+    diagonal = join([jnp.diagonal(H, 0, 1, 2) if H.ndim > 2 else H for H in found.stiffness], z.shape)
+    value, undefined = (
+        line - row_sums(rho * away**2) / 2,
+        found.undefined.reshape(len(away), -1).any(1) | jnp.isnan(line),
+    )
+    kink = jnp.any((found.jump > 0) | (found.pressure != 0))
+    return _Rounded(value, found.slope, diagonal if assembled else found.stiffness[0], kink, line, undefined)
 
 
 def _bend(curvature: Array, dz: Array) -> Array:

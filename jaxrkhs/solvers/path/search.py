@@ -17,7 +17,8 @@ from ...problem import Point, Start, Status, measure
 from ..log import Log
 from ..loop import Outcome
 from ..ridge import RidgeSolver
-from ..stopping import Verdict, judge
+from ..status import of_search
+from ..stopping import judge
 from .frontier import likely_norm, lower_bound
 from .table import MOST_FITS, Table, add_origin, begin_table, blend, conclude, consider, insert_fit, plan_fit
 from .unpenalised import Tail, tidy
@@ -27,7 +28,6 @@ _LEAD = 4  # Each ridge fit aims at a gap this many times smaller than the searc
 _EARLY = 0.01  # Until that is near, a fit need only come to this share of the search's present gap.
 _FAST, _SLOW = 0.5, 0.9  # A round that cuts the gap below the first share is good; above the second, a stall.
 _PATIENCE, _CONVERGED_PATIENCE = 6, 4  # Stalls in a row.
-_NOISY = 0.1  # Noise of this share of the required gap takes the blame for a stall.
 _FIRST_LAM = 1e-2  # Over curvature · k(x, x). A fit there is well conditioned, yet far from f = 0.
 
 
@@ -59,7 +59,7 @@ def search(solver: RidgeSolver, Q: Penalty, start: Start, progress: bool | None)
         alpha, beta, blend_lam = blend(table, likely := likely_norm(table.fits, Q))
         table = consider(table, measure(problem, alpha, beta), blend_lam, Q)
         # In these cases the survey's constant is not the best β.
-        if not solver.convex or survey.pieces or len(fit.best.beta) > 1:
+        if not solver.convex or survey.assembled or len(fit.best.beta) > 1:
             table = consider(table, measure(problem, problem.zero[0], fit.best.beta), to_device(np.inf), Q)
         table = consider(table, tidied := tidy(solver, fit) or fit.best, fit.lam, Q)
         tail = when(state.outward, lambda tail: tail.after(solver, fit, tidied), state.tail)
@@ -96,20 +96,9 @@ def search(solver: RidgeSolver, Q: Penalty, start: Start, progress: bool | None)
     bound, _ = lower_bound(last.table.fits, last.table.filled, to_device(last.tail.floor), Q, farthest)
     table, _, attained = conclude(last.table, bound, Q, farthest, survey.floor)
     now, tail = verdict(table.best), last.tail._replace(falling=last.tail.falling & ~fetch(attained)[1])
-    status = _status(last._replace(tail=tail), now, verdict(last.table.best).converged)
+    status = of_search(last.table.best, tail, last.failure, now, verdict(last.table.best).converged)
     best, records = add_origin(table.best, last.log.table, Q)
     return Outcome(best, status, last.steps, now.required, table.lam, last.log._replace(table=records))
-
-
-def _status(last: _Round, now: Verdict, closed_within_reach: Array) -> Array:
-    """The fault lies either within the norms that the fits have reached, or beyond them."""
-    xp, (best, tail, *_) = fetch((last.table.best, last.tail, last.failure, now))
-    stalled = xp.where(best.noise > _NOISY * now.required, Status.PRECISION, Status.STUCK)
-    within = xp.where(last.failure > 0, last.failure, stalled)
-    beyond = xp.where(tail.falling, Status.NOT_ATTAINED, tail.cause)
-    is_beyond = (tail.falling & xp.isinf(best.gap)) | closed_within_reach | tail.exhausted | tail.unsettled
-    status = xp.where(now.converged & ~tail.unsettled, Status.CONVERGED, xp.where(is_beyond, beyond, within))
-    return status.astype(np.int32)
 
 
 def first_lam(solver: RidgeSolver, given: Scalar | None) -> Array:

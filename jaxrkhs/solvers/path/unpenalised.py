@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array
 
 from ...core import dot, epsilon, fetch, if_concrete, jit_pass, namespace, to_device
-from ...objectives.prox import Line, line_search
+from ...objectives.pieces import STIFF, line_search
+from ...objectives.prox import Line
 from ...objectives.term import VectorTerm, mean_loss
 from ...problem import CAUTION, Iterate, RidgeProblem, Status, measure, row_sums
-from ...problem.minorants import STIFF
 from ..loop import Outcome
 from ..ridge import RidgeSolver
 
@@ -87,20 +87,22 @@ def _keeps_falling(problem: RidgeProblem, fit: Iterate, before: Array) -> Array:
 @if_concrete
 def tidy(solver: RidgeSolver, fit: Outcome) -> Iterate | None:
     """The fit without the part of α in K's null space, which grows as λ falls and brings rounding."""
-    ranges = [found[0] for each in solver.factors if (found := each.exact_range())]
+    ranges = [found[0] for each in solver.factors if not each.axes and (found := each.exact_range())]
     if len(ranges) < len(solver.factors) or any(U.shape[1] == solver.factors[0].real.sum() for U in ranges):
         return None
-    alpha, slope = np.asarray(fit.best.alpha, float), np.asarray(fit.best.slope)
+    alpha = np.asarray(fit.best.alpha, float)
     columns = np.split(alpha.reshape(len(alpha), -1), len(ranges), 1)
     projected = np.hstack([U @ (U.T @ own) for U, own in zip(ranges, columns, strict=True)])
     tidied = measure(solver.at(0), to_device(projected.reshape(alpha.shape)), fit.best.beta)
-    return tidied._replace(slope=to_device(np.where(np.isnan(slope), _slopes(solver, fit.lam, alpha), slope)))
+    return tidied._replace(slope=to_device(_slopes(solver, fit)))
 
 
-def _slopes(solver: RidgeSolver, lam: Array, alpha: np.ndarray) -> np.ndarray:
-    """Those that α implies, in float64."""
-    share = np.asarray(solver.problem.share, float)
-    return -2 * float(lam) * (alpha.T / np.where(share > 0, share, 1)).T
+def _slopes(solver: RidgeSolver, fit: Outcome) -> np.ndarray:
+    """The fit's multipliers, or else those that α implies."""
+    alpha, slope, share = (
+        np.asarray(v, float) for v in (fit.best.alpha, fit.best.slope, solver.problem.share)
+    )
+    return np.where(np.isnan(slope), -2 * float(fit.lam) * (alpha.T / np.where(share > 0, share, 1)).T, slope)
 
 
 @if_concrete
@@ -111,9 +113,9 @@ def _least_loss(solver: RidgeSolver, fit: Outcome) -> float | None:
     the slopes can be shifted until they are orthogonal to it, and then their line is level.
     """
     best, parts = jax.device_get(fit.best), solver.parts or [solver]
-    if not solver.convex or solver.problem.survey.pieces or isinstance(parts[0].problem.loss, VectorTerm):
+    if not solver.convex or solver.problem.survey.assembled or isinstance(parts[0].problem.loss, VectorTerm):
         return None
-    both = _slopes(solver, fit.lam, best.alpha), solver.problem.predictions(best.Ka, best.beta)
+    both = _slopes(solver, fit), solver.problem.predictions(best.Ka, best.beta)
     excess = sum(map(_excess, parts, *(v.reshape(len(v), -1).T for v in both)))
     return float(best.loss) - excess - CAUTION * float(best.noise) - float(best.rounding)
 

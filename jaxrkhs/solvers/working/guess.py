@@ -14,7 +14,8 @@ from ...core import dot, fetch, jit, jit_briefly, safe_divide, to_device
 from ...linalg.blocks import times_transpose
 from ...linalg.lowrank import Factor, weighted_square
 from ...linalg.small import inverse_root
-from ...objectives.prox import Line, line_search, shift_line
+from ...objectives.pieces import line_search
+from ...objectives.prox import Line, shift_line
 from ...problem import Iterate, RidgeProblem
 
 RANK = 512
@@ -63,13 +64,16 @@ def _first(problem: RidgeProblem, start: Iterate) -> Guess:
 
 @jit
 def _prepare(problem: RidgeProblem, factor: Factor, rho: Array) -> _Model:
+    single = lambda v: v.astype(factor.F.dtype)
     zeros, residual = jnp.zeros_like(problem.share), jnp.maximum(factor.residual, 0)
     rho, B = rho * problem.survey.curvature + zeros, problem.basis.columns.T
     D = problem.C * rho / (1 + problem.C * rho * residual)
     units = safe_divide(_BASIS_SCALE, jnp.sqrt(dot(B**2, D)))
     B = units[:, None] * B
-    side = dot(factor.F, (B * D[None]).T)
-    core = jnp.block([[dot(B * D[None], B.T), side.T], [side, weighted_square(factor.F, jnp.sqrt(D))]])
+    side = dot(factor.F, single(B * D[None]).T)
+    core = jnp.block(
+        [[dot(B * D[None], B.T), side.T], [side, weighted_square(factor.F, single(jnp.sqrt(D)))]]
+    )
     lines = (shift_line(v, problem.survey.distance) for v in (zeros, problem.basis.columns[:, 0]))
     return _Model(factor.F, B, units, residual, rho, inverse_root(core), *lines)
 
@@ -80,8 +84,8 @@ def _advance(problem: RidgeProblem, model: _Model, now: Guess, point: Array, ori
     D, level, p = problem.C * model.rho, problem.basis(origin), len(model.B)
     force = problem.dual(now.slope) + D * (now.z - level + _RELAXATION * (point - now.z))
     soft = 1 + D * model.residual
-    right = jnp.concatenate([dot(model.B, force / soft), dot(model.F, force / soft)])
+    right = jnp.concatenate([dot(model.B, force / soft), dot(model.F, (force / soft).astype(model.F.dtype))])
     x = times_transpose(model.core, dot(model.core, right))
-    f = dot(x[:p], model.B) + times_transpose(model.F, x[p:])
+    f = dot(x[:p], model.B) + times_transpose(model.F, x[p:].astype(model.F.dtype))
     alpha = (force - D * f) / soft
     return Guess(level + f + model.residual * alpha, problem.slopes(alpha), origin + model.units * x[:p])

@@ -19,9 +19,9 @@ from ...operators.factors import Factors
 from ...operators.span import Evaluation, Streamed
 from ...problem import Iterate, Point, RidgeProblem, better, certify_known
 from ...problem.iterate import evaluate
-from ..loop import RUNNING
-from ..newton.dual import DualCG
-from ..newton.scalar import Newton
+from ..newton.dual import Dual
+from ..newton.method import Newton
+from ..status import RUNNING
 from ..stopping import PROGRESS, Judge
 from .guess import RANK, guesses
 from .standing import Standing, standing
@@ -125,7 +125,7 @@ class WorkingSets:
     @functools.cached_property
     def _whole(self) -> tuple[Newton, Factors]:
         factors = self.factors.stored()
-        return Newton(DualCG(factors.low_rank())), factors
+        return Newton(Dual((factors.low_rank(),))), factors
 
     def _newton_step(self, problem: RidgeProblem, state: _State, verdict: Judge) -> _State:
         newton, factors = self._whole

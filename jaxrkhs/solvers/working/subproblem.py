@@ -12,16 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ...core import PyTree, dot, epsilon, jit_briefly, take_rows, to_device
+from ...core import PyTree, callers_dtype, dot, in_precision, jit_briefly, take_rows, to_device
 from ...linalg.lowrank import factorise, race_times
 from ...objectives.term import Derivatives, RowTerm, ScalarTerm
 from ...operators.span import Evaluation, Streamed
 from ...problem import CAUTION, Basis, Iterate, Point, RidgeProblem, certify
 from ...problem.iterate import evaluate
-from ...problem.minorants import minorant
-from ..loop import RUNNING, compile_step
-from ..newton.dual import DualCG
-from ..newton.scalar import Newton
+from ...problem.minorant import minorant
+from ..loop import compile_step
+from ..newton.dual import Dual
+from ..newton.method import Newton
+from ..status import RUNNING
 from ..stopping import Verdict
 
 _RANK, _RANK_STEP = 7, 128  # The preconditioner's, in units of the root of the set's size.
@@ -59,11 +60,13 @@ def solve_rows(
     survey = problem.survey._replace(floor=to_device(-np.inf))
     sub = RidgeProblem(loss, (span,), Basis(columns), loss.share, problem.lam, survey, offset)
     rank = _RANK_STEP * math.ceil(_RANK * math.sqrt(len(rows)) / _RANK_STEP - 0.5)
-    newton = Newton(DualCG(factorise(span, race_times(rng, len(rows)), rank=max(rank, _RANK_STEP))))
+    with in_precision(span.dtype):
+        factor = factorise(span, race_times(rng, len(rows)), rank=max(rank, _RANK_STEP))
+    newton = Newton(Dual((factor,)), closeness=to_device(closeness))
     compile_step(newton, sub)
 
     witness = certify(sub, *zero)  # The iterate with the highest lower bound.
-    state, verdict = newton.init(sub, witness, to_device(closeness)), Verdict(*[to_device(goal)] * 4)
+    state, verdict = newton.init(sub, witness), Verdict(*[to_device(goal)] * 4)
     for _ in range(_MOST_STEPS):
         if float(state.best.gap) <= goal or int(state.status) != RUNNING:
             break
@@ -71,7 +74,7 @@ def solve_rows(
         witness = max(witness, state.current, key=lambda it: float(it.objective) - float(it.gap))
 
     product = evaluate(sub.bare, witness.alpha, sparse=True)
-    own = minorant(loss, sub.bare, witness.point, product, witness.alpha).misfit
+    own = minorant(sub, witness.point, product, witness.alpha).misfit
     misfit = to_device((np.asarray(state.best.alpha) - np.asarray(witness.alpha)) + np.asarray(own))
     z = sub.predictions(state.best.Ka, state.best.beta)
     return _extend(light, rows, point, state.best, z, misfit, evaluate(sub.bare, misfit, sparse=True))
@@ -109,4 +112,4 @@ def _extend(
 
 def _agree(first: Array, second: Array, term: Array | float) -> Array:
     """Whether they differ only by their rounding, and that of a term in them."""
-    return jnp.abs(first - second) <= 4 * epsilon(first) * (jnp.abs(first) + jnp.abs(term))
+    return jnp.abs(first - second) <= 4 * np.finfo(callers_dtype()).eps * (jnp.abs(first) + jnp.abs(term))

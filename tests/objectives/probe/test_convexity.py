@@ -19,7 +19,7 @@ def test_one_faulty_row_among_many_is_found(distinct):
     def convex(odd, weight=1):
         y, weights = (np.arange(N) % distinct / distinct).astype(np.float32), np.ones(N)
         y[N - 3], weights[N - 3] = odd, weight
-        return is_convex(record_loss(loss, y, weights, N, None, False)[0], np.zeros(N, np.float32))
+        return is_convex(record_loss(loss, y, weights, N, None), np.zeros(N, np.float32))
 
     assert convex(1) and not convex(5) and convex(5, weight=0)
     with pytest.raises(ValueError, match=f"row {N - 3} "):

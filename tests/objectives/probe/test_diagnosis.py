@@ -10,7 +10,7 @@ from jaxrkhs.objectives.recording import record_loss
 from tests.helpers import CASES
 
 y = np.random.default_rng(0).normal(size=64).astype(np.float32) + 3
-probe = lambda loss, y=y, intercept=True: diagnose(record_loss(loss, y, None, 64, None).rows, intercept)
+probe = lambda loss, y=y, intercept=True: diagnose(record_loss(loss, y, None, 64, None), intercept)
 
 
 @pytest.mark.parametrize(

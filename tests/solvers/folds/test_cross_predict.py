@@ -11,7 +11,7 @@ from sklearn.model_selection import LeaveOneOut, cross_val_predict
 from sklearn.svm import SVC
 
 import jaxrkhs as rk
-from jaxrkhs.api.folds import Folds
+from jaxrkhs.fitting.folds import Folds
 from tests.helpers import CASES, N, hinge, rbf, sample, squared
 
 FOLD = np.arange(N) % 3
@@ -193,9 +193,9 @@ def test_fits_that_fall_short_give_one_warning():
 
 
 def test_the_closed_form_warns_where_rounding_spoils_it():
-    X, y, _ = sample()
+    X, y, _ = sample(singular=True)
     with pytest.warns(rk.ConvergenceWarning, match="3 of the 6 fits"):
-        rk.cross_predict(rk.RBF(), X, y, loss=squared, penalties=[1e-2, 1e-12], folds=FOLD)
+        rk.cross_predict(rk.RBF(), X, y, loss=squared, penalties=[1e-2, 1e-22], folds=FOLD)
 
 
 def test_bad_arguments_name_their_cause():

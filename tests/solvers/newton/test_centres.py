@@ -60,7 +60,13 @@ def test_repeated_centres_are_harmless():
 
 
 def test_the_gap_is_for_the_centres_that_the_precision_resolves():
-    pairs = np.concatenate([Z[:6], Z[:6] + np.float32(1e-4)])
+    # Each close pair of centres spans a value and a slope.
+    close = np.concatenate([Z[:6], Z[:6] + np.float32(1e-4)])
+    sol = rk.fit(rk.RBF(), X, y, loss=squared, penalty=1e-3, centers=close)
+    Phi = np.linalg.solve(np.linalg.cholesky(rbf(close)), rbf(close, X))
+    assert abs(sol.objective - optimum(Phi.T @ Phi, lambda f: cp.square(y - f), 1e-3)) <= sol.gap < 1e-4
+
+    pairs = np.concatenate([Z[:6], Z[:6].astype(float) + 1e-10])
     with pytest.warns(rk.PrecisionWarning, match="6 of the centers"):
         sol = rk.fit(rk.RBF(), X, y, loss=squared, penalty=1e-3, centers=pairs)
     best = optimum(restricted(Z=pairs[np.asarray(sol.alpha) != 0]), lambda f: cp.square(y - f), 1e-3)

@@ -8,8 +8,8 @@ import pytest
 import jaxrkhs as rk
 from jaxrkhs.linalg import blocks
 from jaxrkhs.problem import certificate, certify
+from jaxrkhs.solvers.coarse import CoarseStart
 from jaxrkhs.solvers.newton import primal
-from jaxrkhs.solvers.newton.coarse import CoarseToFine
 from tests.helpers import CASES, rbf, sample, solve
 from tests.problem.problems import BASES, LAM, X, solver
 
@@ -24,10 +24,10 @@ from tests.problem.problems import BASES, LAM, X, solver
     ],
 )
 def test_a_fit_from_a_sample_has_the_whole_problems_optimum(name, memory, monkeypatch, precision):
-    n, case, samples, coarse = 448, CASES[name], [], CoarseToFine._coarse
-    monkeypatch.setattr(CoarseToFine, "least_entries", 0)
-    monkeypatch.setattr(CoarseToFine, "thinning", 7)
-    monkeypatch.setattr(CoarseToFine, "_coarse", lambda *args: samples.append(coarse(*args)) or samples[0])
+    n, case, samples, coarse = 448, CASES[name], [], CoarseStart._coarse
+    monkeypatch.setattr(CoarseStart, "least_entries", 0)
+    monkeypatch.setattr(CoarseStart, "thinning", 7)
+    monkeypatch.setattr(CoarseStart, "_coarse", lambda *args: samples.append(coarse(*args)) or samples[0])
     monkeypatch.setattr(certificate, "_COSTLY", 0)
     monkeypatch.setattr(primal, "_SKIPPING", 0)
     monkeypatch.setattr(blocks, "_LONG", n)  # No other test has this n.
@@ -43,7 +43,7 @@ def test_a_fit_from_a_sample_has_the_whole_problems_optimum(name, memory, monkey
     least = solve(J)
     alpha.value, b.value = np.asarray(sol.alpha, float), float(sol.intercept)
     assert sol.converged and J.value - least <= sol.gap <= 1e-4 * least
-    assert least < samples[0].objective < 1.5 * least
+    assert least < float(samples[0].objective) < 1.5 * least
 
 
 @pytest.mark.parametrize("centers", [None, X[:9]])

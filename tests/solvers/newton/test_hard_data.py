@@ -10,7 +10,7 @@ from scipy import optimize, special
 
 import jaxrkhs as rk
 from jaxrkhs.solvers import stopping
-from tests.helpers import CASES, N, rbf, sample
+from tests.helpers import CASES, N, optimum, rbf, sample
 
 absolute = CASES["absolute"].loss
 
@@ -54,10 +54,11 @@ def test_formulas_that_fail_far_from_the_optimum(loss, reference, scale, lam, dt
     assert_allclose(rk.fit(rk.RBF(), X, y, loss=loss, penalty=lam).objective, best.fun, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("lam", "objective"), [(1e-6, 0.001952), (1e-7, 0.000196)])
-def test_a_nearly_hard_margin_converges_in_float32(lam, objective):
+@pytest.mark.parametrize("lam", [1e-6, 1e-7])
+def test_a_nearly_hard_margin_converges_in_float32(lam):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(150, 3))
     y = np.sign(np.sin(2 * X[:, 0]) + X[:, 1] + 0.2 * rng.normal(size=150))
     sol = rk.fit(rk.RBF(), X, y, loss=rk.losses.Hinge(), penalty=lam)
-    assert sol.converged and abs(sol.objective - objective) <= sol.gap + 1e-6
+    best = 1e3 * lam * optimum(rbf(X), lambda f: CASES["hinge"].convex(y, f) / (1e3 * lam), 1e-3)
+    assert sol.converged and abs(sol.objective - best) <= sol.gap + 1e-6 * best

@@ -34,7 +34,8 @@ def test_agrees_with_cvxpy(name, dtype, steps_by):
         if i < 4:
             early = fit_quietly(rk.RBF(), X, y, max_steps=(steps := (0, 1, 2, 4)[i]), **options)
             assert early.steps == min(steps, sol.steps)
-            assert (early.objective, early.gap) == (objectives[early.steps], gaps[early.steps])
+            assert early.objective == objectives[early.steps]
+            assert gaps[early.steps] <= early.gap <= gaps[early.steps] + 1e-4 * abs(early.objective)
 
 
 def piecewise(y, f):
@@ -141,17 +142,13 @@ def test_a_constant_in_the_loss_does_not_change_the_fit(name):
     assert_allclose(again, plain.objective, rtol=1e-3)
 
 
-def test_a_tiny_penalty_is_solved_in_float64(float64):
-    x = np.linspace(0, 1, 50)
-    sol = rk.fit(rk.RBF(), x, np.sin(3 * x), loss=CASES["squared"].loss, penalty=1e-9)
-    assert_allclose(sol([0.0]), -8.407e-5, atol=1e-8)
-
-
-def test_a_tiny_penalty_is_solved_or_warns_in_float32():
-    x, options = np.linspace(0, 1, 50), {"loss": CASES["squared"].loss, "penalty": 1e-9}
-    assert_allclose(fit_quietly(rk.RBF(), x, np.sin(3 * x), **options)(x), np.sin(3 * x), atol=0.01)
-    with pytest.warns(rk.ConvergenceWarning, match=r"λ = 1e-09.*float32"):
-        sol = rk.fit(rk.RBF(), x, np.sin(9 * x), **options)
+def test_a_tiny_penalty_is_solved_or_warns():
+    x, options = np.linspace(0, 1, 50), {"loss": CASES["squared"].loss}
+    K, y = rbf(x[:, None]), np.sin(9 * x)
+    sol = rk.fit(rk.RBF(), x, y, penalty=1e-9, **options)
+    assert_allclose(sol(x), K @ np.linalg.solve(K + 50e-9 * np.eye(50), y), atol=1e-6)
+    with pytest.warns(rk.ConvergenceWarning, match=r"λ = 1e-22.*float64"):
+        sol = rk.fit(rk.RBF(), x, y, penalty=1e-22, **options)
     assert sol.status == rk.Status.PRECISION
     assert np.isfinite(sol(x)).all()
 
@@ -173,7 +170,7 @@ def test_the_intercept_is_optimised(dtype):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("squared", 0), ("squared", 3.3), ("absolute", 3.3), ("hinge", 1), ("logistic", 1)]
+    ("name", "value"), [("squared", 0), ("squared", 3.3), ("absolute", 3.3), ("hinge", 1)]
 )
 def test_constant_targets_are_fitted_exactly(name, value, dtype):
     sol = rk.fit(

@@ -188,5 +188,5 @@ def test_bad_input_is_named(targets, options, message):
     ],
 )
 def test_the_kind_of_a_loss_is_found_at_any_offset(targets, loss, kind, separable):
-    found = diagnose(record_loss(loss, targets, None, N, 3).rows, True)
+    found = diagnose(record_loss(loss, targets, None, N, 3), True)
     assert (found.kind.name, bool(found.parts)) == (kind, separable)

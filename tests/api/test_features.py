@@ -1,4 +1,4 @@
-"""Fits that rounding spoils in K are made again in the kernel's features, or without the repeated rows."""
+"""Kernels with few explicit features are fitted in those, whatever the scales of the columns."""
 
 import pickle
 from pathlib import Path
@@ -59,10 +59,12 @@ def test_the_gap_allows_for_rounding_what_is_returned():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("degree", [2, 3])
-def test_polynomials_on_unscaled_columns(degree, precision):
-    sol = svm(rk.Polynomial(degree))
-    assert sol.converged and np.min(y * np.asarray(sol(X))) > 0.99
+def test_polynomials_on_unscaled_columns(precision):
+    """The cubic's K spans 29 decades. Its weights predict, but no α in float64 describes it."""
+    with pytest.warns(rk.ConvergenceWarning, match="far from unit size, scale them"):
+        cubic = svm(rk.Polynomial(3))
+    assert (quadratic := svm(rk.Polynomial(2))).converged
+    assert all(np.min(y * np.asarray(sol(X))) > 0.99 for sol in (quadratic, cubic))
 
 
 @pytest.mark.slow
@@ -125,14 +127,15 @@ def test_it_is_a_function_like_any_other(line):
     assert_allclose((g - 2 * f)(X), 3 * X[:, 0] - 2 * X @ w, rtol=1e-5)
 
 
-def test_coefficients_that_cancel_are_not_used_in_silence(line):
-    with pytest.warns(rk.PrecisionWarning, match="terms of alpha cancel"):
-        rk.Function(line.kernel, X, line.alpha)
-    with pytest.warns(rk.PrecisionWarning, match="terms of alpha cancel"):
-        rk.objective(line.kernel, X, y, line.alpha, loss=hinge, penalty=1 / 40, intercept=line.intercept)
+def test_coefficients_that_cancel_keep_their_digits(line):
+    options = {"penalty": 1 / 40, "intercept": line.intercept}
+    assert_allclose(rk.Function(line.kernel, X, line.alpha)(X), line.function(X), rtol=1e-5)
+    assert (
+        abs(rk.objective(line.kernel, X, y, line.alpha, loss=hinge, **options) - line.objective) <= line.gap
+    )
     both, second = np.column_stack([0 * line.alpha, line.alpha]), lambda y, f: hinge(y, f[1])
-    with pytest.warns(rk.PrecisionWarning, match="terms of alpha cancel"):
-        rk.objective([rk.RBF(), line.kernel], X, y, both, loss=second, penalty=1 / 40)
+    value = rk.objective([rk.RBF(), line.kernel], X, y, both, loss=second, **options)
+    assert abs(value - line.objective) <= line.gap
 
 
 def test_a_path_on_scaled_columns_can_be_stacked():
@@ -175,7 +178,7 @@ def test_repeated_rows_at_a_tiny_penalty():
 
 
 @pytest.mark.slow
-def test_a_traced_key_that_goes_unused_does_not_prevent_the_second_fit(line):
+def test_a_traced_key_that_goes_unused_costs_no_digits(line):
     objectives = jax.vmap(lambda key: svm(rk.Linear(), key=key).objective)(
         jax.random.split(jax.random.key(0))
     )

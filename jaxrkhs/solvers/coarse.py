@@ -1,39 +1,33 @@
-"""Newton's method on centres, from the fit to a sample of the rows.
+"""A warm start for a fit on centres: the fit to a sample of the rows.
 
 Both fits lie in the same span. So the early steps, which only bring f near, are taken where they are cheap.
 """
 
 import dataclasses
-from typing import Any, NamedTuple, cast
+from typing import cast
 
 import numpy as np
 
-from ...core import PyTree, Scalar, fetch, to_device
-from ...core.padding import padded_size, take
-from ...objectives.prox import line_search, still
-from ...objectives.term import RowTerm
-from ...operators.factors import Factors
-from ...operators.nystrom import CentreSpan
-from ...problem import Iterate, RidgeProblem, certify_by_floor
-from ..loop import RUNNING, run
-from ..stopping import Goals, Judge
-from .primal import PrimalCG
-from .scalar import Newton
-
-
-class _State(NamedTuple):
-    best: Iterate
-    status: Any
-    newton: PyTree = None
+from ..core import fetch, to_device
+from ..core.padding import padded_size, take
+from ..objectives.pieces import line_search
+from ..objectives.prox import still
+from ..objectives.term import RowTerm
+from ..operators.factors import Factors
+from ..operators.nystrom import CentreSpan
+from ..problem import Iterate, RidgeProblem, certify_by_floor
+from .loop import run
+from .newton.method import Newton
+from .newton.primal import PrimalCG
+from .stopping import Goals
 
 
 @dataclasses.dataclass(frozen=True)
-class CoarseToFine:
+class CoarseStart:
     """It needs concrete values."""
 
     factors: Factors
 
-    stride = 1
     thinning = 16
     least_each = 4  # Rows of the sample for each centre.
     least_entries = 2**29  # On a smaller K, compiling for the sample takes longer than it saves.
@@ -47,20 +41,12 @@ class CoarseToFine:
         enough = len(self.factors.real) >= self.thinning * self.least_each * span.centres
         return enough and span.entries >= self.least_entries and cast(CentreSpan, span).slab.is_local
 
-    def init(self, problem: RidgeProblem, start: Iterate) -> _State:
-        return _State(start, RUNNING)
-
-    def step(self, problem: RidgeProblem, state: _State, verdict: Judge, count: Scalar) -> _State:
-        newton, inner = Newton(PrimalCG.plan(self.factors)), state.newton
-        if inner is None:
-            start, closeness = state.best, None
-            if not np.asarray(start.alpha).any():
-                coarse = self._coarse(problem)
-                if float(coarse.objective) < float(start.objective):
-                    start, closeness = self._softened(problem, coarse), to_device(self.closeness)
-            inner = newton.init(problem, start, closeness)
-        inner = newton.step(problem, inner, verdict, count)
-        return _State(inner.best, inner.status, inner)
+    def improve(self, problem: RidgeProblem, zero: Iterate) -> tuple[Iterate, Newton]:
+        """A better start than f = 0, if the sample gives one; and the method to go on with."""
+        coarse, linear = self._coarse(problem), PrimalCG.plan(self.factors)
+        if not float(coarse.objective) < float(zero.objective):
+            return zero, Newton(linear)
+        return self._softened(problem, coarse), Newton(linear, closeness=to_device(self.closeness))
 
     def _softened(self, problem: RidgeProblem, start: Iterate) -> Iterate:
         """With the slopes of the rounded loss as multipliers. The exact ones would leave every zone empty."""

@@ -1,0 +1,251 @@
+"""The model in the caller's precision, wherever that holds it within tol; and what that adds to the gap."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from ..core import (
+    Scalar,
+    callers_dtype,
+    fetch,
+    in_callers_precision,
+    on_host,
+    retyped,
+    to_device,
+    working_dtype,
+)
+from ..core.errors import PrecisionWarning, muting
+from ..core.padding import with_zeros
+from ..objectives.penalties import Penalty, tabulate
+from ..objectives.term import row_values, sides
+from ..operators.design import Design
+from ..operators.features import FeatureDesign, slips
+from ..problem import CAUTION, Iterate, Problem, RidgeProblem
+from ..problem.iterate import evaluate
+from ..solvers.loop import Outcome
+from ..solvers.stopping import ROUNDINGS, SLIGHT, TOL, allowance
+from ..space.explicit import Explicit
+from ..space.stack import Stack, parts_of
+from ..space.wide import kept_wide
+from .model import Model
+
+_SLIGHT_ERROR = 1e-3  # Of the predictions. An error this small may cross the end of the loss's domain.
+_NEGLIGIBLE = 0.1  # Of one rounding of the objective's range.
+
+
+class Narrowed(NamedTuple):
+    model: Model
+    objective: Any
+    gap: Any
+    holds: Scalar  # Whether the model's own rounding is within tol.
+    negligible: bool = False  # Whether the solver's gap is far below the caller's last digit.
+
+
+class _Form(NamedTuple):
+    """One way to hold the function and the trend."""
+
+    model: Model
+    errors: list[np.ndarray]  # In the predictions, by each way of computing them.
+    spread: Any  # The likely size of such errors.
+    eps: float
+
+
+def _norm_doubt(best: Iterate, eps: float) -> float:
+    """The share by which rounding α may raise ‖f‖."""
+    _, (alpha, Ka, norm2) = fetch((best.alpha, best.Ka, best.norm2))
+    return float(eps * (1 + (np.linalg.norm(alpha * Ka) / norm2 if norm2 > 0 else 0)))
+
+
+def below_jumps(best: Iterate, ridge: RidgeProblem, Q: Penalty) -> Iterator[tuple[Iterate, float]]:
+    """The optimum, shrunk so that rounding α cannot take it over a jump of Q; and the price of that.
+
+    If that is needed in the caller's precision, one for float64 follows.
+    """
+
+    def scaled(factor: float) -> tuple[Iterate, float]:
+        own, share = fetch((best, ridge.share))[1]
+        Ka, norm2 = factor * own.Ka, factor**2 * own.norm2
+        values = [row_values(ridge.loss, ridge.predictions(v, own.beta)) for v in (own.Ka, Ka)]
+        rise = share @ np.nan_to_num(np.diff(values, axis=0)[0], posinf=0)
+        price = rise + np.diff(tabulate(Q, np.sqrt([own.norm2, norm2])))[0]
+        new = {"alpha": factor * own.alpha, "Ka": Ka, "norm2": norm2, "loss": own.loss + rise}
+        new["objective"] = own.objective + price
+        return best._replace(**{name: to_device(value) for name, value in new.items()}), max(price, 0)
+
+    for dtype in (callers_dtype(), working_dtype()):
+        doubt = _norm_doubt(best, float(np.finfo(dtype).eps))
+        below, here, above = tabulate(Q, float(best.norm2) ** 0.5 * (1 + doubt * np.array([-3, 0, 3])))
+        if not above - here > 4 * (here - below) + 1e-12 * abs(here):
+            yield best, 0
+            break
+        yield scaled(1 - 3 * doubt)
+
+
+def as_it_is(model: Model, problem: Problem, ridge: RidgeProblem, outcome: Outcome) -> Narrowed:
+    """For a fit in the caller's precision. Only the terms of a trend can be larger than the solver knew."""
+    best, cost = outcome.best, to_device(0)
+    if model.trend:
+        spread = to_device(np.finfo(working_dtype()).eps * sum(_sizes(problem, best)))
+        at, share = fetch(
+            (sides(ridge.loss, to_device(ridge.predictions(best.Ka, best.beta)), spread), ridge.share)
+        )[1]
+        cost = at.noise(share)
+    numbers = best.gap, best.margin, best.rounding, cost, outcome.required
+    _, (gap, margin, rounding, cost, required) = fetch(numbers)
+    holds = ~(gap + margin + cost > required) | (cost == 0)
+    return Narrowed(model, best.objective, gap + margin + rounding + cost, holds)
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def narrowed(
+    model: Model,
+    problem: Problem,
+    design: Design,
+    ridge: RidgeProblem,
+    outcome: Outcome,
+    Q: Penalty,
+    price: float,
+    wide: bool,
+) -> Narrowed:
+    """For a concrete fit in float64. Parts of the result stay in that if they must, and `wide` allows it.
+
+    `price` is from `below_jumps`.
+    """
+    best, survey, share = fetch((outcome.best, ridge.survey, ridge.share))[1]
+    z, eps = np.asarray(ridge.predictions(best.Ka, best.beta)), float(np.finfo(callers_dtype()).eps)
+    around = lambda f, radius: fetch(sides(ridge.loss, f, radius))[1]
+    gap, usual = best.gap + best.margin, TOL * abs(float(best.objective))
+    required = np.nan_to_num(outcome.required, nan=usual)
+    room = gap if gap > required else required - np.nan_to_num(gap)
+    spare = SLIGHT if survey.trivial else allowance(survey, best.rounding, eps)
+    (level, trend), intercept = _sizes(problem, best), retyped(model.intercept, callers_dtype())
+    shift = np.asarray(intercept) - np.asarray(model.intercept)  # It is the same in all the rows.
+    norms = best.norm2**0.5 * np.array([1, 1 + _norm_doubt(best, eps)])
+
+    short = best.objective.astype(callers_dtype())
+    last_digit = np.nan_to_num(eps * abs(best.objective) + abs(short - best.objective), posinf=np.inf)
+    wide_numbers = wide and np.isfinite(best.objective)
+
+    def cost_of(form: _Form, rounded: bool) -> tuple[float, float]:
+        """With the intercept `rounded` or not. Also the most that tol allows in the caller's precision."""
+        own = np.minimum(eps * level, np.abs(best.Ka) + trend + np.abs(shift).max()) / 2 if rounded else 0
+        at = around(z, CAUTION * (spread := form.spread + form.eps * trend + own))
+        errors = [error + shift for error in form.errors] if rounded and not problem.frame else form.errors
+        changes = [around(z + error, 0 * z).value - at.value for error in errors if error.any()]
+        if spread.max() <= _SLIGHT_ERROR * np.abs(z).max():
+            changes = [np.nan_to_num(own, posinf=0) for own in changes]
+        cost = np.max([0, *(share @ own for own in changes)]) + (at.noise(share) if spread.any() else 0)
+        cost += price + (np.diff(tabulate(Q, norms))[0] if form.eps == eps else 0)
+        # If the predictions have all the digits that they can have, so much for rounding is within tol.
+        full = survey.trivial or spread.max() <= ROUNDINGS * eps * np.abs(best.Ka).max()
+        return float(np.nan_to_num(cost, nan=np.inf)), float(room + full * spare)
+
+    forms = _forms(model, problem, design, ridge, best)
+    options = (
+        (form, rounded) for form in forms for rounded in (True, False) if form.eps == eps or not rounded
+    )
+    for form, rounded in options if wide else [next(options)]:
+        cost, allowed = cost_of(form, rounded)
+        # Only an objective in the caller's precision is spared that precision's rounding.
+        narrow = cost + last_digit * wide_numbers <= allowed
+        if holds := bool(narrow or cost <= (allowed if survey.trivial else room)):
+            break
+    model = form.model._replace(intercept=intercept if rounded else on_host(model.intercept))
+    negligible = bool(narrow and gap <= _NEGLIGIBLE * eps * min(survey.energy, survey.start - survey.floor))
+    # A cost that does not hold is most of the gap, and is only an estimate.
+    gap = gap + best.rounding + cost * (1 if holds else 2)
+    if wide_numbers and not narrow and (holds or last_digit > cost):
+        return Narrowed(model, np.asarray(best.objective), np.asarray(gap), holds)
+    objective, gap = retyped((best.objective, (1 + eps) * (gap + last_digit)), callers_dtype())
+    return Narrowed(model, objective, gap, holds, negligible)
+
+
+def _sizes(problem: Problem, best: Iterate) -> tuple[Any, ...]:
+    """In each prediction, the size of the intercept's term and of the trend's terms."""
+    xp, (frame, beta) = fetch((problem.frame, best.beta))
+    if not frame:
+        return xp.broadcast_to(abs(beta), best.Ka.shape), 0 * fetch(best.Ka)[1]
+    coefficients = abs(fetch(frame.coefficients(beta))[1])
+    first = (np.arange(len(coefficients)) == 0).reshape(-1, *[1] * len(frame.outputs))
+    each = (
+        frame.sizes @ (coefficients * own).reshape(frame.sizes.shape[1], *beta.shape[1:])
+        for own in (first, ~first)
+    )
+    return tuple(fetch(with_zeros(to_device(own), len(best.Ka)))[1] for own in each)
+
+
+def _forms(
+    model: Model, problem: Problem, design: Design, ridge: RidgeProblem, best: Iterate
+) -> Iterator[_Form]:
+    """From the narrowest to the widest."""
+    eps, zeros = float(np.finfo(callers_dtype()).eps), np.zeros(best.Ka.shape)
+
+    @functools.cache
+    def in_float64() -> list[np.ndarray]:
+        if not isinstance(design, FeatureDesign):
+            return []
+        found, each = _expanded(model, ridge, best), np.asarray(slips(ridge.spans, _alpha(model, best)))
+        return [found + sign * slip for slip in each for sign in (-1, 1)]
+
+    if callers_dtype() == working_dtype():
+        yield _Form(model, in_float64(), zeros, eps)
+        return
+    if not (design.has_wide_points or (model.trend and model.trend._is_wide)):
+        narrow = retyped(model, callers_dtype())
+        if ridge.span.dtype != working_dtype():  # The solver has counted the rounding of this K.
+            error, spread = zeros, zeros
+        elif type(design) in (Design, FeatureDesign) and design.is_local:
+            spread = _pooled(error := _predicted(narrow, problem.design, best))
+        else:
+            product = evaluate(ridge.bare, to_device(best.alpha), sparse=False)
+            error, spread = zeros, np.asarray(product.error) * (eps / ridge.span.epsilon / CAUTION)
+        if not isinstance(design, FeatureDesign):
+            measured = error.any() and not design.centers
+            yield _Form(narrow, [error, _expanded(narrow, ridge, best) if measured else zeros], spread, eps)
+        else:
+            if np.abs(rough := _expanded(narrow, ridge, best)).max() <= _SLIGHT_ERROR * np.abs(best.Ka).max():
+                yield _Form(narrow, [error, rough], np.maximum(spread, _pooled(rough) / CAUTION), eps)
+            parts = [Explicit(*own) for own in _with_wide_alpha(narrow.function, model.function)]
+            function = Stack(tuple(parts)) if design.listed else parts[0]
+            yield _Form(narrow._replace(function=function), [error, *in_float64()], spread, eps)
+    yield _Form(kept_wide(model), in_float64(), zeros, float(np.finfo(np.float64).eps))
+
+
+def _with_wide_alpha(narrow: Any, wide: Any) -> Iterator[tuple[Any, ...]]:
+    for own, other in zip(parts_of(narrow), parts_of(wide), strict=True):
+        yield own.kernel, own._points, np.asarray(other.alpha), own._weights  # type: ignore[attr-defined]
+
+
+def _pooled(error: np.ndarray) -> np.ndarray:
+    """Another order of summation would give other errors, of about this size."""
+    return np.maximum(np.abs(error), np.sqrt(np.mean(error**2, 0, keepdims=True)))
+
+
+def _predicted(narrow: Model, given: Design, best: Iterate) -> np.ndarray:
+    """The errors of the function's own predictions at the points."""
+    with in_callers_precision(), muting(PrecisionWarning):
+        each = [f._values(X) for f, X in zip(parts_of(narrow.function), given.points, strict=True)]
+    values = np.stack(each, 1) if given.listed else np.asarray(each[0])
+    return _error(values, best)
+
+
+def _alpha(model: Model, best: Iterate) -> Array:
+    each = [np.asarray(f.alpha, float) for f in parts_of(model.function)]
+    return with_zeros(
+        to_device(np.stack(each, 1) if isinstance(model.function, Stack) else each[0]), len(best.Ka)
+    )
+
+
+def _expanded(model: Model, ridge: RidgeProblem, best: Iterate) -> np.ndarray:
+    """Those of Σ α_j k(x_j, ·), summed in float64."""
+    values = evaluate(ridge.bare, _alpha(model, best), sparse=best.Ka.ndim == 1).Kv
+    return _error(np.asarray(values)[: len(parts_of(model.function)[0].alpha)], best)
+
+
+def _error(values: np.ndarray, best: Iterate) -> np.ndarray:
+    error = np.zeros(best.Ka.shape)
+    error[: len(values)] = values - best.Ka[: len(values)]
+    return error

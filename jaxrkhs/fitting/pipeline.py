@@ -1,0 +1,221 @@
+"""The steps of a fit: probe the loss, build K, solve, and make the model that the user gets."""
+
+import math
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..core import (
+    callers_dtype,
+    fetch,
+    frozen,
+    in_float64,
+    is_eager,
+    is_traced,
+    jit,
+    on_host,
+    retyped,
+    surely,
+    working_dtype,
+)
+from ..core.division import dividing
+from ..core.progress import progress_bar
+from ..core.threads import few_threads
+from ..inference.optimum import Fitted, Optimum, locate
+from ..kernels.parameters import check_parameters
+from ..objectives.penalties import Penalty, ridge_weight
+from ..objectives.probe.diagnosis import Kind
+from ..objectives.probe.examine import examine_loss, with_pieces
+from ..operators.factors import Factors
+from ..operators.features import FeatureDesign
+from ..operators.nystrom import CentreSpan
+from ..operators.ondisk import OnDisk
+from ..operators.span import Span
+from ..problem import Problem, Start
+from ..solvers.choice import demand
+from ..solvers.loop import Outcome
+from ..solvers.recession import recedes
+from ..solvers.ridge import RidgeSolver
+from ..solvers.solve import Solver, without_constraints
+from ..solvers.status import final_status, is_converged
+from ..solvers.stopping import Settings
+from .derivatives import differentiable
+from .model import Coefficients, Model, make_model
+from .narrowing import Narrowed, as_it_is, below_jumps, narrowed
+
+Built = tuple[Factors, ...] | None  # K, if other fits on the same points have it already.
+
+
+class Fit(NamedTuple):
+    """The result for one penalty. The model and the next three carry any derivatives."""
+
+    model: Model
+    norm: Any
+    objective: Any
+    lam: Any
+    gap: Any
+    violation: Any
+    outcome: Outcome
+    z: Any  # What the loss sees.
+    kind: Kind
+    spans: tuple[Span, ...]  # Only those of centres, since an exact K is too large to keep.
+    unresolved: int  # How many of the centres rounding hid.
+
+    @property
+    def status(self) -> Array:
+        assert self.outcome.facts
+        return final_status(self.outcome.status, self.outcome.facts._replace(restricted=bool(self.spans)))
+
+    @property
+    def converged(self) -> Array:
+        return is_converged(self.status)
+
+
+def solve(
+    problem: Problem, padded: Problem, settings: Settings, start: Start, built: Built = None
+) -> list[Fit]:
+    """A fit for each penalty, in the caller's precision. `padded` is the solver's form of the problem."""
+    fixed, start = frozen((padded, start))
+    traced = is_traced(problem)
+    # Under grad alone the solver sees concrete values.
+    simple = isinstance(fixed.design, FeatureDesign) or (fixed.design.is_small and not fixed.design.is_primal)
+    wide = is_eager(fixed, start) and (not traced or (simple and all(map(ridge_weight, fixed.penalties))))
+    found: dict[int, tuple[Fit, Optimum | None]] = {}
+    with in_float64() if wide and built is None else nullcontext(), dividing(padded.design.division):
+        given, fixed, start = frozen(problem), *retyped((fixed, start))
+        for i, ridge, outcome in _outcomes(problem, fixed, settings, start, built):
+            fit = _delivered(given, fixed, ridge, outcome, fixed.penalties[i], not traced)
+            optimum = locate(ridge, outcome, fixed.penalties[i]) if traced else None
+            found[i] = fit, optimum
+    with dividing(padded.design.division):
+        return [_attached(problem, padded, Q, *found[i]) for i, Q in enumerate(problem.penalties)]
+
+
+def trial_fits(
+    problem: Problem, padded: Problem, settings: Settings, start: Start, built: Built
+) -> list[Fit]:
+    """The same for a concrete problem, but left in the working precision."""
+    with dividing(padded.design.division):
+        each = _outcomes(problem, padded, settings, start, built)
+        found = {i: _fit(problem, padded, ridge, outcome, padded.penalties[i]) for i, ridge, outcome in each}
+    return [found[i] for i in range(len(found))]
+
+
+def _outcomes(
+    problem: Problem, fixed: Problem, settings: Settings, start: Start, built: Built
+) -> Iterator[tuple[int, RidgeSolver, Outcome]]:
+    """Each with its penalty's number, and the solver that found it."""
+    solver = Solver(_prepare(problem, fixed, start, settings, built))
+    with few_threads(math.prod(fixed.loss.shape)):
+        for i, outcome in solver.solve_all(fixed.penalties, start, settings.progress):
+            yield i, solver.ridge, outcome
+
+
+def _prepare(problem: Problem, fixed: Problem, start: Start, settings: Settings, built: Built) -> RidgeSolver:
+    """Check what the arguments alone could not show, probe the loss, and build K."""
+    design, loss, basis, Qs, _ = fixed
+    for kernel in design.kernels:
+        check_parameters(kernel)
+    for Q in Qs:
+        ridge_weight(Q)  # It raises for a Q that decreases.
+    diagnosis = examine_loss(loss, fixed.intercept)
+    refuse_traced_memmap(problem)
+    # A traced fit could not change its method, if direct steps or working sets were to stall.
+    settings = settings._replace(direct=is_eager(fixed, start))
+    once = is_eager(problem) and len(Qs) == 1 and ridge_weight(Qs[0])  # Derivatives take more products.
+    with progress_bar(settings.progress, None, "preparing K"):
+        needs = surely(diagnosis.survey.quadratic), demand(diagnosis, settings) if once else None
+        factors = built or design.build(settings.key, settings.memory, *needs)
+    if diagnosis.kind == Kind.DISCONTINUOUS and not is_eager(problem):
+        raise TypeError(
+            "loss has no useful slope, so its fit is a heuristic search that cannot run under jit, vmap or "
+            "grad. Fit a surrogate, such as the hinge for the 0-1 loss."
+        )
+    # Outputs that have only unpenalised parameters, or a basis, leave optax's coordinates badly scaled.
+    tied = diagnosis.kind == Kind.NONCONVEX and loss.shape[1:] and not diagnosis.parts
+    if tied and (fixed.frame or any(surely(~fetch(each.span.diagonal)[1].any()) for each in factors)):
+        diagnosis = with_pieces(diagnosis)
+    return RidgeSolver(diagnosis, basis, factors, settings)
+
+
+def refuse_traced_memmap(problem: Problem, *others: object) -> None:
+    if isinstance(problem.design.points[0], OnDisk) and not is_eager(problem, others):
+        raise TypeError("X is a memmap, which cannot be read under jit, vmap or grad. Pass np.array(X).")
+
+
+def _fit(problem: Problem, fixed: Problem, ridge: RidgeSolver, outcome: Outcome, Q: Penalty) -> Fit:
+    """In the working precision."""
+    outcome, violation = without_constraints(ridge, outcome, fixed.loss, Q)
+    fitted, best, design, spans = Fitted.of(outcome), outcome.best, fixed.design, ridge.problem.spans
+    if design.centers:
+        fitted = _without_lift(fitted, best.loss, Q, spans)
+        outcome = outcome._replace(best=best._replace(objective=fitted.objective))
+    alpha = best.alpha
+    dual = _dual(ridge.at(outcome.lam).bare._replace(spans=()), best.slope) if design.is_primal else alpha
+    model = make_model(problem, design, spans, Coefficients(alpha, alpha, dual, best.beta))
+    _, errors = fetch((best.gap, best.margin, best.rounding))
+    numbers = fitted.norm, fitted.objective, fitted.lam, sum(errors), violation
+    z, unresolved = (
+        ridge.problem.predictions(best.Ka, best.beta),
+        sum(each.unresolved() for each in ridge.factors),
+    )
+    return Fit(model, *numbers, outcome, z, ridge.diagnosis.kind, spans if design.centers else (), unresolved)
+
+
+def _delivered(
+    problem: Problem, fixed: Problem, ridge: RidgeSolver, outcome: Outcome, Q: Penalty, wide: bool
+) -> Fit:
+    """In the caller's precision. With `wide`, parts may keep float64."""
+    # A function in features has an α too, whose rounding the solver knows nothing of.
+    expanded = isinstance(fixed.design, FeatureDesign) and working_dtype() == np.float64
+    if callers_dtype() == working_dtype() and not (expanded and is_eager(outcome)):
+        fit = _fit(problem, fixed, ridge, outcome, Q)
+        found = as_it_is(fit.model, fixed, ridge.problem, fit.outcome)
+    else:
+        tried: list[tuple[Fit, Narrowed]] = []
+        for best, price in below_jumps(outcome.best, ridge.problem, Q):
+            fit, own = (
+                _fit(problem, fixed, ridge, outcome._replace(best=best), Q),
+                problem._replace(frame=fixed.frame),
+            )
+            tried.append(
+                (fit, narrowed(fit.model, own, fixed.design, ridge.problem, fit.outcome, Q, price, wide))
+            )
+            if tried[-1][1].holds or not wide:
+                break
+        fit, found = min(tried, key=lambda pair: (not pair[1].holds, float(pair[1].gap)))
+    falls = bool(recedes(ridge.diagnosis, ridge.problem.basis, fit.z, outcome.best.beta))
+    facts = fit.outcome.facts and fit.outcome.facts._replace(
+        holds=found.holds, negligible=found.negligible, recedes=falls
+    )
+    norm, lam, violation = retyped((fit.norm, fit.lam, fit.violation), callers_dtype())
+    outcome, z = on_host((fit.outcome._replace(facts=facts), fit.z))
+    return Fit(found.model, norm, found.objective, lam, found.gap, violation, outcome, z, *fit[-3:])
+
+
+def _attached(problem: Problem, padded: Problem, Q: Penalty, fit: Fit, optimum: Optimum | None) -> Fit:
+    """With its derivatives, if the problem is traced."""
+    if optimum is None:
+        return fit
+    model, fitted = differentiable(
+        problem, padded, Q, fit.outcome, optimum, (fit.lam, fit.norm, fit.objective)
+    )
+    return fit._replace(model=model, norm=fitted.norm, objective=fitted.objective, lam=fitted.lam)
+
+
+@jit
+def _dual(problem: Any, slope: Array) -> Array:
+    return jnp.nan_to_num(problem.dual(slope), posinf=0, neginf=0)
+
+
+@jit
+def _without_lift(fitted: Fitted, loss: Array, Q: Penalty, spans: tuple[CentreSpan, ...]) -> Fitted:
+    """The true norm and objective of a fit on centres."""
+    columns = jnp.split(fitted.alpha.reshape(len(fitted.alpha), -1), len(spans), 1)
+    added = sum(span.lifted(span.weights(own)) for span, own in zip(spans, columns, strict=True))
+    norm = jnp.sqrt(jnp.maximum(fitted.norm**2 - added, 0))
+    return fitted._replace(norm=norm, objective=loss + Q(norm))
