@@ -31,7 +31,7 @@ _FEWEST = 32  # Columns of zeros bring Φ to one of a few widths, which share th
 _CHEAP = 128  # Up to this width, Φ is used even if it has more columns than rows.
 _REFINEMENTS = 3
 _NULL = 256  # An eigenvalue within this many roundings counts as 0.
-_SLIP = 1.5  # Roundings of each term of a sum.
+_SLIP = 3  # Roundings of each term of a sum.
 _CANCELLING = 0.45  # Terms may exceed their sum by eps to minus this power.
 
 

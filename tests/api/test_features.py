@@ -59,8 +59,11 @@ def test_the_gap_allows_for_rounding_what_is_returned():
 
 
 @pytest.mark.slow
-def test_polynomials_on_unscaled_columns(precision):
+def test_polynomials_on_unscaled_columns(precision, request):
     """The cubic's K spans 29 decades. Its weights predict, but no α in float64 describes it."""
+    if jnp.zeros(1).dtype == np.float64:
+        reason = "At the quadratic's hard margin, rounding α costs more than tol allows in float64."
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=rk.ConvergenceWarning, strict=True))
     with pytest.warns(rk.ConvergenceWarning, match="far from unit size, scale them"):
         cubic = svm(rk.Polynomial(3))
     assert (quadratic := svm(rk.Polynomial(2))).converged

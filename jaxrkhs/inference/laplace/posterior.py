@@ -57,7 +57,7 @@ class Posterior(Module):
         result = np.empty((count_rows(queries[0]), self.solution.intercept.size))
         for copies, _, variance, _ in self._parts(X, queries, tol, False):
             result[:, copies] = variance.reshape(len(result), 1, -1)
-        return to_device(np.sqrt(float(self._scale) * result).reshape(-1, *self.solution.intercept.shape))
+        return _narrow(np.sqrt(float(self._scale) * result).reshape(-1, *self.solution.intercept.shape))
 
     @on_one_device
     def cov(self, X: Batch, *, tol: float | None = None) -> Array:
@@ -69,7 +69,7 @@ class Posterior(Module):
         for copies, covariance in self._covariances(X, queries, tol):
             for own in copies:
                 result[np.ix_(*[np.arange(m), own] * 2)] = covariance.reshape(m, len(own), m, -1)
-        return to_device(result.reshape((m, *outputs) * 2))
+        return _narrow(result.reshape((m, *outputs) * 2))
 
     @on_one_device
     def sample(self, X: Batch, count: int = 1, key: Key = None, *, tol: float | None = None) -> Array:
@@ -85,7 +85,7 @@ class Posterior(Module):
                 noise = rng.normal(size=(count, len(values))) * np.sqrt(np.maximum(values, 0))
                 result[:, :, own] = (noise @ vectors.T).reshape(count, m, -1)
         result = result.reshape(count, *mean.shape) + np.asarray(mean)
-        return result if isinstance(mean, np.ndarray) else to_device(result)  # type: ignore[return-value]
+        return result if isinstance(mean, np.ndarray) else _narrow(result)  # type: ignore[return-value]
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -177,3 +177,9 @@ def definite() -> Iterator[None]:
             "If a class has no rows, leave out the intercept. If the loss is flat or not convex there, use "
             "rk.conformal. Otherwise raise the penalty."
         ) from None
+
+
+@np.errstate(over="ignore")
+def _narrow(values: np.ndarray) -> Array:
+    """The variance of an intercept that no row bounds can lie beyond float32's range, and is then inf."""
+    return to_device(values)
