@@ -184,14 +184,14 @@ def _forms(
     eps, zeros = float(np.finfo(callers_dtype()).eps), np.zeros(best.Ka.shape)
 
     @functools.cache
-    def in_float64() -> list[np.ndarray]:
+    def wide_alpha_errors() -> list[np.ndarray]:
         if not isinstance(design, FeatureDesign):
             return []
         found, each = _expanded(model, ridge, best), np.asarray(slips(ridge.spans, _alpha(model, best)))
         return [found + sign * slip for slip in each for sign in (-1, 1)]
 
     if callers_dtype() == working_dtype():
-        yield _Form(model, in_float64(), zeros, eps)
+        yield _Form(model, wide_alpha_errors(), zeros, eps)
         return
     if not (design.has_wide_points or (model.trend and model.trend._is_wide)):
         narrow = retyped(model, callers_dtype())
@@ -210,8 +210,8 @@ def _forms(
                 yield _Form(narrow, [error, rough], np.maximum(spread, _pooled(rough) / CAUTION), eps)
             parts = [Explicit(*own) for own in _with_wide_alpha(narrow.function, model.function)]
             function = Stack(tuple(parts)) if design.listed else parts[0]
-            yield _Form(narrow._replace(function=function), [error, *in_float64()], spread, eps)
-    yield _Form(kept_wide(model), in_float64(), zeros, float(np.finfo(np.float64).eps))
+            yield _Form(narrow._replace(function=function), [error, *wide_alpha_errors()], spread, eps)
+    yield _Form(kept_wide(model), wide_alpha_errors(), zeros, float(np.finfo(np.float64).eps))
 
 
 def _with_wide_alpha(narrow: Any, wide: Any) -> Iterator[tuple[Any, ...]]:

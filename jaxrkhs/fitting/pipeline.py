@@ -177,15 +177,12 @@ def _delivered(
         found = as_it_is(fit.model, fixed, ridge.problem, fit.outcome)
     else:
         tried: list[tuple[Fit, Narrowed]] = []
+        given = problem._replace(frame=fixed.frame)
         for best, price in below_jumps(outcome.best, ridge.problem, Q):
-            fit, own = (
-                _fit(problem, fixed, ridge, outcome._replace(best=best), Q),
-                problem._replace(frame=fixed.frame),
-            )
-            tried.append(
-                (fit, narrowed(fit.model, own, fixed.design, ridge.problem, fit.outcome, Q, price, wide))
-            )
-            if tried[-1][1].holds or not wide:
+            fit = _fit(problem, fixed, ridge, outcome._replace(best=best), Q)
+            found = narrowed(fit.model, given, fixed.design, ridge.problem, fit.outcome, Q, price, wide)
+            tried.append((fit, found))
+            if found.holds or not wide:
                 break
         fit, found = min(tried, key=lambda pair: (not pair[1].holds, float(pair[1].gap)))
     falls = bool(recedes(ridge.diagnosis, ridge.problem.basis, fit.z, outcome.best.beta))

@@ -21,7 +21,7 @@ from ..operators.observed.functionals import Weights
 from ..operators.observed.jets import Jets, Sites, jets
 from .explicit import Explicit
 from .function import Function, gradients, in_same_space, same_values
-from .wide import at_any_points, in_own_precision
+from .wide import at_any_points, in_models_precision
 
 Part = tuple[Sites, Jets]  # Weights on the derivatives of k(z, ·) at some sites z.
 
@@ -49,18 +49,18 @@ class Derived(Function):
         warn_if_overflowed(self.kernel, values)
         return values if self.alpha.ndim > 1 else take(values, (..., 0))
 
-    @in_own_precision
+    @in_models_precision
     def _slopes(self, X: Points) -> PyTree:
         outputs = jnp.eye(self.alpha.shape[1]) if self.alpha.ndim > 1 else jnp.ones(1)
         return gradients(Partial(_mixed, self.kernel, _parts(self)), self._padded(X), outputs)
 
-    @in_own_precision
+    @in_models_precision
     def _inner(self, other: Function) -> Array:
         if isinstance(other, Explicit):
             return other._inner(self)
         return _inner(self.kernel, _parts(self), _parts(other, in_same_space(self, other)))
 
-    @in_own_precision
+    @in_models_precision
     def _terms(self) -> float:
         """Estimated with random signs."""
         rng = np.random.default_rng(0)
@@ -68,7 +68,7 @@ class Derived(Function):
         parts = [(sites, jax.tree.map(scramble, weights)) for sites, weights in _parts(self)]
         return float(_inner(self.kernel, parts, parts))
 
-    @in_own_precision
+    @in_models_precision
     def __add__(self, other: Function) -> Function:
         if not isinstance(other, Function) or isinstance(other, Explicit):
             return NotImplemented
@@ -78,7 +78,7 @@ class Derived(Function):
     def __radd__(self, other: object) -> Function:
         return self + other if isinstance(other, Function) else super().__radd__(other)
 
-    @in_own_precision
+    @in_models_precision
     def __mul__(self, factor: Numbers) -> Function:
         if callable(factor):
             return NotImplemented

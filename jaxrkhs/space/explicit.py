@@ -18,7 +18,7 @@ from ..kernels.explicit import count_features, features
 from ..kernels.overflow import warn_if_overflowed
 from ..kernels.points import concatenate
 from .function import Function, gradients, in_same_space, same_values
-from .wide import at_any_points, combined, in_own_precision
+from .wide import at_any_points, combined, in_models_precision
 
 
 class Explicit(Function):
@@ -54,14 +54,14 @@ class Explicit(Function):
         warn_if_overflowed(self.kernel, values)
         return values
 
-    @in_own_precision
+    @in_models_precision
     def _slopes(self, X: Points) -> PyTree:
         return gradients(Partial(combine, self.kernel), self._padded(X), self._weights)
 
     def _padded(self, X: Points) -> Points:
         return X if is_traced(self, X) else repeat_rows(X, size_for(X))
 
-    @in_own_precision
+    @in_models_precision
     def _inner(self, other: Function) -> Array:
         if type(other) not in (Function, Explicit):
             return other._inner(self._expansion())
@@ -79,11 +79,11 @@ class Explicit(Function):
             self.kernel, self._points.as_wide() if is_wide(self.alpha) else self._points, self.alpha
         )
 
-    @in_own_precision
+    @in_models_precision
     def norm(self) -> Array:
         return safe_sqrt(self._inner(self))
 
-    @in_own_precision
+    @in_models_precision
     def __add__(self, other: Function) -> Function:
         if not isinstance(other, Function):
             return NotImplemented
@@ -100,7 +100,7 @@ class Explicit(Function):
     def __radd__(self, other: object) -> Function:
         return self + other if isinstance(other, Function) else super().__radd__(other)
 
-    @in_own_precision
+    @in_models_precision
     def __mul__(self, factor: Numbers) -> Function:
         if callable(factor):
             return NotImplemented

@@ -42,7 +42,7 @@ from ..kernels.overflow import warn_if_overflowed
 from ..kernels.points import concatenate
 from ..operators.definite import require_valid_kernel
 from ..operators.gram import as_coefficients, checked_matvec, diagonal, matvec, padded_shape
-from .wide import at_any_points, in_own_precision, keeps_float64
+from .wide import at_any_points, in_models_precision, keeps_float64
 
 _SAMPLE = 64  # Centres at which to see whether the terms of a function cancel.
 
@@ -125,7 +125,7 @@ class Function(Element):
     def _values(self, X: Points) -> Array:
         return checked_matvec(self.kernel, X, self._points, self.alpha)
 
-    @in_own_precision
+    @in_models_precision
     def _inner(self, other: Function) -> Array:
         if type(other)._inner is not Function._inner:
             return other._inner(self)
@@ -139,7 +139,7 @@ class Function(Element):
             np.asarray(diagonal(self.kernel, self._points), float) @ np.asarray(self.alpha, float) ** 2
         )
 
-    @in_own_precision
+    @in_models_precision
     def _slopes(self, X: Points) -> PyTree:
         """The gradients, perhaps with padding."""
         n, m = padded_shape(self.kernel, X, self._points, self.alpha)
@@ -181,7 +181,7 @@ class Function(Element):
         squared = squared if (better := _resolved(self, squared)) is None else better
         return cast(Array, np.sqrt(np.maximum(squared, 0))) if is_wide(squared) else safe_sqrt(squared)
 
-    @in_own_precision
+    @in_models_precision
     def __add__(self, other: Function) -> Function:
         if not isinstance(other, Function):
             return NotImplemented
@@ -195,7 +195,7 @@ class Function(Element):
     def __radd__(self, other: object) -> Function:
         return self if isinstance(other, int) and other == 0 else NotImplemented  # For Python's sum().
 
-    @in_own_precision
+    @in_models_precision
     def __mul__(self, factor: Numbers) -> Function:
         if callable(factor):
             return NotImplemented

@@ -53,7 +53,7 @@ def keeps_float64(model: object) -> bool:
     return True
 
 
-def in_own_precision(method: Callable[..., T]) -> Callable[..., T]:
+def in_models_precision(method: Callable[..., T]) -> Callable[..., T]:
     """For a method of a model, whose arguments may be other models."""
 
     @functools.wraps(method)
@@ -69,13 +69,13 @@ def in_own_precision(method: Callable[..., T]) -> Callable[..., T]:
 
 
 def at_any_points(values: Callable[[Any, Points], Array]) -> Callable[[Any, Points], Array]:
-    """`in_own_precision` for values(model, X), which also takes a traced X if the model is concrete."""
+    """`in_models_precision` for values(model, X), which also takes a traced X if the model is concrete."""
 
     @functools.wraps(values)
     def call(model: Any, X: Points) -> Array:
         if keeps_float64(model) and is_traced(X) and not is_traced(model):
             return _sealed(lambda X: values(retyped(model), X))(X)
-        return in_own_precision(values)(model, X)
+        return in_models_precision(values)(model, X)
 
     return call
 
