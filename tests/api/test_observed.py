@@ -43,6 +43,19 @@ def test_the_optimum_is_that_of_cvxpy(name, precision):
     assert sol.status == rk.Status.CONVERGED
 
 
+@slow
+@pytest.mark.parametrize("seed", range(12))
+def test_a_light_penalty_against_many_constraints(seed):
+    """Steps are cut short here, and the multipliers must wait for a longer one."""
+    (x, noise, _), grid, lam = line(seed=seed), np.linspace(-1, 1, 50, dtype="f"), 1e-5
+    y, shape = np.sin(5 * x) + 0.3 * noise, [rk.constraints.Convex(grid)]
+    sol = rk.fit(rk.RBF(SCALE), x, y, loss=absolute, penalty=lam, intercept=True, constraints=shape)
+    norm2, f, bend = variables((x, 0), (grid, 2))
+    best = solve(cp.sum(cp.abs(y - f - cp.Variable())) / len(x) + lam * norm2, [bend >= 0])
+    assert_optimal(sol, best, y)
+    assert sol.steps < 60
+
+
 @cases("monotone")
 def test_any_penalty(name):
     case = CASES[name]()

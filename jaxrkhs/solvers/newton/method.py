@@ -338,7 +338,8 @@ def _adapt(
     # Rows that press on the end of the domain upset multipliers that hurry.
     hurry = assembled or direct & ~jnp.any(after.pressure != 0)
     left = step.descent * jnp.where(hurry, method.descent_left, 1)
-    solved = (left <= progress) | ~(gained > method.negligible * noise)
+    # A step that was cut short shows a poor model, whose descent understates what is left.
+    solved = (left <= progress * jnp.minimum(length, 1) ** 2) | ~(gained > method.negligible * noise)
     growth = method.direct_growth if direct and not assembled else method.growth
     moved = _tightened(problem, state.smoothing, after, best.gap, jnp.isfinite(current.objective), growth)
     # Without kinks the objective must fall. If it does not, rounding has spoilt the direction.
