@@ -50,7 +50,7 @@ class Optimum(eqx.Module):
 def locate(ridge: RidgeSolver, outcome: Outcome, Q: Penalty) -> Optimum:
     if ridge.convex and ridge.settings.optimiser is not None:
         # Only Newton's method finds exactly which rows sit at kinks.
-        plain = Settings(direct=ridge.settings.direct)
+        plain = Settings(exacting=ridge.settings.exacting, direct=ridge.settings.direct)
         solver = Solver(RidgeSolver(ridge.diagnosis, ridge.problem.basis, ridge.factors, plain))
         outcome, ridge = solver.solve(Q, Start(outcome.best.point, outcome.lam)), solver.ridge
     problem, best = ridge.at(outcome.lam), outcome.best

@@ -57,6 +57,7 @@ class Settings(NamedTuple):
     progress: bool | None = False
     warn: bool = True
     rough: bool = False  # For a trial fit, whose result is only a guide.
+    exacting: bool = False  # For derivatives, which must know exactly which rows sit at kinks.
     direct: bool = True  # Whether a small problem's steps may be solved by a Cholesky factor.
 
     @property
@@ -67,13 +68,14 @@ class Settings(NamedTuple):
     def goals(self, rows: int, convex: bool) -> Goals:
         usual = MAX_STEPS if convex and self.optimiser is None else MAX_OPTAX_STEPS
         steps = usual if self.max_steps is None else self.max_steps
+        finest = max(_SMALL_GOAL, float(np.finfo(working_dtype() if self.exacting else callers_dtype()).eps))
         if self.tol is not None:
-            return Goals(self.tol, self.tol, self.tol, 0.0, steps)
+            further = self.exacting and self.optimiser is None and rows <= SMALL
+            return Goals(self.tol, self.tol, min(self.tol, finest) if further else self.tol, 0.0, steps)
         if self.rough:
             return Goals(_ROUGH_TOL, _SMOOTH_GOAL, _ROUGH_TOL, _GAIN, steps)
         if self.optimiser is not None:
             return Goals(TOL, TOL, TOL, _GAIN, steps)
-        finest = max(_SMALL_GOAL, float(np.finfo(callers_dtype()).eps))
         smooth, kinked = (finest, finest) if rows <= SMALL else (_SMOOTH_GOAL, TOL)
         return Goals(TOL, smooth, kinked, _GAIN, steps)
 

@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 
 import jaxrkhs as rk
-from tests.helpers import N, jit, pinball, sample, squared
+from tests.helpers import N, jit, pinball, rbf, sample, squared
 
 Z = np.random.default_rng(5).normal(size=(4, 2))
 LOSSES = {  # Each has a parameter c of its own.
@@ -252,6 +252,30 @@ def test_gradients_hold_near_interpolation(steps_by):
     for penalty in (1e-9, 0):
         total = lambda s, Q=penalty: rk.fit(rk.RBF(0.1), X, s * y, loss=squared, penalty=Q)(X + 0.05).sum()
         assert_allclose(jax.grad(total)(1.0), total(1.0), rtol=1e-3)  # The fit is linear in y.
+
+
+@pytest.mark.parametrize("tol", [None, 1e-2])
+def test_rows_that_nearly_sit_at_kinks_are_told_apart(tol):
+    """The outlier makes tol loose, and some residuals that are not 0 are below 1e-6."""
+    x = np.linspace(0, 6, 40)
+    y = np.where(np.arange(40) == 7, 1e3, np.sin(2 * x))
+    options = {"loss": lambda y, f: jnp.abs(y - f), "intercept": True}
+    norm = lambda lam, tol=tol: rk.fit(rk.RBF(0.5), x, y, penalty=lam, tol=tol, **options).norm
+    with jax.enable_x64(True):
+        expected = float(norm(1e-3 + 1e-8, 1e-13) - norm(1e-3 - 1e-8, 1e-13)) / 2e-8
+    assert_allclose([jax.grad(norm)(1e-3), jax.jacfwd(norm)(1e-3)], expected, rtol=1e-3)
+
+
+def test_a_derivative_in_float64_can_be_batched_transposed_and_compiled():
+    X, y, _ = sample()
+    K, across = rbf(X), rbf(Z, X)
+    expected = across @ np.linalg.inv(K + N * 1e-3 * np.eye(N))
+    predict = lambda y: rk.fit(rk.RBF(1.0), X, y, loss=squared, penalty=1e-3)(Z)
+    (_, forward), (_, backward), y = jax.linearize(predict, y), jax.vjp(predict, y), jnp.asarray(y)
+    assert_allclose(jax.jit(jax.vmap(forward))(jnp.eye(N)).T, expected, atol=1e-5)
+    assert_allclose(jax.vmap(jax.jit(backward))(jnp.eye(len(Z)))[0], expected, atol=1e-5)
+    assert_allclose(jax.jacfwd(predict)(y), expected, atol=1e-5)
+    assert_allclose(jax.jacrev(predict)(y), expected, atol=1e-5)
 
 
 @pytest.mark.slow
