@@ -22,8 +22,7 @@ from ..linalg.small import pseudo_inverse
 from ..objectives.pieces import times
 from ..objectives.terms import join, split
 from ..problem import Basis, Point, RidgeProblem
-from ..solvers.newton.cholesky import saddle_solver
-from ..solvers.newton.system import eigenvectors, system_in
+from ..problem.system import eigenvectors, system_in
 from .linearised import Linearised
 
 # A kink is infinitely stiff. Stopping at eps to minus this power keeps the system regular when rows repeat.
@@ -85,7 +84,7 @@ def _solver(problem: RidgeProblem, factors: tuple[Factor, ...] | None, rows: Lin
     D = jnp.where(rows.jump > 0, stiffest, jnp.minimum(smooth, stiffest))
     # A smooth row that is stiffer still has its force scaled down with its stiffness.
     ratio = jnp.where(rows.jump > 0, 1, stiffest / jnp.maximum(smooth, stiffest)).ravel()
-    system, D = system_in(problem, factors, V, jnp.abs(D)), D.ravel()
+    system, D = system_in(problem.spans, problem.basis.columns, factors, V, jnp.abs(D)), D.ravel()
     S, sign, size = jnp.sqrt(jnp.abs(D)), jnp.where(D < 0, -1, 1).astype(D.dtype), len(D)
     normal = system.basis * S[None]
 
@@ -101,7 +100,7 @@ def _solver(problem: RidgeProblem, factors: tuple[Factor, ...] | None, rows: Lin
         inverse = lambda x: jnp.concatenate([system.precondition(x[:size]), dot(level, x[size:])])
         reduced = lambda *right: jnp.split(minres(matrix, inverse, jnp.concatenate(right)), [size])
     else:
-        reduced = saddle_solver(system, S, 0.0)
+        reduced = system.saddle_solver(S, 0.0)
 
     def solve(right: Triple) -> Triple:
         w, h, g = -system.inward(right[0]), right[1].ravel(), ratio * system.inward(right[2])

@@ -108,17 +108,22 @@ class Preconditioner(NamedTuple):
     diagonal: Array
     core: Array  # The inverse of a Cholesky factor, since products are faster than triangular solves.
 
-    def apply(self, factor: Factor, v: Array) -> Array:
-        v = v / self.diagonal
-        low = times_transpose(self.core, dot(self.core, dot(factor.F, self.S * v)))
-        return v - self.S * times_transpose(factor.F, low) / self.diagonal
+    def apply(self, factor: Factor, v: Array, mapped: bool = False) -> Array:
+        """`mapped` says that it runs under vmap, where sums in groups would take ten times as long."""
+        v, transposed = v / self.diagonal, (lambda A, v: dot(v, A)) if mapped else times_transpose
+        low = transposed(self.core, dot(self.core, dot(factor.F, self.S * v)))
+        return v - self.S * transposed(factor.F, low) / self.diagonal
 
 
 def precondition(factor: Factor, K_diagonal: Array, S: Array) -> Preconditioner:
     # Most of R's eigenvalues lie well below its diagonal.
-    # The last term bounds the condition number, so that the identity's subtraction keeps some digits.
-    diagonal = 1 + S**2 * jnp.maximum(factor.residual, 0) / 4 + 4 * epsilon(S) * dot(S**2, K_diagonal)
+    diagonal = 1 + S**2 * jnp.maximum(factor.residual, 0) / 4 + least_lift(S**2, K_diagonal)
     return Preconditioner(S, diagonal, inverse_root(weighted_square(factor.F, S / jnp.sqrt(diagonal))))
+
+
+def least_lift(D: Array, K_diagonal: Array) -> Array:
+    """On the preconditioner's diagonal. It bounds the condition number, so that some digits survive."""
+    return 4 * epsilon(D) * dot(D, K_diagonal)
 
 
 def weighted_square(F: Array, weights: Array) -> Array:

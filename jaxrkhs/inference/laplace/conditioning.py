@@ -38,13 +38,15 @@ class AtPoints(NamedTuple):
     def prepare(self, prior: Prior) -> tuple[Prior, Reduce]:
         if self.observed is not None:
             prior = prior._replace(points=self.observed.sites, weights=self.observed.weights)
-        S, S_transpose, signs = self.curvature.root()
+        values, V = self.curvature.eigh()
+        S_transpose, signs = V.scaled(np.sqrt(np.abs(values))), np.where(values < 0, -1, 1)
+        S, coupled = Blocks(tuple(own.mT for own in S_transpose.stacks)), V.stacks[0].shape[1] > prior.outputs
         system: Direct | Iterative
-        if len(signs) <= DIRECT or np.any(signs < 0):
+        if len(signs) <= DIRECT or np.any(signs < 0) or (coupled and self.observed is None):
             require_dense(len(signs), "A loss that is not convex", "Pass centers")
             system = Direct(prior := prior.widest(), S, signs)
         else:
-            system = Iterative(prior, self.curvature, S, S_transpose)
+            system = Iterative(prior, values, V)
         B = S.times(np.asarray(self.basis, float))
         along = system.solve(B, np.zeros(B.shape[1]), prior.epsilon**0.8) if B.size else None
         if along:

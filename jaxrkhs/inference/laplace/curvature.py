@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from ...core import Tensor, by_row, dot, jit, namespace, to_device
+from ...core import by_row, jit, to_device
 from ...core.errors import TooLargeError
 from ...objectives.coupled import CoupledTerm
 from ...objectives.term import DataTerm, nudge, row_derivatives
@@ -35,23 +35,23 @@ class Blocks(NamedTuple):
                 own = stack[first : first + step]
                 yield slice(start, start := start + len(own) * own.shape[1]), own
 
-    def times(self, V: Tensor) -> Any:
-        """For V of shape (N, k). It is traceable."""
-        return namespace(V).concatenate([_times(own, V[rows]) for rows, own in self.parts()])
+    def times(self, V: np.ndarray) -> np.ndarray:
+        """For V of shape (N, k)."""
+        return np.concatenate([_times(own, V[rows]) for rows, own in self.parts()])
 
     def on_host(self) -> "Blocks":
         return Blocks(tuple(np.asarray(stack, float) for stack in self.stacks))
 
-    def root(self) -> tuple["Blocks", "Blocks", np.ndarray]:
-        """S, Sᵀ and signs J, with D = Sᵀ J S. Eigenvalues that are only rounding count as 0."""
-        stacks, signs = [], []
-        for given, stack in zip(self.stacks, self.on_host().stacks, strict=True):
-            values, vectors = np.linalg.eigh(stack)
-            rounding = 16 * np.finfo(given.dtype).eps * np.abs(values).max(1, keepdims=True)
-            values[np.abs(values) < rounding] = 0
-            stacks.append(vectors * np.sqrt(np.abs(values))[:, None])
-            signs.append(np.where(values < 0, -1, 1).ravel())
-        return Blocks(tuple(own.mT for own in stacks)), Blocks(tuple(stacks)), np.concatenate(signs)
+    def eigh(self) -> tuple[np.ndarray, "Blocks"]:
+        """The eigenvalues and eigenvectors, on the host. Values that are only rounding count as 0."""
+        pairs = list(map(np.linalg.eigh, self.on_host().stacks))
+        for given, (values, _) in zip(self.stacks, pairs, strict=True):
+            values[np.abs(values) < 16 * np.finfo(given.dtype).eps * np.abs(values).max(1, keepdims=True)] = 0
+        return np.concatenate([own.ravel() for own, _ in pairs]), Blocks(tuple(own for _, own in pairs))
+
+    def scaled(self, factors: np.ndarray) -> "Blocks":
+        """With each column times its factor."""
+        return Blocks(tuple(own * factors[rows].reshape(len(own), 1, -1) for rows, own in self.parts()))
 
     def between(self, features: Callable[[slice], Sequence[np.ndarray]], c: int, B: np.ndarray) -> np.ndarray:
         """[Φ B]ᵀ D [Φ B], in float64.
@@ -73,8 +73,7 @@ class Blocks(NamedTuple):
 def _times(stack: Any, V: Any) -> Any:
     if stack.shape[1] == 1:
         return stack[:, 0] * V
-    product = np.matmul if isinstance(V, np.ndarray) else dot
-    return product(stack, V.reshape(*stack.shape[:2], V.shape[1])).reshape(V.shape)
+    return np.matmul(stack, V.reshape(*stack.shape[:2], V.shape[1])).reshape(V.shape)
 
 
 def curvature_at(loss: DataTerm, z: np.ndarray, lam: float, size: int, convex: bool) -> Blocks:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import scipy.linalg
 from jax import Array
 
 from ...core import dot, in_precision_of, jit, to_device
@@ -15,7 +16,6 @@ from ...operators.observed.design import ObservedDesign
 from ...problem import Problem
 from .conditioning import AtPoints, Group, OnCentres
 from .curvature import Blocks
-from .systems import inverse_cholesky
 
 _STEP = 10  # In units of the survey's distance.
 
@@ -91,7 +91,7 @@ def _on_centres(spans: list[CentreSpan], D: Blocks, B: np.ndarray) -> OnCentres:
 
     precision = D.between(features, len(spans), B)
     precision[np.diag_indices(size)] += 1
-    root = inverse_cholesky(precision)
+    root = scipy.linalg.solve_triangular(np.linalg.cholesky(precision), np.eye(len(precision)), lower=True)
     return OnCentres(tuple(span.T for span in spans), root)
 
 

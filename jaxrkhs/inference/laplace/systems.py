@@ -8,10 +8,12 @@ import numpy as np
 import scipy.linalg
 from jax import Array
 
-from ...core import dot, epsilon, jit, retyped, to_device, working_dtype
+from ...core import PyTree, dot, epsilon, jit, retyped, to_device, working_dtype
 from ...core.padding import padded_size, take
 from ...linalg.cg import ConjugateGradients, Estimate, Progress
-from ...operators.span import Span, by_kernel
+from ...linalg.lowrank import Factor, least_lift
+from ...operators.span import Span
+from ...problem.system import Rotation, System, system_in
 from .curvature import Blocks
 from .prior import Prior
 
@@ -54,73 +56,66 @@ class Direct:
         return Solved(x, np.zeros(b.shape), np.zeros(b.shape[1]))
 
 
-class _System(NamedTuple):
+class _Parts(NamedTuple):
     spans: tuple[Span, ...]
-    factors: tuple[Array, ...]  # For each span, F with FᵀF below K.
-    S: Blocks
-    S_transpose: Blocks
-    core: Array  # Woodbury's, as the inverse of a Cholesky factor.
+    factors: tuple[Factor, ...]  # With no residual, so that the preconditioner lies below A.
+    V: Rotation
+    D: Array
+
+    def system(self, root: PyTree = None) -> System:
+        no_basis = jnp.zeros((len(self.D), 1), self.D.dtype)
+        return system_in(self.spans, no_basis, self.factors, self.V, self.D, root, mapped=True)
 
 
 class Iterative:
     """By conjugate gradients, for a semidefinite D. A preconditioner below A bounds their error."""
 
-    def __init__(self, prior: Prior, D: Blocks, S: Blocks, S_transpose: Blocks) -> None:
-        design, dtype = retyped(prior.design), working_dtype()
-        self._outputs = c = prior.outputs if prior.weights is None else 1
+    def __init__(self, prior: Prior, values: np.ndarray, vectors: Blocks) -> None:
+        design, c = retyped(prior.design), prior.outputs if prior.weights is None else 1
         rank = max(min(_RANK, _TOTAL_RANK // c), 1)
-        copies = 4 * len(prior.kernels) * dtype.itemsize
+        copies = 4 * len(prior.kernels) * working_dtype().itemsize
         built = design.build(None, max(_MEMORY, copies * design.size * rank))
-        factors = [each.low_rank(rank).F for each in built]
-        used = max(int(np.asarray(F).any(1).sum()) or 1 for F in factors)
-        factors = take(factors, slice(used + -used % _RANK_STEP))
+        rows = [each.low_rank(rank).F for each in built]
+        used = max(int(np.asarray(F).any(1).sum()) or 1 for F in rows)
+        zeros = to_device(np.zeros(design.size))
+        factors = tuple(Factor(F, zeros, None) for F in take(rows, slice(used + -used % _RANK_STEP)))
         each = np.stack([own.span.diagonal for own in built], 1, dtype=float)
         self.diagonal = np.broadcast_to(each, (len(each), c)).ravel()
 
-        features = lambda rows: (
-            [np.asarray(take(F, (..., rows)), float).T for F in factors] * (c // len(built))
-        )
-        inner = D.between(features, c, np.zeros((len(self.diagonal), 0)))
-        # This bounds the condition number, so that Woodbury's subtraction keeps some digits.
-        inner[np.diag_indices_from(inner)] += 1 + 4 * np.finfo(dtype).eps * np.trace(inner)
-        parts = factors, S, S_transpose, inverse_cholesky(inner)
-        self._system = _System(tuple(own.span for own in built), *jax.tree.map(to_device, parts))
+        V, D = Rotation(tuple(map(to_device, vectors.stacks))), values.reshape(-1, c) if c > 1 else values
+        self._parts = _Parts(tuple(own.span for own in built), factors, V, to_device(D))
+        self._root = _root(self._parts)
 
     def solve(self, b: np.ndarray, variance: np.ndarray, tol: float) -> Solved:
         """Until `excess` is within `tol` of what x leaves of each `variance`."""
         count = b.shape[1]
         columns = np.arange(padded_size(count)) % count
-        given = map(to_device, (b.T[columns], variance[columns], tol))
-        found = _iterate(self._system, *given, outputs=self._outputs)
+        found = _iterate(self._parts, self._root, *map(to_device, (b.T[columns], variance[columns], tol)))
         return Solved(*(np.asarray(own, float)[:count].T for own in found))
 
 
 @jit
-def _iterate(system: _System, b: Array, variance: Array, tol: Array, *, outputs: int) -> tuple[Array, ...]:
-    spans, factors, S, S_transpose, core = system
-    into = lambda v: S_transpose.times(v[:, None]).reshape(-1, outputs)
-    back = lambda V: S.times(V.reshape(-1, 1))[:, 0]
-    apply = lambda v: (v + back(by_kernel(lambda span, own: span.matvec(own), spans, into(v))), v)
-    reduce = lambda v: dot(core, by_kernel(dot, factors, into(v)).T.ravel())
-    expand = lambda u: back(
-        by_kernel(lambda F, own: dot(F.T, own), factors, dot(u, core).reshape(outputs, -1).T)
-    )
+def _root(parts: _Parts) -> PyTree:
+    return parts.system().root
 
-    def excess(r: Array) -> Array:
-        return jnp.abs(dot(r, r) - jnp.sum(reduce(r) ** 2)) + 4 * epsilon(r) * dot(r, r)
+
+@jit
+def _iterate(parts: _Parts, root: PyTree, b: Array, variance: Array, tol: Array) -> tuple[Array, ...]:
+    system, S = parts.system(root), jnp.sqrt(D := parts.D.ravel())
+    apply, lift = lambda v: (v + S * system.matvec(S * v), (v, 0)), 1 + least_lift(D, system.diagonal)
+
+    def with_excess(now: Estimate) -> Estimate:
+        (x, _), r = now
+        return Estimate((x, lift * jnp.abs(dot(r, system.precondition(r))) + 4 * epsilon(r) * dot(r, r)), r)
 
     def solve(b: Array, variance: Array) -> tuple[Array, ...]:
         def is_enough(now: Estimate, _: Array) -> Array:
-            left = jnp.abs(variance - dot(now.x, b + now.residual))
-            return excess(now.residual) <= jnp.maximum(tol * left, epsilon(b) * variance)
+            (x, excess), residual = now
+            left = jnp.abs(variance - dot(x, b + residual))
+            return excess <= jnp.maximum(tol * left, epsilon(b) * variance)
 
-        method = ConjugateGradients(apply, lambda v: v - expand(reduce(v)), is_enough, max_steps=_MOST_STEPS)
-        x, residual = method.run(Progress.begin(jnp.zeros_like(b), b)).best
-        return x, residual, excess(residual)
+        method = ConjugateGradients(apply, system.precondition, is_enough, with_excess, max_steps=_MOST_STEPS)
+        (x, excess), residual = method.run(Progress.begin((jnp.zeros_like(b), variance), b)).best
+        return x, residual, excess
 
     return jax.vmap(solve)(b, variance)
-
-
-def inverse_cholesky(A: np.ndarray) -> np.ndarray:
-    """T with TᵀT = A⁻¹. It raises `LinAlgError` unless A is positive definite."""
-    return scipy.linalg.solve_triangular(np.linalg.cholesky(A), np.eye(len(A)), lower=True)

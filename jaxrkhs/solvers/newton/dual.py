@@ -1,7 +1,8 @@
 """The direction from the system I + S K S: by a Cholesky factor, or by conjugate gradients.
 
-In the eigenvectors of each row's Hessian the curvature is diagonal. So a loss that ties several numbers
-together has the system of a loss of one number, on that many more rows.
+Writing S = √D and δ = δ₀ + S u gives that system in u. In the eigenvectors of each row's Hessian the
+curvature is diagonal. So a loss that ties several numbers together has the system of a loss of one number, on
+that many more rows.
 """
 
 from functools import partial
@@ -15,9 +16,8 @@ from ...linalg.cg import ConjugateGradients, Estimate, Progress
 from ...linalg.lowrank import Factor, Preconditioner, precondition
 from ...linalg.small import pseudo_inverse
 from ...problem import RidgeProblem
-from .cholesky import cholesky_direction
+from ...problem.system import System, system_in
 from .linear import Direction, Quadratic, Stage, in_spans_precision, in_stages
-from .system import System, system_in
 
 
 class Dual(NamedTuple):
@@ -41,7 +41,7 @@ def _stage(linear: Dual, problem: RidgeProblem, model: Quadratic, old: PyTree, s
     if old and linear.factors:
         build = partial(precondition, linear.factors[0], problem.span.diagonal, S := jnp.sqrt(model.D))
         known = stage.renew(old, S, build)
-    system = system_in(problem, linear.factors, model.V, model.D, known)
+    system = system_in(problem.spans, problem.basis.columns, linear.factors, model.V, model.D, known)
     accuracy = model.accuracy._replace(price=model.accuracy.price.ravel())
     flat = Quadratic(system.inward(model.alpha), system.inward(model.a), model.D.ravel(), accuracy)
     if linear.factors is None:
@@ -50,6 +50,14 @@ def _stage(linear: Dual, problem: RidgeProblem, model: Quadratic, old: PyTree, s
         found, progress = dual_direction(system, problem.lam, flat, stage)
     delta, K_delta, dual = map(system.outward, (found.delta, found.K_delta, found.dual))
     return Direction(delta, K_delta, found.beta.reshape(-1, *model.D.shape[1:]), dual), system.root, progress
+
+
+def cholesky_direction(system: System, model: Quadratic) -> Direction:
+    S, (stiff, start, left) = jnp.sqrt(model.D), system.split(model.D, model.a - model.alpha)
+    imbalance = dot(system.basis, jnp.where(stiff, model.alpha, model.a))
+    u, beta = system.saddle_solver(S, 1.0)(left - S * system.matvec(start), -imbalance)
+    delta = start + S * u
+    return Direction(delta, system.matvec(delta), beta, model.alpha + delta)
 
 
 def dual_direction(system: System, lam: Array, model: Quadratic, stage: Stage) -> tuple[Direction, Progress]:

@@ -50,12 +50,12 @@ from ...objectives.prox import Line, shift_line
 from ...objectives.term import row_sums
 from ...objectives.terms import inward, violations
 from ...problem import Iterate, RidgeProblem, Status, better, certify, measure
+from ...problem.system import eigenvectors
 from ..loop import watch_progress
 from ..status import RUNNING
 from ..stopping import Judge
 from .dual import Dual
 from .linear import SMOOTH_FORCING, Accuracy, Direction, LinearSolver, Quadratic, forcing_term
-from .system import eigenvectors
 from .truncated import refine
 
 

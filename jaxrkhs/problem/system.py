@@ -1,7 +1,6 @@
-"""A step's system in symmetric form, in coordinates in which the loss's curvature D is diagonal.
+"""The linear system I + S K S, in coordinates in which the loss's curvature D = S² is diagonal.
 
-Writing S = √D and δ = δ₀ + S u gives a system in u with the matrix I + S K S. That is nonsingular even when
-K is singular.
+Newton's steps, the derivatives of a fit and the posterior all solve it. Unlike K, it is never singular.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,13 +11,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ...core import dot, epsilon, safe_divide
-from ...linalg.cg import Map
-from ...linalg.lowrank import Factor, precondition
-from ...linalg.small import eigh_each, inverse_root
-from ...objectives.terms import join, split
-from ...operators.span import by_kernel
-from ...problem import RidgeProblem
+from ..core import dot, epsilon, safe_divide
+from ..linalg.cg import Map
+from ..linalg.lowrank import Factor, least_lift, precondition
+from ..linalg.small import eigh_each, inverse_root, pseudo_inverse
+from ..objectives.terms import join, split
+from ..operators.span import Span, by_kernel
+
+_MOST_LIFT = 1e4  # In roundings. A matrix that needs more than this has no digits left.
 
 
 class System(NamedTuple):
@@ -44,6 +44,33 @@ class System(NamedTuple):
         stiff = jnp.abs(D) * self.trace > 1
         left = safe_divide(jnp.sign(D) * force, jnp.sqrt(jnp.abs(D)))
         return stiff, jnp.where(stiff, 0, force), jnp.where(stiff, left, 0)
+
+    def saddle_solver(self, S: Array, lift: float) -> Callable[[Array, Array], tuple[Array, Array]]:
+        """The map from (g, h) to the u and b with  (I + S K S) u + Nᵀb = g  and  N u = h,  where N = BᵀS.
+
+        Rounding can make K slightly indefinite. So its diagonal rises by `lift` times that rounding, and then
+        by more for as long as the factorisation fails.
+        """
+        K, normal = self.matrix(), self.basis * S[None]
+        rounding = epsilon(S) * len(S) ** 0.5 * S**2 * self.diagonal
+
+        def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            B = jnp.where(jnp.eye(len(S), dtype=bool), 1 + state[0] * rounding[None], 0) + jnp.outer(S, S) * K
+            # LAPACK works by columns, and the transposes spare two copies.
+            return jnp.maximum(4 * state[0], 1), jax.lax.linalg.cholesky(B.T, symmetrize_input=False).T
+
+        failed = lambda state: jnp.isnan(state[1][-1, -1]) & (state[0] < _MOST_LIFT)
+        _, upper = jax.lax.while_loop(
+            failed, attempt, (jnp.asarray(lift, S.dtype), jnp.full_like(K, jnp.nan))
+        )
+
+        def solve(g: Array, h: Array) -> tuple[Array, Array]:
+            solved = jax.scipy.linalg.cho_solve((upper.T, True), jnp.concatenate([g[None], normal]).T).T
+            moved = dot(normal, solved.T)
+            b = dot(pseudo_inverse(moved[:, 1:]), moved[:, 0] - h)
+            return solved[0] - dot(b, solved[1:]), b
+
+        return solve
 
 
 class Rotation(NamedTuple):
@@ -75,13 +102,23 @@ def eigenvectors(curvatures: Sequence[Array], shape: tuple[int, ...]) -> tuple[A
 
 
 def system_in(
-    problem: RidgeProblem, factors: tuple[Factor, ...] | None, V: Rotation | None, D: Array, known: Any = None
+    spans: tuple[Span, ...],
+    B: Array,
+    factors: tuple[Factor, ...] | None,
+    V: Rotation | None,
+    D: Array,
+    known: Any = None,
+    mapped: bool = False,
 ) -> System:
-    """The system along V, where the curvature has the eigenvalues D ≥ 0. Without a V, it is diagonal."""
+    """The system along V, where the curvature has the eigenvalues D ≥ 0. Without a V, it is diagonal.
+
+    B holds the basis. The preconditioner comes from the `factors`, unless its root is `known`.
+    `mapped` says that it will be applied under vmap.
+    """
     if V is not None and D.ndim > 1:
         (own,), identity = V.parts, jnp.eye(D.shape[1], dtype=D.dtype)[None].repeat(len(D), 0)
-        return _of_outputs(problem, factors, own if own.ndim == 3 else identity, D, known)
-    span: Any = problem.span
+        return _of_outputs(spans, B, factors, own if own.ndim == 3 else identity, D, known)
+    span: Any = spans[0]
     V = Rotation(()) if V is None else V
     each, diagonal = jax.vmap(V.apply), V.mixed(span.diagonal)
     matvec, matrix = (
@@ -89,27 +126,30 @@ def system_in(
         lambda: each(each(span.K).T) if V.parts else span.K,
     )
     sparse = lambda u: V.apply(span.sparse_matvec(V.back(u)))
-    system = System(
-        matvec, sparse, diagonal, span.trace, matrix, None, each(problem.basis.columns.T), V.apply, V.back
-    )
+    system = System(matvec, sparse, diagonal, span.trace, matrix, None, each(B.T), V.apply, V.back)
     if factors is None:
         return system
     factor = Factor(each(factors[0].F), V.mixed(factors[0].residual), None)
     known = precondition(factor, diagonal, jnp.sqrt(D)) if known is None else known
-    return system._replace(precondition=partial(known.apply, factor), root=known)
+    return system._replace(precondition=partial(known.apply, factor, mapped=mapped), root=known)
 
 
 def _of_outputs(
-    problem: RidgeProblem, factors: tuple[Factor, ...] | None, V: Array, D: Array, known: Array | None
+    spans: tuple[Any, ...],
+    B: Array,
+    factors: tuple[Factor, ...] | None,
+    V: Array,
+    D: Array,
+    known: Array | None,
 ) -> System:
     """For several outputs. Row i's curvature has the eigenvectors V[i] and the eigenvalues D[i]."""
-    (n, c), spans = D.shape, problem.spans
+    n, c = D.shape
     inward = lambda U, V=V: jnp.sum(V * U[:, :, None], 1)
     outward = lambda u: jnp.sum(V * u.reshape(n, 1, c), 2)
     each = lambda columns: jnp.broadcast_to(jnp.stack(columns, 1), (n, c))
     diagonal = inward(each([part.diagonal for part in spans]), V**2)
-    matvec = lambda u: inward(problem.matvec(outward(u))).ravel()
-    basis = (problem.basis.columns.T[:, None, :, None] * V.transpose(1, 0, 2)[None]).reshape(-1, n * c)
+    matvec = lambda u: inward(by_kernel(lambda span, own: span.matvec(own), spans, outward(u))).ravel()
+    basis = (B.T[:, None, :, None] * V.transpose(1, 0, 2)[None]).reshape(-1, n * c)
     trace, flat = jnp.sum(diagonal) / c, lambda U: inward(U).ravel()
 
     def matrix() -> Array:
@@ -125,7 +165,7 @@ def _of_outputs(
 
     # Woodbury's identity, with one core for all the outputs.
     missed = inward(each([jnp.maximum(factor.residual, 0) for factor in factors]), V**2)
-    S, rest = jnp.sqrt(D), 1 + D * missed + 4 * epsilon(D) * jnp.sum(D * diagonal)
+    S, rest = jnp.sqrt(D), 1 + D * missed + least_lift(D.ravel(), diagonal.ravel())
     W = jnp.einsum("ije,ie,ike->jki", V, D / rest, V, precision="highest")
     F, rank = jnp.stack([factor.F for factor in factors]), len(factors[0].F)
     block = lambda j: dot(F[j % len(F)], (W[j][:, None] * F).reshape(c * rank, n).T)
