@@ -4,18 +4,23 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jax import Array
 
-from ..core import PyTree, frozen, is_traced, retyped, with_leaves, working_dtype
+from ..core import PyTree, T, dot, frozen, is_traced, jit_pass, retyped, surely, with_leaves, working_dtype
+from ..core.errors import PrecisionWarning, warn
 from ..core.widening import with_float64_derivative
 from ..inference.derivative import attach
 from ..inference.optimum import Fitted, Optimum
 from ..objectives.penalties import Penalty
+from ..objectives.pieces import typical_curvature
 from ..operators.features import FeatureDesign
-from ..problem import Problem
+from ..problem import Problem, RidgeProblem
 from ..solvers.loop import Outcome
 from ..space.stack import parts_of
 from .model import Coefficients, Model, make_model
+
+_SWAMPING = 0.2  # From this much `_rounding`, errors were measured to be as large as the derivatives.
 
 
 def differentiable(
@@ -29,7 +34,11 @@ def differentiable(
 
     def attached(variables: Problem) -> Fitted:
         beta, *rest = retyped((outcome.best.beta, *numbers))
-        return attach(variables, retyped(optimum), Fitted(optimal(), beta, *rest))
+        fitted = attach(variables, own := retyped(optimum), Fitted(optimal(), beta, *rest))
+        if not padded.design.is_primal:  # An exact fit falls short of tol before its derivatives fail.
+            return fitted
+        alpha, beta, norm = _unless_swamped((fitted.alpha, fitted.beta, fitted.norm), _rounding(own.problem))
+        return fitted._replace(alpha=alpha, beta=beta, norm=norm)
 
     def model(given: Problem, variables: Problem, fitted: Fitted) -> Model:
         found = Coefficients(fitted.alpha, retyped(outcome.best.alpha), optimal(), fitted.beta)
@@ -48,6 +57,33 @@ def differentiable(
     fitted, weights = with_float64_derivative(results, [leaves[i] for i in moving])
     found = model(problem, variables, fitted)
     return eqx.tree_at(_weights, found, weights) if explicit else found, fitted
+
+
+@jit_pass
+def _rounding(problem: RidgeProblem) -> Array:
+    """The error in a change of α, as f feels it. Most of that change lies in K's null space, and cancels."""
+    shape = (len(problem.share), *problem.survey.constant.shape)
+    curvature = typical_curvature(problem.survey.pieces, shape).reshape(shape[0], -1).mean(1)
+    diagonal = jnp.stack([span.diagonal for span in problem.spans]).max(0)
+    return problem.span.epsilon * dot(problem.C * curvature, diagonal)
+
+
+@jax.custom_jvp
+def _unless_swamped(tree: T, rounding: Array) -> T:
+    return tree
+
+
+@_unless_swamped.defjvp
+def _refuse(primals: PyTree, tangents: PyTree) -> PyTree:
+    if surely(swamped := frozen(primals[1]) > _SWAMPING):
+        warn(
+            "penalty is so small beside k(x, x) that rounding swamps the derivatives of this fit, so all but "
+            "those of its objective are NaN. Raise penalty, or centre and scale the columns of X.",
+            PrecisionWarning,
+        )
+    return _unless_swamped(*primals), jax.tree.map(
+        lambda own: own * jnp.where(swamped, jnp.nan, 1), tangents[0]
+    )
 
 
 def _weights(model: Model) -> list[Array]:

@@ -31,7 +31,7 @@ from ..core import (
 from ..objectives.penalties import Ball, Penalty, Ridge
 from ..objectives.term import DataTerm
 from ..objectives.terms import Bounds
-from ..problem import Problem, RidgeProblem
+from ..problem import Basis, Problem, RidgeProblem
 from .corners import find_corner, penalty_slope, penalty_terms, tension
 from .linearised import Linearised, linearise
 from .optimum import Fitted, Optimum
@@ -117,7 +117,9 @@ def _tangent(problem: Problem, dots: dict[int, Array], optimum: Optimum, moved: 
     if not isinstance(Q, Ridge):
         ridge, multiplier = _at_zero(optimum, rows)
     alpha, beta, r = best.alpha + moved.alpha, best.beta + moved.beta, jnp.sqrt(best.norm2) + moved.norm
-    lam, radius, live = ridge.lam + moved.lam, jnp.where(zero, 1, r), ~by_row(ridge.span.is_centre, alpha)
+    lam, radius = ridge.lam + moved.lam, jnp.where(zero, 1, r)
+    # The rows of centres have no loss, so their weights play no part in the balance Bᵀα = 0.
+    live = lambda own: Basis(own.basis.columns * ~ridge.span.is_centre[:, None])
 
     def changes(fn: Callable[[Problem], PyTree]) -> PyTree:
         moving = [jax.tree.leaves(problem)[i] for i in dots]
@@ -127,11 +129,7 @@ def _tangent(problem: Problem, dots: dict[int, Array], optimum: Optimum, moved: 
 
     # 1. How K, B, the losses and Q change while α and β stay fixed.
     def model(own: Problem) -> Triple:
-        return (
-            own.design.matvec(alpha, ridge.spans),
-            live * own.basis(beta),
-            own.basis.transpose(live * alpha),
-        )
+        return own.design.matvec(alpha, ridge.spans), live(own)(beta), live(own).transpose(alpha)
 
     (Ka, level, _), (Ka_dot, level_dot, balance_dot) = changes(model)
     Ka, dz = best.Ka + _change(Ka), _change(Ka + level)
@@ -143,7 +141,7 @@ def _tangent(problem: Problem, dots: dict[int, Array], optimum: Optimum, moved: 
     # 2. How α and β respond to that.
     K = partial(problem.design.matvec, spans=ridge.spans)
     D = lambda v: rows.bend(problem.loss, dz, v) / (2 * lam)
-    respond = responder(ridge, optimum.factors, rows, Parts(K, problem.basis, D))
+    respond = responder(ridge._replace(basis=live(ridge)), optimum.factors, rows, Parts(K, live(problem), D))
     by_lam, force = jnp.where(kink, 0, alpha / lam), jnp.where(kink, 0, pull_dot / (2 * lam))
     shift = Ka_dot + level_dot + away_dot
     if isinstance(Q, Ridge):
