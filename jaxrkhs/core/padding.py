@@ -68,7 +68,7 @@ def with_zeros(v: Array, size: int) -> Array:
     return v if len(v) == size else rearrange(lambda xp, v: xp.pad(v, ends), v)
 
 
-def fold(v: Array, n: int) -> Array:
+def sum_repeats(v: Array, n: int) -> Array:
     """Weights on repeated rows as weights on the n rows themselves."""
     if len(v) == n:
         return v

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..core import Tensor, to_device
 from ..core.division import dividing
-from ..core.padding import fold, with_zeros
+from ..core.padding import sum_repeats, with_zeros
 from ..core.progress import progress_bar
 from ..inference.ensemble import Member
 from ..objectives.coupled import CoupledTerm
@@ -113,7 +113,7 @@ class Folds:
     def _member(self, alpha: Tensor, beta: Tensor) -> Member:
         design, frame = self.problem.design, self.problem.frame
         beta = np.asarray(frame.coefficients(to_device(beta)) if frame else beta, float)
-        function = Function(*design.pairs[0], fold(to_device(alpha), design.size))
+        function = Function(*design.pairs[0], sum_repeats(to_device(alpha), design.size))
         if isinstance(self.padded.design, FeatureDesign):
             function = Explicit.from_expansion(function)
         return Member(function, beta[0], beta[1:])

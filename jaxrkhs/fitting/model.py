@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from ..core import count_rows, fetch, is_traced, jit_briefly, retyped, take_rows, to_device
-from ..core.padding import fold, take
+from ..core.padding import sum_repeats, take
 from ..kernels import Points
 from ..operators.design import Design
 from ..operators.features import FeatureDesign, expansion
@@ -78,7 +78,7 @@ def _function(
 
     def part(j: int, v: Array, fixed: Array, dual: Array) -> Function:
         if not design.is_primal:
-            return Function(*given.pairs[j], fold(v, given.size))
+            return Function(*given.pairs[j], sum_repeats(v, given.size))
         if not isinstance(design, FeatureDesign):
             return on_centres(j, weights(j, v, fixed))
         span, points = design.following(j, spans[j]) if is_traced(v) else spans[j], slice(design.size)

@@ -159,11 +159,11 @@ def _local(piece: Piece, loss: Any, z: Array, u: Array) -> PyTree:
     zeros, live = jnp.zeros_like(z), by_row(loss.share > 0, z)
     rho = zeros + _RHO * (piece.slope / piece.distance).reshape(-1, *z.shape[1:])
     if isinstance(piece, Box):
-        side = jnp.sign(piece.round(loss, z, zeros, u, rho).slope)
+        side = jnp.sign(piece.smooth(loss, z, zeros, u, rho).slope)
         side = jnp.where(loss.low == loss.high, jnp.where(side == 0, 1, side), side)
         return _Edges(side), zeros, jnp.abs(side), zeros, True
     if isinstance(piece, Whole):
-        at = piece.round(loss, z, zeros, u, rho)
+        at = piece.smooth(loss, z, zeros, u, rho)
         return _Together(z + nudge(z)), at.slope, zeros, piece.look_ahead(loss, z, at, u, rho), True
     own = jnp.arange(len(z))
     rows = jnp.where(jnp.isfinite(_every_row(loss, own)(z).value), own, jnp.argmax(loss.share))

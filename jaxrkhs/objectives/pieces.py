@@ -21,15 +21,13 @@ from ..core import (
     by_row,
     dot,
     epsilon,
-    jit_briefly,
     safe_divide,
     safe_sqrt,
     select,
-    sums,
 )
 from .bundle import Bundle, bundle_prox
 from .coupled import CoupledTerm
-from .prox import Cut, Line, prox, solve_line, stiffness
+from .prox import Cut, prox, stiffness
 from .term import DataTerm, RowTerm, ScalarTerm, VectorTerm, nudge
 from .terms import Bounds, each_term, join
 
@@ -37,7 +35,7 @@ STIFF = 1e6  # A rho this many times the loss's typical curvature makes the prox
 _PROBES = 8  # Random vectors that tell the size of each row of a Hessian.
 
 
-class Rounded(NamedTuple):
+class Smoothed(NamedTuple):
     """The plane  ℓ(point) − slack + slope · (f − point),  with arrays in the shape of the predictions."""
 
     point: Array
@@ -49,7 +47,7 @@ class Rounded(NamedTuple):
     stiffness: Any  # The slope's derivative in z, for each term: a diagonal, or a matrix for each row.
 
     @classmethod
-    def smooth(cls, point: Array, slope: Array, stiffness: Array) -> "Rounded":
+    def plain(cls, point: Array, slope: Array, stiffness: Array) -> "Smoothed":
         zeros = jnp.zeros_like(point)
         return cls(point, slope, zeros, zeros, zeros, zeros > 0, stiffness)
 
@@ -64,13 +62,13 @@ class Piece(Module):
     is_diagonal = True  # Of the stiffness.
 
     @abc.abstractmethod
-    def round(self, term: Any, z: Array, move: Array, u: Array, rho: Array) -> Rounded:
+    def smooth(self, term: Any, z: Array, move: Array, u: Array, rho: Array) -> Smoothed:
         """At z + move."""
 
     def bend(self, term: Any, point: Array, stiffness: Array, v: Array) -> Array:
         return times(stiffness, v)
 
-    def look_ahead(self, term: Any, z: Array, now: Rounded, wanted: Array, rho: Array) -> Array:
+    def look_ahead(self, term: Any, z: Array, now: Smoothed, wanted: Array, rho: Array) -> Array:
         """The stiffness for a Newton step, if the last one asked for the `wanted` slopes."""
         return now.stiffness
 
@@ -79,7 +77,7 @@ def times(stiffness: Tensor, v: Tensor) -> Any:
     return stiffness * v if stiffness.ndim == v.ndim else (stiffness * v[:, None]).sum(2)
 
 
-def secant(now: Rounded, point: Array, slope: Array, rho: Array) -> Array:
+def secant(now: Smoothed, point: Array, slope: Array, rho: Array) -> Array:
     """The mean stiffness on the way to that point and slope, if it is above the present one."""
     rise = now.slope - slope
     return jnp.maximum(now.stiffness, jnp.clip(safe_divide(rise, now.point - point + rise / rho), 0, rho))
@@ -103,18 +101,18 @@ class Separable(Piece):
             )
         return cut._replace(point=cut.point + origin)
 
-    def round(self, term: RowTerm, z: Array, move: Array, u: Array, rho: Array) -> Rounded:
+    def smooth(self, term: RowTerm, z: Array, move: Array, u: Array, rho: Array) -> Smoothed:
         return self.plane(self.cut(term, z, u + rho * move, rho), rho)  # No small move is rounded away.
 
-    def plane(self, cut: Cut, rho: Array) -> Rounded:
+    def plane(self, cut: Cut, rho: Array) -> Smoothed:
         jump = jnp.where(jnp.isinf(cut.curvature) & (cut.wall == 0), cut.high - cut.low, 0)
         beyond = cut.slope - cut.tangent
         # A loss that is undefined at 0, as a logarithm is, has NaN outside its domain by design.
         undefined = (cut.wall != 0) & cut.undefined & (self.anchor is None)
         slack, pressure = jnp.abs(beyond) * cut.width, jnp.where(cut.wall * beyond > 0, beyond, 0)
-        return Rounded(cut.point, cut.slope, slack, jump, pressure, undefined, stiffness(cut, rho))
+        return Smoothed(cut.point, cut.slope, slack, jump, pressure, undefined, stiffness(cut, rho))
 
-    def look_ahead(self, term: RowTerm, z: Array, now: Rounded, wanted: Array, rho: Array) -> Array:
+    def look_ahead(self, term: RowTerm, z: Array, now: Smoothed, wanted: Array, rho: Array) -> Array:
         def search(slope: Array, softness: Array) -> tuple[Array, Array]:
             cut = self.cut(term, z, slope, softness * self.slope / self.distance)
             return cut.slope, cut.point
@@ -129,16 +127,16 @@ class Separable(Piece):
 class Box(Piece):
     """A constraint. Its planes lie below the function that is 0 within the bounds and infinite outside."""
 
-    def round(self, term: Bounds, z: Array, move: Array, u: Array, rho: Array) -> Rounded:
+    def smooth(self, term: Bounds, z: Array, move: Array, u: Array, rho: Array) -> Smoothed:
         below, above = (u + rho * ((z - bound) + move) for bound in (term.low, term.high))
         slope = jnp.minimum(below, 0) + jnp.maximum(above, 0)
         point = jnp.where(below < 0, term.low, jnp.where(above > 0, term.high, z + move + u / rho))
         point, stiff = jnp.clip(point, term.low, term.high), (slope != 0) | (term.low == term.high)
         # A miss lowers the objective. The slack makes it count against the gap instead.
         slack = 2 * jnp.maximum(slope * (z - point), 0)
-        return Rounded.smooth(point, slope, jnp.where(stiff, rho, 0))._replace(slack=slack)
+        return Smoothed.plain(point, slope, jnp.where(stiff, rho, 0))._replace(slack=slack)
 
-    def look_ahead(self, term: Bounds, z: Array, now: Rounded, wanted: Array, rho: Array) -> Array:
+    def look_ahead(self, term: Bounds, z: Array, now: Smoothed, wanted: Array, rho: Array) -> Array:
         point = jnp.where(wanted < 0, term.low, term.high)
         return jnp.where(jnp.isfinite(point), secant(now, point, wanted, rho), now.stiffness)
 
@@ -148,10 +146,10 @@ class Smooth(Piece):
 
     is_diagonal = False
 
-    def round(self, term: VectorTerm, z: Array, move: Array, u: Array, rho: Array) -> Rounded:
+    def smooth(self, term: VectorTerm, z: Array, move: Array, u: Array, rho: Array) -> Smoothed:
         value, slope, curvature = term.beside(z + move)
         slope = jnp.where(jnp.isfinite(value)[:, None], slope, jnp.nan)
-        return Rounded.smooth(z + move, slope, jnp.nan_to_num(curvature, posinf=0, neginf=0))
+        return Smoothed.plain(z + move, slope, jnp.nan_to_num(curvature, posinf=0, neginf=0))
 
 
 def _each_row(term: VectorTerm, fn: Any, *arrays: Any) -> PyTree:
@@ -184,10 +182,10 @@ class Barrier(Piece):
     trials = 0.5 ** np.arange(0, 40, 2)  # Lengths for a step of Newton's method.
     steps = 60
 
-    def round(self, term: VectorTerm, z: Array, move: Array, u: Array, rho: Array) -> Rounded:
+    def smooth(self, term: VectorTerm, z: Array, move: Array, u: Array, rho: Array) -> Smoothed:
         point = _each_row(term, self._prox, z + move, u, rho, self.anchor)
         _, slope, curvature = term(point)
-        return Rounded.smooth(point, slope, _blend(jnp.nan_to_num(curvature), rho))
+        return Smoothed.plain(point, slope, _blend(jnp.nan_to_num(curvature), rho))
 
     def _prox(self, fn: Any, z: Array, u: Array, rho: Array, anchor: Array) -> Array:
         def merit(p: Array) -> Array:
@@ -225,7 +223,7 @@ class Kinked(Piece):
         """Planes that stay this close in height are taken to touch one smooth stretch of the loss."""
         return epsilon(self.slope) ** 0.6 * jnp.mean(self.distance * self.slope)
 
-    def round(self, term: VectorTerm, z: Array, move: Array, u: Array, rho: Array) -> Rounded:
+    def smooth(self, term: VectorTerm, z: Array, move: Array, u: Array, rho: Array) -> Smoothed:
         bundles = self.bundles(term, z + move, u, rho)
         slope, spread = jax.vmap(lambda bundle: (bundle.slope, bundle.spread))(bundles)
         point = (z + move) + (u - slope) / rho
@@ -237,9 +235,9 @@ class Kinked(Piece):
         H /= 1 + by_row(jnp.sum(jnp.abs(jnp.diagonal(H, 0, 1, 2)) / rho, 1), H) * epsilon(z) ** 0.5
         stiff = _blend(H + spread / (self.resolution + 30 * jnp.sum(slack, 1))[:, None, None], rho)
         jump = 2 * safe_sqrt(jnp.diagonal(spread, 0, 1, 2))
-        return Rounded.smooth(point, slope, stiff)._replace(slack=slack, jump=jump)
+        return Smoothed.plain(point, slope, stiff)._replace(slack=slack, jump=jump)
 
-    def look_ahead(self, term: VectorTerm, z: Array, now: Rounded, wanted: Array, rho: Array) -> Array:
+    def look_ahead(self, term: VectorTerm, z: Array, now: Smoothed, wanted: Array, rho: Array) -> Array:
         """Each plane that the wanted slope calls for adds its secant, over the height that it lacks here."""
 
         def row(goal: Bundle, value: Array, point: Array, slope: Array, rho: Array) -> Array:
@@ -255,14 +253,14 @@ class Kinked(Piece):
 class Whole(Piece):
     """A smooth loss of all the rows. Its `stiffness` is only a diagonal of about the Hessian's size."""
 
-    def round(self, term: CoupledTerm, z: Array, move: Array, u: Array, rho: Array) -> Rounded:
+    def smooth(self, term: CoupledTerm, z: Array, move: Array, u: Array, rho: Array) -> Smoothed:
         value, slope, _ = term.beside(z + move)
-        return Rounded.smooth(z + move, jnp.where(jnp.isfinite(value).all(), slope, jnp.nan), 0 * z)
+        return Smoothed.plain(z + move, jnp.where(jnp.isfinite(value).all(), slope, jnp.nan), 0 * z)
 
     def bend(self, term: CoupledTerm, point: Array, stiffness: Array, v: Array) -> Array:
         return jnp.nan_to_num(term.bend(point + nudge(point), v), posinf=0, neginf=0)
 
-    def look_ahead(self, term: CoupledTerm, z: Array, now: Rounded, wanted: Array, rho: Array) -> Array:
+    def look_ahead(self, term: CoupledTerm, z: Array, now: Smoothed, wanted: Array, rho: Array) -> Array:
         signs = jax.random.rademacher(jax.random.key(0, impl="rbg"), (_PROBES, *z.shape), z.dtype)
         bent = jax.lax.map(partial(self.bend, term, now.point, now.stiffness), signs)
         return jnp.sqrt(jnp.mean(bent**2, 0))
@@ -283,75 +281,24 @@ def typical_curvature(pieces: Pieces, shape: tuple[int, ...]) -> Array:
     return gather(pieces, shape, lambda piece: piece.slope / piece.distance)
 
 
-def round_all(loss: DataTerm, pieces: Pieces, z: Array, move: Array, u: Array, rho: Array) -> Rounded:
+def smooth_all(loss: DataTerm, pieces: Pieces, z: Array, move: Array, u: Array, rho: Array) -> Smoothed:
     *arrays, stiff = zip(
-        *map(lambda piece, own: piece.round(*own), pieces, each_term(loss, z, move, u, rho)), strict=True
+        *map(lambda piece, own: piece.smooth(*own), pieces, each_term(loss, z, move, u, rho)), strict=True
     )
-    return Rounded._make([*(join(parts, z.shape) for parts in arrays), stiff])
+    return Smoothed._make([*(join(parts, z.shape) for parts in arrays), stiff])
 
 
-def bend_all(loss: DataTerm, pieces: Pieces, at: Rounded, v: Array) -> Array:
+def bend_all(loss: DataTerm, pieces: Pieces, at: Smoothed, v: Array) -> Array:
     """The change in the slopes as z moves along v."""
     parts = zip(pieces, each_term(loss, at.point, v), at.stiffness, strict=True)
     return join([piece.bend(term, point, stiff, own) for piece, (term, point, own), stiff in parts], v.shape)
 
 
 def look_ahead_all(
-    loss: DataTerm, pieces: Pieces, z: Array, at: Rounded, wanted: Array, rho: Array
+    loss: DataTerm, pieces: Pieces, z: Array, at: Smoothed, wanted: Array, rho: Array
 ) -> PyTree:
     def own(piece: Piece, parts: PyTree, stiff: Array) -> Array:
         term, z, point, slope, *rest = parts
-        return piece.look_ahead(term, z, Rounded.smooth(point, slope, stiff), *rest)
+        return piece.look_ahead(term, z, Smoothed.plain(point, slope, stiff), *rest)
 
     return tuple(map(own, pieces, each_term(loss, z, at.point, at.slope, wanted, rho), at.stiffness))
-
-
-class Found(NamedTuple):
-    """The end of a line search."""
-
-    length: Array
-    at: Rounded
-    touching: Array  # Each row's loss where its plane touches.
-    value: Array  # Its loss and its slope at z, where the search set out.
-    slope: Array
-    cut: Cut | None  # Of a loss that is one term of one number.
-
-
-@jit_briefly
-def search(loss: DataTerm, pieces: Pieces, z: Array, move: Array, u: Array, rho: Array, line: Line) -> Found:
-    """The t that solves `line` from z + move, and the planes there.
-
-    Every use of the prox on a loss of one number goes through this, so that a new loss is compiled only once.
-    """
-    first = pieces[0]
-    alone = isinstance(loss, ScalarTerm) and isinstance(first, Separable)
-
-    def at(t: Array) -> tuple[Array, PyTree]:
-        moved = move + t * line.direction
-        if isinstance(first, Separable) and alone:
-            found = first.plane(cut := first.cut(loss, z, u + rho * moved, rho), rho)  # type: ignore[arg-type]
-            found = found._replace(stiffness=(found.stiffness,))
-        else:
-            found, cut = round_all(loss, pieces, z, moved, u, rho), None
-        weighted = by_row(loss.share, z) * line.direction
-        pulls, rates = weighted * found.slope, weighted * bend_all(loss, pieces, found, line.direction)
-        totals = sums(*(v.ravel() for v in (pulls, jnp.abs(pulls), rates)))
-        # Outside the loss's domain, the step has gone too far.
-        return jnp.where(jnp.isfinite(totals[0]), totals, np.array([np.inf, 0, 1], z.dtype)), (found, cut)
-
-    pairs = zip(pieces, loss.terms, strict=True)
-    stiff = tuple(jnp.zeros(own.shape + own.shape[1:] * (not p.is_diagonal), z.dtype) for p, own in pairs)
-    cut = Cut._make([z] * len(Cut._fields))._replace(undefined=z > 0) if alone else None
-    length, (found, cut) = solve_line(line, at, (Rounded.smooth(z, z, stiff), cut))  # type: ignore[arg-type]
-    value, slope, _ = loss(z)
-    return Found(length, found, cut.value if cut else loss(found.point).value, value, slope, cut)
-
-
-def line_search(
-    loss: DataTerm, z: Tensor, u: Tensor, rho: Tensor, slope_scale: Array, line: Line
-) -> tuple[Array, Cut]:
-    """`search` for a loss of one number."""
-    piece, still = Separable(slope_scale, slope_scale, np.False_), np.zeros(z.shape, z.dtype)  # type: ignore[arg-type]
-    found = search(loss, (piece,), z, still, u, rho, line)
-    assert found.cut is not None
-    return found.length, found.cut

@@ -12,8 +12,9 @@ from jax import Array
 
 from ..core import PyTree, by_row, dot, epsilon, fetch, jit_pass, norm, safe_divide, sums, while_loop
 from ..linalg.small import pseudo_inverse
-from ..objectives.pieces import STIFF, Found, bend_all, gather, search, typical_curvature
+from ..objectives.pieces import STIFF, bend_all, gather, typical_curvature
 from ..objectives.prox import Line, shift_line
+from ..objectives.search import Found, search
 from ..objectives.term import row_sums
 from ..operators.span import Evaluation
 from .iterate import CAUTION, prediction_error

@@ -10,8 +10,8 @@ import numpy as np
 
 from ..core import fetch, to_device
 from ..core.padding import padded_size, take
-from ..objectives.pieces import line_search
 from ..objectives.prox import still
+from ..objectives.search import line_search
 from ..objectives.term import RowTerm
 from ..operators.factors import Factors
 from ..operators.nystrom import CentreSpan

@@ -6,9 +6,9 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.special import lambertw
 
-from jaxrkhs.objectives.pieces import line_search
 from jaxrkhs.objectives.prox import shift_line
 from jaxrkhs.objectives.recording import record_loss
+from jaxrkhs.objectives.search import line_search
 
 y, z = np.random.default_rng(0).normal(size=(2, 64)).astype(np.float32).astype(float)
 soft = lambda v, t: np.sign(v) * np.maximum(np.abs(v) - t, 0)

@@ -11,9 +11,10 @@ from jax import Array
 
 from ...core import fetch, surely, to_device
 from ..coupled import CoupledTerm
-from ..pieces import Barrier, Box, Kinked, Piece, Separable, Smooth, Whole, search
+from ..pieces import Barrier, Box, Kinked, Piece, Separable, Smooth, Whole
 from ..prox import still
 from ..recording import make_term
+from ..search import search
 from ..term import DataTerm, RowTerm, ScalarTerm, VectorTerm, mean_loss
 from ..terms import Terms
 from .diagnosis import Diagnosis, Kind

@@ -11,8 +11,8 @@ from jax import Array
 from ...core import eagerly, fetch, namespace, rehearsal, to_device
 from ...core.checks import first_bad_row
 from ...core.padding import take
-from ..pieces import line_search
 from ..prox import shift_line
+from ..search import line_search
 from ..term import DataTerm, RowTerm, ScalarTerm, VectorTerm, mean_loss, row_values, sides
 from .convexity import NotFiniteAtZero, centres, faults, is_convex, require_usable
 from .coupling import Findings, probe_outputs

@@ -7,8 +7,9 @@ import numpy as np
 from jax import Array
 
 from ...core import Scalar, Tensor, fetch, namespace, surely, to_device
-from ..pieces import Pieces, Separable, Smooth, line_search
+from ..pieces import Pieces, Separable, Smooth
 from ..prox import Cut, Line, farthest
+from ..search import line_search
 from ..term import ScalarTerm, Sides, sides
 from .convexity import centres
 from .copies import merged

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ...core import PyTree, Scalar, fetch, jit_briefly, safe_divide, while_loop
-from ...objectives.pieces import Rounded, bend_all
+from ...objectives.pieces import Smoothed, bend_all
 from ...problem import RidgeProblem
 from .linear import Direction, Quadratic
 
@@ -32,18 +32,22 @@ class _State(NamedTuple):
 
 
 def refine(
-    problem: RidgeProblem, at: Rounded, model: Quadratic, solve: Callable[..., PyTree], preconditioner: PyTree
+    problem: RidgeProblem,
+    at: Smoothed,
+    model: Quadratic,
+    solve: Callable[..., PyTree],
+    preconditioner: PyTree,
 ) -> tuple[Direction, PyTree]:
     """solve(model, preconditioner) gives the direction for the stiffness that `at` holds."""
-    light = problem._replace(spans=())
+    without_K = problem._replace(spans=())
 
     def step(state: _State) -> _State:
         new, preconditioner = solve(state.model, state.preconditioner)
-        state = _advance(light, at, model, state._replace(preconditioner=None), new)
+        state = _advance(without_K, at, model, state._replace(preconditioner=None), new)
         return state._replace(preconditioner=preconditioner)
 
     going = lambda state: fetch(state.going)[1] & (fetch(state.steps)[1] < _MOST_STEPS)
-    last = while_loop(going, step, _begin(light, model)._replace(preconditioner=preconditioner))
+    last = while_loop(going, step, _begin(without_K, model)._replace(preconditioner=preconditioner))
     return last.total._replace(dual=last.model.a), last.preconditioner
 
 
@@ -56,7 +60,7 @@ def _begin(problem: RidgeProblem, model: Quadratic) -> _State:
 
 
 @jit_briefly
-def _advance(problem: RidgeProblem, at: Rounded, first: Quadratic, state: _State, new: Direction) -> _State:
+def _advance(problem: RidgeProblem, at: Smoothed, first: Quadratic, state: _State, new: Direction) -> _State:
     total, old, model = state[:3]
     change = lambda move: problem.change(move.K_delta, move.beta)
     inner = lambda p, q: jnp.sum(p.delta * q.K_delta - change(p) * q.dual)

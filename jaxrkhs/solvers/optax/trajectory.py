@@ -19,7 +19,7 @@ from jax import Array
 from ...core import PyTree, Scalar, dot, epsilon, jit, jit_pass, sums, to_device
 from ...core.capture import capture
 from ...core.jaxprs import content
-from ...objectives.pieces import STIFF, gather, round_all, times, typical_curvature
+from ...objectives.pieces import STIFF, gather, smooth_all, times, typical_curvature
 from ...objectives.terms import join
 from ...problem import Iterate, RidgeProblem, row_sums
 from ..stopping import Optimiser
@@ -122,7 +122,7 @@ def _round(problem: RidgeProblem, z: Array, path: _Path) -> _Rounded:
     loss, pieces, assembled = problem.loss, problem.survey.pieces, problem.survey.assembled
     sharp = gather(pieces, z.shape, lambda piece: piece.sharp) > 0 if assembled else path.sharp
     rho = typical_curvature(pieces, z.shape) * jnp.where(sharp, _RHO, STIFF)
-    found = round_all(loss, pieces, z, jnp.zeros_like(z), path.multiplier, rho)
+    found = smooth_all(loss, pieces, z, jnp.zeros_like(z), path.multiplier, rho)
     line = loss(found.point).value + row_sums(found.slope * (away := z - found.point))
     diagonal = join([jnp.diagonal(H, 0, 1, 2) if H.ndim > 2 else H for H in found.stiffness], z.shape)
     value, undefined = (

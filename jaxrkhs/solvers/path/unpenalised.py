@@ -8,8 +8,9 @@ import numpy as np
 from jax import Array
 
 from ...core import dot, epsilon, fetch, if_concrete, jit_pass, namespace, to_device
-from ...objectives.pieces import STIFF, line_search
+from ...objectives.pieces import STIFF
 from ...objectives.prox import Line
+from ...objectives.search import line_search
 from ...objectives.term import VectorTerm, mean_loss
 from ...problem import CAUTION, Iterate, RidgeProblem, Status, measure, row_sums
 from ..loop import Outcome

@@ -14,8 +14,8 @@ from ...core import dot, fetch, jit, jit_briefly, safe_divide, to_device
 from ...linalg.blocks import times_transpose
 from ...linalg.lowrank import Factor, weighted_square
 from ...linalg.small import inverse_root
-from ...objectives.pieces import line_search
 from ...objectives.prox import Line, shift_line
+from ...objectives.search import line_search
 from ...problem import Iterate, RidgeProblem
 
 RANK = 512

@@ -6,8 +6,8 @@ import numpy as np
 from jax import Array
 
 from ...core import fetch, to_device
-from ...objectives.pieces import line_search
 from ...objectives.prox import still
+from ...objectives.search import line_search
 from ...problem import RidgeProblem
 
 # A slope lies on a straight piece if, to within this share of a typical slope, it holds over this share of

@@ -55,8 +55,8 @@ def solve_rows(
     rng: np.random.Generator,
 ) -> Solved:
     """From that point, whose predictions are z, until the set's own gap is down to `goal`."""
-    light, span = problem._replace(spans=()), cast(Streamed, problem.span).among(rows)
-    loss, columns, offset, zero = _restrict(light, rows, z, point)
+    without_K, span = problem._replace(spans=()), cast(Streamed, problem.span).among(rows)
+    loss, columns, offset, zero = _restrict(without_K, rows, z, point)
     survey = problem.survey._replace(floor=to_device(-np.inf))
     sub = RidgeProblem(loss, (span,), Basis(columns), loss.share, problem.lam, survey, offset)
     rank = _RANK_STEP * math.ceil(_RANK * math.sqrt(len(rows)) / _RANK_STEP - 0.5)
@@ -77,7 +77,7 @@ def solve_rows(
     own = minorant(sub, witness.point, product, witness.alpha).misfit
     misfit = to_device((np.asarray(state.best.alpha) - np.asarray(witness.alpha)) + np.asarray(own))
     z = sub.predictions(state.best.Ka, state.best.beta)
-    return _extend(light, rows, point, state.best, z, misfit, evaluate(sub.bare, misfit, sparse=True))
+    return _extend(without_K, rows, point, state.best, z, misfit, evaluate(sub.bare, misfit, sparse=True))
 
 
 @jit_briefly
