@@ -4,10 +4,7 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from ...core import (
-    PyTree,
-    by_row,
-)
+from ...core import PyTree, by_row
 from ...objectives.pieces import Box, Smoothed, gather
 from ...objectives.prox import Line
 from ...problem import Iterate, RidgeProblem
