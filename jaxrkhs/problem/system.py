@@ -113,7 +113,7 @@ def system_in(
     """The system along V, where the curvature has the eigenvalues D ≥ 0. Without a V, it is diagonal.
 
     B holds the basis. The preconditioner comes from the `factors`, unless its root is `known`.
-    `mapped` says that it will be applied under vmap.
+    `mapped` says that it will be applied under vmap, where the products that suit one vector are slow.
     """
     if V is not None and D.ndim > 1:
         (own,), identity = V.parts, jnp.eye(D.shape[1], dtype=D.dtype)[None].repeat(len(D), 0)
@@ -121,10 +121,9 @@ def system_in(
     span: Any = spans[0]
     V = Rotation(()) if V is None else V
     each, diagonal = jax.vmap(V.apply), V.mixed(span.diagonal)
-    matvec, matrix = (
-        lambda u: V.apply(span.matvec(V.back(u))),
-        lambda: each(each(span.K).T) if V.parts else span.K,
-    )
+    product = (lambda v: span.matvec(v[:, None])[:, 0]) if mapped else span.matvec
+    matvec = lambda u: V.apply(product(V.back(u)))
+    matrix = lambda: each(each(span.K).T) if V.parts else span.K
     sparse = lambda u: V.apply(span.sparse_matvec(V.back(u)))
     system = System(matvec, sparse, diagonal, span.trace, matrix, None, each(B.T), V.apply, V.back)
     if factors is None:
