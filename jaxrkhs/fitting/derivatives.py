@@ -12,7 +12,7 @@ from ..core.errors import PrecisionWarning, warn
 from ..core.widening import with_float64_derivative
 from ..inference.derivative import attach
 from ..inference.optimum import Fitted, Optimum
-from ..objectives.penalties import Penalty
+from ..objectives.penalties import Penalty, Ridge
 from ..objectives.pieces import typical_curvature
 from ..operators.features import FeatureDesign
 from ..problem import Problem, RidgeProblem
@@ -37,8 +37,9 @@ def differentiable(
         fitted = attach(variables, own := retyped(optimum), Fitted(optimal(), beta, *rest))
         if not padded.design.is_primal:  # An exact fit falls short of tol before its derivatives fail.
             return fitted
-        alpha, beta, norm = _unless_swamped((fitted.alpha, fitted.beta, fitted.norm), _rounding(own.problem))
-        return fitted._replace(alpha=alpha, beta=beta, norm=norm)
+        # These need no linear solve: the objective by the envelope theorem, and a ridge's own λ.
+        sound = {"objective": fitted.objective} | ({"lam": fitted.lam} if isinstance(Q, Ridge) else {})
+        return _unless_swamped(fitted, _rounding(own.problem))._replace(**sound)
 
     def model(given: Problem, variables: Problem, fitted: Fitted) -> Model:
         found = Coefficients(fitted.alpha, retyped(outcome.best.alpha), optimal(), fitted.beta)

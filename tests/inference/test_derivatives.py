@@ -313,3 +313,13 @@ def test_derivatives_that_rounding_swamps_are_nan():
         sol, change = jax.jvp(lambda lam: ((own := fit(lam))(Z), own.objective, own.norm), (1e-8,), (1.0,))
     assert np.isnan(change[0]).all()
     assert_allclose(change[1], sol[2] ** 2, rtol=1e-3)  # By the envelope theorem.
+
+
+@pytest.mark.slow
+def test_a_swamped_lam_is_nan_where_the_fit_decides_it():
+    X, y, _ = sample()
+    fit = lambda t: rk.fit(
+        rk.RBF(1.0), X, y, loss=squared, penalty=lambda r: t * r**2, centers=X[:3], warn=False
+    )
+    with pytest.warns(rk.PrecisionWarning, match="Raise penalty"):
+        assert np.isnan(jax.jvp(lambda t: fit(t).lam, (1e-8,), (1.0,))[1])
