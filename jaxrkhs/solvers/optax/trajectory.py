@@ -101,7 +101,7 @@ def _slopes(problem: RidgeProblem, start: Iterate) -> Array:
     return problem.slopes(start.alpha)
 
 
-class _Rounded(NamedTuple):
+class _Rows(NamedTuple):
     """Each row's loss as the optimiser sees it."""
 
     value: Array
@@ -115,10 +115,10 @@ class _Rounded(NamedTuple):
 class _Seen(NamedTuple):
     true: Array  # The objective with its kinks.
     slack: Array  # How far the losses are from their tangents.
-    rows: _Rounded
+    rows: _Rows
 
 
-def _round(problem: RidgeProblem, z: Array, path: _Path) -> _Rounded:
+def _smooth_rows(problem: RidgeProblem, z: Array, path: _Path) -> _Rows:
     loss, pieces, assembled = problem.loss, problem.survey.pieces, problem.survey.assembled
     sharp = gather(pieces, z.shape, lambda piece: piece.sharp) > 0 if assembled else path.sharp
     rho = typical_curvature(pieces, z.shape) * jnp.where(sharp, _RHO, STIFF)
@@ -130,7 +130,7 @@ def _round(problem: RidgeProblem, z: Array, path: _Path) -> _Rounded:
         found.undefined.reshape(len(away), -1).any(1) | jnp.isnan(line),
     )
     kink = jnp.any((found.jump > 0) | (found.pressure != 0))
-    return _Rounded(value, found.slope, diagonal if assembled else found.stiffness[0], kink, line, undefined)
+    return _Rows(value, found.slope, diagonal if assembled else found.stiffness[0], kink, line, undefined)
 
 
 def _bend(curvature: Array, dz: Array) -> Array:
@@ -161,7 +161,7 @@ def _advance(
         alpha, Ka, beta = coordinates.point(problem, theta)
         z = problem.predictions(Ka, beta)
         fixed = jax.lax.stop_gradient(z)
-        rows = _round(problem, fixed, first)
+        rows = _smooth_rows(problem, fixed, first)
         # The slope carries the derivative, so autodiff never meets the loss or its kinks.
         rounded, exact = rows.value + row_sums(rows.slope * (z - fixed)), loss(fixed).value
         if twice:  # This term is 0, and carries the second derivative in the same way.
