@@ -67,10 +67,7 @@ def _function(
 ) -> Function | Stack:
     def weights(j: int, v: Array, fixed: Array) -> Array:
         c = spans[j].weights(fixed)
-        if is_traced(v):
-            moving = design.following(j, spans[j]).coefficients(v)
-            c += moving - jax.lax.stop_gradient(moving)
-        return c
+        return c + (v - jax.lax.stop_gradient(v))[-len(c) :] if is_traced(v) else c
 
     def on_centres(j: int, c: Array) -> Function:
         points, kept = design.generators[j], cast(CentreSpan, spans[j % len(spans)]).kept

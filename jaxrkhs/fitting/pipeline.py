@@ -84,7 +84,7 @@ def solve(
     # Under grad alone the solver sees concrete values.
     simple = isinstance(fixed.design, FeatureDesign) or (fixed.design.is_small and not fixed.design.is_primal)
     wide = is_eager(fixed, start) and (not traced or (simple and all(map(ridge_weight, fixed.penalties))))
-    settings = settings._replace(exacting=traced and is_eager(fixed, start))
+    settings = settings._replace(exacting=traced)
     found: dict[int, tuple[Fit, Optimum | None]] = {}
     with in_float64() if wide and built is None else nullcontext(), dividing(padded.design.division):
         given, fixed, start = frozen(problem), *retyped((fixed, start))

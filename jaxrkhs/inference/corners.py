@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ..core import epsilon, safe_divide
@@ -14,6 +15,7 @@ from ..problem import Iterate, RidgeProblem
 
 _NEAR = 1e-3  # Q is read at this share of the norm to either side.
 _PRESSING, _ABOVE_GAP = 0.1, 100  # A pull counts if Q's slope leaves this share of it, and beside the gap.
+_STRETCHES = 10  # In which a jump is sought, up to twice the norm.
 _SHORT_OF_BALL = 0.01  # A loose fit can stop this far short of a radius that it presses on.
 
 
@@ -49,11 +51,18 @@ def find_corner(Q: Penalty, problem: RidgeProblem, best: Iterate) -> tuple[Array
     if isinstance(Q, Ball):
         presses = pull * r > _NEAR * (problem.survey.start - best.loss)
         return (r > 0) & (r >= (1 - jnp.where(presses, _SHORT_OF_BALL, _NEAR)) * Q.radius), r < 0
-    (rise,), slope = jnp.diff(Q(_near(r))), jnp.max(penalty_slope(Q, _near(r)))
-    explained = rise <= 4 * _NEAR * r * (slope + pull) + 8 * epsilon(r) * jnp.abs(Q(r))
-    # A fit that presses on a rise in Q that no slope explains has met a jump, even if it stopped short of it.
-    presses = ((pull - slope) * r > _PRESSING * pull * r + _ABOVE_GAP * best.gap) & (Q(2 * r) > Q(r))
-    return (r > 0) & (_turn(Q, r, problem.lam) > 0), (r > 0) & (~explained | presses)
+    slope = jnp.max(penalty_slope(Q, _near(r)))
+    # A fit that presses on a jump has met it, even if it stopped short. The fit of a slight Q can press too.
+    presses = (pull - slope) * r > _PRESSING * pull * r + _ABOVE_GAP * best.gap
+    ahead = _jumps(Q, r * (1 + np.geomspace(_NEAR, 1, _STRETCHES + 1)).astype(r.dtype), 0 * r)
+    return (r > 0) & (_turn(Q, r, problem.lam) > 0), (r > 0) & (_jumps(Q, _near(r), pull) | (presses & ahead))
+
+
+def _jumps(Q: Penalty, radii: Array, spare: Array) -> Array:
+    """Whether Q rises between two of these radii by more than its slopes, and a `spare` one, explain."""
+    values, slopes = Q(radii), jnp.nan_to_num(penalty_slope(Q, radii))
+    most = 2 * jnp.diff(radii) * (jnp.maximum(slopes[:-1], slopes[1:]) + spare)
+    return ~jnp.all(jnp.diff(values) <= most + 8 * epsilon(radii) * jnp.abs(values[:-1]))
 
 
 class PenaltyTerms(NamedTuple):

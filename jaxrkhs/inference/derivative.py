@@ -28,14 +28,15 @@ from ..core import (
     surely,
     with_leaves,
 )
+from ..linalg.blocks import keep_rows
 from ..objectives.penalties import Ball, Penalty, Ridge
 from ..objectives.term import DataTerm
 from ..objectives.terms import Bounds
-from ..problem import Basis, Problem, RidgeProblem
+from ..problem import Basis, Point, Problem, RidgeProblem
 from .corners import find_corner, penalty_slope, penalty_terms, tension
 from .linearised import Linearised, linearise
 from .optimum import Fitted, Optimum
-from .response import Parts, Triple, mean_diagonals, responder
+from .response import Parts, mean_diagonals, responder
 
 
 @jax.custom_jvp
@@ -113,7 +114,7 @@ def _tangent(problem: Problem, dots: dict[int, Array], optimum: Optimum, moved: 
     `moved` is 0, and carries the derivatives of the fit itself.
     """
     (rows, corner, broken), best, Q = rest, optimum.best, problem.penalty
-    ridge, multiplier, kink, zero = optimum.problem, optimum.multiplier, rows.jump > 0, best.norm2 == 0
+    ridge, multiplier, kink, zero = optimum.problem, optimum.multiplier, rows.jump > 0, optimum.is_zero
     if not isinstance(Q, Ridge):
         ridge, multiplier = _at_zero(optimum, rows)
     alpha, beta, r = best.alpha + moved.alpha, best.beta + moved.beta, jnp.sqrt(best.norm2) + moved.norm
@@ -128,29 +129,40 @@ def _tangent(problem: Problem, dots: dict[int, Array], optimum: Optimum, moved: 
         )
 
     # 1. How K, B, the losses and Q change while α and β stay fixed.
-    def model(own: Problem) -> Triple:
-        return own.design.matvec(alpha, ridge.spans), live(own)(beta), live(own).transpose(alpha)
+    def model(own: Problem) -> tuple[Array, ...]:
+        return *own.design.products(alpha, ridge.spans), live(own)(beta), live(own).transpose(alpha)
 
-    (Ka, level, _), (Ka_dot, level_dot, balance_dot) = changes(model)
-    Ka, dz = best.Ka + _change(Ka), _change(Ka + level)
+    (Ka, Kw, level, _), (Ka_dot, Kw_dot, level_dot, balance_dot) = changes(model)
+    weighted = ridge.span.is_centre | ridge.span.exact  # The rows whose α makes up f.
+    Kw, dz = keep_rows(weighted, best.Ka) + _change(Kw), _change(Ka + level)
     terms = lambda own: (rows.terms(own.loss, dz), penalty_terms(own.penalty, radius, lam))
     (loss_dot, pull_dot, away_dot), Q_dot = changes(terms)[1]
-    norm2_dot = jnp.sum(alpha * Ka_dot)
-    norm_change = lambda alpha_dot, own: safe_divide(jnp.sum(Ka * alpha_dot) + own / 2, r)
+    norm2_dot = jnp.sum(alpha * Kw_dot)
+    norm_change = lambda alpha_dot, own: safe_divide(jnp.sum(Kw * alpha_dot) + own / 2, r)
 
     # 2. How α and β respond to that.
-    K = partial(problem.design.matvec, spans=ridge.spans)
+    K = lambda v: problem.design.products(v, ridge.spans)[0]
     D = lambda v: rows.bend(problem.loss, dz, v) / (2 * lam)
-    respond = responder(ridge._replace(basis=live(ridge)), optimum.factors, rows, Parts(K, live(problem), D))
-    by_lam, force = jnp.where(kink, 0, alpha / lam), jnp.where(kink, 0, pull_dot / (2 * lam))
-    shift = Ka_dot + level_dot + away_dot
+    parts = Parts(K, live(problem), D)
+    respond = responder(ridge._replace(basis=live(ridge)), best.alpha, optimum.factors, rows, parts)
+    force, shift = jnp.where(kink, 0, pull_dot / (2 * lam)), Ka_dot + level_dot + away_dot
+
+    def response(force: Array, shift: Array, balance: Array, rate: Array) -> Point:
+        """As log λ changes at this rate too."""
+        if ridge.span.exact:
+            return respond(force + jnp.where(kink, 0, alpha) * rate, shift, balance)
+        # The points' α shrinks with 1 / λ. Its terms would cancel in a sum that the centres have already.
+        delta, b = respond(force, shift - Kw * rate, balance)
+        return delta - keep_rows(~weighted, alpha) * rate, b
+
     if isinstance(Q, Ridge):
         lam_dot, cost_dot = Q_dot.slope, Q_dot.cost
-        alpha_dot, beta_dot = respond(force + by_lam * lam_dot, shift, -balance_dot)
+        alpha_dot, beta_dot = response(force, shift, -balance_dot, lam_dot / lam)
     else:
         # λ moves too: so that 2λr stays equal to Q′(r), or so that r stays at Q's corner.
         alpha_dot, beta_dot = respond(force, shift, -balance_dot)
-        alpha_by_lam, beta_by_lam = respond(by_lam, jnp.zeros_like(shift), jnp.zeros_like(beta))
+        still = jnp.zeros_like(alpha)
+        alpha_by_lam, beta_by_lam = response(still, still, jnp.zeros_like(beta), 1 / lam)
         r_dot, r_by_lam = norm_change(alpha_dot, norm2_dot), norm_change(alpha_by_lam, 0)
         bend = penalty_slope(Q, radius, 2) - 2 * lam
         lam_dot = jnp.where(corner, Q_dot.radius - r_dot, Q_dot.slope + bend * r_dot)
@@ -164,7 +176,7 @@ def _tangent(problem: Problem, dots: dict[int, Array], optimum: Optimum, moved: 
     share = by_row(ridge.share, kink)
     pull = share * multiplier - _change(2 * lam * alpha)
     by_rows = jnp.sum(pull * level_dot + (pull - share * rows.slope) * kink * away_dot)
-    objective_dot = loss_dot + by_rows - jnp.where(zero, 0, lam) * norm2_dot + cost_dot
+    objective_dot = loss_dot + by_rows - jnp.where(zero, 0, lam) * jnp.sum(alpha * Ka_dot) + cost_dot
     found = alpha_dot, beta_dot, lam_dot, norm_change(alpha_dot, norm2_dot), objective_dot
     return Fitted(*(poisoned(change, broken) for change in found))
 
@@ -174,7 +186,7 @@ def _at_zero(optimum: Optimum, rows: Linearised) -> tuple[RidgeProblem, Array]:
 
     Only β moves then. A very large λ gives its derivative, and the rows at kinks balance it.
     """
-    ridge, zero, kink = optimum.problem, optimum.best.norm2 == 0, rows.jump > 0
+    ridge, zero, kink = optimum.problem, optimum.is_zero, rows.jump > 0
     stiffest = jnp.max(ridge.survey.curvature) * jnp.max(mean_diagonals(ridge))
 
     def balanced(kink: Array, slope: Array) -> Array:

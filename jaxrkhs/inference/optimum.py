@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import fetch, jit, to_device, when
+from ..core import fetch, jit, surely, to_device, when
+from ..linalg.blocks import keep_rows
 from ..linalg.lowrank import Factor
 from ..objectives.penalties import Penalty, ridge_weight
 from ..objectives.term import VectorTerm
@@ -18,6 +19,8 @@ from ..solvers.loop import Outcome
 from ..solvers.ridge import RidgeSolver
 from ..solvers.solve import Solver
 from ..solvers.stopping import Settings
+
+_MOST_TIED = 4096  # Features of all the outputs together.
 
 
 class Fitted(NamedTuple):
@@ -42,6 +45,11 @@ class Optimum(eqx.Module):
     separable: bool = eqx.field(static=True)  # Whether the loss is a sum over several outputs.
 
     @property
+    def is_zero(self) -> Array:
+        """Whether f is. Its norm can round to 0 long before its values do."""
+        return ~jnp.any(self.best.Ka != 0)
+
+    @property
     def multiplier(self) -> Array:
         """Each row's slope: the gap's, or the one that α implies where there is no gap."""
         return jnp.where(jnp.isnan(self.best.slope), self.problem.slopes(self.best.alpha), self.best.slope)
@@ -61,11 +69,17 @@ def locate(ridge: RidgeSolver, outcome: Outcome, Q: Penalty) -> Optimum:
             best = when(fetch(outcome.lam)[1] < np.inf, refit, best)
         best = _on_points(problem.bare, best)
     factors = low_rank(problem, ridge.convex, ridge.factors, ridge.settings)
+    if not problem.span.exact and not surely(~problem.survey.sharp):
+        # Kinks tie all the features together, however slight, and are too stiff for the rounding in T.
+        rank = problem.span.centres if len(problem.loss.shape) == 1 else _MOST_TIED // problem.loss.shape[1]
+        factors = tuple(each.low_rank(min(rank, problem.span.centres)) for each in ridge.factors)
     return Optimum(problem.bare, factors, best, bool(ridge.parts))
 
 
 @jit
 def _on_points(problem: RidgeProblem, best: Iterate) -> Iterate:
-    """The same function with α = −C ℓ′, as the optimality condition has it. The centres make up the rest."""
+    """With α = −C ℓ′ on the points, as the optimality condition has it, and f's weights on the centres."""
     dual = jnp.where(jnp.isnan(best.slope), best.alpha, problem.dual(best.slope))
-    return best._replace(alpha=dual + on_centres(problem.spans, best.alpha - dual))
+    return best._replace(
+        alpha=keep_rows(~problem.span.is_centre, dual) + on_centres(problem.spans, best.alpha)
+    )

@@ -3,6 +3,8 @@
 The changes δ in α, b in β and dz in the predictions satisfy a symmetric system:
 
     Kδ + B b − dz = −w,    Bᵀδ = h,    −δ − D dz = g.
+
+With centres, K is their `saddle` matrix. Their own rows have no dz, and their δ is the change in f's weights.
 """
 
 from collections.abc import Callable
@@ -15,21 +17,23 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from ..core import PyTree, by_row, dot, epsilon, in_precision_of, retyped, safe_divide
+from ..linalg.blocks import keep_rows
 from ..linalg.cg import Map
 from ..linalg.lowrank import Factor
 from ..linalg.minres import minres
 from ..linalg.small import pseudo_inverse
-from ..objectives.pieces import times
+from ..objectives.pieces import gather, times, typical_curvature
 from ..objectives.terms import join, split
 from ..problem import Basis, Point, RidgeProblem
-from ..problem.system import eigenvectors, system_in
+from ..problem.system import Rotation, eigenvectors, system_in
 from .linearised import Linearised
+from .primal import Triple, primal_solver
 
 # A kink is infinitely stiff. Stopping at eps to minus this power keeps the system regular when rows repeat.
 _STIFFEST = 2 / 3
+_STIFFEST_PRIMAL = 0.4  # In features, where multipliers take up the rest.
+_FINEST = 1e-10  # Of a residual.
 _MOST_STEPS = 500  # For a loss that ties rows together.
-
-Triple = tuple[Array, Array, Array]
 
 
 class Parts(NamedTuple):
@@ -45,16 +49,19 @@ def mean_diagonals(problem: RidgeProblem) -> Array:
 
 
 def responder(
-    problem: RidgeProblem, factors: tuple[Factor, ...] | None, rows: Linearised, parts: Parts
+    problem: RidgeProblem, alpha: Array, factors: tuple[Factor, ...] | None, rows: Linearised, parts: Parts
 ) -> Callable[[Array, Array, Array], Point]:
     """The linear map from (g, w, h) to δ and b. Without `factors` the loss is convex, and it is direct."""
-    own, stiffest = in_precision_of(problem.span.dtype, _solver, problem, factors, rows)
+    own, stiffest = in_precision_of(problem.span.dtype, _solver, problem, alpha, factors, rows)
     solve = lambda right: retyped(in_precision_of(problem.span.dtype, own, right))
+
+    at_points = partial(keep_rows, ~problem.span.is_centre)
 
     def matrix(x: Triple) -> Triple:
         delta, b, dz = x
         pull = jnp.where(rows.jump > 0, stiffest * dz, parts.D(dz))
-        return parts.K(delta) + parts.basis(b) - dz, parts.basis.transpose(delta), -delta - pull
+        moved = parts.K(delta) + parts.basis(b) - at_points(dz)
+        return moved, parts.basis.transpose(delta), -at_points(delta) - pull
 
     def missed(dz: Array) -> Array:
         own = split(dz, [H.shape[:2] for H in rows.curvature])
@@ -72,7 +79,9 @@ def responder(
     return respond
 
 
-def _solver(problem: RidgeProblem, factors: tuple[Factor, ...] | None, rows: Linearised) -> PyTree:
+def _solver(
+    problem: RidgeProblem, alpha: Array, factors: tuple[Factor, ...] | None, rows: Linearised
+) -> PyTree:
     """The inverse of the system with the rows' own curvatures; and the D of a kink."""
     shape = rows.slope.shape
     curvature, V = eigenvectors(rows.curvature, shape)
@@ -80,10 +89,35 @@ def _solver(problem: RidgeProblem, factors: tuple[Factor, ...] | None, rows: Lin
     sizes = mean_diagonals(problem)[None] if len(shape) > 1 else mean_diagonals(problem)
     if problem.survey.assembled and len(shape) == 1:  # Each term has its own units.
         sizes = V.mixed(problem.span.diagonal)
-    stiffest = 1 / (epsilon(curvature) ** _STIFFEST * jnp.where(sizes > 0, sizes, jnp.mean(sizes)))
-    D = jnp.where(rows.jump > 0, stiffest, jnp.minimum(smooth, stiffest))
+    sizes, kink = jnp.where(sizes > 0, sizes, jnp.mean(sizes)), rows.jump > 0
+    if problem.span.exact:
+        stiffest = epsilon(curvature) ** -_STIFFEST / sizes
+    else:
+        stiffest = (
+            epsilon(curvature) ** -_STIFFEST_PRIMAL * (1 + _load(problem, alpha, smooth, sizes)) / sizes
+        )
+    D = jnp.where(kink, stiffest, jnp.minimum(smooth, stiffest))
     # A smooth row that is stiffer still has its force scaled down with its stiffness.
-    ratio = jnp.where(rows.jump > 0, 1, stiffest / jnp.maximum(smooth, stiffest)).ravel()
+    ratio = jnp.where(kink, 1, stiffest / jnp.maximum(smooth, stiffest))
+    if problem.span.exact:
+        own = _dual_solver(problem, factors, V, D, ratio.ravel())
+        return own, stiffest
+    assert factors
+    own = primal_solver(problem, factors, V, D, kink, rows.smooth)
+    return lambda right: own((right[0], right[1], ratio * V.apply(right[2]))), stiffest
+
+
+def _load(problem: RidgeProblem, alpha: Array, D: Array, sizes: Array) -> Array:
+    """How hard all the rows pull on f, beside the penalty. A few kinks may have to hold that much."""
+    pieces, live = problem.survey.pieces, problem.share > 0
+    usual = jnp.minimum(jnp.abs(D), by_row(problem.C, D) * typical_curvature(pieces, D.shape))
+    pull = jnp.abs(alpha) / gather(pieces, D.shape, lambda piece: piece.distance)
+    return jnp.sum(keep_rows(live, (usual + pull) * sizes)) / D[0].size
+
+
+def _dual_solver(
+    problem: RidgeProblem, factors: tuple[Factor, ...] | None, V: Rotation, D: Array, ratio: Array
+) -> Callable[[Triple], Triple]:
     system, D = system_in(problem.spans, problem.basis.columns, factors, V, jnp.abs(D)), D.ravel()
     S, sign, size = jnp.sqrt(jnp.abs(D)), jnp.where(D < 0, -1, 1).astype(D.dtype), len(D)
     normal = system.basis * S[None]
@@ -98,7 +132,9 @@ def _solver(problem: RidgeProblem, factors: tuple[Factor, ...] | None, rows: Lin
     if factors:
         level = pseudo_inverse(dot(system.precondition_rows(normal), normal.T))
         inverse = lambda x: jnp.concatenate([system.precondition(x[:size]), dot(level, x[size:])])
-        reduced = lambda *right: jnp.split(minres(matrix, inverse, jnp.concatenate(right)), [size])
+        # The right side can be thousands of times dz, so this needs every digit of float32.
+        whole = partial(minres, matrix, inverse, tol=max(epsilon(D), _FINEST))
+        reduced = lambda *right: jnp.split(whole(jnp.concatenate(right)), [size])
     else:
         reduced = system.saddle_solver(S, 0.0)
 
@@ -113,7 +149,7 @@ def _solver(problem: RidgeProblem, factors: tuple[Factor, ...] | None, rows: Lin
         )
         return system.outward(delta), b.reshape(right[1].shape), system.outward(dz)
 
-    return solve, stiffest
+    return solve
 
 
 def _corrected(solve: Callable[[Triple], Triple], missed: Map, eps: float, right: Triple) -> Triple:

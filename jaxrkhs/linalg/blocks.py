@@ -39,13 +39,14 @@ def sweep_rows(rows_of: Callable[..., PyTree], n: int, size: int, visit: Visit, 
         return (jax.tree.map(write, state[0], rows), jax.tree.map(jnp.add, state[1], total)), None
 
     rows, total = jax.eval_shape(part, jnp.int32(0))
-    rows = jax.tree.map(lambda leaf: jax.lax.empty((n, *leaf.shape[1:]), leaf.dtype), rows)
+    # vmap batches `lax.empty` unasked, which would copy K for each member of the batch.
+    rows = jax.tree.map(lambda leaf: jnp.zeros((n, *leaf.shape[1:]), leaf.dtype), rows)
     # Backwards, so that the overlap is last written from unmasked vectors.
     firsts = jnp.arange(0, n, size, dtype=jnp.int32)
     return jax.lax.scan(add, (rows, jax.tree.map(jnp.zeros_like, total)), firsts, reverse=True)[0]
 
 
-def keep_rows(mask: Array, v: Array) -> Array:
+def keep_rows(mask: Any, v: Array) -> Array:
     """v, with zeros in the other rows."""
     return jnp.where(by_row(mask, v), v, 0)
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core import dot, epsilon, safe_divide, safe_sqrt
+from ..core import dot, safe_divide, safe_sqrt
 from .cg import Map
 
 _MAX_STEPS = 2000
@@ -24,8 +24,8 @@ class _State(NamedTuple):
     steps: Array
 
 
-def minres(A: Map, precondition: Map, b: Array) -> Array:
-    """x with A x = b, or NaN if the residual stays above 1% of b's. `precondition` is semidefinite."""
+def minres(A: Map, precondition: Map, b: Array, tol: float) -> Array:
+    """x with A x = b to within `tol` of b; or NaN, if not even within 1%. `precondition` is semidefinite."""
     unit = jnp.max(jnp.abs(b))
     b, zeros, zero = safe_divide(b, unit), jnp.zeros_like(b), jnp.zeros_like(unit)
 
@@ -52,6 +52,6 @@ def minres(A: Map, precondition: Map, b: Array) -> Array:
     v, image, size = normalise(b)
     rotations = (zero + 1,) * 2, (zero,) * 2
     first = _State(zeros, (zeros, v), image, zero, (zeros, zeros), *rotations, size, jnp.int32(0))
-    going = lambda s: (jnp.abs(s.residual) > epsilon(b) ** 0.6 * size) & (s.steps < _MAX_STEPS)
+    going = lambda s: (jnp.abs(s.residual) > tol * size) & (s.steps < _MAX_STEPS)
     last = jax.lax.while_loop(going, step, first)
     return jnp.where(jnp.abs(last.residual) <= 1e-2 * size, unit * last.x, jnp.nan)

@@ -12,6 +12,7 @@ from .blocks import block_entries, sweep_rows
 _JACOBI_ROWS, _JACOBI_WORK, _DIVIDE_WORK = 32, 2**11, 2**18
 # A workspace this small is never worth a loop.
 _LEAST_WORK = 2**24
+LIFT = 64  # In roundings of its diagonal. It keeps a computed Hessian definite.
 
 
 def outer_square(A: Array) -> Array:

@@ -227,18 +227,22 @@ class Design(Module):
     def _resolution(self) -> float:
         return resolution(self.rows - self.size, callers_dtype() if self._thins else working_dtype())
 
-    def matvec(self, alpha: Array, spans: Sequence[Span] = ()) -> Array:
-        """Kα, in a form that can be differentiated without storing K. Centres need the fit's `spans`.
+    def products(self, alpha: Array, spans: Sequence[Span]) -> tuple[Array, Array]:
+        """Kα, and what α multiplies to give ‖f‖², in a form that can be differentiated without storing K.
 
-        It is computed in their precision.
+        They are the same unless the design `is_primal`, where K is the `saddle` matrix. Both are computed in
+        the precision of the fit's `spans`.
         """
-        dtype = spans[0].dtype if spans else working_dtype()
-        return retyped(in_precision_of(dtype, type(self)._matvec, retyped(self, dtype), alpha, spans))
+        own = retyped(self, dtype := spans[0].dtype)
+        if not self.is_primal:
+            return (Ka := retyped(in_precision_of(dtype, type(self).matvec, own, alpha))), Ka
+        moving = [own.following(j, span) for j, span in enumerate(spans)]
+        return by_kernel(CentreSpan.saddle, moving, alpha), by_kernel(CentreSpan.metric, moving, alpha)
 
-    def _matvec(self, alpha: Array, spans: Sequence[Span]) -> Array:
+    def matvec(self, alpha: Array) -> Array:
+        """Kα, for the exact K."""
+
         def product(j: int, v: Array) -> Array:
-            if self.is_primal:
-                return self.following(j, spans[j]).matvec(v)
             if self.layout:
                 return times(make_slab(*self.pairs[j], None, False, self.layout), v)
             return matvec(*self.pairs[j], None, v)
@@ -252,7 +256,7 @@ class Design(Module):
     def evaluate(self, alpha: Array) -> Array:
         """Kα, for an α that weights only the centres, if there are any."""
         if not (centers := self.centers):
-            return self.matvec(alpha)
+            return retyped(self).matvec(alpha)
 
         def product(j: int, v: Array) -> Array:
             slab = make_slab(*self.pairs[j], centers[j], False, self.layout)

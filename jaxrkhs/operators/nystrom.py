@@ -11,7 +11,6 @@ the product, and so it enters the gap.
 """
 
 import dataclasses
-from functools import partial
 from typing import Any
 
 import jax
@@ -61,16 +60,29 @@ class CentreSpan(Span):
     def coefficients(self, v: Array) -> Array:
         """The function Σ v_i k(x_i, ·), projected on the span, as weights on the centres."""
         v, own = v[: -self.centres], v[-self.centres :]
-        c = times_transpose(self.T, self.pull(v)) + keep_rows(self.kept, own)
-        # T has no derivative of its own. This term is 0, and carries the derivative of K_ZZ⁻¹.
-        change = dot(self.inner - jax.lax.stop_gradient(self.inner), c)
-        solve = lambda _, v: times_transpose(self.T, dot(self.T, v))
-        return c - jax.lax.custom_linear_solve(partial(dot, self.inner), change, solve, symmetric=True)
+        return times_transpose(self.T, self.pull(v)) + keep_rows(self.kept, own)
+
+    def at_centres(self, c: Array) -> Array:
+        return keep_rows(self.kept, dot(self.inner, keep_rows(self.kept, c)))
 
     def at_rows(self, c: Array) -> Array:
-        # The centres' own rows serve only to form inner products with c, whose derivative has K_ZZ's in it.
-        own = keep_rows(self.kept, dot(jax.lax.stop_gradient(self.inner), c))
-        return append_rows(times(self.slab, c), own)
+        return append_rows(times(self.slab, c), self.at_centres(c))
+
+    @in_own_precision
+    def saddle(self, v: Array) -> Array:
+        """[[0, K_XZ], [K_ZX, −K_ZZ]] v, where v has a dual variable a and then f's weights c.
+
+        That is f at the points; and at the centres, how far Σ a_i k(x_i, ·) is from f.
+        """
+        a, c = v[: -self.centres], keep_rows(self.kept, v[-self.centres :])
+        visit = Partial(lambda c, K, a: (dot(K, c), times_transpose(K, a)), c)
+        values, pulled = self.slab.sweep(visit, a)
+        return append_rows(values, keep_rows(self.kept, pulled) - self.at_centres(c))
+
+    @in_own_precision
+    def metric(self, v: Array) -> Array:
+        """For the same v: what it multiplies to give ‖f‖²."""
+        return append_rows(jnp.zeros_like(v[: -self.centres]), self.at_centres(v[-self.centres :]))
 
     @in_own_precision
     def matvec(self, v: Array) -> Array:

@@ -27,7 +27,7 @@ def whole(grid: Grid) -> Array:
         i, j = jnp.minimum(firsts, n - size)
         return jax.lax.dynamic_update_slice(jax.lax.dynamic_update_slice(K, tile.T, (j, i)), tile, (i, j))
 
-    return _fold_tiles(grid, size, lambda tile, _: tile, write, jax.lax.empty((n, n), working_dtype()))
+    return _fold_tiles(grid, size, lambda tile, _: tile, write, jnp.zeros((n, n), working_dtype()))
 
 
 def is_mirrored(grid: Grid) -> bool:

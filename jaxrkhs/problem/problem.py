@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import Numbers, frozen, is_eager, safe_sqrt
+from ..core import Numbers, safe_sqrt
 from ..core.padding import idle_rows, take
 from ..objectives.penalties import Penalty, Ridge
 from ..objectives.term import DataTerm, mean_loss
@@ -70,11 +70,6 @@ class Problem(NamedTuple):
         return Problem(design, self.loss.with_terms(terms), basis, self.penalties, frame)
 
     def padded(self, memory: float | None, features: bool = True) -> "Problem":
-        """The solver's form: on a number of rows that others share, and in any explicit features.
-
-        A small problem under jit or vmap keeps its K, whose derivatives are quicker.
-        """
+        """The solver's form: on a number of rows that others share, and in any explicit features."""
         design = self.design.padded(memory)
-        return self.on(
-            in_features(design) if features and (is_eager(frozen(self)) or not design.is_small) else design
-        )
+        return self.on(in_features(design) if features else design)

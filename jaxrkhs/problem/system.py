@@ -94,6 +94,11 @@ class Rotation(NamedTuple):
         """The diagonal of Vᵀ diag(diagonal) V."""
         return self.apply(diagonal, jnp.square)
 
+    def of_outputs(self, shape: tuple[int, ...]) -> Array:
+        """A matrix for each row, where the predictions of one term have this shape."""
+        (V,), (n, c) = self.parts, shape
+        return V if V.ndim == 3 else jnp.broadcast_to(jnp.eye(c, dtype=V.dtype), (n, c, c))
+
 
 def eigenvectors(curvatures: Sequence[Array], shape: tuple[int, ...]) -> tuple[Array, Rotation]:
     """Each term has a matrix for each row, or only a diagonal. The eigenvalues come in the given shape."""
@@ -116,8 +121,7 @@ def system_in(
     `mapped` says that it will be applied under vmap, where the products that suit one vector are slow.
     """
     if V is not None and D.ndim > 1:
-        (own,), identity = V.parts, jnp.eye(D.shape[1], dtype=D.dtype)[None].repeat(len(D), 0)
-        return _of_outputs(spans, B, factors, own if own.ndim == 3 else identity, D, known)
+        return _of_outputs(spans, B, factors, V.of_outputs(D.shape), D, known)
     span: Any = spans[0]
     V = Rotation(()) if V is None else V
     each, diagonal = jax.vmap(V.apply), V.mixed(span.diagonal)
@@ -165,10 +169,8 @@ def _of_outputs(
     # Woodbury's identity, with one core for all the outputs.
     missed = inward(each([jnp.maximum(factor.residual, 0) for factor in factors]), V**2)
     S, rest = jnp.sqrt(D), 1 + D * missed + least_lift(D.ravel(), diagonal.ravel())
-    W = jnp.einsum("ije,ie,ike->jki", V, D / rest, V, precision="highest")
     F, rank = jnp.stack([factor.F for factor in factors]), len(factors[0].F)
-    block = lambda j: dot(F[j % len(F)], (W[j][:, None] * F).reshape(c * rank, n).T)
-    root = inverse_root(jax.lax.map(block, jnp.arange(c)).reshape(c * rank, -1)) if known is None else known
+    root = inverse_root(square_of_outputs(F, V, D / rest)) if known is None else known
 
     def precondition(v: Array) -> Array:
         v = v.reshape(n, c) / rest
@@ -178,3 +180,11 @@ def _of_outputs(
         return (v - S * inward(back) / rest).ravel()
 
     return system._replace(precondition=precondition, root=root)
+
+
+def square_of_outputs(F: Array, V: Array, D: Array) -> Array:
+    """F H Fᵀ, with a block for each pair of outputs. F has each kernel's features, and row i's H is VDVᵀ."""
+    (n, c), rank = D.shape, F.shape[1]
+    H = jnp.einsum("ije,ie,ike->jki", V, D, V, precision="highest")
+    block = lambda j: dot(F[j % len(F)], (H[j][:, None] * F).reshape(c * rank, n).T)
+    return jax.lax.map(block, jnp.arange(c)).reshape(c * rank, -1)

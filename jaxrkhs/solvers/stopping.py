@@ -25,6 +25,7 @@ _SMALL_GOAL = (
 _SMOOTH_GOAL = 1e-6  # Newton's method gains these digits in a step or two, unless rows sit at kinks.
 _ROUGH_TOL = 1e-2  # Enough for a trial fit, of whose gradient only the signs are read.
 _NOTHING = 1e-8  # Of the gap that counts as converged.
+_SETTLED = 1.02  # A gap within this many times its noise leaves no row in doubt.
 _GAIN = 10.0  # The usual `within_gain`.
 ROUNDINGS = 32  # A gap of this many roundings of the objective's range always counts as converged.
 _OUTLYING = 5  # For a loss with corners, the scale of tol is at most this many times the survey's energy.
@@ -44,6 +45,7 @@ class Goals(NamedTuple):
     provisional: Scalar = (
         False  # Whether K can be had in float64, so that its rounding is not worth a struggle.
     )
+    settling: Scalar = False  # Whether rows at kinks go on settling when the objective shows no more gain.
 
 
 class Settings(NamedTuple):
@@ -65,19 +67,23 @@ class Settings(NamedTuple):
         """Whether the default method runs by itself, on concrete values."""
         return self.direct and self.optimiser is None
 
-    def goals(self, rows: int, convex: bool) -> Goals:
+    def goals(self, rows: int, convex: bool, thin: bool = False) -> Goals:
+        """`thin` says that the kernel has few features."""
         usual = MAX_STEPS if convex and self.optimiser is None else MAX_OPTAX_STEPS
         steps = usual if self.max_steps is None else self.max_steps
-        finest = max(_SMALL_GOAL, float(np.finfo(working_dtype() if self.exacting else callers_dtype()).eps))
+        finest = max(_SMALL_GOAL, float(np.finfo(callers_dtype()).eps))
         if self.tol is not None:
-            further = self.exacting and self.optimiser is None and rows <= SMALL
-            return Goals(self.tol, self.tol, min(self.tol, finest) if further else self.tol, 0.0, steps)
-        if self.rough:
-            return Goals(_ROUGH_TOL, _SMOOTH_GOAL, _ROUGH_TOL, _GAIN, steps)
-        if self.optimiser is not None:
-            return Goals(TOL, TOL, TOL, _GAIN, steps)
-        smooth, kinked = (finest, finest) if rows <= SMALL else (_SMOOTH_GOAL, TOL)
-        return Goals(TOL, smooth, kinked, _GAIN, steps)
+            goals = Goals(self.tol, self.tol, self.tol, 0.0, steps)
+        elif self.rough:
+            goals = Goals(_ROUGH_TOL, _SMOOTH_GOAL, _ROUGH_TOL, _GAIN, steps)
+        elif self.optimiser is not None:
+            goals = Goals(TOL, TOL, TOL, _GAIN, steps)
+        else:
+            goals = Goals(TOL, *((finest, finest) if rows <= SMALL else (_SMOOTH_GOAL, TOL)), _GAIN, steps)
+        if not (self.exacting and self.optimiser is None and (rows <= SMALL or thin)):
+            return goals
+        smooth = goals.smooth if self.tol is not None else _SMALL_GOAL
+        return goals._replace(smooth=smooth, kinked=min(goals.kinked, _SMALL_GOAL), settling=True)
 
 
 class Verdict(NamedTuple):
@@ -101,7 +107,9 @@ def judge(goals: Goals, survey: Survey, best: Iterate) -> Verdict:
     reach = xp.minimum(scale, goals.within_gain * gain) if goals.within_gain else scale
     target = xp.minimum(xp.where(kinked, goals.kinked, goals.smooth) * xp.minimum(reach, most), cap)
     converged = (gap + margin <= required) & (gap + margin + rounding <= promised) & xp.isfinite(required)
-    enough = survey.trivial | (gap <= xp.maximum(target, 2 * (noise + xp.minimum(rounding, 2 * eps * most))))
+    unseen = 2 * (noise + xp.minimum(rounding, 2 * eps * most))
+    unseen = xp.where(goals.settling & kinked, _SETTLED * noise, unseen)
+    enough = survey.trivial | (gap <= xp.maximum(target, unseen))
     enough |= gap <= _NOTHING * required  # The scale of the target can fall for ever.
     blurred = goals.provisional & (gap <= 2 * noise) & (noise + margin > required)
     return Verdict(required, target.astype(working_dtype()), converged, (converged & enough) | blurred)

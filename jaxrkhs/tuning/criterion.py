@@ -78,7 +78,7 @@ def on_part(problem: Problem, share: Array, part: Scalar) -> Problem:
 
 def predictions(problem: Problem, optimum: Optimum, fitted: Fitted) -> Array:
     """At every row, with the derivatives of `problem` and of the attached fit."""
-    Ka = problem.design.matvec(fitted.alpha, optimum.problem.spans)
+    Ka = problem.design.products(fitted.alpha, optimum.problem.spans)[0]
     if problem.design.is_primal:  # The solver's own values have rounded far less.
         Ka = optimum.best.Ka + (Ka - jax.lax.stop_gradient(Ka))
     return Ka + problem.basis(fitted.beta)

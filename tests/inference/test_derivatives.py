@@ -288,38 +288,11 @@ def test_a_steep_penalty_is_not_a_corner(float64):
     assert_allclose(slope, (norm(jnp.array(2.1)) - norm(jnp.array(1.9))) / 0.2, rtol=0.02)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("centers", "lam"), [(None, 0.1), (Z + np.array([0, 10]), 1e-3)])
-def test_an_intercept_beside_features_or_centres(centers, lam):
-    """So many rows are not fitted exactly, and the weights on the centres make up for that."""
-    rng = np.random.default_rng(0)
-    X = rng.normal(size=(3000, 2)) + np.array([0, 10])
-    y = X.sum(1) + rng.normal(size=len(X))
-    kernel, Phi = rk.Linear(), X
-    if centers is not None:
-        kernel, Phi = rk.RBF(1.0), np.linalg.solve(np.linalg.cholesky(rbf(centers)), rbf(centers, X)).T
-    centred = Phi - Phi.mean(0)
-    H = centred.T @ centred / len(X) + lam * np.eye(Phi.shape[1])
-    expected = -centred[:10] @ np.linalg.solve(H @ H, centred.T @ y / len(X))
-    options = {"loss": squared, "intercept": True, "centers": centers}
-    predict = lambda lam: rk.fit(kernel, X, y, penalty=lam, **options)(X[:10])
-    assert_allclose(jax.jacfwd(predict)(lam), expected, atol=2e-3 * np.abs(expected).max())
-
-
-def test_derivatives_that_rounding_swamps_are_nan():
+def test_a_slight_penalty_is_not_a_jump():
     X, y, _ = sample()
-    fit = lambda lam: rk.fit(rk.RBF(1.0), X, y, loss=squared, penalty=lam, centers=X[:3])
-    with pytest.warns(rk.PrecisionWarning, match="Raise penalty"):
-        sol, change = jax.jvp(lambda lam: ((own := fit(lam))(Z), own.objective, own.norm), (1e-8,), (1.0,))
-    assert np.isnan(change[0]).all()
-    assert_allclose(change[1], sol[2] ** 2, rtol=1e-3)  # By the envelope theorem.
-
-
-@pytest.mark.slow
-def test_a_swamped_lam_is_nan_where_the_fit_decides_it():
-    X, y, _ = sample()
-    fit = lambda t: rk.fit(
-        rk.RBF(1.0), X, y, loss=squared, penalty=lambda r: t * r**2, centers=X[:3], warn=False
-    )
-    with pytest.warns(rk.PrecisionWarning, match="Raise penalty"):
-        assert np.isnan(jax.jvp(lambda t: fit(t).lam, (1e-8,), (1.0,))[1])
+    fit = lambda t, Q: rk.fit(rk.RBF(1.0), X, y, loss=squared, penalty=Q(t), centers=X[:3])(Z)
+    own, built_in = (jax.jacfwd(fit)(1e-8, Q) for Q in (lambda t: lambda r: t * r, rk.penalties.Norm))
+    Phi = np.linalg.solve(root := np.linalg.cholesky(rbf(X[:3])), rbf(X[:3], X)).T
+    w = np.linalg.lstsq(Phi, y)[0]
+    expected = -rbf(Z, X[:3]) @ np.linalg.solve(root.T, np.linalg.solve(2 * Phi.T @ Phi / N, w))
+    assert_allclose([own, built_in], [expected / np.linalg.norm(w)] * 2, rtol=1e-2)

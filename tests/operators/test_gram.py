@@ -170,3 +170,14 @@ def test_distance(dtype):
 def test_distances_lost_in_rounding_warn():
     with pytest.warns(rk.PrecisionWarning, match="Centre X"):
         rk.distance(rk.Linear(), np.float32([20000, 20001]))
+
+
+def test_vmap_makes_no_copy_of_a_matrix_that_its_members_share():
+    X, v = normal(3000, 300), normal(2, 3000)
+    both = lambda v: (
+        K := rk.gram(lambda x, z: jnp.exp(-jnp.abs(x - z).sum()), X),
+        rk.gram(rk.RBF(), X, X[1:]),
+        K @ v,
+    )
+    shapes = jax.eval_shape(jax.vmap(both, out_axes=(None, None, 0)), v)
+    assert [each.shape for each in shapes] == [(3000, 3000), (3000, 2999), (2, 3000)]

@@ -142,12 +142,8 @@ class ObservedDesign(Design):
         factors.valid &= smooth
         return (factors,)
 
-    def _matvec(self, alpha: Array, spans: Sequence[Span]) -> Array:
-        return (
-            self.following(0, spans[0]).matvec(alpha)
-            if self.centers
-            else _product(self.kernels, self.functionals, alpha)
-        )
+    def matvec(self, alpha: Array) -> Array:
+        return _product(self.kernels, self.functionals, alpha)
 
     def matrix(self) -> Array:
         return _whole(self.kernels, self.functionals)

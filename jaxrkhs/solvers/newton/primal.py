@@ -19,7 +19,7 @@ from ...core.division import append_rows
 from ...linalg.blocks import over_support, skips_zeros, times_transpose
 from ...linalg.cg import ConjugateGradients, Estimate
 from ...linalg.lowrank import Preconditioner
-from ...linalg.small import inverse_root, outer_square
+from ...linalg.small import LIFT, inverse_root, outer_square
 from ...operators.factors import SMALL, Factors
 from ...operators.nystrom import CentreSpan
 from ...operators.slabs import times
@@ -33,7 +33,6 @@ _THINNING, _FEWEST_EACH, _MOST_EACH = 16, 5, 32
 _SAMPLING_ERROR = 0.3  # A sample is no more accurate than this, so a smaller change in D does not renew it.
 _BASIS_SCALE = 30  # At this scale, penalising β like the other coordinates does the preconditioner no harm.
 _SPARSE, _SKIPPING = 0.6, 2**27  # The share of the rows, and the entries of K, from which skipping pays.
-_LIFT = 64  # In roundings of the diagonal. It keeps the factorisation definite.
 
 
 class PrimalCG(Module):
@@ -80,7 +79,7 @@ def _sample_hessian(plan: PrimalCG, span: CentreSpan, basis: Basis, S: Array) ->
     hessian = outer_square(features)
     tail = dot(span.T[plan.rank :], rows[:: max(len(rows) // _TAIL_ROWS, 1)].T)
     diagonal = jnp.concatenate([jnp.diagonal(hessian), jnp.mean(tail**2, 1) * len(rows)])
-    core = inverse_root(hessian + jnp.diag(_LIFT * epsilon(D) * diagonal[: len(hessian)]))
+    core = inverse_root(hessian + jnp.diag(LIFT * epsilon(D) * diagonal[: len(hessian)]))
     return Preconditioner(S, 1 + diagonal, core.at[:, : len(units)].multiply(units[None]))
 
 

@@ -1,0 +1,98 @@
+"""Derivatives of fits on centres or in features, against the same fits written out in NumPy."""
+
+import cvxpy as cp
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxrkhs as rk
+from tests.helpers import jit, rbf, squared
+
+rng = np.random.default_rng(0)
+X = rng.normal(size=(3000, 2)) + np.array([0, 10])
+Y = X.sum(1) + rng.normal(size=len(X))
+CENTRES = np.stack(np.meshgrid(*[np.linspace(-2, 2, 4)] * 2), -1).reshape(-1, 2) + np.array([0, 10])
+
+
+def features(X, centres, scale):
+    if centres is None:
+        return X / scale
+    inner, across = rbf(centres / scale), rbf(centres / scale, X / scale)
+    return np.linalg.solve(np.linalg.cholesky(inner), across).T
+
+
+def ridge(Phi, y, lam):
+    """The first ten predictions, and the norm."""
+    centred = Phi - Phi.mean(0)
+    w = np.linalg.solve(centred.T @ centred / len(y) + lam * np.eye(Phi.shape[1]), centred.T @ y / len(y))
+    return np.append(centred[:10] @ w + y.mean(), np.linalg.norm(w))
+
+
+def fitted(X, y, centres, scale, lam, loss=squared):
+    kernel = rk.Linear() * scale**-2 if centres is None else rk.RBF(scale)
+    sol = rk.fit(kernel, X, y, loss=loss, penalty=lam, intercept=True, centers=centres)
+    return jnp.append(sol(X[:10]), sol.norm)
+
+
+def assert_slopes(found, fn, at, step, share):
+    """In the scale and in λ, to a share of the largest.
+
+    As λ falls, a linear fit ceases to depend on the scale. That slope is then the difference of two terms as
+    large as the predictions, and keeps their rounding.
+    """
+    for slope, move, rounding in zip(found, np.eye(2), (1e-5, 0), strict=True):
+        expected = (fn(*at * (1 + step * move)) - fn(*at * (1 - step * move))) / (2 * step * (at @ move))
+        for part in (slice(-1), slice(-1, None)):
+            allowed = share * np.abs(expected[part]).max() + rounding * np.abs(fn(*at)[part]).max()
+            assert_allclose(slope[part], expected[part], atol=allowed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("centres", [None, CENTRES], ids=["features", "centres"])
+@pytest.mark.parametrize("compiled", [False, True], ids=["plain", "jit"])
+def test_a_small_penalty_costs_no_digits(centres, compiled):
+    """Nearly all of α then lies in K's null space."""
+    slopes = jax.jacfwd(lambda *p: fitted(X, Y, centres, *p), (0, 1))
+    slopes = jit(slopes) if compiled else slopes
+    for lam in (0.1, 1e-5, 1e-8):
+        expected = lambda scale, lam: ridge(features(X, centres, scale), Y, lam)
+        assert_slopes(slopes(1.0, lam), expected, np.array([1, lam]), 1e-3, 2e-3)
+
+
+@pytest.mark.slow
+def test_second_derivatives(float64):
+    total = lambda p: fitted(X, Y, CENTRES, *jnp.exp(p)).sum()
+    expected = lambda p: ridge(features(X, CENTRES, np.exp(p[0])), Y, np.exp(p[1])).sum()
+    at, moves = np.array([0, -7.0]), 1e-3 * np.eye(2)
+    second = lambda a, b: sum(s * t * expected(at + s * a + t * b) for s in (1, -1) for t in (1, -1)) / 4e-6
+    assert_allclose(jax.hessian(total)(at), [[second(a, b) for a in moves] for b in moves], rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_centres_beyond_the_preconditioners_rank():
+    wide = rng.normal(size=(3000, 6))
+    y, centres = np.sin(wide.sum(1)), wide[:1200]
+    found = jax.jacfwd(lambda *p: fitted(wide, y, centres, *p), (0, 1))(1.0, 1e-5)
+    expected = lambda scale, lam: ridge(features(wide, centres, scale), y, lam)
+    assert_slopes(found, expected, np.array([1, 1e-5]), 1e-3, 5e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("centres", [None, CENTRES], ids=["features", "centres"])
+@pytest.mark.parametrize("compiled", [False, True], ids=["plain", "jit"])
+def test_rows_at_kinks(centres, compiled):
+    own, y = X[:300], Y[:300]
+
+    def expected(scale, lam):
+        Phi = features(own, centres, scale)
+        w, b = cp.Variable(Phi.shape[1]), cp.Variable()
+        cost = cp.sum(cp.abs(y - Phi @ w - b)) / len(y) + lam * cp.sum_squares(w)
+        cp.Problem(cp.Minimize(cost)).solve(cp.CLARABEL, tol_gap_abs=1e-12, tol_gap_rel=1e-12, tol_feas=1e-12)
+        return np.append(Phi[:10] @ w.value + b.value, np.linalg.norm(w.value))
+
+    slopes = jax.jacfwd(lambda *p: fitted(own, y, centres, *p, lambda y, f: jnp.abs(y - f)), (0, 1))
+    slopes = jit(slopes) if compiled else slopes
+    lam = 0.3 if centres is None else 1e-3
+    assert_slopes(slopes(1.0, lam), expected, np.array([1, lam]), 1e-4, 1e-2)
