@@ -127,6 +127,6 @@ def run(
         loop = _Loop(method, scatter(problem), goals)
         first = _Carry(method.init(loop.problem, start), np.int32(0), loop.record(Log.blank(), 0, start))
         state, steps, log = loop.finish(first, bar)
-    last, best, survey = loop.verdict(state.best), release(state.best), loop.survey
-    status = of_ridge_fit(state.status, last, best, survey.slope)
+    last, best = loop.verdict(state.best), release(state.best)
+    status = of_ridge_fit(state.status, last, best, problem)
     return Outcome(best, status, steps, last.required, problem.lam, log)

@@ -7,7 +7,7 @@ from jax import Array
 
 from ..core import Scalar, fetch
 from ..objectives.probe.diagnosis import Kind
-from ..problem import Iterate, Status
+from ..problem import Iterate, RidgeProblem, Status
 from .stopping import Verdict
 
 RUNNING = np.int32(Status.MAX_STEPS)  # The status of a method that can go on.
@@ -23,11 +23,14 @@ def is_converged(status: Scalar) -> Any:
     return (status == Status.CONVERGED) | (status == Status.STATIONARY) | (status == Status.RESTRICTED)
 
 
-def of_ridge_fit(stopped: Scalar, last: Verdict, best: Iterate, slope: Array) -> Array:
-    """`stopped` is the method's own status, and `slope` the loss's typical one."""
-    xp, (stopped, noise, beta, slope, _) = fetch((stopped, best.noise, best.beta, slope, last))
-    rounding = xp.maximum(noise, np.finfo(noise.dtype).eps * xp.max(xp.abs(beta * slope[None])))
-    stuck = (stopped == Status.PRECISION) & (rounding < _BLAMELESS * last.required)
+def of_ridge_fit(stopped: Scalar, last: Verdict, best: Iterate, problem: RidgeProblem) -> Array:
+    """`stopped` is the method's own status."""
+    numbers = stopped, best.noise, best.beta, problem.lam, problem.span.diagonal
+    xp, ((stopped, noise, beta, lam, diagonal), survey, _) = fetch((numbers, problem.survey, last))
+    rounding = xp.maximum(noise, np.finfo(noise.dtype).eps * xp.max(xp.abs(beta * survey.slope[None])))
+    # A λ that K's rounding hides spoils the steps, even from a point that has little rounding of its own.
+    hidden = lam < problem.span.epsilon * xp.mean(diagonal) * xp.min(survey.curvature) / len(diagonal)
+    stuck = (stopped == Status.PRECISION) & (rounding < _BLAMELESS * last.required) & ~hidden
     status = xp.where(stuck, Status.STUCK, xp.where(last.finished, Status.PRECISION, stopped))
     return xp.where(last.converged, Status.CONVERGED, status).astype(np.int32)
 

@@ -235,9 +235,9 @@ def test_a_linear_kernel_needs_no_gram_matrix(monkeypatch):
 def test_a_large_kernel_matrix_gets_float64_where_float32_would_miss_tol(loss, centers, single):
     noisy = y + 0.1 * np.cos(np.arange(40) ** 2)
     sol = fit(noisy, CASES[loss].loss, 1e-9, centers=centers and X[::2])
-    Z = X[::2] if centers else X
-    values, vectors = np.linalg.eigh(rbf(Z, None, 0.5))
-    Phi = rbf(X, Z, 0.5) @ (vectors / np.sqrt(np.abs(values)))[:, values > 1e-15]
+    # K's eigenvectors would round by more than the gap. A Gaussian is the convolution of two narrower ones.
+    Phi = np.exp(-4 * (x[:, None] - np.arange(-3, 9, 0.1)) ** 2) * (0.1 * (8 / np.pi) ** 0.5) ** 0.5
+    Phi = Phi @ np.linalg.svd(Phi[::2] if centers else Phi, full_matrices=False)[2].T
     w = cp.Variable(Phi.shape[1])
     best = solve(cp.mean(CASES[loss].convex(noisy, 1e3 * Phi @ w)) + 1e-3 * cp.sum_squares(w))
     assert sol.converged and sol.objective - best <= sol.gap <= 1e-3 * best
