@@ -26,6 +26,7 @@ from .tracing import (
     fetch,
     frozen,
     if_concrete,
+    is_differentiated,
     is_eager,
     is_traced,
     namespace,

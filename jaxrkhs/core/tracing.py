@@ -91,6 +91,20 @@ def frozen(tree: T) -> T:
     return jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree)
 
 
+@jax.custom_jvp
+def _moves(leaves: list[Array]) -> Array:
+    return jnp.zeros(())
+
+
+_moves.defjvp(lambda primals, tangents: (jnp.ones(()), jnp.zeros(())))
+
+
+def is_differentiated(tree: PyTree) -> Scalar:
+    """Under jit the answer is traced, since a derivative can be asked of the program later."""
+    traced = [leaf for leaf in jax.tree.leaves(tree) if is_traced(leaf)]
+    return bool(traced) and fetch(frozen(_moves(traced)))[1] > 0
+
+
 def fetch(tree: T) -> tuple[Any, T]:
     """NumPy and the tree as NumPy arrays; or, if any of it is traced, jax.numpy and the tree."""
     leaves, structure = jax.tree.flatten(tree)

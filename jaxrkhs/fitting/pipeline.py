@@ -14,6 +14,7 @@ from ..core import (
     fetch,
     frozen,
     in_float64,
+    is_differentiated,
     is_eager,
     is_traced,
     jit,
@@ -82,9 +83,8 @@ def solve(
     fixed, start = frozen((padded, start))
     traced = is_traced(problem)
     # Under grad alone the solver sees concrete values.
-    simple = isinstance(fixed.design, FeatureDesign) or (fixed.design.is_small and not fixed.design.is_primal)
-    wide = is_eager(fixed, start) and (not traced or (simple and all(map(ridge_weight, fixed.penalties))))
-    settings = settings._replace(exacting=traced)
+    wide = is_eager(fixed, start) and (not traced or _has_wide_derivatives(fixed))
+    settings = settings._replace(exacting=is_differentiated(problem))
     found: dict[int, tuple[Fit, Optimum | None]] = {}
     with in_float64() if wide and built is None else nullcontext(), dividing(padded.design.division):
         given, fixed, start = frozen(problem), *retyped((fixed, start))
@@ -94,6 +94,17 @@ def solve(
             found[i] = fit, optimum
     with dividing(padded.design.division):
         return [_attached(problem, padded, Q, *found[i]) for i, Q in enumerate(problem.penalties)]
+
+
+def _has_wide_derivatives(fixed: Problem) -> bool:
+    """Float64 costs a small fit little. On centres, float32 cannot tell which rows sit at kinks."""
+    design = fixed.design
+    if not all(map(ridge_weight, fixed.penalties)):
+        return False
+    if isinstance(design, FeatureDesign) or design.is_small:
+        return True
+    with dividing(design.division):
+        return design.is_primal and surely(examine_loss(fixed.loss, fixed.intercept).survey.sharp)
 
 
 def trial_fits(
@@ -130,7 +141,7 @@ def _prepare(problem: Problem, fixed: Problem, start: Start, settings: Settings,
     once = is_eager(problem) and len(Qs) == 1 and ridge_weight(Qs[0])  # Derivatives take more products.
     with progress_bar(settings.progress, None, "preparing K"):
         needs = surely(diagnosis.survey.quadratic), demand(diagnosis, settings) if once else None
-        factors = built or design.build(settings.key, settings.memory, *needs)
+        factors = built or design.build(settings.key, settings.memory, *needs, wide=surely(settings.exacting))
     if diagnosis.kind == Kind.DISCONTINUOUS and not is_eager(problem):
         raise TypeError(
             "loss has no useful slope, so its fit is a heuristic search that cannot run under jit, vmap or "

@@ -146,12 +146,17 @@ class Design(Module):
         return plan_memory(size, self.rows - self.size, len(self.kernels), memory, self.layout, store)
 
     def build(
-        self, key: Key, memory: float | None, quadratic: bool = False, demand: Demand | None = None
+        self,
+        key: Key,
+        memory: float | None,
+        quadratic: bool = False,
+        demand: Demand | None = None,
+        wide: bool = False,
     ) -> tuple[Factors, ...]:
         """Each kernel's span, checked. `quadratic` says that the loss is.
 
-        K is stored if it fits, unless the `demand` is so small that streaming is quicker. A large K has the
-        caller's precision, and its factors know how to get a `wider` one.
+        K is stored if it fits, unless the `demand` is so small that streaming is quicker. Unless it is to be
+        `wide`, a large K has the caller's precision, and its factors know how to get a `wider` one.
         """
 
         def at(dtype: np.dtype, demand: Demand | None = None) -> tuple[Factors, ...]:
@@ -168,7 +173,7 @@ class Design(Module):
         if callers_dtype() == working_dtype():
             return at(working_dtype(), demand)
         with suppress(NotFinite):
-            built = () if self._needs_float64() else at(callers_dtype(), demand)
+            built = () if wide or self._needs_float64() else at(callers_dtype(), demand)
             if built and (self._thins or not any(each.unresolved() for each in built)):
                 return tuple(dataclasses.replace(each, wider=widest) for each in built)
             del built

@@ -35,8 +35,8 @@ class Goals(NamedTuple):
     """A fit has converged at `tol`, and then goes on towards a goal for as long as it makes progress."""
 
     tol: float
-    smooth: float  # The goal while no row is at a kink.
-    kinked: float
+    smooth: Scalar  # The goal while no row is at a kink.
+    kinked: Scalar
     # Outliers can inflate a robust loss so far that f = 0 is within tol. So, unless this is 0, the scale of
     # the goal is at most this many times the gain over f = 0.
     within_gain: float
@@ -59,7 +59,7 @@ class Settings(NamedTuple):
     progress: bool | None = False
     warn: bool = True
     rough: bool = False  # For a trial fit, whose result is only a guide.
-    exacting: bool = False  # For derivatives, which must know exactly which rows sit at kinks.
+    exacting: Scalar = False  # For derivatives, which must know exactly which rows sit at kinks.
     direct: bool = True  # Whether a small problem's steps may be solved by a Cholesky factor.
 
     @property
@@ -67,8 +67,7 @@ class Settings(NamedTuple):
         """Whether the default method runs by itself, on concrete values."""
         return self.direct and self.optimiser is None
 
-    def goals(self, rows: int, convex: bool, thin: bool = False) -> Goals:
-        """`thin` says that the kernel has few features."""
+    def goals(self, rows: int, convex: bool) -> Goals:
         usual = MAX_STEPS if convex and self.optimiser is None else MAX_OPTAX_STEPS
         steps = usual if self.max_steps is None else self.max_steps
         finest = max(_SMALL_GOAL, float(np.finfo(callers_dtype()).eps))
@@ -80,10 +79,13 @@ class Settings(NamedTuple):
             goals = Goals(TOL, TOL, TOL, _GAIN, steps)
         else:
             goals = Goals(TOL, *((finest, finest) if rows <= SMALL else (_SMOOTH_GOAL, TOL)), _GAIN, steps)
-        if not (self.exacting and self.optimiser is None and (rows <= SMALL or thin)):
+        if self.optimiser is not None or self.exacting is False:
             return goals
-        smooth = goals.smooth if self.tol is not None else _SMALL_GOAL
-        return goals._replace(smooth=smooth, kinked=min(goals.kinked, _SMALL_GOAL), settling=True)
+        finer = lambda goal, to: namespace(self.exacting).where(self.exacting, min(goal, to), goal)
+        smooth = finer(goals.smooth, _SMALL_GOAL) if self.tol is None and rows <= SMALL else goals.smooth
+        # Rows lie about 1 / n apart, and one that is taken to sit at a kink costs the square of that over n.
+        kinked = finer(goals.kinked, min(_SMALL_GOAL, rows**-3.0))
+        return goals._replace(smooth=smooth, kinked=kinked, settling=self.exacting)
 
 
 class Verdict(NamedTuple):

@@ -47,7 +47,8 @@ def search(solver: RidgeSolver, Q: Penalty, start: Start, progress: bool | None)
     survey, problem, goals = solver.problem.survey, solver.at(0), solver.goals
     ridge_goals = goals._replace(smooth=goals.smooth / _LEAD, kinked=goals.kinked / _LEAD)
     if solver.settings.tol is None:
-        goals = goals._replace(smooth=max(goals.smooth, _FINEST), kinked=max(goals.kinked, _FINEST))
+        coarser = partial(namespace(goals).maximum, _FINEST)
+        goals = goals._replace(smooth=coarser(goals.smooth), kinked=coarser(goals.kinked))
     verdict, farthest = partial(judge, goals, survey), to_device(radii()[-1])
 
     def step(state: _Round, first: bool = False) -> _Round:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ...core import dot, epsilon, fetch, if_concrete, jit_pass, namespace, to_device
+from ...core import Scalar, dot, epsilon, fetch, if_concrete, jit_pass, namespace, to_device
 from ...objectives.pieces import STIFF
 from ...objectives.prox import Line
 from ...objectives.search import line_search
@@ -68,7 +68,7 @@ class Tail(NamedTuple):
             cause=xp.where(faulty, status, self.cause),
         )
 
-    def review(self, flat: Array, closed: Array, goal: float) -> "Tail":
+    def review(self, flat: Array, closed: Array, goal: Scalar) -> "Tail":
         surplus = (self.surplus + closed).astype(np.int32)
         moving = self.change > namespace(self).where(self.exhausted, _SETTLED_AT_LAST, _SETTLED)
         wanted = flat & closed & (self.change > goal**0.5) & ~self.falling & (surplus <= _SURPLUS)
