@@ -96,3 +96,44 @@ def test_rows_at_kinks(centres, compiled):
     slopes = jit(slopes) if compiled else slopes
     lam = 0.3 if centres is None else 1e-3
     assert_slopes(slopes(1.0, lam), expected, np.array([1, lam]), 1e-4, 1e-2)
+
+
+def least_absolute(Phi, y, lam, signs):
+    """The first ten predictions and the norm, given the residuals' signs, which must prove optimal."""
+    at, scale = signs == 0, 2 * lam * len(y)
+    pull, ones = Phi.T @ signs, np.ones((at.sum(), 1))
+    system = np.block([[Phi[at] @ Phi[at].T / scale, ones], [ones.T, np.zeros((1, 1))]])
+    *slopes, b = np.linalg.solve(system, np.append(y[at] - Phi[at] @ pull / scale, -signs.sum()))
+    w = (pull + Phi[at].T @ slopes) / scale
+    assert np.abs(slopes).max() < 1 and (np.sign(y - Phi @ w - b) == signs)[~at].all()
+    return np.append(Phi[:10] @ w + b, np.linalg.norm(w))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("n", "m", "compiled"), [(3000, 0, False), (3000, 0, True), (20000, 300, False)])
+def test_many_rows_settle_at_their_kinks(n, m, compiled):
+    """At the usual tol, too many rows seem to sit there, and that halves the slopes."""
+    own = np.random.default_rng(1).normal(size=(n, 5)).astype(np.float32)
+    X, y = own[:, :4], np.sin(2 * own[:, 0]) + 0.3 * own[:, 4]
+    centres, absolute = X[:m] if m else None, lambda y, f: jnp.abs(y - f)
+    fit = lambda scale, lam, **options: rk.fit(
+        rk.RBF(scale), X, y, loss=absolute, penalty=lam, intercept=True, centers=centres, **options
+    )
+    with jax.enable_x64():
+        residual = y - np.asarray(fit(1.0, 1e-2, tol=1e-13)(X))
+    signs, wide = np.sign(residual) * (np.abs(residual) > 1e-7), X.astype(float)
+
+    def expected(scale, lam):
+        Phi = (
+            features(wide, wide[:m], scale)
+            if m
+            else np.linalg.cholesky(rbf(wide / scale) + 1e-12 * np.eye(n))
+        )
+        return least_absolute(Phi, y.astype(float), lam, signs)
+
+    def results(*p):
+        sol = fit(*p)
+        return jnp.append(sol(X[:10]), sol.norm)
+
+    found = jax.jacfwd(jit(results) if compiled else results, (0, 1))(1.0, 1e-2)
+    assert_slopes(found, expected, np.array([1, 1e-2]), 1e-7, 1e-2)
