@@ -1,5 +1,6 @@
 """The steps of a fit: probe the loss, build K, solve, and make the model that the user gets."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -27,10 +28,12 @@ from ..core.division import dividing
 from ..core.progress import progress_bar
 from ..core.threads import few_threads
 from ..inference.optimum import Fitted, Optimum, locate
+from ..kernels.explicit import off_zero
 from ..kernels.parameters import check_parameters
 from ..objectives.penalties import Penalty, ridge_weight
 from ..objectives.probe.diagnosis import Kind
 from ..objectives.probe.examine import examine_loss, with_pieces
+from ..operators.design import Design
 from ..operators.factors import Factors
 from ..operators.features import FeatureDesign
 from ..operators.nystrom import CentreSpan
@@ -80,6 +83,8 @@ def solve(
     problem: Problem, padded: Problem, settings: Settings, start: Start, built: Built = None
 ) -> list[Fit]:
     """A fit for each penalty, in the caller's precision. `padded` is the solver's form of the problem."""
+    if isinstance(padded.design, FeatureDesign):
+        problem, padded = (own._replace(design=_off_zero(own.design)) for own in (problem, padded))
     fixed, start = frozen((padded, start))
     traced = is_traced(problem)
     # Under grad alone the solver sees concrete values.
@@ -94,6 +99,10 @@ def solve(
             found[i] = fit, optimum
     with dividing(padded.design.division):
         return [_attached(problem, padded, Q, *found[i]) for i, Q in enumerate(problem.penalties)]
+
+
+def _off_zero(design: Design) -> Design:
+    return dataclasses.replace(design, kernels=off_zero(design.kernels))
 
 
 def _has_wide_derivatives(fixed: Problem) -> bool:

@@ -144,7 +144,7 @@ def _tangent(problem: Problem, dots: dict[int, Array], optimum: Optimum, moved: 
     K = lambda v: problem.design.products(v, ridge.spans)[0]
     D = lambda v: rows.bend(problem.loss, dz, v) / (2 * lam)
     parts = Parts(K, live(problem), D)
-    respond = responder(ridge._replace(basis=live(ridge)), best.alpha, optimum.factors, rows, parts)
+    respond = responder(ridge._replace(basis=live(ridge)), optimum, rows, parts)
     force, shift = jnp.where(kink, 0, pull_dot / (2 * lam)), Ka_dot + level_dot + away_dot
 
     def response(force: Array, shift: Array, balance: Array, rate: Array) -> Point:

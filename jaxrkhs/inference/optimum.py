@@ -43,6 +43,7 @@ class Optimum(eqx.Module):
     factors: tuple[Factor, ...] | None  # To precondition a Newton step's system, unless it is small.
     best: Iterate
     separable: bool = eqx.field(static=True)  # Whether the loss is a sum over several outputs.
+    sharp: bool = eqx.field(static=True)  # Whether it is on centres or in features, and may have kinks.
 
     @property
     def is_zero(self) -> Array:
@@ -69,11 +70,12 @@ def locate(ridge: RidgeSolver, outcome: Outcome, Q: Penalty) -> Optimum:
             best = when(fetch(outcome.lam)[1] < np.inf, refit, best)
         best = _on_points(problem.bare, best)
     factors = low_rank(problem, ridge.convex, ridge.factors, ridge.settings)
-    if not problem.span.exact and not surely(~problem.survey.sharp):
+    if sharp := not problem.span.exact and not surely(~problem.survey.sharp):
         # Kinks tie all the features together, however slight, and are too stiff for the rounding in T.
-        rank = problem.span.centres if len(problem.loss.shape) == 1 else _MOST_TIED // problem.loss.shape[1]
+        tied = problem.loss.shape[1:] and not ridge.parts
+        rank = _MOST_TIED // problem.loss.shape[1] if tied else problem.span.centres
         factors = tuple(each.low_rank(min(rank, problem.span.centres)) for each in ridge.factors)
-    return Optimum(problem.bare, factors, best, bool(ridge.parts))
+    return Optimum(problem.bare, factors, best, bool(ridge.parts), sharp)
 
 
 @jit

@@ -5,11 +5,12 @@ solves (I + ΦᵀDΦ) x = force, and δ follows from x. The basis comes first, a
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import Partial
 
 from ..core import PyTree, by_row, dot, epsilon, safe_divide
 from ..core.division import append_rows
@@ -30,13 +31,46 @@ _ROUNDS = 4  # Of the method of multipliers. Each leaves a small part of the kin
 Triple = tuple[Array, Array, Array]
 
 
+class _Inverse(NamedTuple):
+    """Of a Hessian. The basis goes first, since the loss may leave a part of it undecided."""
+
+    level: Array
+    follow: Array
+    root: Array
+
+    @classmethod
+    def of(cls, H: Array, p: int) -> "_Inverse":
+        """H is the loss's part. Its first p rows have no penalty."""
+        level, own = pseudo_inverse(H[:p, :p]), H[p:, p:]
+        follow, lift = dot(level, H[:p, p:]), jnp.diag(LIFT * epsilon(H) * jnp.diagonal(own))
+        return cls(level, follow, inverse_root(own + lift - dot(H[p:, :p], follow)))
+
+    def apply(self, v: Array) -> Array:
+        b, rest = jnp.split(v, [len(self.level)])
+        x = dot(dot(self.root, rest - dot(b, self.follow)), self.root)
+        return jnp.concatenate([dot(self.level, b) - dot(self.follow, x), x])
+
+
 def primal_solver(
-    problem: RidgeProblem, factors: tuple[Factor, ...], V: Rotation, D: Array, kink: Array, smooth: Array
+    problem: RidgeProblem,
+    factors: tuple[Factor, ...],
+    V: Rotation,
+    D: Array,
+    kink: Array,
+    smooth: Array,
+    sharp: bool,
 ) -> Callable[[Triple], Triple]:
-    """The inverse of `response`'s system. D and the last right side lie along V."""
+    """The inverse of `response`'s system. D and the last right side lie along V.
+
+    A `sharp` loss may have kinks. Those tie all the features together, however slight.
+    """
     spans: Any = problem.spans
     m, p, rank = problem.span.centres, problem.basis.columns.shape[1], len(factors[0].F)
-    basis, precondition = Basis(problem.basis.columns[:-m]), _preconditioner(problem, factors, V, jnp.abs(D))
+    basis = Basis(problem.basis.columns[:-m])
+    if sharp and (rank < m or D.ndim > 1) and all(own.ndim == 1 for own in V.parts):
+        precondition = _output_by_output(problem, jnp.abs(D))
+    else:
+        precondition = _preconditioner(problem, factors, V, jnp.abs(D))
     weights = lambda x: by_kernel(lambda span, own: dot(own.T, span.T).T, spans, x[p:])
     penalised = lambda x: x.at[:p].set(0)
 
@@ -84,11 +118,7 @@ def _preconditioner(problem: RidgeProblem, factors: tuple[Factor, ...], V: Rotat
     else:
         H = weighted_square(jax.vmap(V.apply)(F[0]), jnp.sqrt(D))
     H = H.reshape(c, p + rank, c, p + rank).transpose(1, 0, 3, 2).reshape((p + rank) * c, -1)
-    p, lead = p * c, len(H)
-    # The basis goes first, since the loss may leave a part of it undecided.
-    level = pseudo_inverse(H[:p, :p])
-    follow, own = dot(level, H[:p, p:]), H[p:, p:]
-    root = inverse_root(own + jnp.diag(LIFT * epsilon(D) * jnp.diagonal(own)) - dot(H[p:, :p], follow))
+    inverse = _Inverse.of(H, p * c)
 
     def tail(part: PyTree, D: Array) -> Array:
         """The centres tell how the residual is divided among the other features."""
@@ -98,10 +128,20 @@ def _preconditioner(problem: RidgeProblem, factors: tuple[Factor, ...], V: Rotat
 
     plain = V.apply(D, lambda own: own.transpose(0, 2, 1) ** 2)
     rest = 1 + by_kernel(tail, list(zip(problem.spans, factors, strict=True)), plain).ravel()
+    return lambda v: jnp.concatenate([inverse.apply(v.ravel()[: len(H)]), v.ravel()[len(H) :] / rest])
 
-    def precondition(v: Array) -> Array:
-        b, head, others = jnp.split(v.ravel(), [p, lead])
-        x = dot(dot(root, head - dot(b, follow)), root)
-        return jnp.concatenate([dot(level, b) - dot(follow, x), x, others / rest])
 
-    return precondition
+def _output_by_output(problem: RidgeProblem, D: Array) -> Map:
+    """The whole Hessian's inverse, where nothing ties the outputs together. It stores no features."""
+    B, columns = problem.basis.columns, jnp.split(D.reshape(len(D), -1).T, len(problem.spans))
+
+    def square(T: Array, K: Array, B: Array, D: Array) -> tuple[None, Array]:
+        F = jnp.concatenate([B, dot(K, T.T)], 1) * jnp.sqrt(D)[:, None]
+        return None, dot(F.T, F)
+
+    def invert(span: CentreSpan, D: Array) -> _Inverse:
+        return _Inverse.of(span.sweep(Partial(square, span.T), B, D)[1], B.shape[1])
+
+    each = [jax.lax.map(Partial(invert, span), own) for span, own in zip(problem.spans, columns, strict=True)]
+    inverses = jax.tree.map(lambda *own: jnp.concatenate(own), *each)
+    return lambda v: jax.vmap(_Inverse.apply, (0, 1), 1)(inverses, v.reshape(len(v), -1))

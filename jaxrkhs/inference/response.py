@@ -27,6 +27,7 @@ from ..objectives.terms import join, split
 from ..problem import Basis, Point, RidgeProblem
 from ..problem.system import Rotation, eigenvectors, system_in
 from .linearised import Linearised
+from .optimum import Optimum
 from .primal import Triple, primal_solver
 
 # A kink is infinitely stiff. Stopping at eps to minus this power keeps the system regular when rows repeat.
@@ -49,10 +50,13 @@ def mean_diagonals(problem: RidgeProblem) -> Array:
 
 
 def responder(
-    problem: RidgeProblem, alpha: Array, factors: tuple[Factor, ...] | None, rows: Linearised, parts: Parts
+    problem: RidgeProblem, optimum: Optimum, rows: Linearised, parts: Parts
 ) -> Callable[[Array, Array, Array], Point]:
     """The linear map from (g, w, h) to δ and b. Without `factors` the loss is convex, and it is direct."""
-    own, stiffest = in_precision_of(problem.span.dtype, _solver, problem, alpha, factors, rows)
+    solver = partial(_solver, sharp=optimum.sharp)
+    own, stiffest = in_precision_of(
+        problem.span.dtype, solver, problem, optimum.best.alpha, optimum.factors, rows
+    )
     solve = lambda right: retyped(in_precision_of(problem.span.dtype, own, right))
 
     at_points = partial(keep_rows, ~problem.span.is_centre)
@@ -80,7 +84,7 @@ def responder(
 
 
 def _solver(
-    problem: RidgeProblem, alpha: Array, factors: tuple[Factor, ...] | None, rows: Linearised
+    problem: RidgeProblem, alpha: Array, factors: tuple[Factor, ...] | None, rows: Linearised, sharp: bool
 ) -> PyTree:
     """The inverse of the system with the rows' own curvatures; and the D of a kink."""
     shape = rows.slope.shape
@@ -103,7 +107,7 @@ def _solver(
         own = _dual_solver(problem, factors, V, D, ratio.ravel())
         return own, stiffest
     assert factors
-    own = primal_solver(problem, factors, V, D, kink, rows.smooth)
+    own = primal_solver(problem, factors, V, D, kink, rows.smooth, sharp)
     return lambda right: own((right[0], right[1], ratio * V.apply(right[2]))), stiffest
 
 

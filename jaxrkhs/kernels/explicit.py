@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import PyTree, as_table, count_rows, jit, working_dtype
+from ..core import PyTree, T, as_table, count_rows, is_traced, jit, working_dtype
 from .algebra import Constant, OfOne, Power, Product, Scaled, Sum
 from .base import Kernel, flatten
 from .monomials import MOST_DEGREE, monomials
@@ -17,6 +17,7 @@ from .stationary import Stationary
 from .transforms import Mapped
 
 _MOST = 1024
+_SLIGHT = 1e-18  # It changes no digit of a fit, and float32 still holds its square.
 
 
 class _TooMany(Exception):
@@ -112,3 +113,17 @@ def count_distinct(X: PyTree) -> int:
 
 def _count_monomials(variables: int, degree: int) -> int:
     return math.comb(variables + degree - 1, degree)
+
+
+@jax.custom_jvp
+def _off_zero(value: Array) -> Array:
+    return value
+
+
+_off_zero.defjvp(lambda values, changes: (jnp.where(values[0] == 0, _SLIGHT, values[0]), changes[0]))
+
+
+def off_zero(kernels: T) -> T:
+    """Features hold the roots of scales and offsets. So one that is differentiated at 0 moves just off it."""
+    movable = lambda leaf: is_traced(leaf) and not leaf.ndim and jnp.issubdtype(leaf.dtype, jnp.floating)
+    return jax.tree.map(lambda leaf: _off_zero(leaf) if movable(leaf) else leaf, kernels)

@@ -110,9 +110,12 @@ def least_absolute(Phi, y, lam, signs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("n", "m", "compiled"), [(3000, 0, False), (3000, 0, True), (20000, 300, False)])
-def test_many_rows_settle_at_their_kinks(n, m, compiled):
-    """At the usual tol, too many rows seem to sit there, and that halves the slopes."""
+@pytest.mark.parametrize(
+    ("n", "m", "compiled", "memory"),
+    [(3000, 0, False, None), (3000, 0, True, None), (20000, 300, False, 8e7)],
+)
+def test_many_rows_settle_at_their_kinks(n, m, compiled, memory):
+    """At the usual tol, too many rows seem to sit there. The memory has no room for all the features."""
     own = np.random.default_rng(1).normal(size=(n, 5)).astype(np.float32)
     X, y = own[:, :4], np.sin(2 * own[:, 0]) + 0.3 * own[:, 4]
     centres, absolute = X[:m] if m else None, lambda y, f: jnp.abs(y - f)
@@ -132,8 +135,37 @@ def test_many_rows_settle_at_their_kinks(n, m, compiled):
         return least_absolute(Phi, y.astype(float), lam, signs)
 
     def results(*p):
-        sol = fit(*p)
+        sol = fit(*p, memory=memory)
         return jnp.append(sol(X[:10]), sol.norm)
 
     found = jax.jacfwd(jit(results) if compiled else results, (0, 1))(1.0, 1e-2)
     assert_slopes(found, expected, np.array([1, 1e-2]), 1e-7, 1e-2)
+
+
+@pytest.mark.slow
+def test_many_quantiles_on_centres_move_as_each_does_alone():
+    own, y, taus = X[:600], Y[:600], np.linspace(0.1, 0.9, 3) + 1e-4
+
+    def total(scale, tau):
+        loss, outputs = rk.losses.Pinball(tau), len(tau) if np.ndim(tau) else None
+        options = {"penalty": 1e-3, "intercept": True, "centers": CENTRES, "outputs": outputs}
+        return rk.fit(rk.RBF(scale), own, y, loss=loss, **options)(own[:10]).sum(0)
+
+    assert_allclose(jax.jacfwd(total)(1.0, taus), [jax.grad(total)(1.0, tau) for tau in taus], rtol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiled", [False, True], ids=["plain", "jit"])
+def test_a_scale_or_an_offset_of_zero_has_a_derivative(compiled):
+    own, y = X[:120] - X.mean(0), Y[:120]
+
+    def total(p):
+        kernel = p[0] * rk.Linear() + rk.Polynomial(2, p[1])
+        return rk.fit(kernel, own, y, loss=squared, penalty=0.1)(own[:10]).sum()
+
+    def expected(p):
+        K = p[0] * own @ own.T + (own @ own.T + p[1]) ** 2
+        return K[:10].sum(0) @ np.linalg.solve(K + 0.1 * len(y) * np.eye(len(y)), y)
+
+    slopes = [(expected(move) - expected(-move)) / 2e-6 for move in 1e-6 * np.eye(2)]
+    assert_allclose((jit(jax.grad(total)) if compiled else jax.grad(total))(jnp.zeros(2)), slopes, rtol=1e-3)
