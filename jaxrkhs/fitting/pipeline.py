@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -86,13 +87,14 @@ def solve(
     if isinstance(padded.design, FeatureDesign):
         problem, padded = (own._replace(design=_off_zero(own.design)) for own in (problem, padded))
     fixed, start = frozen((padded, start))
-    traced = is_traced(problem)
-    # Under grad alone the solver sees concrete values.
-    wide = is_eager(fixed, start) and (not traced or _has_wide_derivatives(fixed))
+    traced, eager = is_traced(problem), is_eager(fixed, start)  # Under grad alone, both are true.
+    wide = eager and (not traced or _has_wide_derivatives(fixed))
     settings = settings._replace(exacting=is_differentiated(problem))
     found: dict[int, tuple[Fit, Optimum | None]] = {}
-    with in_float64() if wide and built is None else nullcontext(), dividing(padded.design.division):
-        given, fixed, start = frozen(problem), *retyped((fixed, start))
+    # Each call would otherwise pass through grad's machinery, though there is nothing in it to trace.
+    given, direct = frozen(problem), jax.core.eval_context() if traced and eager else nullcontext()
+    with direct, in_float64() if wide and built is None else nullcontext(), dividing(padded.design.division):
+        fixed, start = retyped((fixed, start))
         for i, ridge, outcome in _outcomes(problem, fixed, settings, start, built):
             fit = _delivered(given, fixed, ridge, outcome, fixed.penalties[i], not traced)
             optimum = locate(ridge, outcome, fixed.penalties[i]) if traced else None
