@@ -124,7 +124,9 @@ def _preconditioner(problem: RidgeProblem, factors: tuple[Factor, ...], V: Rotat
         """The centres tell how the residual is divided among the other features."""
         span, factor = part
         sizes = jnp.sum(span.F[rank:] ** 2, 1)
-        return jnp.tensordot(safe_divide(sizes, jnp.sum(sizes)), dot(factor.residual, D), 0)
+        return jnp.tensordot(
+            safe_divide(sizes, jnp.sum(sizes)), dot(factor.residual, D), 0, precision="highest"
+        )
 
     plain = V.apply(D, lambda own: own.transpose(0, 2, 1) ** 2)
     rest = 1 + by_kernel(tail, list(zip(problem.spans, factors, strict=True)), plain).ravel()
@@ -133,15 +135,13 @@ def _preconditioner(problem: RidgeProblem, factors: tuple[Factor, ...], V: Rotat
 
 def _output_by_output(problem: RidgeProblem, D: Array) -> Map:
     """The whole Hessian's inverse, where nothing ties the outputs together. It stores no features."""
-    B, columns = problem.basis.columns, jnp.split(D.reshape(len(D), -1).T, len(problem.spans))
+    B, columns = problem.basis.columns, jnp.split(D.reshape(len(D), -1), len(problem.spans), 1)
 
-    def square(T: Array, K: Array, B: Array, D: Array) -> tuple[None, Array]:
-        F = jnp.concatenate([B, dot(K, T.T)], 1) * jnp.sqrt(D)[:, None]
-        return None, dot(F.T, F)
+    def squares(T: Array, K: Array, B: Array, D: Array) -> tuple[None, Array]:
+        F = jnp.concatenate([B, dot(K, T.T)], 1)
+        return None, jax.lax.map(lambda own: dot(F.T, own[:, None] * F), D.T)
 
-    def invert(span: CentreSpan, D: Array) -> _Inverse:
-        return _Inverse.of(span.sweep(Partial(square, span.T), B, D)[1], B.shape[1])
-
-    each = [jax.lax.map(Partial(invert, span), own) for span, own in zip(problem.spans, columns, strict=True)]
-    inverses = jax.tree.map(lambda *own: jnp.concatenate(own), *each)
+    pairs: Any = zip(problem.spans, columns, strict=True)
+    H = jnp.concatenate([span.sweep(Partial(squares, span.T), B, own)[1] for span, own in pairs])
+    inverses = jax.lax.map(lambda own: _Inverse.of(own, B.shape[1]), H)
     return lambda v: jax.vmap(_Inverse.apply, (0, 1), 1)(inverses, v.reshape(len(v), -1))

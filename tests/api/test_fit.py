@@ -79,7 +79,7 @@ def test_a_warm_start_saves_steps_and_a_bad_one_does_no_harm(dtype):
 
 def test_a_small_memory_streams_to_the_same_answer(float64, monkeypatch):
     spans, build = [], Design.build
-    monkeypatch.setattr(Design, "build", lambda *args: spans.extend(built := build(*args)) or built)
+    monkeypatch.setattr(Design, "build", lambda *a, **k: spans.extend(built := build(*a, **k)) or built)
     streamed, stored = fit(memory=8 * N * N, tol=1e-10), fit(tol=1e-10)
     assert [type(each.span) for each in spans] == [Streamed, Stored]
     best = optimum(rbf(X), lambda f: CASES["pinball"].convex(y.astype(float), f), 1e-3)

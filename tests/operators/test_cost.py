@@ -29,7 +29,7 @@ def test_only_one_ridge_fit_is_foreseen(monkeypatch):
     class Asked(Exception):
         pass
 
-    def build(self, key, memory, quadratic, demand):
+    def build(self, key, memory, quadratic, demand, wide):
         raise Asked(demand)
 
     monkeypatch.setattr(design.Design, "build", build)
