@@ -69,12 +69,14 @@ def locate(ridge: RidgeSolver, outcome: Outcome, Q: Penalty) -> Optimum:
             refit = lambda best: ridge.solve(outcome.lam, best.point, ridge.goals).best
             best = when(fetch(outcome.lam)[1] < np.inf, refit, best)
         best = _on_points(problem.bare, best)
-    factors = low_rank(problem, ridge.convex, ridge.factors, ridge.settings)
+    factors: tuple[Factor, ...] | None
     if sharp := not problem.span.exact and not surely(~problem.survey.sharp):
         # Kinks tie all the features together, however slight, and are too stiff for the rounding in T.
         tied = problem.loss.shape[1:] and not ridge.parts
         rank = _MOST_TIED // problem.loss.shape[1] if tied else problem.span.centres
         factors = tuple(each.low_rank(min(rank, problem.span.centres)) for each in ridge.factors)
+    else:
+        factors = low_rank(problem, ridge.convex, ridge.factors, ridge.settings)
     return Optimum(problem.bare, factors, best, bool(ridge.parts), sharp)
 
 

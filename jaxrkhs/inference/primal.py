@@ -12,13 +12,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
-from ..core import PyTree, by_row, dot, epsilon, safe_divide
+from ..core import PyTree, dot, epsilon, safe_divide
 from ..core.division import append_rows
 from ..linalg.blocks import keep_rows, times_transpose
 from ..linalg.cg import Map
 from ..linalg.lowrank import Factor, weighted_square
 from ..linalg.minres import minres
-from ..linalg.small import LIFT, inverse_root, pseudo_inverse
+from ..linalg.small import LIFT, inverse_root, outer_square, pseudo_inverse
 from ..operators.nystrom import CentreSpan
 from ..operators.slabs import times
 from ..operators.span import by_kernel
@@ -101,8 +101,9 @@ def primal_solver(
             step = minres(hessian, flat(precondition), left.ravel(), epsilon(D) ** _DIGITS).reshape(x.shape)
             return x + step, delta - D * (move := values(step)), dz + move
 
-        dz = -V.apply(jnp.where(by_row(problem.span.is_centre, shift), 0, shift))
-        first = jnp.zeros_like(force), -keep_rows(~problem.span.is_centre, g) - jnp.where(kink, 0, D * dz), dz
+        points = ~problem.span.is_centre
+        dz = -V.apply(keep_rows(points, shift))
+        first = jnp.zeros_like(force), -keep_rows(points, g) - jnp.where(kink, 0, D * dz), dz
         x, delta, dz = jax.lax.fori_loop(0, jnp.where(smooth & ~kink.any(), 1, _ROUNDS), refine, first)
         return append_rows(V.back(delta)[:-m], weights(x)), x[:p], V.back(dz)
 
@@ -139,7 +140,7 @@ def _output_by_output(problem: RidgeProblem, D: Array) -> Map:
 
     def squares(T: Array, K: Array, B: Array, D: Array) -> tuple[None, Array]:
         F = jnp.concatenate([B, dot(K, T.T)], 1)
-        return None, jax.lax.map(lambda own: dot(F.T, own[:, None] * F), D.T)
+        return None, jax.lax.map(lambda own: outer_square(F.T * jnp.sqrt(own)[None]), D.T)
 
     pairs: Any = zip(problem.spans, columns, strict=True)
     H = jnp.concatenate([span.sweep(Partial(squares, span.T), B, own)[1] for span, own in pairs])

@@ -128,5 +128,5 @@ def run(
         first = _Carry(method.init(loop.problem, start), np.int32(0), loop.record(Log.blank(), 0, start))
         state, steps, log = loop.finish(first, bar)
     last, best = loop.verdict(state.best), release(state.best)
-    status = of_ridge_fit(state.status, last, best, problem)
+    status = of_ridge_fit(state.status, last, best, problem._replace(survey=loop.survey))
     return Outcome(best, status, steps, last.required, problem.lam, log)

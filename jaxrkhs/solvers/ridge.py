@@ -34,8 +34,7 @@ class RidgeSolver:
         loss, spans = diagnosis.loss, tuple(each.span for each in factors)
         self.problem = RidgeProblem(loss, spans, basis, loss.share, to_device(1), diagnosis.survey)
         self.convex = diagnosis.kind == Kind.CONVEX
-        goals = settings.goals(len(loss.share), self.convex)
-        self.goals = goals._replace(provisional=bool(factors[0].wider))
+        self.goals = settings.goals(len(loss.share), self.convex)._replace(provisional=bool(factors[0].wider))
         parts = [part._replace(intercept=diagnosis.intercept) for part in diagnosis.parts]
         own = lambda j: (factors[j % len(factors)],)
         self.parts = [RidgeSolver(part, basis, own(j), settings) for j, part in enumerate(parts)]
