@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from ..core import Batch, Key, Numbers, callers_dtype, frozen, if_concrete, on_host, retyped
 from ..core.checks import as_numeric
 from ..core.devices import on_one_device
+from ..core.differentiated import told_if_differentiated
 from ..core.dtypes import in_float64_unless_traced
 from ..core.tracing import require_eager
 from ..fitting.pipeline import Built, Fit, refuse_traced_memmap, solve
@@ -18,7 +19,7 @@ from ..kernels import Kernels
 from ..objectives.losses import LossLike
 from ..objectives.penalties import PenaltyLike, as_penalty
 from ..operators.ondisk import OnDisk
-from ..problem import Problem, Solution
+from ..problem import Problem, Solution, Start
 from ..solvers.stopping import Optimiser, Settings
 from .arguments import Arguments, additions, as_alpha, as_start, checked
 from .placement import bring_home, budget_for, require_agreement
@@ -166,7 +167,12 @@ def pose_concrete(name: str, arguments: Arguments) -> Problem:
 
 
 def solutions(problem: Problem, settings: Settings, init: Batch = None) -> list[Solution]:
-    return reported(fits_of(problem, problem.padded(settings.memory), settings, init), problem, settings)
+    def solved(differentiated: bool, problem: Problem, padded: Problem, start: Start) -> list[Solution]:
+        own = settings._replace(exacting=differentiated)
+        return reported(fits_of(problem, padded, own, start), problem, settings)
+
+    padded = problem.padded(settings.memory)
+    return told_if_differentiated(solved, problem, padded, frozen(as_start(problem, padded, init)))
 
 
 def fits_of(

@@ -26,7 +26,6 @@ from .tracing import (
     fetch,
     frozen,
     if_concrete,
-    is_differentiated,
     is_eager,
     is_traced,
     namespace,

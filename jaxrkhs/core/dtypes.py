@@ -74,9 +74,9 @@ def retyped(tree: T, dtype: np.dtype | None = None) -> T:
 
 
 def on_host(tree: T) -> T:
-    """The tree with its float64 arrays in NumPy, where they keep their digits."""
+    """The tree with its concrete float64 arrays in NumPy, where they keep their digits."""
     wide = lambda leaf: isinstance(leaf, jax.Array) and leaf.dtype == np.float64 != callers_dtype()
-    return jax.tree.map(lambda leaf: np.asarray(leaf) if wide(leaf) else leaf, tree)
+    return jax.tree.map(lambda leaf: np.asarray(leaf) if wide(leaf) and not is_traced(leaf) else leaf, tree)
 
 
 def in_precision_of(dtype: np.dtype, fn: Callable[..., T], *args: PyTree) -> T:

@@ -15,6 +15,7 @@ from jax import Array
 from jax.extend.core import JaxprEqn, Literal
 
 from .aliases import PyTree
+from .arrays import in_precision
 from .jaxprs import Traced, alone, called_program, inner_programs, opened, rule
 from .precision import trace_precisely, with_rule
 
@@ -56,8 +57,11 @@ def _apply(jaxpr: Traced, equation: JaxprEqn, args: list[Array]) -> list[Array]:
     avals: list[Any] = [atom.aval for atom in equation.invars]
 
     def as_traced(*args: Array) -> list[Array]:
-        given = (_as(arg, aval.dtype) for arg, aval in zip(args, avals, strict=True))
-        return jax.core.eval_jaxpr(alone(jaxpr, equation), [], *given)
+        given = [_as(arg, aval.dtype) for arg, aval in zip(args, avals, strict=True)]
+        # A rule that is traced only now must see the precision that its function saw.
+        narrow = all(aval.dtype not in _WIDER.values() for aval in avals)
+        with in_precision(np.float32 if narrow and rule(equation) else np.float64):
+            return jax.core.eval_jaxpr(alone(jaxpr, equation), [], *given)
 
     if any(word in equation.primitive.name for word in _OPAQUE):
         return as_traced(*args)

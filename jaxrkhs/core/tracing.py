@@ -6,7 +6,7 @@ skipped (`if_concrete`, `surely`) or turns the result into NaN (`poisoned`).
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -91,18 +91,16 @@ def frozen(tree: T) -> T:
     return jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree)
 
 
-@jax.custom_jvp
-def _moves(leaves: list[Array]) -> Array:
-    return jnp.zeros(())
+def split_traced(tree: T) -> tuple[list[Array], Callable[[Sequence[Any]], T]]:
+    """The traced leaves; and a function that puts others in their place, and holds on to none of them."""
+    leaves, structure = jax.tree.flatten(tree)
+    rest = [None if is_traced(leaf) else leaf for leaf in leaves]
 
+    def fill(values: Sequence[Any]) -> T:
+        given = iter(values)
+        return jax.tree.unflatten(structure, [next(given) if leaf is None else leaf for leaf in rest])
 
-_moves.defjvp(lambda primals, tangents: (jnp.ones(()), jnp.zeros(())))
-
-
-def is_differentiated(tree: PyTree) -> Scalar:
-    """Under jit the answer is traced, since a derivative can be asked of the program later."""
-    traced = [leaf for leaf in jax.tree.leaves(tree) if is_traced(leaf)]
-    return bool(traced) and fetch(frozen(_moves(traced)))[1] > 0
+    return list(filter(is_traced, leaves)), fill
 
 
 def fetch(tree: T) -> tuple[Any, T]:

@@ -1,58 +1,96 @@
-"""First derivatives in float64 for a caller that has float32.
+"""Work in float64, within the jit, vmap or grad of a caller that has float32.
 
-JAX would round the insides of a derivative when it transposes or batches them. So the whole linear map is
-one primitive, which takes and gives float32.
+JAX would round the insides of such work when it lowers, batches or transposes them. So the work is one
+primitive, each of whose rules turns float64 on again. No float64 array enters or leaves it.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from .aliases import PyTree, T
-from .dtypes import in_float64
-from .tracing import eagerly, is_eager
+from .dtypes import in_float64, retyped
+from .tracing import is_traced, split_traced
 
-_Linear = Callable[..., Sequence[Array]]
-_Shapes = tuple[tuple[int, ...], ...]
+_Flat = Callable[..., Sequence[Array]]
 
-_linear = Primitive("linear_in_float64")
-_linear.multiple_results = True
+_sealed = Primitive("in_float64")
+_sealed.multiple_results = True
 
 
-def with_float64_derivative(fn: Callable[[list[Array]], T], values: list[Array]) -> T:
-    """fn(values), where fn works in either precision. A second derivative has float32."""
+class _Bits(NamedTuple):
+    """A traced float64 array, with two words for each number. XLA removes the casts to and fro."""
+
+    words: Array
+
+
+def sealed(fn: Callable[[], T]) -> T:
+    """fn(), traced in float64 and with no derivative. Only `widely` can read the results that keep that."""
+    fills = []
+
+    def flat() -> list[Array]:
+        values, fill = split_traced(jax.tree.map(_packed, fn()))
+        fills.append(fill)
+        return values
+
+    with in_float64():
+        closed = jax.make_jaxpr(flat)()
+    read, constants = split_traced(closed.consts)
+    jaxpr = closed.jaxpr.replace(constvars=closed.jaxpr.constvars)  # Without the traced constants' values.
+    return fills[0](_sealed.bind(*read, fn=lambda *read: jax.core.eval_jaxpr(jaxpr, constants(read))))
+
+
+def widely(fn: Callable[..., T], variables: PyTree, given: PyTree, like: T) -> T:
+    """fn(variables, given) in float64, with derivatives of any order in the variables.
+
+    `given` may come from `sealed`. The result has float32, and the structure of `like`.
+    """
+    (moving, fill), (fixed, rest) = split_traced(variables), split_traced(given)
+    count, structure = len(moving), jax.tree.structure(like)
 
     def flat(*values: Array) -> list[Array]:
-        return jax.tree.leaves(fn(list(values)))
+        own = retyped(fill(retyped(values[:count], np.dtype(np.float64))))
+        known = jax.tree.map(_unpacked, rest(values[count:]), is_leaf=lambda node: isinstance(node, _Bits))
+        return jax.tree.leaves(retyped(fn(own, known), np.dtype(np.float32)))
 
-    def derivative(primals: PyTree, tangents: PyTree) -> PyTree:
-        if not is_eager(primals):
-            return jax.jvp(fn, primals, tangents)
-        leaves, structure = jax.tree.flatten(results := own(*primals))
-        with in_float64():
-            _, linear = eagerly(lambda: jax.linearize(flat, *_widened(primals[0])))()
-        changes = _linear.bind(*tangents[0], fn=linear, shapes=tuple(map(np.shape, leaves)))
-        return results, jax.tree.unflatten(structure, changes)
-
-    own = jax.custom_jvp(fn)
-    own.defjvp(derivative)
-    return own(values)
+    return jax.tree.unflatten(structure, _sealed.bind(*moving, *fixed, fn=flat))
 
 
-def _widened(arrays: Sequence[Array]) -> list[Array]:
-    return [jnp.asarray(v, np.float64) for v in arrays]
+def _packed(leaf: Any) -> Any:
+    if not is_traced(leaf) or leaf.dtype.itemsize < 8:
+        return leaf
+    whole = leaf.dtype.kind != "f"
+    return leaf.astype(np.int32) if whole else _Bits(jax.lax.bitcast_convert_type(leaf, np.uint32))
 
 
-def _apply(*arrays: Array, fn: _Linear, shapes: _Shapes) -> list[Array]:
+def _unpacked(node: Any) -> Any:
+    return jax.lax.bitcast_convert_type(node.words, np.float64) if isinstance(node, _Bits) else node
+
+
+def _among(fn: _Flat, arrays: Sequence[Array], chosen: list[int]) -> _Flat:
+    """`fn` of the chosen arguments alone."""
+
+    def own(*values: Array) -> list[Array]:
+        given = dict(zip(chosen, values, strict=True))
+        return list(fn(*(given.get(i, array) for i, array in enumerate(arrays))))
+
+    return own
+
+
+def _apply(*arrays: Array, fn: _Flat) -> Sequence[Array]:
     with in_float64():
-        return [v.astype(np.float32) for v in fn(*_widened(arrays))]
+        return fn(*arrays)
+
+
+def _shapes(*avals: Any, fn: _Flat) -> Any:
+    with in_float64():
+        closed = jax.make_jaxpr(lambda *arrays: fn(*arrays))(*avals)
+    return closed.out_avals, closed.effects
 
 
 def _lower(*args: Any, **params: Any) -> Any:
@@ -60,24 +98,52 @@ def _lower(*args: Any, **params: Any) -> Any:
         return mlir.lower_fun(_apply)(*args, **params)
 
 
-def _transpose(cotangents: Sequence[Any], *arrays: Any, fn: _Linear, shapes: _Shapes) -> Any:
-    inputs = tuple(v.aval.shape if ad.is_undefined_primal(v) else np.shape(v) for v in arrays)
+def _derivative(arrays: Sequence[Array], tangents: Sequence[Any], fn: _Flat) -> Any:
+    """It keeps nothing from the values' own pass, so `fn` should cost little beside its derivative."""
+    moving, count = [i for i, dot in enumerate(tangents) if type(dot) is not ad.Zero], len(arrays)
 
-    def transposed(*right: Array) -> Sequence[Array]:
-        return jax.linear_transpose(fn, *(jax.ShapeDtypeStruct(s, np.float64) for s in inputs))(list(right))
+    def change(*both: Array) -> Sequence[Array]:
+        own = _among(fn, both[:count], moving)
+        return jax.jvp(own, [both[i] for i in moving], list(both[count:]))[1]
 
-    found = _linear.bind(*map(ad.instantiate_zeros, cotangents), fn=transposed, shapes=inputs)
-    return [own if ad.is_undefined_primal(v) else None for own, v in zip(found, arrays, strict=True)]
-
-
-def _batch(arrays: Sequence[Array], axes: Sequence[int | None], fn: _Linear, shapes: _Shapes) -> Any:
-    size = next(v.shape[axis] for v, axis in zip(arrays, axes, strict=True) if axis is not None)
-    many = jax.vmap(lambda *own: list(fn(*own)), tuple(axes))
-    return _linear.bind(*arrays, fn=many, shapes=tuple((size, *s) for s in shapes)), [0] * len(shapes)
+    return _sealed.bind(*arrays, fn=fn), _sealed.bind(*arrays, *(tangents[i] for i in moving), fn=change)
 
 
-_linear.def_impl(_apply)
-_linear.def_abstract_eval(lambda *_, fn, shapes: [ShapedArray(s, np.float32) for s in shapes])
-mlir.register_lowering(_linear, _lower)
-ad.deflinear2(_linear, _transpose)
-batching.primitive_batchers[_linear] = _batch
+def _transpose(cotangents: Sequence[Any], *arrays: Any, fn: _Flat) -> Any:
+    shapes = {i: v.aval for i, v in enumerate(arrays) if ad.is_undefined_primal(v)}
+    known = [v for i, v in enumerate(arrays) if i not in shapes]
+    count = len(known)
+
+    def transposed(*both: Array) -> Sequence[Array]:
+        given = iter(both[:count])
+        own: Any = [None if i in shapes else next(given) for i in range(count + len(shapes))]
+        return jax.linear_transpose(_among(fn, own, list(shapes)), *shapes.values())(list(both[count:]))
+
+    found = iter(_sealed.bind(*known, *map(ad.instantiate_zeros, cotangents), fn=transposed))
+    return [next(found) if i in shapes else None for i in range(len(arrays))]
+
+
+def _batch(arrays: Sequence[Array], axes: Sequence[int | None], fn: _Flat) -> Any:
+    """A result that all the members share, such as K, is not copied for each."""
+    placed: list[int | None] = []
+
+    def many(*batches: Array) -> list[Array]:
+        shared: dict[int, Array] = {}
+
+        def one(*own: Array) -> list[Any]:
+            results = list(fn(*own))
+            placed[:] = [None if getattr(v, "batch_dim", None) is None else 0 for v in results]
+            shared.update((i, v) for i, v in enumerate(results) if placed[i] is None)
+            return [None if i in shared else v for i, v in enumerate(results)]
+
+        return [shared.get(i, v) for i, v in enumerate(jax.vmap(one, tuple(axes))(*batches))]
+
+    return _sealed.bind(*arrays, fn=many), placed
+
+
+_sealed.def_impl(_apply)
+_sealed.def_effectful_abstract_eval(_shapes)
+mlir.register_lowering(_sealed, _lower)
+ad.primitive_jvps[_sealed] = _derivative
+ad.primitive_transposes[_sealed] = _transpose
+batching.primitive_batchers[_sealed] = _batch

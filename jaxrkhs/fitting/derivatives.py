@@ -1,36 +1,47 @@
-"""The model of a traced fit, with its derivatives."""
+"""The model of a fit, with its derivatives."""
 
-import jax
-from jax import Array
+from typing import NamedTuple
 
-from ..core import PyTree, frozen, is_traced, retyped, with_leaves, working_dtype
-from ..core.widening import with_float64_derivative
+from ..core import PyTree, callers_dtype, retyped, working_dtype
+from ..core.division import dividing
+from ..core.widening import widely
 from ..inference.derivative import attach
 from ..inference.optimum import Fitted, Optimum
 from ..objectives.penalties import Penalty
-from ..problem import Problem
-from ..solvers.loop import Outcome
+from ..operators.nystrom import on_centres
+from ..operators.span import Span
+from ..problem import Iterate, Problem
 from .model import Coefficients, Model, make_model
 
 
+class Anchor(NamedTuple):
+    """What the derivatives need from the solver. Only the optimum may have more digits than the caller."""
+
+    optimum: Optimum
+    wide: bool  # Whether it has.
+    spans: tuple[Span, ...]  # Those of centres or features.
+    found: Coefficients
+
+    @classmethod
+    def of(cls, optimum: Optimum, best: Iterate) -> "Anchor":
+        """`best` is the fit that the user gets."""
+        spans = () if optimum.problem.span.exact else optimum.problem.spans
+        own, dual = (on_centres(spans, best.alpha), optimum.best.alpha) if spans else (best.alpha,) * 2
+        narrow = retyped((spans, Coefficients(dual, own, dual, best.beta)), callers_dtype())
+        return cls(optimum, callers_dtype() != working_dtype(), *narrow)
+
+
 def differentiable(
-    problem: Problem, padded: Problem, Q: Penalty, outcome: Outcome, optimum: Optimum, numbers: PyTree
+    problem: Problem, padded: Problem, Q: Penalty, anchor: Anchor, numbers: PyTree
 ) -> tuple[Model, Fitted]:
-    """`numbers` are λ, the norm and the objective. The optimum may have more digits than the problem."""
-    variables, alpha = padded.variables(Q), (optimum if padded.design.is_primal else outcome).best.alpha
+    """`numbers` are λ, the norm and the objective."""
+    variables, found, division = padded.variables(Q), anchor.found, padded.design.division
+    given = anchor.optimum, (fitted := Fitted(found.alpha, found.beta, *numbers))
 
-    def attached(variables: Problem) -> Fitted:
-        return attach(variables, *retyped((optimum, Fitted(alpha, outcome.best.beta, *numbers))))
+    def attached(variables: Problem, given: tuple[Optimum, Fitted]) -> Fitted:
+        with dividing(division):  # JAX may call this after the fit has returned.
+            return attach(variables, given[0], retyped(given[1]))
 
-    if optimum.best.alpha.dtype == working_dtype():
-        fitted = attached(variables)
-    else:
-        leaves, fixed = jax.tree.leaves(variables), frozen(variables)
-        moving = [i for i, leaf in enumerate(leaves) if is_traced(leaf)]
-
-        def of(values: list[Array]) -> Fitted:
-            return attached(with_leaves(retyped(fixed), moving, values))
-
-        fitted = with_float64_derivative(of, [leaves[i] for i in moving])
-    found = Coefficients(fitted.alpha, *retyped((outcome.best.alpha, alpha)), fitted.beta)
-    return make_model(problem, variables.design, retyped(optimum.problem.spans), found), fitted
+    fitted = widely(attached, variables, given, fitted) if anchor.wide else attached(variables, given)
+    found = found._replace(alpha=fitted.alpha, beta=fitted.beta)
+    return make_model(problem, variables.design, anchor.spans, found), fitted

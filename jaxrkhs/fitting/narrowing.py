@@ -14,12 +14,13 @@ from ..core import (
     in_callers_precision,
     on_host,
     retyped,
+    surely,
     to_device,
     working_dtype,
 )
 from ..core.errors import PrecisionWarning, muting
 from ..core.padding import with_zeros
-from ..objectives.penalties import Penalty, tabulate
+from ..objectives.penalties import Penalty, Ridge, tabulate
 from ..objectives.term import row_values, sides
 from ..operators.design import Design
 from ..operators.features import FeatureDesign, slips
@@ -53,50 +54,76 @@ class _Form(NamedTuple):
     eps: float
 
 
-def _norm_doubt(best: Iterate, eps: float) -> float:
+def _norm_doubt(best: Iterate, eps: float) -> Any:
     """The share by which rounding α may raise ‖f‖."""
-    _, (alpha, Ka, norm2) = fetch((best.alpha, best.Ka, best.norm2))
-    return float(eps * (1 + (np.linalg.norm(alpha * Ka) / norm2 if norm2 > 0 else 0)))
+    xp, (alpha, Ka, norm2) = fetch((best.alpha, best.Ka, best.norm2))
+    return eps * (1 + xp.linalg.norm(alpha * Ka) / xp.where(norm2 > 0, norm2, np.inf))
 
 
-def below_jumps(best: Iterate, ridge: RidgeProblem, Q: Penalty) -> Iterator[tuple[Iterate, float]]:
+def below_jumps(best: Iterate, ridge: RidgeProblem, Q: Penalty) -> Iterator[tuple[Iterate, Scalar]]:
     """The optimum, shrunk so that rounding α cannot take it over a jump of Q; and the price of that.
 
     If that is needed in the caller's precision, one for float64 follows.
     """
+    xp, (own, share) = fetch((best, ridge.share))
+    read: Any = functools.partial(tabulate, Q) if xp is np else Q
+    costs = lambda *factors: read(own.norm2**0.5 * xp.array(factors))
 
-    def scaled(factor: float) -> tuple[Iterate, float]:
-        own, share = fetch((best, ridge.share))[1]
+    def scaled(factor: Any) -> tuple[Iterate, Scalar]:
         Ka, norm2 = factor * own.Ka, factor**2 * own.norm2
-        values = [row_values(ridge.loss, ridge.predictions(v, own.beta)) for v in (own.Ka, Ka)]
-        rise = share @ np.nan_to_num(np.diff(values, axis=0)[0], posinf=0)
-        price = rise + np.diff(tabulate(Q, np.sqrt([own.norm2, norm2])))[0]
+        before, after = fetch([row_values(ridge.loss, ridge.predictions(v, own.beta)) for v in (own.Ka, Ka)])[
+            1
+        ]
+        rise = xp.sum(share * xp.nan_to_num(after - before, posinf=0))
+        price = rise + xp.diff(costs(1, factor))[0]
         new = {"alpha": factor * own.alpha, "Ka": Ka, "norm2": norm2, "loss": own.loss + rise}
         new["objective"] = own.objective + price
-        return best._replace(**{name: to_device(value) for name, value in new.items()}), max(price, 0)
+        return best._replace(**{name: to_device(value) for name, value in new.items()}), xp.maximum(price, 0)
 
     for dtype in (callers_dtype(), working_dtype()):
         doubt = _norm_doubt(best, float(np.finfo(dtype).eps))
-        below, here, above = tabulate(Q, float(best.norm2) ** 0.5 * (1 + doubt * np.array([-3, 0, 3])))
-        if not above - here > 4 * (here - below) + 1e-12 * abs(here):
+        below, here, above = costs(1 - 3 * doubt, 1, 1 + 3 * doubt)
+        jumps = above - here > 4 * (here - below) + 1e-12 * abs(here)
+        if isinstance(Q, Ridge) or surely(~jumps):
             yield best, 0
             break
-        yield scaled(1 - 3 * doubt)
+        yield scaled(1 - 3 * doubt * jumps)
 
 
-def as_it_is(model: Model, problem: Problem, ridge: RidgeProblem, outcome: Outcome) -> Narrowed:
-    """For a fit in the caller's precision. Only the terms of a trend can be larger than the solver knew."""
-    best, cost = outcome.best, to_device(0)
-    if model.trend:
-        spread = to_device(np.finfo(working_dtype()).eps * sum(_sizes(problem, best)))
-        at, share = fetch(
-            (sides(ridge.loss, to_device(ridge.predictions(best.Ka, best.beta)), spread), ridge.share)
-        )[1]
-        cost = at.noise(share)
-    numbers = best.gap, best.margin, best.rounding, cost, outcome.required
+def as_it_is(
+    model: Model, problem: Problem, ridge: RidgeProblem, outcome: Outcome, price: Scalar
+) -> Narrowed:
+    """For a fit in the caller's precision, or a traced one, which is simply rounded to that.
+
+    The solver has counted the rounding in its own precision, except in the terms of a trend.
+    """
+    best, eps, cost, spare = (
+        outcome.best,
+        float(np.finfo(callers_dtype()).eps),
+        to_device(price),
+        to_device(0),
+    )
+    if (rounds := callers_dtype() != working_dtype()) or model.trend:
+        spread = eps * sum(_sizes(problem, best)) + (_likely_error(ridge, best, eps) if rounds else 0)
+        at = sides(ridge.loss, to_device(ridge.predictions(best.Ka, best.beta)), to_device(spread))
+        at, share = fetch((at, ridge.share))[1]
+        cost = cost + at.noise(share)
+    if rounds:
+        cost, spare = (
+            cost + eps * abs(best.objective),
+            allowance(ridge.survey, eps * abs(best.objective), eps),
+        )
+    numbers = best.gap, best.margin, best.rounding, cost, outcome.required + spare
     _, (gap, margin, rounding, cost, required) = fetch(numbers)
     holds = ~(gap + margin + cost > required) | (cost == 0)
     return Narrowed(model, best.objective, gap + margin + rounding + cost, holds)
+
+
+def _likely_error(ridge: RidgeProblem, best: Iterate, eps: float) -> Array:
+    """In each prediction, if K and α are rounded to this precision."""
+    return fetch(evaluate(ridge.bare, to_device(best.alpha), sparse=False).error)[1] * (
+        eps / ridge.span.epsilon
+    )
 
 
 @np.errstate(over="ignore", invalid="ignore")
@@ -107,7 +134,7 @@ def narrowed(
     ridge: RidgeProblem,
     outcome: Outcome,
     Q: Penalty,
-    price: float,
+    price: Scalar,
     wide: bool,
 ) -> Narrowed:
     """For a concrete fit in float64. Parts of the result stay in that if they must, and `wide` allows it.
@@ -200,8 +227,7 @@ def _forms(
         elif type(design) in (Design, FeatureDesign) and design.is_local:
             spread = _pooled(error := _predicted(narrow, problem.design, best))
         else:
-            product = evaluate(ridge.bare, to_device(best.alpha), sparse=False)
-            error, spread = zeros, np.asarray(product.error) * (eps / ridge.span.epsilon / CAUTION)
+            error, spread = zeros, np.asarray(_likely_error(ridge, best, eps)) / CAUTION
         if not isinstance(design, FeatureDesign):
             measured = error.any() and not design.centers
             yield _Form(narrow, [error, _expanded(narrow, ridge, best) if measured else zeros], spread, eps)

@@ -3,22 +3,20 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from ..core import (
     callers_dtype,
+    eagerly,
     fetch,
     frozen,
     in_float64,
-    is_differentiated,
     is_eager,
-    is_traced,
     jit,
     on_host,
     retyped,
@@ -28,12 +26,13 @@ from ..core import (
 from ..core.division import dividing
 from ..core.progress import progress_bar
 from ..core.threads import few_threads
-from ..inference.optimum import Fitted, Optimum, locate
+from ..core.widening import sealed
+from ..inference.optimum import Fitted, locate
 from ..kernels.explicit import off_zero
 from ..kernels.parameters import check_parameters
 from ..objectives.penalties import Penalty, ridge_weight
 from ..objectives.probe.diagnosis import Kind
-from ..objectives.probe.examine import examine_loss, with_pieces
+from ..objectives.probe.examine import examine_loss, seems_sharp, with_pieces
 from ..operators.design import Design
 from ..operators.factors import Factors
 from ..operators.features import FeatureDesign
@@ -48,7 +47,7 @@ from ..solvers.ridge import RidgeSolver
 from ..solvers.solve import Solver, without_constraints
 from ..solvers.status import final_status, is_converged
 from ..solvers.stopping import Settings
-from .derivatives import differentiable
+from .derivatives import Anchor, differentiable
 from .model import Coefficients, Model, make_model
 from .narrowing import Narrowed, as_it_is, below_jumps, narrowed
 
@@ -86,20 +85,27 @@ def solve(
     """A fit for each penalty, in the caller's precision. `padded` is the solver's form of the problem."""
     if isinstance(padded.design, FeatureDesign):
         problem, padded = (own._replace(design=_off_zero(own.design)) for own in (problem, padded))
-    fixed, start = frozen((padded, start))
-    traced, eager = is_traced(problem), is_eager(fixed, start)  # Under grad alone, both are true.
-    wide = eager and (not traced or _has_wide_derivatives(fixed))
-    settings = settings._replace(exacting=is_differentiated(problem))
-    found: dict[int, tuple[Fit, Optimum | None]] = {}
-    # Each call would otherwise pass through grad's machinery, though there is nothing in it to trace.
-    given, direct = frozen(problem), jax.core.eval_context() if traced and eager else nullcontext()
-    with direct, in_float64() if wide and built is None else nullcontext(), dividing(padded.design.division):
-        fixed, start = retyped((fixed, start))
-        for i, ridge, outcome in _outcomes(problem, fixed, settings, start, built):
-            fit = _delivered(given, fixed, ridge, outcome, fixed.penalties[i], not traced)
-            optimum = locate(ridge, outcome, fixed.penalties[i]) if traced else None
-            found[i] = fit, optimum
+    given, fixed, start = frozen((problem, padded, start))
+    eager, differentiated = is_eager(fixed, start), settings.exacting  # Under grad alone, both are true.
+
+    def run() -> dict[int, tuple[Fit, Anchor | None]]:
+        own, first = retyped((fixed, start))
+        found: dict[int, tuple[Fit, Anchor | None]] = {}
+        for i, ridge, outcome in _outcomes(problem, own, settings, first, built):
+            if not differentiated:
+                found[i] = _delivered(given, own, ridge, outcome, own.penalties[i], True), None
+                continue
+            outcome, optimum = locate(ridge, outcome, own.penalties[i])
+            fit = _delivered(given, own, ridge, outcome, own.penalties[i], False)
+            anchor = Anchor.of(optimum, fit.outcome.best)
+            found[i] = retyped(fit._replace(spans=fit.spans and anchor.spans), callers_dtype()), anchor
+        return found
+
     with dividing(padded.design.division):
+        wide = _has_wide_derivatives(fixed) if differentiated else eager and built is None
+        call = run if not wide else in_float64()(run) if eager else partial(sealed, run)
+        # Each step would otherwise pass through grad's machinery, though there is nothing in it to trace.
+        found = eagerly(call)() if eager and differentiated else call()
         return [_attached(problem, padded, Q, *found[i]) for i, Q in enumerate(problem.penalties)]
 
 
@@ -108,14 +114,11 @@ def _off_zero(design: Design) -> Design:
 
 
 def _has_wide_derivatives(fixed: Problem) -> bool:
-    """Float64 costs a small fit little. On centres, float32 cannot tell which rows sit at kinks."""
-    design = fixed.design
-    if not all(map(ridge_weight, fixed.penalties)):
+    """Whether to turn float64 on. It costs a small fit little, and only it tells which rows are at kinks."""
+    if working_dtype() == np.float64:
         return False
-    if isinstance(design, FeatureDesign) or design.is_small:
-        return True
-    with dividing(design.division):
-        return design.is_primal and surely(examine_loss(fixed.loss, fixed.intercept).survey.sharp)
+    cheap = isinstance(fixed.design, FeatureDesign) or fixed.design.is_small
+    return cheap or seems_sharp(fixed.loss, fixed.intercept)
 
 
 def trial_fits(
@@ -152,7 +155,7 @@ def _prepare(problem: Problem, fixed: Problem, start: Start, settings: Settings,
     once = is_eager(problem) and len(Qs) == 1 and ridge_weight(Qs[0])  # Derivatives take more products.
     with progress_bar(settings.progress, None, "preparing K"):
         needs = surely(diagnosis.survey.quadratic), demand(diagnosis, settings) if once else None
-        factors = built or design.build(settings.key, settings.memory, *needs, wide=surely(settings.exacting))
+        factors = built or design.build(settings.key, settings.memory, *needs, settings.exacting)
     if diagnosis.kind == Kind.DISCONTINUOUS and not is_eager(problem):
         raise TypeError(
             "loss has no useful slope, so its fit is a heuristic search that cannot run under jit, vmap or "
@@ -195,9 +198,11 @@ def _delivered(
     """In the caller's precision. With `wide`, parts may keep float64."""
     # A function in features has an α too, whose rounding the solver knows nothing of.
     expanded = isinstance(fixed.design, FeatureDesign) and working_dtype() == np.float64
-    if callers_dtype() == working_dtype() and not (expanded and is_eager(outcome)):
-        fit = _fit(problem, fixed, ridge, outcome, Q)
-        found = as_it_is(fit.model, fixed, ridge.problem, fit.outcome)
+    rounds = callers_dtype() != working_dtype()
+    if not (is_eager(outcome) and (rounds or expanded)):
+        best, price = next(below_jumps(outcome.best, ridge.problem, Q)) if rounds else (outcome.best, 0)
+        fit = _fit(problem, fixed, ridge, outcome._replace(best=best), Q)
+        found = as_it_is(fit.model, fixed, ridge.problem, fit.outcome, price)
     else:
         tried: list[tuple[Fit, Narrowed]] = []
         given = problem._replace(frame=fixed.frame)
@@ -217,13 +222,11 @@ def _delivered(
     return Fit(found.model, norm, found.objective, lam, found.gap, violation, outcome, z, *fit[-3:])
 
 
-def _attached(problem: Problem, padded: Problem, Q: Penalty, fit: Fit, optimum: Optimum | None) -> Fit:
-    """With its derivatives, if the problem is traced."""
-    if optimum is None:
+def _attached(problem: Problem, padded: Problem, Q: Penalty, fit: Fit, anchor: Anchor | None) -> Fit:
+    """With its derivatives, if they are asked for."""
+    if anchor is None:
         return fit
-    model, fitted = differentiable(
-        problem, padded, Q, fit.outcome, optimum, (fit.lam, fit.norm, fit.objective)
-    )
+    model, fitted = differentiable(problem, padded, Q, anchor, (fit.lam, fit.norm, fit.objective))
     return fit._replace(model=model, norm=fitted.norm, objective=fitted.objective, lam=fitted.lam)
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import fetch, jit, surely, to_device, when
+from ..core import choose, fetch, jit, surely, to_device, when
 from ..linalg.blocks import keep_rows
 from ..linalg.lowrank import Factor
 from ..objectives.penalties import Penalty, ridge_weight
@@ -18,6 +18,7 @@ from ..solvers.choice import low_rank
 from ..solvers.loop import Outcome
 from ..solvers.ridge import RidgeSolver
 from ..solvers.solve import Solver
+from ..solvers.status import is_converged
 from ..solvers.stopping import Settings
 
 _MOST_TIED = 4096  # Features of all the outputs together.
@@ -56,12 +57,17 @@ class Optimum(eqx.Module):
         return jnp.where(jnp.isnan(self.best.slope), self.problem.slopes(self.best.alpha), self.best.slope)
 
 
-def locate(ridge: RidgeSolver, outcome: Outcome, Q: Penalty) -> Optimum:
+def locate(ridge: RidgeSolver, outcome: Outcome, Q: Penalty) -> tuple[Outcome, Optimum]:
+    """Also the outcome for the user. A prediction's derivative reads α, so that must be the optimum's too."""
+    shown = outcome
     if ridge.convex and ridge.settings.optimiser is not None:
         # Only Newton's method finds exactly which rows sit at kinks.
         plain = Settings(exacting=ridge.settings.exacting, direct=ridge.settings.direct)
         solver = Solver(RidgeSolver(ridge.diagnosis, ridge.problem.basis, ridge.factors, plain))
         outcome, ridge = solver.solve(Q, Start(outcome.best.point, outcome.lam)), solver.ridge
+        ends = ((own.best, own.status, own.lam) for own in (outcome, shown))
+        best, status, lam = choose(is_converged(shown.status), *ends)
+        shown = shown._replace(best=best, status=status, lam=lam)
     problem, best = ridge.at(outcome.lam), outcome.best
     if not problem.span.exact:
         coupled = isinstance(problem.loss, VectorTerm) and not ridge.parts
@@ -77,7 +83,7 @@ def locate(ridge: RidgeSolver, outcome: Outcome, Q: Penalty) -> Optimum:
         factors = tuple(each.low_rank(min(rank, problem.span.centres)) for each in ridge.factors)
     else:
         factors = low_rank(problem, ridge.convex, ridge.factors, ridge.settings)
-    return Optimum(problem.bare, factors, best, bool(ridge.parts), sharp)
+    return shown, Optimum(problem.bare, factors, best, bool(ridge.parts), sharp)
 
 
 @jit

@@ -151,16 +151,17 @@ class Design(Module):
         memory: float | None,
         quadratic: bool = False,
         demand: Demand | None = None,
-        wide: bool = False,
+        differentiated: bool = False,
     ) -> tuple[Factors, ...]:
         """Each kernel's span, checked. `quadratic` says that the loss is.
 
         K is stored if it fits, unless the `demand` is so small that streaming is quicker. Unless it is to be
-        `wide`, a large K has the caller's precision, and its factors know how to get a `wider` one.
+        `differentiated`, a large K has the caller's precision, and its factors know how to get a `wider` one.
         """
 
         def at(dtype: np.dtype, demand: Demand | None = None) -> tuple[Factors, ...]:
-            own = retyped(self, dtype)
+            # A model with derivatives cannot keep float64, so its centres are thinned as drawn ones are.
+            own = retyped(dataclasses.replace(self, drawn=True) if differentiated else self, dtype)
             with in_precision(dtype):
                 return own._build(make_rng(key), memory, quadratic, demand)
 
@@ -173,7 +174,7 @@ class Design(Module):
         if callers_dtype() == working_dtype():
             return at(working_dtype(), demand)
         with suppress(NotFinite):
-            built = () if wide or self._needs_float64() else at(callers_dtype(), demand)
+            built = () if differentiated or self._needs_float64() else at(callers_dtype(), demand)
             if built and (self._thins or not any(each.unresolved() for each in built)):
                 return tuple(dataclasses.replace(each, wider=widest) for each in built)
             del built

@@ -35,8 +35,8 @@ class Goals(NamedTuple):
     """A fit has converged at `tol`, and then goes on towards a goal for as long as it makes progress."""
 
     tol: float
-    smooth: Scalar  # The goal while no row is at a kink.
-    kinked: Scalar
+    smooth: float  # The goal while no row is at a kink.
+    kinked: float
     # Outliers can inflate a robust loss so far that f = 0 is within tol. So, unless this is 0, the scale of
     # the goal is at most this many times the gain over f = 0.
     within_gain: float
@@ -45,7 +45,7 @@ class Goals(NamedTuple):
     provisional: Scalar = (
         False  # Whether K can be had in float64, so that its rounding is not worth a struggle.
     )
-    settling: Scalar = False  # Whether rows at kinks go on settling when the objective shows no more gain.
+    settling: bool = False  # Whether rows at kinks go on settling when the objective shows no more gain.
 
 
 class Settings(NamedTuple):
@@ -59,7 +59,7 @@ class Settings(NamedTuple):
     progress: bool | None = False
     warn: bool = True
     rough: bool = False  # For a trial fit, whose result is only a guide.
-    exacting: Scalar = False  # For derivatives, which must know exactly which rows sit at kinks.
+    exacting: bool = False  # For derivatives, which must know exactly which rows sit at kinks.
     direct: bool = True  # Whether a small problem's steps may be solved by a Cholesky factor.
 
     @property
@@ -79,13 +79,12 @@ class Settings(NamedTuple):
             goals = Goals(TOL, TOL, TOL, _GAIN, steps)
         else:
             goals = Goals(TOL, *((finest, finest) if rows <= SMALL else (_SMOOTH_GOAL, TOL)), _GAIN, steps)
-        if self.optimiser is not None or self.exacting is False:
+        if self.optimiser is not None or not self.exacting:
             return goals
-        finer = lambda goal, to: namespace(self.exacting).where(self.exacting, min(goal, to), goal)
-        smooth = finer(goals.smooth, _SMALL_GOAL) if self.tol is None and rows <= SMALL else goals.smooth
+        smooth = _SMALL_GOAL if self.tol is None and rows <= SMALL else goals.smooth
         # Rows lie about 1 / n apart, and one that is taken to sit at a kink costs the square of that over n.
-        kinked = finer(goals.kinked, min(_SMALL_GOAL, rows**-3.0))
-        return goals._replace(smooth=smooth, kinked=kinked, settling=self.exacting)
+        kinked = min(goals.kinked, _SMALL_GOAL, rows**-3.0)
+        return goals._replace(smooth=smooth, kinked=kinked, settling=True)
 
 
 class Verdict(NamedTuple):

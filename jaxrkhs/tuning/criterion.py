@@ -135,7 +135,8 @@ class Fitter:
             return Status.PRECISION
         if solver.ridge.convex:
             self._last = outcome
-        optimum, fitted = locate(solver.ridge, outcome, Q), Fitted.of(outcome)
+        outcome, optimum = locate(solver.ridge, outcome, Q)
+        fitted = Fitted.of(outcome)
         return optimum, fitted._replace(alpha=optimum.best.alpha) if problem.design.is_primal else fitted
 
     def _carried(self, spans: tuple[Span, ...]) -> Start:

@@ -33,10 +33,3 @@ def test_a_check_is_skipped_only_for_traced_arguments():
     probe = lambda x: [check({"a": x}), check(x={"a": x}), check({"a": 2}), tracing.is_eager(2)]
     jax.jit(lambda x: seen.extend(probe(x)))(1.0)
     assert seen == [None, None, 2, False] and tracing.is_eager(2)
-
-
-def test_a_program_can_tell_that_it_is_differentiated():
-    doubled = lambda x: x * jnp.where(tracing.is_differentiated(x), 2, 1)
-    assert doubled(1.0) == jax.jit(doubled)(1.0) == jax.vmap(doubled)(jnp.ones(1))[0] == 1
-    for slope in jax.grad(doubled), jax.grad(jax.jit(doubled)), jax.jit(jax.jacfwd(doubled)):
-        assert slope(1.0) == 2

@@ -1,0 +1,80 @@
+"""Float64 within a float32 caller's jit, vmap and grad; and work that knows when it is differentiated."""
+
+import gc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from jaxrkhs.core import frozen, is_traced
+from jaxrkhs.core.differentiated import told_if_differentiated
+from jaxrkhs.core.widening import sealed, widely
+
+pytestmark = [pytest.mark.quick, pytest.mark.smoke]
+
+grad, jit = jax.grad, jax.jit
+mapped = lambda fn: lambda x: jax.vmap(fn)(jnp.stack([x + 1, x]))[1]
+scanned = lambda fn: lambda x: jax.lax.scan(lambda _, x: (None, fn(x)), None, jnp.stack([x + 1, x]))[1][1]
+WRAPPERS = {"alone": lambda fn: fn, "jit": jit, "vmap": mapped, "scan": scanned, "checkpoint": jax.checkpoint}
+
+
+def cube(x):
+    """x³, with the derivatives of x³ too. In float32, adding 1e9 would leave nothing of either."""
+    fixed = frozen(x)
+    large = sealed(lambda: {"large": 1e9 + fixed.astype(float), "count": jnp.arange(3) + (fixed > 0)})
+
+    def formula(x, given):
+        own = (given["large"] - 1e9) + (x - frozen(x))
+        return (1e9 + 1) * own**3 - 1e9 * own**3 + 0 * given["count"][0]
+
+    return widely(formula, x, large, 0)
+
+
+@pytest.mark.parametrize("outer", WRAPPERS.values(), ids=WRAPPERS)
+@pytest.mark.parametrize("inner", WRAPPERS.values(), ids=WRAPPERS)
+def test_float64_survives_every_transformation(inner, outer):
+    x, fn = jnp.float32(1.5), inner(cube)
+    first, second = (grad(fn), jax.jacfwd(fn)), (jax.hessian(fn), grad(grad(fn)))
+    found = [outer(own)(x) for own in (fn, *first, *second)]
+    assert {own.dtype for own in found} == {np.dtype(np.float32)}
+    assert_allclose(found, [3.375, 6.75, 6.75, 9, 9], rtol=1e-6)
+
+
+def test_vmap_does_not_copy_what_its_members_share():
+    def fn(shared, own):
+        return sealed(lambda: (shared.astype(float) * 2, own.astype(float) * 2))
+
+    found = jax.jit(jax.vmap(fn, (None, 0), (None, 0)))(jnp.ones(3), jnp.ones(2))
+    assert [np.asarray(own.words).view(float).ravel().tolist() for own in found] == [[2, 2, 2], [2, 2]]
+
+
+def test_a_derivative_keeps_no_array_alive():
+    def fn(x):
+        return widely(lambda x, given: x * given.sum(), x, jnp.ones(1237), 0)
+
+    assert grad(fn)(1.0) == jax.jacfwd(fn)(1.0) == 1237
+    gc.collect()
+    assert not [own for own in jax.live_arrays() if own.shape == (1237,)]
+
+
+def doubled(x, other=3.0):
+    return told_if_differentiated(lambda told, x, other: (x * (1 + told), other, "text"), x, other)
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+def test_work_is_told_if_it_is_differentiated(wrap):
+    x, fn = jnp.float32(1), lambda x: doubled(x)[0]
+    assert wrap(fn)(x) == 1
+    assert grad(wrap(fn))(x) == wrap(grad(fn))(x) == jax.jacfwd(wrap(fn))(x) == 2
+    # The inner derivative passes it by.
+    assert grad(lambda x: grad(wrap(lambda z: z * fn(x)))(x))(x) == 2
+
+
+def test_what_is_concrete_or_passed_through_stays_so():
+    def fn(x, other):
+        assert doubled(x, other)[1] is other and doubled(x)[1:] == (3.0, "text")
+        return is_traced(doubled(x)[0]) * x
+
+    assert jit(fn)(1.0, 2.0) == jit(grad(fn))(1.0, 2.0) == 1
