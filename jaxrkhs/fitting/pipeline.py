@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from functools import partial
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -32,7 +32,7 @@ from ..kernels.explicit import off_zero
 from ..kernels.parameters import check_parameters
 from ..objectives.penalties import Penalty, ridge_weight
 from ..objectives.probe.diagnosis import Kind
-from ..objectives.probe.examine import examine_loss, seems_sharp, with_pieces
+from ..objectives.probe.examine import examine_loss, with_pieces
 from ..operators.design import Design
 from ..operators.factors import Factors
 from ..operators.features import FeatureDesign
@@ -82,7 +82,11 @@ class Fit(NamedTuple):
 def solve(
     problem: Problem, padded: Problem, settings: Settings, start: Start, built: Built = None
 ) -> list[Fit]:
-    """A fit for each penalty, in the caller's precision. `padded` is the solver's form of the problem."""
+    """A fit for each penalty, in the caller's precision. `padded` is the solver's form of the problem.
+
+    The work has float64, unless jit or vmap traces it and no derivative is taken. Float32 cannot tell which
+    rows sit at kinks, and at a small λ its rounding in K swamps a derivative long before it does the fit.
+    """
     if isinstance(padded.design, FeatureDesign):
         problem, padded = (own._replace(design=_off_zero(own.design)) for own in (problem, padded))
     given, fixed, start = frozen((problem, padded, start))
@@ -102,23 +106,17 @@ def solve(
         return found
 
     with dividing(padded.design.division):
-        wide = _has_wide_derivatives(fixed) if differentiated else eager and built is None
-        call = run if not wide else in_float64()(run) if eager else partial(sealed, run)
-        # Each step would otherwise pass through grad's machinery, though there is nothing in it to trace.
-        found = eagerly(call)() if eager and differentiated else call()
+        if not eager:
+            found = sealed(run) if differentiated and working_dtype() == np.float32 else run()
+        else:
+            # Each step would otherwise pass through grad's machinery, though there is nothing in it to trace.
+            with in_float64() if built is None else nullcontext():
+                found = eagerly(run)() if differentiated else run()
         return [_attached(problem, padded, Q, *found[i]) for i, Q in enumerate(problem.penalties)]
 
 
 def _off_zero(design: Design) -> Design:
     return dataclasses.replace(design, kernels=off_zero(design.kernels))
-
-
-def _has_wide_derivatives(fixed: Problem) -> bool:
-    """Whether to turn float64 on. It costs a small fit little, and only it tells which rows are at kinks."""
-    if working_dtype() == np.float64:
-        return False
-    cheap = isinstance(fixed.design, FeatureDesign) or fixed.design.is_small
-    return cheap or seems_sharp(fixed.loss, fixed.intercept)
 
 
 def trial_fits(

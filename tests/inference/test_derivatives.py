@@ -1,5 +1,6 @@
 """`fit` under grad, jacfwd, jit and vmap, against central differences and closed forms."""
 
+import cvxpy as cp
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -133,7 +134,7 @@ def test_a_stationary_point_and_an_optax_fit(float64):
     by_adam, exact = (
         jax.jacfwd(lambda ls, s=s: fit(ls, pinball, solver=s))(1.0) for s in (optax.adam(0.05), None)
     )
-    assert_allclose(by_adam, exact, atol=0.02 * np.abs(exact).max())
+    assert_allclose(by_adam, exact, atol=1e-6 * np.abs(exact).max())
 
 
 @pytest.mark.slow
@@ -276,6 +277,25 @@ def test_a_derivative_in_float64_can_be_batched_transposed_and_compiled():
     assert_allclose(jax.vmap(jax.jit(backward))(jnp.eye(len(Z)))[0], expected, atol=1e-5)
     assert_allclose(jax.jacfwd(predict)(y), expected, atol=1e-5)
     assert_allclose(jax.jacrev(predict)(y), expected, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_the_gap_covers_the_rounded_model_of_a_compiled_derivative():
+    X, y, _ = sample()
+    absolute, K = lambda y, f: jnp.abs(y - f), rbf(X.astype(np.float32).astype(float))
+
+    def norm(radius):
+        sol = rk.fit(rk.RBF(), X.astype(np.float32), y, loss=absolute, penalty=rk.penalties.Ball(radius))
+        return sol.norm, sol
+
+    both = jax.jit(jax.grad(norm, has_aux=True))
+    for radius in (0.5, 1.0, 2.0, 4.0):
+        (slope, sol), w = both(radius), cp.Variable(len(X))
+        cost = cp.sum(cp.abs(y - np.linalg.cholesky(K + 1e-13 * np.eye(len(X))) @ w)) / len(y)
+        least = cp.Problem(cp.Minimize(cost), [cp.norm(w) <= radius]).solve(cp.CLARABEL)
+        alpha = np.asarray(sol.alpha, float)
+        assert sol.converged and abs(slope - 1) < 1e-5 and alpha @ K @ alpha <= radius**2
+        assert np.abs(y - np.asarray(sol(X))).mean() - least <= sol.gap < 1e-4
 
 
 @pytest.mark.slow

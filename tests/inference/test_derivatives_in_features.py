@@ -111,10 +111,10 @@ def least_absolute(Phi, y, lam, signs):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("n", "m", "compiled", "memory"),
-    [(3000, 0, False, None), (3000, 0, True, None), (20000, 300, False, 8e7)],
+    ("n", "m", "lam", "compiled", "memory"),
+    [(3000, 0, 1e-5, False, None), (5000, 100, 1e-5, True, None), (20000, 300, 1e-2, False, 8e7)],
 )
-def test_many_rows_settle_at_their_kinks(n, m, compiled, memory):
+def test_many_rows_settle_at_their_kinks(n, m, lam, compiled, memory):
     """At the usual tol, too many rows seem to sit there. The memory has no room for all the features."""
     own = np.random.default_rng(1).normal(size=(n, 5)).astype(np.float32)
     X, y = own[:, :4], np.sin(2 * own[:, 0]) + 0.3 * own[:, 4]
@@ -123,7 +123,7 @@ def test_many_rows_settle_at_their_kinks(n, m, compiled, memory):
         rk.RBF(scale), X, y, loss=absolute, penalty=lam, intercept=True, centers=centres, **options
     )
     with jax.enable_x64():
-        residual = y - np.asarray(fit(1.0, 1e-2, tol=1e-13)(X))
+        residual = y - np.asarray(fit(1.0, lam, tol=1e-13)(X))
     signs, wide = np.sign(residual) * (np.abs(residual) > 1e-7), X.astype(float)
 
     def expected(scale, lam):
@@ -138,8 +138,36 @@ def test_many_rows_settle_at_their_kinks(n, m, compiled, memory):
         sol = fit(*p, memory=memory)
         return jnp.append(sol(X[:10]), sol.norm)
 
-    found = jax.jacfwd(jit(results) if compiled else results, (0, 1))(1.0, 1e-2)
-    assert_slopes(found, expected, np.array([1, 1e-2]), 1e-7, 1e-2)
+    found = jax.jacfwd(jit(results) if compiled else results, (0, 1))(1.0, lam)
+    assert_slopes(found, expected, np.array([1, lam]), 1e-6, 1e-2)
+
+
+@pytest.mark.slow
+def test_a_users_kernel_of_low_rank_on_many_rows():
+    """Rounding in a K of float32 would act as many more features."""
+    own, lam = X - X.mean(0), 1e-5
+    fit = lambda scale: rk.fit(
+        lambda x, z: x @ z / scale**2, own, Y, loss=squared, penalty=lam, intercept=True
+    )
+    norm = lambda scale: ridge(own / scale, Y, lam)[-1]
+    assert_allclose(
+        jax.grad(lambda scale: fit(scale).norm)(1.0), (norm(1.001) - norm(0.999)) / 0.002, rtol=1e-4
+    )
+
+
+@pytest.mark.slow
+def test_centres_that_float32_cannot_tell_apart_are_left_out():
+    """Weights on all of them would cancel, and the model of a derivative cannot keep float64."""
+    own, y = X[:300, :1], np.sin(2 * X[:300, 0])
+
+    def results(*p):
+        sol = rk.fit(rk.RBF(p[0]), own, y, loss=squared, penalty=p[1], intercept=True, centers=own[:30])
+        return jnp.append(sol(own[:10]), sol.norm), sol.alpha
+
+    with pytest.warns(rk.PrecisionWarning, match="In float32, .* of the centers"):
+        found, alpha = jax.jacfwd(results, (0, 1), has_aux=True)(1.0, 1e-2)
+    expected = lambda scale, lam: ridge(features(own, own[:30][np.asarray(alpha) != 0], scale), y, lam)
+    assert_slopes(found, expected, np.array([1, 1e-2]), 1e-3, 1e-2)
 
 
 @pytest.mark.slow

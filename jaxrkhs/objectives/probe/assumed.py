@@ -33,15 +33,15 @@ def assume_convex(loss: DataTerm, intercept: bool, visited: object = ()) -> Diag
 
 @eagerly
 def _likely(loss: VectorTerm) -> Findings:
-    return probe_everywhere(invented(loss))
+    return probe_everywhere(_invented(loss))
 
 
 @eagerly
 def seems_finite_at_zero(loss: RowTerm) -> bool:
-    return not outside_domain(invented(loss)).any()
+    return not outside_domain(_invented(loss)).any()
 
 
-def invented(loss: T) -> T:
+def _invented(loss: T) -> T:
     """With made-up numbers in place of the traced ones."""
     rng = np.random.default_rng(0)
     invent = lambda x: to_device(rng.uniform(0.25, 0.75, x.shape), x.dtype) if is_traced(x) else x

@@ -17,7 +17,7 @@ from ..term import DataTerm, RowTerm
 from ..terms import Bounds, Terms, each_term
 from .anchors import find_anchors
 from .assembly import Examined, assemble
-from .assumed import assume_convex, holds, invented, seems_finite_at_zero
+from .assumed import assume_convex, holds, seems_finite_at_zero
 from .convexity import NotFiniteAtZero, require_dependence
 from .diagnosis import Diagnosis, Kind, diagnose, is_confirmed, survey_kinked
 from .whole import seems_convex, survey_whole
@@ -29,15 +29,6 @@ def examine_loss(loss: DataTerm, intercept: bool, visited: Visited = (), needed:
     """Unless it is `needed`, the loss may ignore f."""
     examine = _examine if is_traced(loss) else eagerly(_examine)
     return examine(loss, intercept, visited, needed)._replace(intercept=intercept)
-
-
-@eagerly
-def seems_sharp(loss: DataTerm, intercept: bool) -> bool:
-    """Whether the loss may have kinks. Any traced numbers in it are made up."""
-    try:
-        return bool(examine_loss(invented(loss), intercept, needed=False).survey.sharp)
-    except ValueError:  # If the real numbers are at fault too, the fit will say so.
-        return True
 
 
 def _examine(loss: DataTerm, intercept: bool, visited: Visited, needed: bool) -> Diagnosis:
