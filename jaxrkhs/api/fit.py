@@ -172,7 +172,8 @@ def solutions(problem: Problem, settings: Settings, init: Batch = None) -> list[
         return reported(fits_of(problem, padded, own, start), problem, settings)
 
     padded = problem.padded(settings.memory)
-    return told_if_differentiated(solved, problem, padded, frozen(as_start(problem, padded, init)))
+    start = frozen(as_start(problem, padded, init))
+    return told_if_differentiated(solved, problem, padded, start, closes=settings.optimiser is not None)
 
 
 def fits_of(

@@ -37,9 +37,10 @@ _UNPENALISED = (
 
 def report(fit: Fit, Q: Penalty, settings: Settings, design: Design, extras: bool) -> Solution:
     outcome, model, converged = fit.outcome, fit.model, is_converged(status := fit.status)
-    _warn_if_unresolved(fit, design)
+    if settings.warn or not is_traced(fit.unresolved):
+        _warn_if_unresolved(fit, design)
     if settings.warn and is_traced(converged):
-        _warn_when_run(converged, status)
+        _warn_when_run(converged, status, settings.exacting)
     elif settings.warn and surely(~converged):
         warn(_shortfall(fit, frozen(Q), settings.optimiser, design), ConvergenceWarning)
     xp, (status, table, ending) = fetch((status, outcome.log.table, frozen((fit.objective, fit.gap))))
@@ -81,11 +82,12 @@ def fold_fits(folds: Folds) -> Iterator[FoldFit]:
         warn(f"{len(short)} of the {total} fits on folds fell short. {short[0]}", ConvergenceWarning)
 
 
-def _warn_when_run(converged: jax.Array, status: jax.Array) -> None:
+def _warn_when_run(converged: jax.Array, status: jax.Array, has_float64: bool) -> None:
     """A traced fit calls back to Python if it falls short. Under vmap, each one calls back."""
     remedy = "The same call outside jit and vmap says why"
     if working_dtype() == np.float32:
-        remedy += f", and has float64. For that here too, {ENABLE_FLOAT64}"
+        wider = "its model can keep float64" if has_float64 else "has float64"
+        remedy += f", and {wider}. For that here too, {ENABLE_FLOAT64}"
 
     def tell(converged: np.ndarray, status: np.ndarray) -> None:
         if not converged:
@@ -95,13 +97,23 @@ def _warn_when_run(converged: jax.Array, status: jax.Array) -> None:
 
 
 def _warn_if_unresolved(fit: Fit, design: Design) -> None:
-    if fit.unresolved and not design.drawn:
-        warn(
-            f"In {fit.spans[0].dtype}, {fit.unresolved} of the centers cannot be told from combinations of "
-            "the others. They get weight 0, and the gap is for the span of the rest. Spread them out with "
-            "rk.choose_centers(kernel, centers, m).",
-            PrecisionWarning,
-        )
+    if not fit.spans or design.drawn:
+        return
+    dtype = fit.spans[0].dtype
+
+    def tell(count: np.ndarray) -> None:
+        if count:
+            warn(
+                f"In {dtype}, {count} of the centers cannot be told from combinations of the others. They "
+                "get weight 0, and the gap is for the span of the rest. Spread them out with "
+                "rk.choose_centers(kernel, centers, m).",
+                PrecisionWarning,
+            )
+
+    if is_traced(count := fit.unresolved):
+        jax.lax.cond(count > 0, lambda: jax.debug.callback(tell, count), lambda: None)
+    else:
+        tell(count)
 
 
 def _shortfall(fit: Fit, Q: Penalty, optimiser: Optimiser | None, design: Design) -> str:

@@ -103,6 +103,14 @@ def split_traced(tree: T) -> tuple[list[Array], Callable[[Sequence[Any]], T]]:
     return list(filter(is_traced, leaves)), fill
 
 
+def hoisted(fn: Callable[..., list[Array]], *args: Array) -> tuple[Callable[..., list[Array]], list[Array]]:
+    """`fn`, traced, taking first a list of the traced values that it closed over; and that list."""
+    closed = jax.make_jaxpr(fn)(*args)
+    read, constants = split_traced(closed.consts)
+    jaxpr = closed.jaxpr.replace(constvars=closed.jaxpr.constvars)  # Recent JAX keeps their values otherwise.
+    return lambda read, *args: jax.core.eval_jaxpr(jaxpr, constants(read), *args), read
+
+
 def fetch(tree: T) -> tuple[Any, T]:
     """NumPy and the tree as NumPy arrays; or, if any of it is traced, jax.numpy and the tree."""
     leaves, structure = jax.tree.flatten(tree)

@@ -8,14 +8,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from .aliases import PyTree, T
+from .division import current_division, dividing
 from .dtypes import in_float64, retyped
-from .tracing import is_traced, split_traced
+from .tracing import frozen, hoisted, is_traced, split_traced
 
 _Flat = Callable[..., Sequence[Array]]
 
@@ -39,10 +41,8 @@ def sealed(fn: Callable[[], T]) -> T:
         return values
 
     with in_float64():
-        closed = jax.make_jaxpr(flat)()
-    read, constants = split_traced(closed.consts)
-    jaxpr = closed.jaxpr.replace(constvars=closed.jaxpr.constvars)  # Without the traced constants' values.
-    return fills[0](_sealed.bind(*read, fn=lambda *read: jax.core.eval_jaxpr(jaxpr, constants(read))))
+        program, read = hoisted(flat)
+    return fills[0](_bind(lambda *read: program(read), frozen(read)))
 
 
 def widely(fn: Callable[..., T], variables: PyTree, given: PyTree, like: T) -> T:
@@ -58,14 +58,26 @@ def widely(fn: Callable[..., T], variables: PyTree, given: PyTree, like: T) -> T
         known = jax.tree.map(_unpacked, rest(values[count:]), is_leaf=lambda node: isinstance(node, _Bits))
         return jax.tree.leaves(retyped(fn(own, known), np.dtype(np.float32)))
 
-    return jax.tree.unflatten(structure, _sealed.bind(*moving, *fixed, fn=flat))
+    return jax.tree.unflatten(structure, _bind(flat, [*moving, *fixed]))
+
+
+def _bind(fn: _Flat, arrays: list[Array]) -> Sequence[Array]:
+    if (division := current_division()) is None:
+        return _sealed.bind(*arrays, fn=fn)
+
+    def divided(_: Array, *arrays: Array) -> Sequence[Array]:
+        with dividing(division):
+            return fn(*arrays)
+
+    # jit finds its devices among the operations that it can see.
+    mark = jax.lax.with_sharding_constraint(jnp.zeros((), np.float32), division.sharding(None))
+    return _sealed.bind(mark, *arrays, fn=divided)
 
 
 def _packed(leaf: Any) -> Any:
-    if not is_traced(leaf) or leaf.dtype.itemsize < 8:
-        return leaf
-    whole = leaf.dtype.kind != "f"
-    return leaf.astype(np.int32) if whole else _Bits(jax.lax.bitcast_convert_type(leaf, np.uint32))
+    if is_traced(leaf) and leaf.dtype == np.float64:
+        return _Bits(jax.lax.bitcast_convert_type(leaf, np.uint32))
+    return leaf.astype(np.int32) if is_traced(leaf) and leaf.dtype == np.int64 else leaf
 
 
 def _unpacked(node: Any) -> Any:
@@ -127,17 +139,12 @@ def _batch(arrays: Sequence[Array], axes: Sequence[int | None], fn: _Flat) -> An
     """A result that all the members share, such as K, is not copied for each."""
     placed: list[int | None] = []
 
-    def many(*batches: Array) -> list[Array]:
-        shared: dict[int, Array] = {}
+    def probe(*own: Array) -> None:
+        placed.extend(None if getattr(v, "batch_dim", None) is None else 0 for v in fn(*own))
 
-        def one(*own: Array) -> list[Any]:
-            results = list(fn(*own))
-            placed[:] = [None if getattr(v, "batch_dim", None) is None else 0 for v in results]
-            shared.update((i, v) for i, v in enumerate(results) if placed[i] is None)
-            return [None if i in shared else v for i, v in enumerate(results)]
-
-        return [shared.get(i, v) for i, v in enumerate(jax.vmap(one, tuple(axes))(*batches))]
-
+    with in_float64():
+        jax.eval_shape(jax.vmap(probe, tuple(axes)), *arrays)
+    many = jax.vmap(lambda *own: tuple(fn(*own)), tuple(axes), tuple(placed))
     return _sealed.bind(*arrays, fn=many), placed
 
 

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from ..core import PyTree, callers_dtype, retyped, working_dtype
-from ..core.division import dividing
 from ..core.widening import widely
 from ..inference.derivative import attach
 from ..inference.optimum import Fitted, Optimum
@@ -35,12 +34,11 @@ def differentiable(
     problem: Problem, padded: Problem, Q: Penalty, anchor: Anchor, numbers: PyTree
 ) -> tuple[Model, Fitted]:
     """`numbers` are λ, the norm and the objective."""
-    variables, found, division = padded.variables(Q), anchor.found, padded.design.division
+    variables, found = padded.variables(Q), anchor.found
     given = anchor.optimum, (fitted := Fitted(found.alpha, found.beta, *numbers))
 
     def attached(variables: Problem, given: tuple[Optimum, Fitted]) -> Fitted:
-        with dividing(division):  # JAX may call this after the fit has returned.
-            return attach(variables, given[0], retyped(given[1]))
+        return attach(variables, given[0], retyped(given[1]))
 
     fitted = widely(attached, variables, given, fitted) if anchor.wide else attached(variables, given)
     found = found._replace(alpha=fitted.alpha, beta=fitted.beta)

@@ -67,7 +67,7 @@ class Fit(NamedTuple):
     z: Any  # What the loss sees.
     kind: Kind
     spans: tuple[Span, ...]  # Only those of centres, since an exact K is too large to keep.
-    unresolved: int  # How many of the centres rounding hid.
+    unresolved: Any  # How many of the centres rounding hid.
 
     @property
     def status(self) -> Array:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -19,6 +20,7 @@ from ..core import (
     in_callers_precision,
     in_precision,
     in_precision_of,
+    is_eager,
     retyped,
     working_dtype,
 )
@@ -167,7 +169,7 @@ class Design(Module):
 
         def widest(demand: Demand | None = None) -> tuple[Factors, ...]:
             # A kernel that reads a table of float32 may be semidefinite only to that precision.
-            with suppress(NotDefinite, TooLargeError):
+            with suppress(NotDefinite, *[] if differentiated else [TooLargeError]):
                 return at(working_dtype(), demand)
             return at(callers_dtype(), demand)
 
@@ -208,7 +210,7 @@ class Design(Module):
         if store and plain and demand and not any(storing_pays(*pair, demand) for pair in self.pairs):
             spare, (store, room) = room, self._plan(self.size, memory, False)
         for j, (kernel, own) in enumerate(zip(self.kernels, self.generators, strict=True)):
-            span, bound = self._span(j, rng, store), lambda k=kernel, X=own: rank_bound(k, X.fullest)
+            span, bound = self._span(j, rng, store), partial(_rank_bound, kernel, own)
             built.append(Factors(span, self.real, rng, room, bound, quadratic, spare))
             built[-1].check(kernel._proven())
         return tuple(built)
@@ -276,3 +278,9 @@ class Design(Module):
         kernel, (X, Z) = retyped(self.kernels[j], span.dtype), (self.points[j], self.centers[j])
         with in_precision(span.dtype):
             return span.over(*centre_matrices(kernel, X, Z, self.layout, False))
+
+
+def _rank_bound(kernel: Kernel, points: Points) -> int:
+    if is_eager(kernel, points):
+        return rank_bound(kernel, points.fullest)
+    return count_features(kernel, points.values) or count_rows(points)

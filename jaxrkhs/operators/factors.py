@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..core import Scalar, T, fetch, in_precision_of, is_traced, surely
+from ..core import Scalar, T, fetch, in_precision_of, is_traced
 from ..linalg.lowrank import Factor, factorise, race_times
 from .definite import is_valid_span, require_valid_span
 from .nystrom import CentreSpan, leading_features
@@ -82,13 +82,18 @@ class Factors:
             count = span.centres or int(self.real.sum())
             require_valid_span(span.kernel_matrix(), count, self.low_rank if span.exact else None, self.rng)
 
-    def unresolved(self) -> int:
+    def unresolved(self) -> Any:
         """How many dimensions of the centres' span, at most, are known to be hidden by rounding."""
         if not isinstance(self.span, CentreSpan):
             return 0
-        xp, (kept, inner) = fetch((self.span.kept, self.span.inner))
-        count, nonzero = xp.sum(kept), xp.sum(xp.diagonal(inner) > 0)
-        return max(int(min(self.rank_bound(), nonzero) - count), 0) if surely(count < nonzero) else 0
+        xp, (kept, inner, lift) = fetch((self.span.kept, self.span.inner, self.span.lift))
+        count, nonzero = xp.sum(kept), xp.diagonal(inner) > 0
+        if xp is np:
+            return max(int(min(self.rank_bound(), nonzero.sum()) - count), 0) if count < nonzero.sum() else 0
+        # Of traced centres, only K tells which are repeats.
+        own = jnp.diagonal(inner) - lift
+        repeats = jnp.triu(2 * inner >= (1 - 4 * self.span.epsilon) * (own[:, None] + own[None]), 1).any(0)
+        return jnp.maximum(jnp.minimum(self.rank_bound(), jnp.sum(nonzero & ~repeats)) - count, 0)
 
     def reweighted(self) -> "Factors":
         """The same, for rows with other shares. Only the spectrum depends on those."""

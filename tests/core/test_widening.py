@@ -50,6 +50,20 @@ def test_vmap_does_not_copy_what_its_members_share():
     assert [np.asarray(own.words).view(float).ravel().tolist() for own in found] == [[2, 2, 2], [2, 2]]
 
 
+def test_a_compiled_batch_can_be_batched_again():
+    def fn(shared, own):
+        large = sealed(lambda: (shared.astype(float) + 1e9, own.astype(float) + 1e9))
+        return widely(lambda _, given: given[0] - given[1], (), large, 0)
+
+    inner, a, b = jit(jax.vmap(fn, (None, 0))), jnp.arange(2.0), jnp.arange(3.0)
+    assert_allclose(jax.vmap(inner, (0, None))(a, b), np.subtract.outer(a, b))
+
+
+def test_keys_and_complex_numbers_pass_unchanged():
+    key, z = jit(lambda *args: sealed(lambda: args))(jax.random.key(3), jnp.complex64(1 + 2j))
+    assert key == jax.random.key(3) and z == 1 + 2j
+
+
 def test_a_derivative_keeps_no_array_alive():
     def fn(x):
         return widely(lambda x, given: x * given.sum(), x, jnp.ones(1237), 0)
@@ -70,6 +84,11 @@ def test_work_is_told_if_it_is_differentiated(wrap):
     assert grad(wrap(fn))(x) == wrap(grad(fn))(x) == jax.jacfwd(wrap(fn))(x) == 2
     # The inner derivative passes it by.
     assert grad(lambda x: grad(wrap(lambda z: z * fn(x)))(x))(x) == 2
+
+
+def test_a_closure_over_traced_values_is_a_constant():
+    fn = lambda x, rate: told_if_differentiated(lambda told, x: x * rate * (1 + told), x, closes=True)
+    assert jit(fn)(1.0, 3.0) == 3 and grad(jit(fn))(1.0, 3.0) == jit(grad(lambda x: fn(x, 3 * x)))(1.0) == 6
 
 
 def test_what_is_concrete_or_passed_through_stays_so():

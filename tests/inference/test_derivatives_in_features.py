@@ -1,5 +1,7 @@
 """Derivatives of fits on centres or in features, against the same fits written out in NumPy."""
 
+import warnings
+
 import cvxpy as cp
 import jax
 import jax.numpy as jnp
@@ -168,6 +170,18 @@ def test_centres_that_float32_cannot_tell_apart_are_left_out():
         found, alpha = jax.jacfwd(results, (0, 1), has_aux=True)(1.0, 1e-2)
     expected = lambda scale, lam: ridge(features(own, own[:30][np.asarray(alpha) != 0], scale), y, lam)
     assert_slopes(found, expected, np.array([1, 1e-2]), 1e-3, 1e-2)
+
+
+@pytest.mark.slow
+def test_a_compiled_fit_warns_of_centres_that_it_leaves_out_but_not_of_repeats():
+    own, y = X[:300, :1], np.sin(2 * X[:300, 0])
+    fit = jit(lambda Z: rk.fit(rk.RBF(1.0), own, y, loss=squared, penalty=1e-2, centers=Z).alpha)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        kept = [np.count_nonzero(fit(Z)) for Z in (np.arange(30.0)[:, None] % 3, own[:30])]
+        jax.effects_barrier()
+    assert kept[0] == 3
+    assert [str(each.message).split(" of ")[0] for each in caught] == [f"In float32, {30 - kept[1]}"]
 
 
 @pytest.mark.slow

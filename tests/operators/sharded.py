@@ -89,9 +89,10 @@ def summary(variant, **options):
     variant = variant.removeprefix("within-")
     if variant.startswith("tune-"):
         return tuning(variant.removeprefix("tune-"), **options)
-    if variant.startswith("gradient-"):
-        score = lambda k: fit(variant.removeprefix("gradient-"), kernel=k, **options)(X[:3] + 0.5).sum()
-        return {"gradient": float(jax.grad(score)(rk.RBF(2.0)).lengthscale)}
+    if "gradient-" in variant:
+        slope = jax.grad(lambda k: fit(variant.split("gradient-")[1], kernel=k, **options)(X[:3] + 0.5).sum())
+        slope = jax.jit(slope) if variant.startswith("compiled-") else slope
+        return {"gradient": float(slope(rk.RBF(2.0)).lengthscale)}
     sol = fit(variant, **options)
     if variant == "not-convex":
         return {"objective": float(sol.objective)}

@@ -60,6 +60,7 @@ def launch(folder, processes, variants, command=None):
                 "streamed",
                 "not-convex",
                 "gradient-stored",
+                "compiled-gradient-stored",
                 "tune-evidence-centres",
                 "arrangements",
             ],
