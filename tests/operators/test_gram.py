@@ -144,7 +144,7 @@ def assert_full_precision(jitted, *args):
     [
         {"loss": hinge, "centers": 9, "mesh": jax.sharding.Mesh(np.array(jax.devices()[:1]), "rows")},
         {"loss": hinge, "solver": optax.lbfgs()},
-        {"loss": rk.losses.Softmax(), "outputs": 2, "memory": 4 * 48 * 48},
+        {"loss": rk.losses.Softmax(), "outputs": 2, "memory": 8 * 48 * 48},
     ],
 )
 def test_fits_and_their_gradients_use_full_precision_on_cuda(options):
