@@ -104,7 +104,8 @@ def as_it_is(
         to_device(0),
     )
     if (rounds := callers_dtype() != working_dtype()) or model.trend:
-        spread = eps * sum(_sizes(problem, best)) + (_likely_error(ridge, best, eps) if rounds else 0)
+        spread = eps * sum(_sizes(problem, best))
+        spread += CAUTION * _likely_error(ridge, best, eps) if rounds else 0
         at = sides(ridge.loss, to_device(ridge.predictions(best.Ka, best.beta)), to_device(spread))
         at, share = fetch((at, ridge.share))[1]
         cost = cost + at.noise(share)
@@ -227,7 +228,7 @@ def _forms(
         elif type(design) in (Design, FeatureDesign) and design.is_local:
             spread = _pooled(error := _predicted(narrow, problem.design, best))
         else:
-            error, spread = zeros, np.asarray(_likely_error(ridge, best, eps)) / CAUTION
+            error, spread = zeros, np.asarray(_likely_error(ridge, best, eps))
         if not isinstance(design, FeatureDesign):
             measured = error.any() and not design.centers
             yield _Form(narrow, [error, _expanded(narrow, ridge, best) if measured else zeros], spread, eps)

@@ -344,3 +344,19 @@ def test_a_traced_fit_that_falls_short_warns_when_it_runs():
 def test_traced_labels_beyond_the_outputs_are_invalid(loss):
     status = jax.jit(lambda labels: fit(labels, loss, outputs=3, warn=False).status)
     assert [status(np.arange(40) % 3 + first) for first in (0, 1)] == [rk.Status.CONVERGED, rk.Status.INVALID]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("route", ["observed", "differentiated"])
+def test_the_gap_covers_rounding_that_is_estimated_and_not_measured(route):
+    own = np.random.default_rng(0).normal(size=(1500, 5)).astype(np.float32)
+    X, y, lam = own[:, :4], np.sin(2 * own[:, 0]) + 0.3 * own[:, 4], 2.0**-17
+    fit = lambda lam, **options: rk.fit(rk.RBF(1.0), X, y, loss=absolute, penalty=lam, **options)
+    if route == "observed":
+        sol = fit(lam, observe=lambda f, x: f(x))
+    else:
+        sol = jax.jit(lambda lam: jax.jvp(fit, (lam,), (lam,))[0])(lam)
+    with jax.enable_x64():
+        least = float(fit(lam, tol=1e-10).objective)
+    alpha, K = np.asarray(sol.alpha, float).ravel(), rbf(X.astype(float))
+    assert np.abs(y - np.asarray(sol(X), float)).mean() + lam * alpha @ K @ alpha - least <= sol.gap
