@@ -104,7 +104,7 @@ def as_it_is(
         to_device(0),
     )
     if (rounds := callers_dtype() != working_dtype()) or model.trend:
-        spread = eps * sum(_sizes(problem, best))
+        spread: Any = eps * sum(_sizes(problem, best))
         spread += CAUTION * _likely_error(ridge, best, eps) if rounds else 0
         at = sides(ridge.loss, to_device(ridge.predictions(best.Ka, best.beta)), to_device(spread))
         at, share = fetch((at, ridge.share))[1]
