@@ -52,6 +52,7 @@ class _Form(NamedTuple):
     errors: list[np.ndarray]  # In the predictions, by each way of computing them.
     spread: Any  # The likely size of such errors.
     eps: float
+    caution: float = 1  # On the cost of errors that are only estimated, as in the solver's own margin.
 
 
 def _norm_doubt(best: Iterate, eps: float) -> Any:
@@ -104,11 +105,10 @@ def as_it_is(
         to_device(0),
     )
     if (rounds := callers_dtype() != working_dtype()) or model.trend:
-        spread: Any = eps * sum(_sizes(problem, best))
-        spread += CAUTION * _likely_error(ridge, best, eps) if rounds else 0
+        spread = eps * sum(_sizes(problem, best)) + (_likely_error(ridge, best, eps) if rounds else 0)
         at = sides(ridge.loss, to_device(ridge.predictions(best.Ka, best.beta)), to_device(spread))
         at, share = fetch((at, ridge.share))[1]
-        cost = cost + at.noise(share)
+        cost = cost + (CAUTION if rounds else 1) * at.noise(share)
     if rounds:
         cost, spare = (
             cost + eps * abs(best.objective),
@@ -165,7 +165,8 @@ def narrowed(
         changes = [around(z + error, 0 * z).value - at.value for error in errors if error.any()]
         if spread.max() <= _SLIGHT_ERROR * np.abs(z).max():
             changes = [np.nan_to_num(own, posinf=0) for own in changes]
-        cost = np.max([0, *(share @ own for own in changes)]) + (at.noise(share) if spread.any() else 0)
+        cost = np.max([0, *(share @ own for own in changes)])
+        cost += form.caution * at.noise(share) if spread.any() else 0
         cost += price + (np.diff(tabulate(Q, norms))[0] if form.eps == eps else 0)
         # If the predictions have all the digits that they can have, so much for rounding is within tol.
         full = survey.trivial or spread.max() <= ROUNDINGS * eps * np.abs(best.Ka).max()
@@ -222,16 +223,19 @@ def _forms(
         yield _Form(model, wide_alpha_errors(), zeros, eps)
         return
     if not (design.has_wide_points or (model.trend and model.trend._is_wide)):
-        narrow = retyped(model, callers_dtype())
+        narrow, caution = retyped(model, callers_dtype()), 1
         if ridge.span.dtype != working_dtype():  # The solver has counted the rounding of this K.
             error, spread = zeros, zeros
         elif type(design) in (Design, FeatureDesign) and design.is_local:
             spread = _pooled(error := _predicted(narrow, problem.design, best))
         else:
-            error, spread = zeros, np.asarray(_likely_error(ridge, best, eps))
+            error, spread = zeros, np.asarray(_likely_error(ridge, best, eps)) / CAUTION
+            caution = CAUTION
         if not isinstance(design, FeatureDesign):
             measured = error.any() and not design.centers
-            yield _Form(narrow, [error, _expanded(narrow, ridge, best) if measured else zeros], spread, eps)
+            yield _Form(
+                narrow, [error, _expanded(narrow, ridge, best) if measured else zeros], spread, eps, caution
+            )
         else:
             if np.abs(rough := _expanded(narrow, ridge, best)).max() <= _SLIGHT_ERROR * np.abs(best.Ka).max():
                 yield _Form(narrow, [error, rough], np.maximum(spread, _pooled(rough) / CAUTION), eps)
