@@ -15,6 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from .aliases import PyTree, T
+from .arrays import with_leaves
 from .division import current_division, dividing
 from .dtypes import in_float64, retyped
 from .tracing import frozen, hoisted, is_traced, split_traced
@@ -86,12 +87,7 @@ def _unpacked(node: Any) -> Any:
 
 def _among(fn: _Flat, arrays: Sequence[Array], chosen: list[int]) -> _Flat:
     """`fn` of the chosen arguments alone."""
-
-    def own(*values: Array) -> list[Array]:
-        given = dict(zip(chosen, values, strict=True))
-        return list(fn(*(given.get(i, array) for i, array in enumerate(arrays))))
-
-    return own
+    return lambda *values: list(fn(*with_leaves(arrays, chosen, values)))
 
 
 def _apply(*arrays: Array, fn: _Flat) -> Sequence[Array]:
@@ -128,7 +124,7 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, fn: _Flat) -> Any:
 
     def transposed(*both: Array) -> Sequence[Array]:
         given = iter(both[:count])
-        own: Any = [None if i in shapes else next(given) for i in range(count + len(shapes))]
+        own: Any = [0 if i in shapes else next(given) for i in range(count + len(shapes))]
         return jax.linear_transpose(_among(fn, own, list(shapes)), *shapes.values())(list(both[count:]))
 
     found = iter(_sealed.bind(*known, *map(ad.instantiate_zeros, cotangents), fn=transposed))
