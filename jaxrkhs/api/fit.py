@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from ..core import Batch, Key, Numbers, callers_dtype, frozen, if_concrete, on_host, retyped
 from ..core.checks import as_numeric
 from ..core.devices import on_one_device
-from ..core.differentiated import told_if_differentiated
+from ..core.differentiated import Differentiated, told_if_differentiated
 from ..core.dtypes import in_float64_unless_traced
 from ..core.tracing import require_eager
 from ..fitting.pipeline import Built, Fit, refuse_traced_memmap, solve
@@ -167,9 +167,9 @@ def pose_concrete(name: str, arguments: Arguments) -> Problem:
 
 
 def solutions(problem: Problem, settings: Settings, init: Batch = None) -> list[Solution]:
-    def solved(differentiated: bool, problem: Problem, padded: Problem, start: Start) -> list[Solution]:
-        own = settings._replace(exacting=differentiated)
-        return reported(fits_of(problem, padded, own, start), problem, settings)
+    def solved(told: Differentiated, problem: Problem, padded: Problem, start: Start) -> list[Solution]:
+        own = settings._replace(exacting=bool(told), any_form=told == Differentiated.AT_ONCE)
+        return reported(fits_of(problem, padded, own, start), problem, own)
 
     padded = problem.padded(settings.memory)
     start = frozen(as_start(problem, padded, init))

@@ -99,7 +99,7 @@ def _warn_when_run(converged: jax.Array, status: jax.Array, has_float64: bool) -
 def _warn_if_unresolved(fit: Fit, design: Design) -> None:
     if not fit.spans or design.drawn:
         return
-    dtype = fit.spans[0].dtype
+    dtype = "float64" if fit.in_digits else fit.spans[0].dtype
 
     def tell(count: np.ndarray) -> None:
         if count:

@@ -34,16 +34,21 @@ class _Bits(NamedTuple):
 
 def sealed(fn: Callable[[], T]) -> T:
     """fn(), traced in float64 and with no derivative. Only `widely` can read the results that keep that."""
+    return traced_widely(lambda: jax.tree.map(_packed, fn()), frozen)
+
+
+def traced_widely(fn: Callable[[], T], prepare: Callable[[list[Array]], list[Array]] = list) -> T:
+    """fn(), traced in float64, with derivatives in what it closes over. Its traced results have float32."""
     fills = []
 
     def flat() -> list[Array]:
-        values, fill = split_traced(jax.tree.map(_packed, fn()))
+        values, fill = split_traced(fn())
         fills.append(fill)
         return values
 
     with in_float64():
         program, read = hoisted(flat)
-    return fills[0](_bind(lambda *read: program(read), frozen(read)))
+    return fills[0](_bind(lambda *read: program(read), prepare(read)))
 
 
 def widely(fn: Callable[..., T], variables: PyTree, given: PyTree, like: T) -> T:
@@ -109,12 +114,16 @@ def _lower(*args: Any, **params: Any) -> Any:
 def _derivative(arrays: Sequence[Array], tangents: Sequence[Any], fn: _Flat) -> Any:
     """It keeps nothing from the values' own pass, so `fn` should cost little beside its derivative."""
     moving, count = [i for i, dot in enumerate(tangents) if type(dot) is not ad.Zero], len(arrays)
+    values = _sealed.bind(*arrays, fn=fn)
+    floats = [i for i, value in enumerate(values) if jnp.issubdtype(value.dtype, jnp.inexact)]
 
     def change(*both: Array) -> Sequence[Array]:
         own = _among(fn, both[:count], moving)
-        return jax.jvp(own, [both[i] for i in moving], list(both[count:]))[1]
+        dots = jax.jvp(own, [both[i] for i in moving], list(both[count:]))[1]
+        return [dots[i] for i in floats]
 
-    return _sealed.bind(*arrays, fn=fn), _sealed.bind(*arrays, *(tangents[i] for i in moving), fn=change)
+    dots = dict(zip(floats, _sealed.bind(*arrays, *(tangents[i] for i in moving), fn=change), strict=True))
+    return values, [dots.get(i, ad.Zero(jax.typeof(v).to_tangent_aval())) for i, v in enumerate(values)]
 
 
 def _transpose(cotangents: Sequence[Any], *arrays: Any, fn: _Flat) -> Any:

@@ -1,45 +1,80 @@
 """The model of a fit, with its derivatives."""
 
-from typing import NamedTuple
+import dataclasses
+from typing import Any, NamedTuple
 
 from ..core import PyTree, callers_dtype, retyped, working_dtype
+from ..core.digits import Digits
+from ..core.padding import take
 from ..core.widening import widely
 from ..inference.derivative import attach
 from ..inference.optimum import Fitted, Optimum
 from ..objectives.penalties import Penalty
+from ..operators.design import Design
 from ..operators.nystrom import on_centres
+from ..operators.observed.design import ObservedDesign
 from ..operators.span import Span
 from ..problem import Iterate, Problem
-from .model import Coefficients, Model, make_model
+from ..space.digits import InDigits, delicate_leaves, digits_of
+from ..space.function import Function
+from ..space.stack import Stack, parts_of
+from .model import Coefficients, Model, make_function, make_model
 
 
 class Anchor(NamedTuple):
-    """What the derivatives need from the solver. Only the optimum may have more digits than the caller."""
+    """What the derivatives need from the solver. `spans` and `found` have the caller's precision."""
 
     optimum: Optimum
-    wide: bool  # Whether it has.
+    wide: bool  # Whether the rest has more digits.
     spans: tuple[Span, ...]  # Those of centres or features.
     found: Coefficients
+    unrounded: Coefficients | None  # If the function is to be `InDigits`.
 
     @classmethod
-    def of(cls, optimum: Optimum, best: Iterate) -> "Anchor":
+    def of(cls, optimum: Optimum, best: Iterate, in_digits: bool) -> "Anchor":
         """`best` is the fit that the user gets."""
         spans = () if optimum.problem.span.exact else optimum.problem.spans
         own, dual = (on_centres(spans, best.alpha), optimum.best.alpha) if spans else (best.alpha,) * 2
-        narrow = retyped((spans, Coefficients(dual, own, dual, best.beta)), callers_dtype())
-        return cls(optimum, callers_dtype() != working_dtype(), *narrow)
+        found = Coefficients(dual, own, dual, best.beta)
+        narrow = retyped((spans, found), callers_dtype())
+        return cls(optimum, callers_dtype() != working_dtype(), *narrow, found if in_digits else None)
 
 
 def differentiable(
     problem: Problem, padded: Problem, Q: Penalty, anchor: Anchor, numbers: PyTree
 ) -> tuple[Model, Fitted]:
     """`numbers` are λ, the norm and the objective."""
-    variables, found = padded.variables(Q), anchor.found
-    given = anchor.optimum, (fitted := Fitted(found.alpha, found.beta, *numbers))
+    variables, found, size = padded.variables(Q), anchor.found, problem.design.size
+    fitted = Fitted(found.alpha, found.beta, *numbers)
+    given = anchor.optimum, fitted, anchor.unrounded
 
-    def attached(variables: Problem, given: tuple[Optimum, Fitted]) -> Fitted:
-        return attach(variables, given[0], retyped(given[1]))
+    def parts(design: Design, spans: tuple[Span, ...], found: Coefficients) -> tuple[Function, ...]:
+        return parts_of(make_function(_cropped(design, size), design, spans, found))
 
-    fitted = widely(attached, variables, given, fitted) if anchor.wide else attached(variables, given)
+    # The kernel and the points of such a function must come out of the same operation as its coefficients.
+    like = parts(variables.design, anchor.spans, found) if anchor.unrounded else ()
+    positions = list(map(delicate_leaves, like))
+
+    def attached(variables: Problem, given: tuple[Optimum, Fitted, Any]) -> tuple[Fitted, PyTree]:
+        optimum, fitted, unrounded = given
+        if not like:
+            return attach(variables, optimum, retyped(fitted)), []
+        fitted = attach(variables, optimum, retyped(fitted)._replace(alpha=unrounded.alpha))
+        own = parts(variables.design, optimum.problem.spans, unrounded._replace(alpha=fitted.alpha))
+        return fitted, list(map(digits_of, own, positions))
+
+    form = fitted, [[Digits(found.beta)] * len(own) for own in positions]
+    fitted, digits = widely(attached, variables, given, form) if anchor.wide else attached(variables, given)
     found = found._replace(alpha=fitted.alpha, beta=fitted.beta)
-    return make_model(problem, variables.design, anchor.spans, found), fitted
+    model = make_model(problem, variables.design, anchor.spans, found)
+    if like:
+        own = tuple(map(InDigits.of, like, digits))
+        model = model._replace(function=Stack(own) if problem.design.listed else own[0])
+    return model, fitted
+
+
+def _cropped(design: Design, size: int) -> Design:
+    """Without its padding, where a function shows its points as those of the user."""
+    if design.centers or isinstance(design, ObservedDesign) or design.size == size:
+        return design
+    return dataclasses.replace(design, points=take(design.points, slice(size)), layout=None)

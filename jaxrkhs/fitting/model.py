@@ -48,7 +48,7 @@ def make_model(problem: Problem, design: Design, spans: tuple[Span, ...], found:
     trend = trend and dataclasses.replace(trend, beta=take(beta, slice(1, None)))
     if observed and design.size > problem.design.size:
         found = found._replace(alpha=_on_originals(design, found.alpha))
-    function = _function(problem.design, design, spans, found)
+    function = make_function(problem.design, design, spans, found)
     return Model(function, take(beta, 0), trend, to_device(found.alpha) if observed else None)
 
 
@@ -62,7 +62,7 @@ def _on_originals(design: Any, alpha: Array) -> Array:
     )
 
 
-def _function(
+def make_function(
     given: Design, design: Design, spans: tuple[Span, ...], found: Coefficients
 ) -> Function | Stack:
     def weights(j: int, v: Array, fixed: Array) -> Array:

@@ -1,5 +1,6 @@
 """The model in the caller's precision, wherever that holds it within tol; and what that adds to the gap."""
 
+import enum
 import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from ..core import (
     callers_dtype,
     fetch,
     in_callers_precision,
+    is_eager,
     on_host,
     retyped,
     surely,
@@ -27,7 +29,7 @@ from ..operators.features import FeatureDesign, slips
 from ..problem import CAUTION, Iterate, Problem, RidgeProblem
 from ..problem.iterate import evaluate
 from ..solvers.loop import Outcome
-from ..solvers.stopping import ROUNDINGS, SLIGHT, TOL, allowance
+from ..solvers.stopping import ROUNDINGS, SLIGHT, TOL, Settings, allowance
 from ..space.explicit import Explicit
 from ..space.stack import Stack, parts_of
 from ..space.wide import kept_wide
@@ -35,6 +37,14 @@ from .model import Model
 
 _SLIGHT_ERROR = 1e-3  # Of the predictions. An error this small may cross the end of the loss's domain.
 _NEGLIGIBLE = 0.1  # Of one rounding of the objective's range.
+
+
+class Keeping(enum.Enum):
+    """How a model may keep float64."""
+
+    NOTHING = enum.auto()
+    HOST = enum.auto()  # Any part that needs it, as NumPy arrays. These cannot have derivatives.
+    DIGITS = enum.auto()  # The function, as `InDigits`.
 
 
 class Narrowed(NamedTuple):
@@ -61,10 +71,37 @@ def _norm_doubt(best: Iterate, eps: float) -> Any:
     return eps * (1 + xp.linalg.norm(alpha * Ka) / xp.where(norm2 > 0, norm2, np.inf))
 
 
-def below_jumps(best: Iterate, ridge: RidgeProblem, Q: Penalty) -> Iterator[tuple[Iterate, Scalar]]:
+def is_measured(design: Design, best: Iterate) -> bool:
+    """Whether the model's rounding can and must be measured, by `narrowed`."""
+    # A function in features has an α too, whose rounding the solver knows nothing of.
+    rounds = callers_dtype() != working_dtype() or isinstance(design, FeatureDesign)
+    return rounds and working_dtype() == np.float64 and is_eager(best)
+
+
+def candidates(
+    best: Iterate, ridge: RidgeProblem, Q: Penalty, design: Design, settings: Settings
+) -> Iterator[tuple[Iterate, Scalar, Keeping]]:
+    """The ways to deliver the optimum, in order of preference, each with its price in the objective."""
+    short, long = callers_dtype(), working_dtype()
+    if short == long and not is_measured(design, best):
+        yield best, 0, Keeping.NOTHING
+    elif not settings.exacting:
+        yield from ((*each, Keeping.HOST) for each in _below_jumps(best, ridge, Q, short, long))
+    else:
+        digits = settings.any_form and short != long
+        # The weights on centres that the user gave can cancel so far that rounding would swamp derivatives.
+        if not (digits and design.centers and not design.drawn):
+            yield *next(_below_jumps(best, ridge, Q, short)), Keeping.NOTHING
+        if digits:
+            yield *next(_below_jumps(best, ridge, Q, long)), Keeping.DIGITS
+
+
+def _below_jumps(
+    best: Iterate, ridge: RidgeProblem, Q: Penalty, *dtypes: np.dtype
+) -> Iterator[tuple[Iterate, Scalar]]:
     """The optimum, shrunk so that rounding α cannot take it over a jump of Q; and the price of that.
 
-    If that is needed in the caller's precision, one for float64 follows.
+    If that is needed in one precision, one for the next follows.
     """
     xp, (own, share) = fetch((best, ridge.share))
     read: Any = functools.partial(tabulate, Q) if xp is np else Q
@@ -81,7 +118,7 @@ def below_jumps(best: Iterate, ridge: RidgeProblem, Q: Penalty) -> Iterator[tupl
         new["objective"] = own.objective + price
         return best._replace(**{name: to_device(value) for name, value in new.items()}), xp.maximum(price, 0)
 
-    for dtype in (callers_dtype(), working_dtype()):
+    for dtype in dtypes:
         doubt = _norm_doubt(best, float(np.finfo(dtype).eps))
         below, here, above = costs(1 - 3 * doubt, 1, 1 + 3 * doubt)
         jumps = above - here > 4 * (here - below) + 1e-12 * abs(here)
@@ -92,7 +129,7 @@ def below_jumps(best: Iterate, ridge: RidgeProblem, Q: Penalty) -> Iterator[tupl
 
 
 def as_it_is(
-    model: Model, problem: Problem, ridge: RidgeProblem, outcome: Outcome, price: Scalar
+    model: Model, problem: Problem, ridge: RidgeProblem, outcome: Outcome, price: Scalar, keeping: Keeping
 ) -> Narrowed:
     """For a fit in the caller's precision, or a traced one, which is simply rounded to that.
 
@@ -105,7 +142,14 @@ def as_it_is(
         to_device(0),
     )
     if (rounds := callers_dtype() != working_dtype()) or model.trend:
-        spread = eps * sum(_sizes(problem, best)) + (_likely_error(ridge, best, eps) if rounds else 0)
+        own = (
+            eps * abs(best.Ka)
+            if keeping == Keeping.DIGITS
+            else _likely_error(ridge, best, eps)
+            if rounds
+            else 0
+        )
+        spread = eps * sum(_sizes(problem, best)) + own
         at = sides(ridge.loss, to_device(ridge.predictions(best.Ka, best.beta)), to_device(spread))
         at, share = fetch((at, ridge.share))[1]
         cost = cost + (CAUTION if rounds else 1) * at.noise(share)
@@ -136,12 +180,10 @@ def narrowed(
     outcome: Outcome,
     Q: Penalty,
     price: Scalar,
-    wide: bool,
+    keeping: Keeping,
 ) -> Narrowed:
-    """For a concrete fit in float64. Parts of the result stay in that if they must, and `wide` allows it.
-
-    `price` is from `below_jumps`.
-    """
+    """For a concrete fit in float64. Parts of the result stay in that if they must, as `keeping` allows."""
+    wide, in_digits = keeping == Keeping.HOST, keeping == Keeping.DIGITS
     best, survey, share = fetch((outcome.best, ridge.survey, ridge.share))[1]
     z, eps = np.asarray(ridge.predictions(best.Ka, best.beta)), float(np.finfo(callers_dtype()).eps)
     around = lambda f, radius: fetch(sides(ridge.loss, f, radius))[1]
@@ -151,7 +193,7 @@ def narrowed(
     spare = SLIGHT if survey.trivial else allowance(survey, best.rounding, eps)
     (level, trend), intercept = _sizes(problem, best), retyped(model.intercept, callers_dtype())
     shift = np.asarray(intercept) - np.asarray(model.intercept)  # It is the same in all the rows.
-    norms = best.norm2**0.5 * np.array([1, 1 + _norm_doubt(best, eps)])
+    norms = best.norm2**0.5 * np.array([1, 1 + (0 if in_digits else _norm_doubt(best, eps))])
 
     short = best.objective.astype(callers_dtype())
     last_digit = np.nan_to_num(eps * abs(best.objective) + abs(short - best.objective), posinf=np.inf)
@@ -173,6 +215,8 @@ def narrowed(
         return float(np.nan_to_num(cost, nan=np.inf)), float(room + full * spare)
 
     forms = _forms(model, problem, design, ridge, best)
+    if in_digits:  # Only its predictions are rounded.
+        forms = iter([_Form(retyped(model, callers_dtype()), [], eps * np.abs(best.Ka) / 2, eps)])
     options = (
         (form, rounded) for form in forms for rounded in (True, False) if form.eps == eps or not rounded
     )

@@ -49,7 +49,7 @@ from ..solvers.status import final_status, is_converged
 from ..solvers.stopping import Settings
 from .derivatives import Anchor, differentiable
 from .model import Coefficients, Model, make_model
-from .narrowing import Narrowed, as_it_is, below_jumps, narrowed
+from .narrowing import Keeping, Narrowed, as_it_is, candidates, is_measured, narrowed
 
 Built = tuple[Factors, ...] | None  # K, if other fits on the same points have it already.
 
@@ -68,6 +68,7 @@ class Fit(NamedTuple):
     kind: Kind
     spans: tuple[Span, ...]  # Only those of centres, since an exact K is too large to keep.
     unresolved: Any  # How many of the centres rounding hid.
+    in_digits: bool = False  # Whether a function with derivatives is to keep float64.
 
     @property
     def status(self) -> Array:
@@ -97,11 +98,11 @@ def solve(
         found: dict[int, tuple[Fit, Anchor | None]] = {}
         for i, ridge, outcome in _outcomes(problem, own, settings, first, built):
             if not differentiated:
-                found[i] = _delivered(given, own, ridge, outcome, own.penalties[i], True), None
+                found[i] = _delivered(given, own, ridge, outcome, own.penalties[i]), None
                 continue
             outcome, optimum = locate(ridge, outcome, own.penalties[i])
-            fit = _delivered(given, own, ridge, outcome, own.penalties[i], False)
-            anchor = Anchor.of(optimum, fit.outcome.best)
+            fit = _delivered(given, own, ridge, outcome, own.penalties[i])
+            anchor = Anchor.of(optimum, fit.outcome.best, fit.in_digits)
             found[i] = retyped(fit._replace(spans=fit.spans and anchor.spans), callers_dtype()), anchor
         return found
 
@@ -151,6 +152,9 @@ def _prepare(problem: Problem, fixed: Problem, start: Start, settings: Settings,
     # A traced fit could not change its method, if direct steps or working sets were to stall.
     settings = settings._replace(direct=is_eager(fixed, start))
     once = is_eager(problem) and len(Qs) == 1 and ridge_weight(Qs[0])  # Derivatives take more products.
+    if settings.exacting and not settings.any_form:
+        # The function will be rounded, so it keeps only the centres that it kept when it was first traced.
+        design = dataclasses.replace(design, drawn=True)
     with progress_bar(settings.progress, None, "preparing K"):
         needs = surely(diagnosis.survey.quadratic), demand(diagnosis, settings) if once else None
         factors = built or design.build(settings.key, settings.memory, *needs, settings.exacting)
@@ -190,34 +194,29 @@ def _fit(problem: Problem, fixed: Problem, ridge: RidgeSolver, outcome: Outcome,
     return Fit(model, *numbers, outcome, z, ridge.diagnosis.kind, spans if design.centers else (), unresolved)
 
 
-def _delivered(
-    problem: Problem, fixed: Problem, ridge: RidgeSolver, outcome: Outcome, Q: Penalty, wide: bool
-) -> Fit:
-    """In the caller's precision. With `wide`, parts may keep float64."""
-    # A function in features has an α too, whose rounding the solver knows nothing of.
-    expanded = isinstance(fixed.design, FeatureDesign) and working_dtype() == np.float64
-    rounds = callers_dtype() != working_dtype()
-    if not (is_eager(outcome) and (rounds or expanded)):
-        best, price = next(below_jumps(outcome.best, ridge.problem, Q)) if rounds else (outcome.best, 0)
+def _delivered(problem: Problem, fixed: Problem, ridge: RidgeSolver, outcome: Outcome, Q: Penalty) -> Fit:
+    """In the caller's precision, except for parts that must and may keep float64."""
+    tried: list[tuple[Fit, Narrowed]] = []
+    for best, price, keeping in candidates(outcome.best, ridge.problem, Q, fixed.design, ridge.settings):
         fit = _fit(problem, fixed, ridge, outcome._replace(best=best), Q)
-        found = as_it_is(fit.model, fixed, ridge.problem, fit.outcome, price)
-    else:
-        tried: list[tuple[Fit, Narrowed]] = []
+        fit = fit._replace(in_digits=keeping == Keeping.DIGITS)
+        if not is_measured(fixed.design, best):
+            found = as_it_is(fit.model, fixed, ridge.problem, fit.outcome, price, keeping)
+            break
         given = problem._replace(frame=fixed.frame)
-        for best, price in below_jumps(outcome.best, ridge.problem, Q):
-            fit = _fit(problem, fixed, ridge, outcome._replace(best=best), Q)
-            found = narrowed(fit.model, given, fixed.design, ridge.problem, fit.outcome, Q, price, wide)
-            tried.append((fit, found))
-            if found.holds or not wide:
-                break
-        fit, found = min(tried, key=lambda pair: (not pair[1].holds, float(pair[1].gap)))
+        found = narrowed(fit.model, given, fixed.design, ridge.problem, fit.outcome, Q, price, keeping)
+        tried.append((fit, found))
+        if found.holds:
+            break
+    else:
+        fit, found = min(tried, key=lambda pair: float(pair[1].gap))
     falls = bool(recedes(ridge.diagnosis, ridge.problem.basis, fit.z, outcome.best.beta))
     facts = fit.outcome.facts and fit.outcome.facts._replace(
         holds=found.holds, negligible=found.negligible, recedes=falls
     )
     norm, lam, violation = retyped((fit.norm, fit.lam, fit.violation), callers_dtype())
     outcome, z = on_host((fit.outcome._replace(facts=facts), fit.z))
-    return Fit(found.model, norm, found.objective, lam, found.gap, violation, outcome, z, *fit[-3:])
+    return Fit(found.model, norm, found.objective, lam, found.gap, violation, outcome, z, *fit[-4:])
 
 
 def _attached(problem: Problem, padded: Problem, Q: Penalty, fit: Fit, anchor: Anchor | None) -> Fit:

@@ -50,7 +50,8 @@ class Points(NamedTuple):
         """The values, with their remainder if the working precision has room for it."""
 
         def whole(values: Array, *remainder: Array) -> Array:
-            if values.dtype.kind != "f" or values.dtype.itemsize >= working_dtype().itemsize:
+            widened = remainder and callers_dtype() != working_dtype()
+            if values.dtype.kind != "f" or not (widened or values.dtype.itemsize < working_dtype().itemsize):
                 return values
             return rearrange(lambda xp, *own: xp.stack(own).astype(float).sum(0), values, *remainder)
 

@@ -162,8 +162,7 @@ class Design(Module):
         """
 
         def at(dtype: np.dtype, demand: Demand | None = None) -> tuple[Factors, ...]:
-            # A model with derivatives cannot keep float64, so its centres are thinned as drawn ones are.
-            own = retyped(dataclasses.replace(self, drawn=True) if differentiated else self, dtype)
+            own = retyped(self, dtype)
             with in_precision(dtype):
                 return own._build(make_rng(key), memory, quadratic, demand)
 

@@ -14,6 +14,7 @@ from ..kernels import Kernels
 from ..kernels.parameters import check_parameters
 from ..kernels.points import widened
 from ..problem import Model, Solution
+from ..space.digits import InDigits
 from ..space.explicit import Explicit
 from ..space.function import Function
 from ..space.stack import parts_of
@@ -36,6 +37,10 @@ def save(path: str | os.PathLike[str], model: Model | ErrorBars) -> None:
             "rk.Conformal; of a scikit-learn estimator, pass its solution_."
         )
     require_concrete("save", model)
+    if any(isinstance(f, InDigits) for f in _functions(model)):
+        model = eqx.tree_at(
+            _functions, model, replace_fn=lambda f: f.settled() if isinstance(f, InDigits) else f
+        )
     functions, kernel = _functions(model), _fit_of(model).kernel
     fingerprints = tuple(fingerprint(f) if code_in(f) else None for f in functions)
     tree, arrays = encode((model, fingerprints))

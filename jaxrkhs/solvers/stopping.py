@@ -60,6 +60,7 @@ class Settings(NamedTuple):
     warn: bool = True
     rough: bool = False  # For a trial fit, whose result is only a guide.
     exacting: bool = False  # For derivatives, which must know exactly which rows sit at kinks.
+    any_form: bool = False  # Whether the function that has those derivatives may be `InDigits`.
     direct: bool = True  # Whether a small problem's steps may be solved by a Cholesky factor.
 
     @property

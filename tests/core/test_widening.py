@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxrkhs.core import frozen, is_traced
-from jaxrkhs.core.differentiated import told_if_differentiated
+from jaxrkhs.core.differentiated import Differentiated, told_if_differentiated
 from jaxrkhs.core.widening import sealed, widely
 
 pytestmark = [pytest.mark.quick, pytest.mark.smoke]
@@ -74,7 +74,7 @@ def test_a_derivative_keeps_no_array_alive():
 
 
 def doubled(x, other=3.0):
-    return told_if_differentiated(lambda told, x, other: (x * (1 + told), other, "text"), x, other)
+    return told_if_differentiated(lambda told, x, other: (x * (1 + bool(told)), other, "text"), x, other)
 
 
 @pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
@@ -82,12 +82,16 @@ def test_work_is_told_if_it_is_differentiated(wrap):
     x, fn = jnp.float32(1), lambda x: doubled(x)[0]
     assert wrap(fn)(x) == 1
     assert grad(wrap(fn))(x) == wrap(grad(fn))(x) == jax.jacfwd(wrap(fn))(x) == 2
+    told = lambda x: told_if_differentiated(lambda told, x: x * int(told), x)
+    assert wrap(grad(told))(x) == Differentiated.AT_ONCE
+    later = wrap not in (WRAPPERS["alone"], mapped)
+    assert grad(wrap(told))(x) == (Differentiated.LATER if later else Differentiated.AT_ONCE)
     # The inner derivative passes it by.
     assert grad(lambda x: grad(wrap(lambda z: z * fn(x)))(x))(x) == 2
 
 
 def test_a_closure_over_traced_values_is_a_constant():
-    fn = lambda x, rate: told_if_differentiated(lambda told, x: x * rate * (1 + told), x, closes=True)
+    fn = lambda x, rate: told_if_differentiated(lambda told, x: x * rate * (1 + bool(told)), x, closes=True)
     assert jit(fn)(1.0, 3.0) == 3 and grad(jit(fn))(1.0, 3.0) == jit(grad(lambda x: fn(x, 3 * x)))(1.0) == 6
 
 

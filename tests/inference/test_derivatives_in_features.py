@@ -158,8 +158,7 @@ def test_a_users_kernel_of_low_rank_on_many_rows():
 
 
 @pytest.mark.slow
-def test_centres_that_float32_cannot_tell_apart_are_left_out():
-    """Weights on all of them would cancel, and the model of a derivative cannot keep float64."""
+def test_the_derivative_of_a_compiled_fit_has_the_centres_that_it_kept():
     own, y = X[:300, :1], np.sin(2 * X[:300, 0])
 
     def results(*p):
@@ -167,7 +166,8 @@ def test_centres_that_float32_cannot_tell_apart_are_left_out():
         return jnp.append(sol(own[:10]), sol.norm), sol.alpha
 
     with pytest.warns(rk.PrecisionWarning, match="In float32, .* of the centers"):
-        found, alpha = jax.jacfwd(results, (0, 1), has_aux=True)(1.0, 1e-2)
+        found, alpha = jax.jacfwd(jit(results), (0, 1), has_aux=True)(1.0, 1e-2)
+        jax.effects_barrier()
     expected = lambda scale, lam: ridge(features(own, own[:30][np.asarray(alpha) != 0], scale), y, lam)
     assert_slopes(found, expected, np.array([1, 1e-2]), 1e-3, 1e-2)
 
