@@ -89,8 +89,8 @@ def candidates(
         yield from ((*each, Keeping.HOST) for each in _below_jumps(best, ridge, Q, short, long))
     else:
         digits = settings.any_form and short != long
-        # The weights on centres that the user gave can cancel so far that rounding would swamp derivatives.
-        if not (digits and design.centers and not design.drawn):
+        # The weights on centres can cancel so far that rounding would swamp derivatives.
+        if not (digits and design.centers):
             yield *next(_below_jumps(best, ridge, Q, short)), Keeping.NOTHING
         if digits:
             yield *next(_below_jumps(best, ridge, Q, long)), Keeping.DIGITS

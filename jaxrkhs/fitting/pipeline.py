@@ -28,6 +28,7 @@ from ..core.progress import progress_bar
 from ..core.threads import few_threads
 from ..core.widening import sealed
 from ..inference.optimum import Fitted, locate
+from ..inference.refinement import refined
 from ..kernels.explicit import off_zero
 from ..kernels.parameters import check_parameters
 from ..objectives.penalties import Penalty, ridge_weight
@@ -101,6 +102,8 @@ def solve(
                 found[i] = _delivered(given, own, ridge, outcome, own.penalties[i]), None
                 continue
             outcome, optimum = locate(ridge, outcome, own.penalties[i])
+            if own.design.centers:
+                outcome, optimum = refined(outcome, optimum, own.loss, own.penalties[i])
             fit = _delivered(given, own, ridge, outcome, own.penalties[i])
             anchor = Anchor.of(optimum, fit.outcome.best, fit.in_digits)
             found[i] = retyped(fit._replace(spans=fit.spans and anchor.spans), callers_dtype()), anchor

@@ -18,10 +18,11 @@ rng = np.random.default_rng(0)
 ALL = rng.normal(size=(340, 2)).astype(np.float32)
 TARGETS = (np.sin(2 * ALL[:, 0]) + 0.3 * rng.normal(size=340)).astype(np.float32)
 X, y, NEW, HELD = ALL[:300], TARGETS[:300], ALL[300:], TARGETS[300:]
-CROWDED = np.float32(1.25), np.float32(1e-4), X[:60]  # Float32 can tell about 40 of these centres apart.
+# Float32 can tell 40 of these centres apart. The solver stops after one inexact step, which is within tol.
+CROWDED = np.float32(1.125), np.float32(1e-4), X[:60]
 
 
-def reference(scale, lam, Z):
+def reference(scale, lam, Z, X=X, y=y):
     """The ridge fit in the span of all of Z: its predictions, and its norm."""
     root = np.linalg.cholesky(rbf(Z / scale))
     features = lambda A: solve_triangular(root, rbf(Z / scale, A.astype(float) / scale), lower=True).T
@@ -57,14 +58,31 @@ def found():
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["plain", "jit"])
-def test_the_gradient_on_crowded_centres_is_that_of_the_plain_fit(found, compiled):
+def test_the_gradient_on_crowded_centres_is_that_of_the_fit_on_them_all(found, compiled):
     (value, sol), (by_scale, by_lam, by_centres) = jit(gradient)(*CROWDED) if compiled else found
     assert sol.status == rk.Status.RESTRICTED and np.count_nonzero(sol.alpha) == 60
     assert value.dtype == by_centres.dtype == np.float32
-    assert_allclose(value, held_out(*CROWDED)[0], rtol=1e-5)
+    assert_allclose(value, expected(*map(np.float64, CROWDED)), rtol=1e-5)
     assert_allclose([by_scale, by_lam], [slope((1, 0, 0), 1e-3), slope((0, 1, 0), 1e-7)], rtol=2e-3)
     moves = np.random.default_rng(1).normal(size=(3, 60, 2))
-    assert_allclose(np.tensordot(moves, by_centres), [slope((0, 0, move), 1e-4) for move in moves], rtol=2e-3)
+    # The differences have this much rounding, for slopes of up to 0.09.
+    assert_allclose(np.tensordot(moves, by_centres), [slope((0, 0, move), 3e-4) for move in moves], atol=1e-3)
+
+
+def test_the_gradient_in_the_points_from_which_centres_are_drawn():
+    rng = np.random.default_rng(0)
+    points = rng.normal(size=(3000, 2)).astype(np.float32)
+    targets = np.sin(2 * points[:, 0]) + 0.3 * rng.normal(size=3000)
+
+    def total(points):
+        sol = rk.fit(rk.RBF(1.0), points, targets, loss=squared, penalty=1e-6, intercept=True, centers=100)
+        return sol(NEW).mean(), sol.function.centers
+
+    found, centres = jax.grad(total, has_aux=True)(points)
+    rows = np.unique(np.argmax((points[:, None] == np.asarray(centres)[None]).all(2), 0))
+    move = rng.normal(size=points.shape) * np.isin(np.arange(3000), rows)[:, None]
+    at = lambda own: reference(1.0, 1e-6, own[rows], own, targets)[0](NEW).mean()
+    assert_allclose(np.sum(found * move), (at(points + 1e-5 * move) - at(points - 1e-5 * move)) / 2e-5, 2e-3)
 
 
 def test_its_model_is_a_function_like_any_other(found):
