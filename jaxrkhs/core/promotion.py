@@ -20,8 +20,11 @@ from .jaxprs import Traced, alone, called_program, inner_programs, opened, rule
 from .precision import trace_precisely, with_rule
 
 _WIDER = {np.dtype(np.float32): np.dtype(np.float64), np.dtype(np.complex64): np.dtype(np.complex128)}
-# These read bits or leave XLA, so they keep their own types.
-_OPAQUE = "bitcast", "callback", "call_exported", "custom_vmap", "ffi", "nextafter", "random", "rng"
+# These read bits, leave XLA or choose their own precision, so they keep their own types.
+_OPAQUE = (
+    *("bitcast", "callback", "call_exported", "custom_vmap", "ffi", "nextafter", "random", "rng"),
+    *("in_float64", "_digits"),
+)
 
 
 def has_float32(jaxpr: Traced) -> bool:

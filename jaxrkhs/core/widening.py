@@ -34,11 +34,14 @@ class _Bits(NamedTuple):
 
 def sealed(fn: Callable[[], T]) -> T:
     """fn(), traced in float64 and with no derivative. Only `widely` can read the results that keep that."""
-    return traced_widely(lambda: jax.tree.map(_packed, fn()), frozen)
+    return traced_widely(lambda: jax.tree.map(_packed, fn()), constant=True)
 
 
-def traced_widely(fn: Callable[[], T], prepare: Callable[[list[Array]], list[Array]] = list) -> T:
-    """fn(), traced in float64, with derivatives in what it closes over. Its traced results have float32."""
+def traced_widely(fn: Callable[[], T], constant: bool = False) -> T:
+    """fn(), traced in float64, with derivatives in what it closes over, unless it is `constant`.
+
+    Its traced results must have float32.
+    """
     fills = []
 
     def flat() -> list[Array]:
@@ -48,7 +51,7 @@ def traced_widely(fn: Callable[[], T], prepare: Callable[[list[Array]], list[Arr
 
     with in_float64():
         program, read = hoisted(flat)
-    return fills[0](_bind(lambda *read: program(read), prepare(read)))
+    return fills[0](_bind(lambda *read: program(read), frozen(read) if constant else read, constant))
 
 
 def widely(fn: Callable[..., T], variables: PyTree, given: PyTree, like: T) -> T:
@@ -64,12 +67,12 @@ def widely(fn: Callable[..., T], variables: PyTree, given: PyTree, like: T) -> T
         known = jax.tree.map(_unpacked, rest(values[count:]), is_leaf=lambda node: isinstance(node, _Bits))
         return jax.tree.leaves(retyped(fn(own, known), np.dtype(np.float32)))
 
-    return jax.tree.unflatten(structure, _bind(flat, [*moving, *fixed]))
+    return jax.tree.unflatten(structure, _bind(flat, [*moving, *fixed], False))
 
 
-def _bind(fn: _Flat, arrays: list[Array]) -> Sequence[Array]:
+def _bind(fn: _Flat, arrays: list[Array], constant: bool) -> Sequence[Array]:
     if (division := current_division()) is None:
-        return _sealed.bind(*arrays, fn=fn)
+        return _sealed.bind(*arrays, fn=fn, constant=constant)
 
     def divided(_: Array, *arrays: Array) -> Sequence[Array]:
         with dividing(division):
@@ -77,7 +80,7 @@ def _bind(fn: _Flat, arrays: list[Array]) -> Sequence[Array]:
 
     # jit finds its devices among the operations that it can see.
     mark = jax.lax.with_sharding_constraint(jnp.zeros((), np.float32), division.sharding(None))
-    return _sealed.bind(mark, *arrays, fn=divided)
+    return _sealed.bind(mark, *arrays, fn=divided, constant=constant)
 
 
 def _packed(leaf: Any) -> Any:
@@ -95,12 +98,12 @@ def _among(fn: _Flat, arrays: Sequence[Array], chosen: list[int]) -> _Flat:
     return lambda *values: list(fn(*with_leaves(arrays, chosen, values)))
 
 
-def _apply(*arrays: Array, fn: _Flat) -> Sequence[Array]:
+def _apply(*arrays: Array, fn: _Flat, **_: bool) -> Sequence[Array]:
     with in_float64():
         return fn(*arrays)
 
 
-def _shapes(*avals: Any, fn: _Flat) -> Any:
+def _shapes(*avals: Any, fn: _Flat, **_: bool) -> Any:
     with in_float64():
         closed = jax.make_jaxpr(lambda *arrays: fn(*arrays))(*avals)
     return closed.out_avals, closed.effects
@@ -111,10 +114,10 @@ def _lower(*args: Any, **params: Any) -> Any:
         return mlir.lower_fun(_apply)(*args, **params)
 
 
-def _derivative(arrays: Sequence[Array], tangents: Sequence[Any], fn: _Flat) -> Any:
+def _derivative(arrays: Sequence[Array], tangents: Sequence[Any], fn: _Flat, **params: bool) -> Any:
     """It keeps nothing from the values' own pass, so `fn` should cost little beside its derivative."""
     moving, count = [i for i, dot in enumerate(tangents) if type(dot) is not ad.Zero], len(arrays)
-    values = _sealed.bind(*arrays, fn=fn)
+    values = _sealed.bind(*arrays, fn=fn, **params)
     floats = [i for i, value in enumerate(values) if jnp.issubdtype(value.dtype, jnp.inexact)]
 
     def change(*both: Array) -> Sequence[Array]:
@@ -122,11 +125,13 @@ def _derivative(arrays: Sequence[Array], tangents: Sequence[Any], fn: _Flat) -> 
         dots = jax.jvp(own, [both[i] for i in moving], list(both[count:]))[1]
         return [dots[i] for i in floats]
 
-    dots = dict(zip(floats, _sealed.bind(*arrays, *(tangents[i] for i in moving), fn=change), strict=True))
+    dots = dict(
+        zip(floats, _sealed.bind(*arrays, *(tangents[i] for i in moving), fn=change, **params), strict=True)
+    )
     return values, [dots.get(i, ad.Zero(jax.typeof(v).to_tangent_aval())) for i, v in enumerate(values)]
 
 
-def _transpose(cotangents: Sequence[Any], *arrays: Any, fn: _Flat) -> Any:
+def _transpose(cotangents: Sequence[Any], *arrays: Any, fn: _Flat, **params: bool) -> Any:
     shapes = {i: v.aval for i, v in enumerate(arrays) if ad.is_undefined_primal(v)}
     known = [v for i, v in enumerate(arrays) if i not in shapes]
     count = len(known)
@@ -136,21 +141,24 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, fn: _Flat) -> Any:
         own: Any = [0 if i in shapes else next(given) for i in range(count + len(shapes))]
         return jax.linear_transpose(_among(fn, own, list(shapes)), *shapes.values())(list(both[count:]))
 
-    found = iter(_sealed.bind(*known, *map(ad.instantiate_zeros, cotangents), fn=transposed))
+    found = iter(_sealed.bind(*known, *map(ad.instantiate_zeros, cotangents), fn=transposed, **params))
     return [next(found) if i in shapes else None for i in range(len(arrays))]
 
 
-def _batch(arrays: Sequence[Array], axes: Sequence[int | None], fn: _Flat) -> Any:
-    """A result that all the members share, such as K, is not copied for each."""
+def _batch(arrays: Sequence[Array], axes: Sequence[int | None], fn: _Flat, constant: bool) -> Any:
+    """A constant that all the members share, such as K, is not copied for each.
+
+    Any other result is, since its derivatives may differ between them.
+    """
     placed: list[int | None] = []
 
     def probe(*own: Array) -> None:
-        placed.extend(None if getattr(v, "batch_dim", None) is None else 0 for v in fn(*own))
+        placed.extend(None if constant and getattr(v, "batch_dim", None) is None else 0 for v in fn(*own))
 
     with in_float64():
         jax.eval_shape(jax.vmap(probe, tuple(axes)), *arrays)
     many = jax.vmap(lambda *own: tuple(fn(*own)), tuple(axes), tuple(placed))
-    return _sealed.bind(*arrays, fn=many), placed
+    return _sealed.bind(*arrays, fn=many, constant=constant), placed
 
 
 _sealed.def_impl(_apply)

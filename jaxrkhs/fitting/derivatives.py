@@ -57,13 +57,13 @@ def differentiable(
 
     def attached(variables: Problem, given: tuple[Optimum, Fitted, Any]) -> tuple[Fitted, PyTree]:
         optimum, fitted, unrounded = given
-        if not like:
+        if not positions:
             return attach(variables, optimum, retyped(fitted)), []
         fitted = attach(variables, optimum, retyped(fitted)._replace(alpha=unrounded.alpha))
         own = parts(variables.design, optimum.problem.spans, unrounded._replace(alpha=fitted.alpha))
         return fitted, list(map(digits_of, own, positions))
 
-    form = fitted, [[Digits(found.beta)] * len(own) for own in positions]
+    form = fitted, [[Digits(found.beta)] * len(own) for own in positions]  # Only its structure counts.
     fitted, digits = widely(attached, variables, given, form) if anchor.wide else attached(variables, given)
     found = found._replace(alpha=fitted.alpha, beta=fitted.beta)
     model = make_model(problem, variables.design, anchor.spans, found)

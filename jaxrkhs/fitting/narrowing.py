@@ -29,13 +29,12 @@ from ..operators.features import FeatureDesign, slips
 from ..problem import CAUTION, Iterate, Problem, RidgeProblem
 from ..problem.iterate import evaluate
 from ..solvers.loop import Outcome
-from ..solvers.stopping import ROUNDINGS, SLIGHT, TOL, Settings, allowance
+from ..solvers.stopping import ROUNDINGS, SLIGHT, SMALL_MOVE, TOL, Settings, allowance
 from ..space.explicit import Explicit
 from ..space.stack import Stack, parts_of
 from ..space.wide import kept_wide
 from .model import Model
 
-_SLIGHT_ERROR = 1e-3  # Of the predictions. An error this small may cross the end of the loss's domain.
 _NEGLIGIBLE = 0.1  # Of one rounding of the objective's range.
 
 
@@ -142,14 +141,9 @@ def as_it_is(
         to_device(0),
     )
     if (rounds := callers_dtype() != working_dtype()) or model.trend:
-        own = (
-            eps * abs(best.Ka)
-            if keeping == Keeping.DIGITS
-            else _likely_error(ridge, best, eps)
-            if rounds
-            else 0
-        )
-        spread = eps * sum(_sizes(problem, best)) + own
+        spread: Any = eps * sum(_sizes(problem, best))
+        if rounds:
+            spread += eps * abs(best.Ka) if keeping == Keeping.DIGITS else _likely_error(ridge, best, eps)
         at = sides(ridge.loss, to_device(ridge.predictions(best.Ka, best.beta)), to_device(spread))
         at, share = fetch((at, ridge.share))[1]
         cost = cost + (CAUTION if rounds else 1) * at.noise(share)
@@ -205,7 +199,7 @@ def narrowed(
         at = around(z, CAUTION * (spread := form.spread + form.eps * trend + own))
         errors = [error + shift for error in form.errors] if rounded and not problem.frame else form.errors
         changes = [around(z + error, 0 * z).value - at.value for error in errors if error.any()]
-        if spread.max() <= _SLIGHT_ERROR * np.abs(z).max():
+        if spread.max() <= SMALL_MOVE * np.abs(z).max():
             changes = [np.nan_to_num(own, posinf=0) for own in changes]
         cost = np.max([0, *(share @ own for own in changes)])
         cost += form.caution * at.noise(share) if spread.any() else 0
@@ -214,9 +208,10 @@ def narrowed(
         full = survey.trivial or spread.max() <= ROUNDINGS * eps * np.abs(best.Ka).max()
         return float(np.nan_to_num(cost, nan=np.inf)), float(room + full * spare)
 
-    forms = _forms(model, problem, design, ridge, best)
     if in_digits:  # Only its predictions are rounded.
         forms = iter([_Form(retyped(model, callers_dtype()), [], eps * np.abs(best.Ka) / 2, eps)])
+    else:
+        forms = _forms(model, problem, design, ridge, best)
     options = (
         (form, rounded) for form in forms for rounded in (True, False) if form.eps == eps or not rounded
     )
@@ -281,7 +276,7 @@ def _forms(
                 narrow, [error, _expanded(narrow, ridge, best) if measured else zeros], spread, eps, caution
             )
         else:
-            if np.abs(rough := _expanded(narrow, ridge, best)).max() <= _SLIGHT_ERROR * np.abs(best.Ka).max():
+            if np.abs(rough := _expanded(narrow, ridge, best)).max() <= SMALL_MOVE * np.abs(best.Ka).max():
                 yield _Form(narrow, [error, rough], np.maximum(spread, _pooled(rough) / CAUTION), eps)
             parts = [Explicit(*own) for own in _with_wide_alpha(narrow.function, model.function)]
             function = Stack(tuple(parts)) if design.listed else parts[0]

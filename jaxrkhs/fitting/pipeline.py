@@ -219,7 +219,8 @@ def _delivered(problem: Problem, fixed: Problem, ridge: RidgeSolver, outcome: Ou
     )
     norm, lam, violation = retyped((fit.norm, fit.lam, fit.violation), callers_dtype())
     outcome, z = on_host((fit.outcome._replace(facts=facts), fit.z))
-    return Fit(found.model, norm, found.objective, lam, found.gap, violation, outcome, z, *fit[-4:])
+    results = {"model": found.model, "objective": found.objective, "gap": found.gap}
+    return fit._replace(norm=norm, lam=lam, violation=violation, outcome=outcome, z=z, **results)
 
 
 def _attached(problem: Problem, padded: Problem, Q: Penalty, fit: Fit, anchor: Anchor | None) -> Fit:

@@ -18,12 +18,10 @@ from ..operators.span import by_kernel
 from ..problem import Basis, Iterate, Point
 from ..problem.iterate import evaluate
 from ..solvers.loop import Outcome
-from ..solvers.stopping import TOL
+from ..solvers.stopping import SMALL_MOVE, TOL
 from .linearised import linearise
 from .optimum import Optimum
 from .response import Parts, responder
-
-_SLIGHT = 1e-3  # Of the predictions. A step this small may cross the end of the loss's domain.
 
 
 def refined(outcome: Outcome, optimum: Optimum, loss: DataTerm, Q: Penalty) -> tuple[Outcome, Optimum]:
@@ -45,7 +43,7 @@ def _refine(
         alpha, weights, Ka, norm2 = factor * alpha, factor * weights, factor * Ka, shown.norm2
     old, new = ridge.predictions(shown.Ka, shown.beta), ridge.predictions(Ka, beta)
     changes = row_values(loss, new) - row_values(loss, old)
-    slight = jnp.max(jnp.abs(new - old)) <= _SLIGHT * jnp.max(jnp.abs(old))
+    slight = jnp.max(jnp.abs(new - old)) <= SMALL_MOVE * jnp.max(jnp.abs(old))
     rise = dot(ridge.share, jnp.where(slight, jnp.nan_to_num(changes, posinf=0, neginf=0), changes))
     price = rise + (0 if same_norm else ridge.lam * (norm2 - shown.norm2))
     room = jnp.nan_to_num(required - shown.gap - shown.margin, nan=TOL * jnp.abs(shown.objective))

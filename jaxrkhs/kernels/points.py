@@ -8,7 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import PyTree, Tensor, callers_dtype, is_traced, jit_pass, surely, to_device, working_dtype
+from ..core import (
+    PyTree,
+    Tensor,
+    callers_dtype,
+    in_precision,
+    is_traced,
+    jit_pass,
+    surely,
+    to_device,
+    working_dtype,
+)
 from ..core.checks import is_coarse
 from ..core.named import Columns
 from ..core.padding import rearrange, repeat_rows, size_for
@@ -50,8 +60,9 @@ class Points(NamedTuple):
         """The values, with their remainder if the working precision has room for it."""
 
         def whole(values: Array, *remainder: Array) -> Array:
-            widened = remainder and callers_dtype() != working_dtype()
-            if values.dtype.kind != "f" or not (widened or values.dtype.itemsize < working_dtype().itemsize):
+            # Derivatives cast traced points to float64, which does not give them their remainder.
+            lacking = remainder and callers_dtype() != working_dtype()
+            if values.dtype.kind != "f" or not (lacking or values.dtype.itemsize < working_dtype().itemsize):
                 return values
             return rearrange(lambda xp, *own: xp.stack(own).astype(float).sum(0), values, *remainder)
 
@@ -77,9 +88,9 @@ def _can_round(leaf: Tensor, dtype: np.dtype) -> bool:
 def _dropped(leaf: Tensor, dtype: np.dtype) -> Any:
     if not _can_round(leaf, dtype):
         return np.zeros(leaf.shape)
-    with np.errstate(invalid="ignore"):
-        rounded = leaf.astype(dtype).astype(leaf.dtype)
-    lost = leaf - rounded
+    # A leaf is traced in float64 if a loss calls a model on its fields.
+    with np.errstate(invalid="ignore"), in_precision(np.float64):
+        lost = leaf - leaf.astype(dtype).astype(leaf.dtype)
     return lost.astype(f"int{8 * leaf.dtype.itemsize}") if leaf.dtype.kind == "u" else lost
 
 

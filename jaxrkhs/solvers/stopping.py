@@ -25,6 +25,7 @@ _SMALL_GOAL = (
 _SMOOTH_GOAL = 1e-6  # Newton's method gains these digits in a step or two, unless rows sit at kinks.
 _ROUGH_TOL = 1e-2  # Enough for a trial fit, of whose gradient only the signs are read.
 _NOTHING = 1e-8  # Of the gap that counts as converged.
+SMALL_MOVE = 1e-3  # Of the predictions. A change this small may cross the end of the loss's domain.
 _SETTLED = 1.02  # A gap within this many times its noise leaves no row in doubt.
 _GAIN = 10.0  # The usual `within_gain`.
 ROUNDINGS = 32  # A gap of this many roundings of the objective's range always counts as converged.

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import operator
 from collections.abc import Callable
-from typing import Any, ClassVar, SupportsIndex
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -36,17 +35,10 @@ class InDigits(Function):
         """From the function as rounded, and the result of `digits_of`."""
         return cls(with_leaves(like, delicate_leaves(like), digits))
 
-    @property
-    def _alpha(self) -> Any:
-        if is_traced(digits := self._own.alpha):
-            return from_digits(digits)
-        with in_float64():
-            return on_host(from_digits(digits))
-
-    # These are no longer fields.
-    kernel: ClassVar[Any] = property(lambda self: from_digits(self._own.kernel))  # type: ignore[misc]
-    _points: ClassVar[Any] = property(lambda self: from_digits(self._own._points))  # type: ignore[misc]
-    alpha: ClassVar[Any] = _alpha  # type: ignore[misc]
+    # Declared so, these are views of the digits, and not fields.
+    kernel: ClassVar[Any] = property(lambda self: _view(self._own.kernel))  # type: ignore[misc]
+    _points: ClassVar[Any] = property(lambda self: _view(self._own._points))  # type: ignore[misc]
+    alpha: ClassVar[Any] = property(lambda self: _fullest_view(self._own.alpha))  # type: ignore[misc]
 
     @property
     def _dtype(self) -> np.dtype:
@@ -56,9 +48,6 @@ class InDigits(Function):
         """As any other function that keeps float64. It must be concrete."""
         with in_float64():
             return kept_wide(_with_narrow_inputs(from_digits(self._own)))
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        return copy.copy, (self.settled(),)
 
     @staticmethod
     def _in_float64(method: Callable[..., Any], *args: Any) -> Any:
@@ -99,6 +88,23 @@ class InDigits(Function):
         return NotImplemented if callable(factor) else self._in_float64(operator.mul, self, factor)
 
 
+def _view(part: PyTree) -> Any:
+    if not all(isinstance(leaf, jax.Array | np.ndarray) for leaf in jax.tree.leaves(part)):
+        raise TypeError(
+            "The function of this differentiated fit keeps float64, so its kernel and alpha are not leaves. "
+            "To change one, build rk.Function(f.kernel, f.centers, f.alpha)."
+        )
+    return from_digits(part)
+
+
+def _fullest_view(part: PyTree) -> Any:
+    """In float64, unless it is traced."""
+    if is_traced(part):
+        return _view(part)
+    with in_float64():
+        return on_host(_view(part))
+
+
 def delicate_leaves(f: Function) -> list[int]:
     """The positions of the coefficients, and of any other floats that are traced."""
     moves = lambda leaf: is_traced(leaf) and leaf.dtype in (np.float32, np.float64)
@@ -113,5 +119,6 @@ def digits_of(f: Function, positions: list[int]) -> list[Digits]:
 
 def _with_narrow_inputs(f: Function) -> Function:
     """With its kernel and its points in the caller's precision, from which they came."""
+    # Leaf by leaf, since `retyped` leaves `Points` as they are.
     narrow = lambda node: jax.tree.map(lambda leaf: retyped(leaf, np.dtype(np.float32)), node)
     return jax.tree.map(lambda node: narrow(node) if is_input(node) else node, f, is_leaf=is_input)

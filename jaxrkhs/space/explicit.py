@@ -43,7 +43,7 @@ class Explicit(Function):
 
     @property
     def _dtype(self) -> np.dtype:
-        return np.dtype(np.float32 if self._is_wide else self._weights.dtype)
+        return np.dtype(np.float32 if self._is_wide else jax.tree.leaves(self._weights)[0].dtype)
 
     def _with(self, kernel: Kernel, points: Points, alpha: Tensor) -> Explicit:
         return Explicit(kernel, points, alpha, self._weights)

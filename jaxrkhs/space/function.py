@@ -115,7 +115,7 @@ class Function(Element):
     @property
     def _dtype(self) -> np.dtype:
         """That of the caller who made it."""
-        return np.dtype(np.float32 if self._is_wide else self.alpha.dtype)
+        return np.dtype(np.float32 if self._is_wide else jax.tree.leaves(self.alpha)[0].dtype)
 
     def _with(self, kernel: Kernel, points: Points, alpha: Batch) -> Function:
         """The same function, described anew."""

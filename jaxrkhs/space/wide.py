@@ -62,7 +62,7 @@ def in_models_precision(method: Callable[..., T]) -> Callable[..., T]:
     @functools.wraps(method)
     def call(*args: Any) -> T:
         for arg in args:
-            if hasattr(arg, "_in_float64"):  # It is `InDigits`.
+            if hasattr(arg, "_in_float64"):  # It is `InDigits`, whose module builds on this one.
                 return arg._in_float64(method, *args)
         if not any(map(keeps_float64, args)):
             return method(*args)

@@ -360,3 +360,14 @@ def test_the_gap_covers_rounding_that_is_estimated_and_not_measured(route):
         least = float(fit(lam, tol=1e-10).objective)
     alpha, K = np.asarray(sol.alpha, float).ravel(), rbf(X.astype(float))
     assert np.abs(y - np.asarray(sol(X), float)).mean() + lam * alpha @ K @ alpha - least <= sol.gap
+
+
+@pytest.mark.slow
+def test_a_loss_may_call_a_model_that_keeps_float64(noiseless):
+    first, points = noiseless[0].solution, noiseless[2]
+    targets = points.sum(1)
+    rest = lambda row, f: (row["y"] - first.at(row["x"]) - f) ** 2
+    found = rk.fit(rk.RBF(1.0), points, {"x": points, "y": targets}, loss=rest, penalty=1e-3)
+    K = rbf(points)
+    alpha = np.linalg.solve(K + len(K) * 1e-3 * np.eye(len(K)), targets - first(points))
+    assert_allclose(found(points), K @ alpha, atol=1e-4)

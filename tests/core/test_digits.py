@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxrkhs.core import in_float64
 from jaxrkhs.core.digits import from_digits, to_digits
+from jaxrkhs.core.promotion import evaluate_promoted
 from jaxrkhs.core.widening import traced_widely
 
 pytestmark = [pytest.mark.quick, pytest.mark.smoke]
@@ -34,3 +35,18 @@ def test_the_derivatives_of_several_uses_add_up_without_rounding(derivative, wra
         return use(np.pi) + use(np.e) + traced_widely(tilt) + same
 
     assert_allclose(wrap(derivative(fn))(1.5, 2), 3 * (np.pi + np.e) + 3 - 1, rtol=1e-5)
+
+
+def test_digits_and_wide_work_survive_promotion():
+    """As when a user's kernel or loss calls a model that keeps float64."""
+
+    def fn(x):
+        digits = to_digits(x)
+        return traced_widely(lambda: (from_digits(digits) + 1e9 - 1e9).astype(np.float32)) + from_digits(
+            digits
+        )
+
+    program = jax.make_jaxpr(fn)(1.5)
+    with in_float64():
+        promoted = lambda x: evaluate_promoted(program.jaxpr, program.consts, x)[0]
+        assert jax.jit(jax.value_and_grad(promoted))(1.5) == (3, 2)

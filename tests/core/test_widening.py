@@ -59,6 +59,16 @@ def test_a_compiled_batch_can_be_batched_again():
     assert_allclose(jax.vmap(inner, (0, None))(a, b), np.subtract.outer(a, b))
 
 
+def test_a_result_that_a_batch_shares_may_have_a_derivative_for_each_member():
+    @jax.custom_jvp
+    def shared(x):
+        return jnp.ones(())
+
+    shared.defjvp(lambda primals, tangents: (shared(*primals), primals[0] * tangents[0]))
+    each = jax.vmap(lambda x: widely(lambda x, _: shared(x), x, (), 0))
+    assert_allclose(grad(lambda x: each(x).sum())(jnp.arange(3.0)), np.arange(3))
+
+
 def test_keys_and_complex_numbers_pass_unchanged():
     key, z = jit(lambda *args: sealed(lambda: args))(jax.random.key(3), jnp.complex64(1 + 2j))
     assert key == jax.random.key(3) and z == 1 + 2j

@@ -2,6 +2,7 @@
 
 import pickle
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -103,9 +104,13 @@ def test_its_model_is_a_function_like_any_other(found):
 def test_its_model_is_stored_whole(found, tmp_path):
     sol = found[0][1]
     rk.save(tmp_path / "model.rk", sol)
-    for copy in (rk.load(tmp_path / "model.rk"), pickle.loads(pickle.dumps(sol))):
-        assert type(copy.function) is rk.Function and np.array_equal(copy.alpha, sol.alpha)
+    loaded, unpickled = rk.load(tmp_path / "model.rk"), pickle.loads(pickle.dumps(sol))
+    assert jax.tree.structure(unpickled) == jax.tree.structure(sol)
+    for copy in (loaded, unpickled):
+        assert np.array_equal(copy.alpha, sol.alpha)
         assert_allclose(copy(NEW), sol(NEW), atol=1e-6)
+    with pytest.raises(TypeError, match="not leaves"):
+        eqx.tree_at(lambda sol: sol.alpha, sol, 2 * sol.alpha)
 
 
 def test_an_exact_fit_at_a_tiny_penalty_keeps_float64_under_grad():
