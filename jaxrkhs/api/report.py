@@ -1,6 +1,7 @@
 """A solver's outcome as a `Solution`, with a warning if it fell short."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -89,11 +90,23 @@ def _warn_when_run(converged: jax.Array, status: jax.Array, has_float64: bool) -
         wider = "its model can keep float64" if has_float64 else "has float64"
         remedy += f", and {wider}. For that here too, {ENABLE_FLOAT64}"
 
-    def tell(converged: np.ndarray, status: np.ndarray) -> None:
-        if not converged:
-            warn(f"{Status(int(status)).message} {remedy}. warn=False turns this off.", ConvergenceWarning)
+    def tell(status: np.ndarray) -> None:
+        warn(f"{Status(int(status)).message} {remedy}. warn=False turns this off.", ConvergenceWarning)
 
-    jax.lax.cond(converged, lambda: None, lambda: jax.debug.callback(tell, converged, status))
+    _call_if(~converged, tell, status)
+
+
+def _call_if(flag: Any, tell: Callable[[np.ndarray], None], value: Any) -> None:
+    """At once, or if the flag is traced, when the program runs."""
+
+    def checked(flag: np.ndarray, value: np.ndarray) -> None:
+        if flag:  # Under vmap, both branches run.
+            tell(value)
+
+    if is_traced(flag):
+        jax.lax.cond(flag, lambda: jax.debug.callback(checked, flag, value), lambda: None)
+    else:
+        checked(flag, value)
 
 
 def _warn_if_unresolved(fit: Fit, design: Design) -> None:
@@ -102,18 +115,14 @@ def _warn_if_unresolved(fit: Fit, design: Design) -> None:
     dtype = "float64" if fit.in_digits else fit.spans[0].dtype
 
     def tell(count: np.ndarray) -> None:
-        if count:
-            warn(
-                f"In {dtype}, {count} of the centers cannot be told from combinations of the others. They "
-                "get weight 0, and the gap is for the span of the rest. Spread them out with "
-                "rk.choose_centers(kernel, centers, m).",
-                PrecisionWarning,
-            )
+        warn(
+            f"In {dtype}, {count} of the centers cannot be told from combinations of the others. They get "
+            "weight 0, and the gap is for the span of the rest. Spread them out with "
+            "rk.choose_centers(kernel, centers, m).",
+            PrecisionWarning,
+        )
 
-    if is_traced(count := fit.unresolved):
-        jax.lax.cond(count > 0, lambda: jax.debug.callback(tell, count), lambda: None)
-    else:
-        tell(count)
+    _call_if(fit.unresolved > 0, tell, fit.unresolved)
 
 
 def _shortfall(fit: Fit, Q: Penalty, optimiser: Optimiser | None, design: Design) -> str:

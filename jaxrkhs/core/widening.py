@@ -54,20 +54,23 @@ def traced_widely(fn: Callable[[], T], constant: bool = False) -> T:
     return fills[0](_bind(lambda *read: program(read), frozen(read) if constant else read, constant))
 
 
-def widely(fn: Callable[..., T], variables: PyTree, given: PyTree, like: T) -> T:
+def widely(fn: Callable[..., T], variables: PyTree, given: PyTree) -> T:
     """fn(variables, given) in float64, with derivatives of any order in the variables.
 
-    `given` may come from `sealed`. The result has float32, and the structure of `like`.
+    `given` may come from `sealed`. The result has float32.
     """
     (moving, fill), (fixed, rest) = split_traced(variables), split_traced(given)
-    count, structure = len(moving), jax.tree.structure(like)
+    count, structures = len(moving), []
 
     def flat(*values: Array) -> list[Array]:
         own = retyped(fill(retyped(values[:count], np.dtype(np.float64))))
         known = jax.tree.map(_unpacked, rest(values[count:]), is_leaf=lambda node: isinstance(node, _Bits))
-        return jax.tree.leaves(retyped(fn(own, known), np.dtype(np.float32)))
+        leaves, structure = jax.tree.flatten(retyped(fn(own, known), np.dtype(np.float32)))
+        structures.append(structure)
+        return leaves
 
-    return jax.tree.unflatten(structure, _bind(flat, [*moving, *fixed], False))
+    results = _bind(flat, [*moving, *fixed], constant=False)
+    return jax.tree.unflatten(structures[0], results)
 
 
 def _bind(fn: _Flat, arrays: list[Array], constant: bool) -> Sequence[Array]:

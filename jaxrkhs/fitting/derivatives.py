@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from ..core import PyTree, callers_dtype, retyped, working_dtype
-from ..core.digits import Digits
 from ..core.padding import take
 from ..core.widening import widely
 from ..inference.derivative import attach
@@ -57,14 +56,14 @@ def differentiable(
 
     def attached(variables: Problem, given: tuple[Optimum, Fitted, Any]) -> tuple[Fitted, PyTree]:
         optimum, fitted, unrounded = given
-        if not positions:
-            return attach(variables, optimum, retyped(fitted)), []
-        fitted = attach(variables, optimum, retyped(fitted)._replace(alpha=unrounded.alpha))
+        fitted = retyped(fitted._replace(alpha=unrounded.alpha) if unrounded else fitted)
+        fitted = attach(variables, optimum, fitted)
+        if not unrounded:
+            return fitted, []
         own = parts(variables.design, optimum.problem.spans, unrounded._replace(alpha=fitted.alpha))
         return fitted, list(map(digits_of, own, positions))
 
-    form = fitted, [[Digits(found.beta)] * len(own) for own in positions]  # Only its structure counts.
-    fitted, digits = widely(attached, variables, given, form) if anchor.wide else attached(variables, given)
+    fitted, digits = widely(attached, variables, given) if anchor.wide else attached(variables, given)
     found = found._replace(alpha=fitted.alpha, beta=fitted.beta)
     model = make_model(problem, variables.design, anchor.spans, found)
     if like:

@@ -32,11 +32,11 @@ from ..linalg.blocks import keep_rows
 from ..objectives.penalties import Ball, Penalty, Ridge
 from ..objectives.term import DataTerm
 from ..objectives.terms import Bounds
-from ..problem import Basis, Point, Problem, RidgeProblem
+from ..problem import Point, Problem, RidgeProblem
 from .corners import find_corner, penalty_slope, penalty_terms, tension
 from .linearised import Linearised, linearise
 from .optimum import Fitted, Optimum
-from .response import Parts, mean_diagonals, responder
+from .response import Parts, live_basis, mean_diagonals, responder
 
 
 @jax.custom_jvp
@@ -119,8 +119,7 @@ def _tangent(problem: Problem, dots: dict[int, Array], optimum: Optimum, moved: 
         ridge, multiplier = _at_zero(optimum, rows)
     alpha, beta, r = best.alpha + moved.alpha, best.beta + moved.beta, jnp.sqrt(best.norm2) + moved.norm
     lam, radius = ridge.lam + moved.lam, jnp.where(zero, 1, r)
-    # The rows of centres have no loss, so their weights play no part in the balance Bᵀα = 0.
-    live = lambda own: Basis(own.basis.columns * ~ridge.span.is_centre[:, None])
+    live = lambda own: live_basis(own.basis, ridge)
 
     def changes(fn: Callable[[Problem], PyTree]) -> PyTree:
         moving = [jax.tree.leaves(problem)[i] for i in dots]
@@ -144,7 +143,7 @@ def _tangent(problem: Problem, dots: dict[int, Array], optimum: Optimum, moved: 
     K = lambda v: problem.design.products(v, ridge.spans)[0]
     D = lambda v: rows.bend(problem.loss, dz, v) / (2 * lam)
     parts = Parts(K, live(problem), D)
-    respond = responder(ridge._replace(basis=live(ridge)), optimum, rows, parts)
+    respond = responder(ridge, optimum, rows, parts)
     force, shift = jnp.where(kink, 0, pull_dot / (2 * lam)), Ka_dot + level_dot + away_dot
 
     def response(force: Array, shift: Array, balance: Array, rate: Array) -> Point:

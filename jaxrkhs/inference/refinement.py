@@ -15,13 +15,13 @@ from ..objectives.penalties import Penalty, Ridge
 from ..objectives.term import DataTerm, row_values
 from ..operators.nystrom import CentreSpan
 from ..operators.span import by_kernel
-from ..problem import Basis, Iterate, Point
+from ..problem import Iterate, Point
 from ..problem.iterate import evaluate
 from ..solvers.loop import Outcome
 from ..solvers.stopping import SMALL_MOVE, TOL
 from .linearised import linearise
 from .optimum import Optimum
-from .response import Parts, responder
+from .response import Parts, live_basis, responder
 
 
 def refined(outcome: Outcome, optimum: Optimum, loss: DataTerm, Q: Penalty) -> tuple[Outcome, Optimum]:
@@ -58,10 +58,10 @@ def _newton_step(optimum: Optimum, loss: DataTerm) -> Point:
     ridge, best = optimum.problem, optimum.best
     z = ridge.predictions(best.Ka, best.beta)
     rows = linearise(loss, ridge.survey, z, optimum.multiplier, optimum.separable)
-    basis = Basis(ridge.basis.columns * ~ridge.span.is_centre[:, None])
+    basis = live_basis(ridge.basis, ridge)
     K = partial(by_kernel, CentreSpan.saddle, ridge.spans)
     D = lambda v: rows.bend(loss, jnp.zeros_like(z), v) / (2 * ridge.lam)
-    respond = responder(ridge._replace(basis=basis), optimum, rows, Parts(K, basis, D))
+    respond = responder(ridge, optimum, rows, Parts(K, basis, D))
     residual = keep_rows(ridge.span.is_centre, K(best.alpha))
     delta, b = respond(jnp.zeros_like(z), residual, -basis.transpose(best.alpha))
     return best.alpha + delta, best.beta + b

@@ -45,6 +45,11 @@ class Parts(NamedTuple):
     D: Map  # Away from kinks.
 
 
+def live_basis(basis: Basis, problem: RidgeProblem) -> Basis:
+    """The rows of centres have no loss, so their weights play no part in the balance Bᵀα = 0."""
+    return Basis(basis.columns * ~problem.span.is_centre[:, None])
+
+
 def mean_diagonals(problem: RidgeProblem) -> Array:
     return jnp.stack([jnp.mean(span.diagonal) for span in problem.spans])
 
@@ -53,6 +58,7 @@ def responder(
     problem: RidgeProblem, optimum: Optimum, rows: Linearised, parts: Parts
 ) -> Callable[[Array, Array, Array], Point]:
     """The linear map from (g, w, h) to δ and b. Without `factors` the loss is convex, and it is direct."""
+    problem = problem._replace(basis=live_basis(problem.basis, problem))
     solver = partial(_solver, sharp=optimum.sharp)
     own, stiffest = in_precision_of(
         problem.span.dtype, solver, problem, optimum.best.alpha, optimum.factors, rows

@@ -29,7 +29,7 @@ def cube(x):
         own = (given["large"] - 1e9) + (x - frozen(x))
         return (1e9 + 1) * own**3 - 1e9 * own**3 + 0 * given["count"][0]
 
-    return widely(formula, x, large, 0)
+    return widely(formula, x, large)
 
 
 @pytest.mark.parametrize("outer", WRAPPERS.values(), ids=WRAPPERS)
@@ -53,7 +53,7 @@ def test_vmap_does_not_copy_what_its_members_share():
 def test_a_compiled_batch_can_be_batched_again():
     def fn(shared, own):
         large = sealed(lambda: (shared.astype(float) + 1e9, own.astype(float) + 1e9))
-        return widely(lambda _, given: given[0] - given[1], (), large, 0)
+        return widely(lambda _, given: given[0] - given[1], (), large)
 
     inner, a, b = jit(jax.vmap(fn, (None, 0))), jnp.arange(2.0), jnp.arange(3.0)
     assert_allclose(jax.vmap(inner, (0, None))(a, b), np.subtract.outer(a, b))
@@ -65,7 +65,7 @@ def test_a_result_that_a_batch_shares_may_have_a_derivative_for_each_member():
         return jnp.ones(())
 
     shared.defjvp(lambda primals, tangents: (shared(*primals), primals[0] * tangents[0]))
-    each = jax.vmap(lambda x: widely(lambda x, _: shared(x), x, (), 0))
+    each = jax.vmap(lambda x: widely(lambda x, _: shared(x), x, ()))
     assert_allclose(grad(lambda x: each(x).sum())(jnp.arange(3.0)), np.arange(3))
 
 
@@ -76,7 +76,7 @@ def test_keys_and_complex_numbers_pass_unchanged():
 
 def test_a_derivative_keeps_no_array_alive():
     def fn(x):
-        return widely(lambda x, given: x * given.sum(), x, jnp.ones(1237), 0)
+        return widely(lambda x, given: x * given.sum(), x, jnp.ones(1237))
 
     assert grad(fn)(1.0) == jax.jacfwd(fn)(1.0) == 1237
     gc.collect()
