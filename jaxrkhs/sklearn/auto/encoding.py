@@ -84,10 +84,13 @@ class Numbers:
 class Dates(Numbers):
     """Time itself; and its place in the year, the week and the day, where the dates span more than one."""
 
+    def __init__(self, values: np.ndarray, ramps: int) -> None:
+        super().__init__(values[:, 0], ramps)
+
     def __call__(self, values: np.ndarray) -> list[Block]:
-        blocks = super().__call__(values)
+        blocks = super().__call__(values[:, 0])
         for period in (period for period in _CYCLES if np.ptp(self.marks) > period):
-            angles = np.outer(values % period, 2 * np.pi / period * _HARMONICS)
+            angles = np.outer(values[:, 1] % period, 2 * np.pi / period * _HARMONICS)
             waves = np.hstack([wave(angles) / _HARMONICS for wave in (np.cos, np.sin)])
             blocks.append(Block(np.nan_to_num(waves)))
         return blocks

@@ -14,6 +14,7 @@ def merge_copies(values: list[np.ndarray], y: np.ndarray, weights: np.ndarray) -
     with few possible rows, and wherever equal x have unequal y.
     """
     live = np.flatnonzero(weights)
+    values = [own[:, 0] if own.ndim > 1 else own for own in values]
     codes = np.column_stack([np.unique(own[live], return_inverse=True)[1] for own in (*values, y)])
     order = np.lexsort([weights[live], *codes.T[::-1]])
     live, changes = live[order], np.diff(codes[order], axis=0, prepend=-1) != 0

@@ -32,7 +32,7 @@ class Column(NamedTuple):
         return cls(name, kind, exact=cells.needs_exact_levels())
 
     def read(self, cells: Cells) -> np.ndarray:
-        """Floats with NaN for a blank; or text, for categories."""
+        """Floats, with NaN for a blank; text, for categories; for dates, (instant, local clock) in seconds."""
         if self.kind in ("identifier", "ignored"):
             return np.zeros(len(cells.series))
         if self.kind == "category":
@@ -46,7 +46,7 @@ class Column(NamedTuple):
                 "without one are taken as UTC. If they are local, give them theirs with dt.tz_localize.",
                 UserWarning,
             )
-        return times
+        return np.column_stack([times, times])
 
 
 def has_names(X: Batch) -> bool:
