@@ -9,8 +9,8 @@ from ..core import Batch, to_device
 from ..core.checks import as_rows
 from ..core.devices import on_one_device
 from ..core.dtypes import in_float64_unless_traced
-from ..fitting.folds import Folds
-from ..inference.conformal.conformal import Conformal, as_level, rank_for
+from ..fitting.folds import Folds, as_member
+from ..inference.conformal.conformal import Conformal, as_level, require_rows
 from ..inference.conformal.meaning import Probe, as_classes, as_numbers
 from ..inference.ensemble import Ensemble
 from ..kernels import Kernels
@@ -45,7 +45,7 @@ def conformal(
     average over x. If several outputs predict one y, as quantiles do, the width follows the outermost two.
 
     Args:
-        folds: a count, for folds that `key` draws; or each row's fold, such as a group or a period.
+        folds: as in `cross_predict`. Hold out what new rows will be: whole groups, or later times.
         options: those of `fit`, except `observe`. Weights shape the fits, but every row that has any counts
             once towards the level.
 
@@ -59,7 +59,11 @@ def conformal(
             "terms=[rk.Term(...)], or use rk.posterior."
         )
     split = read_folds(folds, problem := pose_concrete("conformal", arguments), arguments)
-    rank_for(level, len(rows := np.flatnonzero(split.whole)))
+    rows, fold = np.flatnonzero(split.whole), np.full(len(split.whole), -1)
+    for k, own in enumerate(split.held):
+        fold[own] = k  # A row has one score, however often it is held out.
+    scored = fold[rows] >= 0
+    require_rows(level, int(scored.sum()))
     together = Folds(problem, settings, split)
     (fit,) = fits_of(problem, together.padded, settings, options.get("init"), together.built)
 
@@ -75,18 +79,22 @@ def conformal(
             "output, or one sign of f. Transform y so; or take rk.cross_predict, and a score of your own."
         )
 
-    held, fold, members = np.empty((len(split.whole), z[0].size)), np.empty(len(split.whole), int), {}
+    held, members = np.empty((len(split.whole), z[0].size)), {}
     for found in fold_fits(together):
         own, members[found.fold] = split.held[found.fold], found.member()
-        held[own], fold[own] = found.held.reshape(len(own), -1), found.fold
+        last = fold[own] == found.fold
+        held[own[last]] = found.held.reshape(len(own), -1)[last]
+    if split.skips_rows:
+        # Such folds' models are stale by the time of a new row. Their errors go round the whole fit.
+        members, fold = {0: as_member(fit)}, np.zeros_like(fold)
     (solution,) = reported([fit], problem, settings)
     return Conformal(
         solution,
         level,
         Ensemble.of([members[k] for k in range(len(members))], solution),
-        to_device(fold[rows], np.int32),
-        None if numbers is None or probe.y is None else numbers.scored(held[rows], probe.y),
-        classes and classes[0].scored(held[rows], classes[1]),
+        to_device(fold[rows[scored]], np.int32),
+        None if numbers is None or probe.y is None else numbers.scored(held[rows[scored]], probe.y[scored]),
+        classes and classes[0].scored(held[rows[scored]], classes[1][scored]),
     )
 
 

@@ -46,6 +46,7 @@ from ..tuning.prior import Belief, Prior
 from .arguments import Arguments, additions, checked
 from .fit import solutions
 from .placement import all_rows, budget_for, require_agreement
+from .splits import is_count, read_folds
 from .terms import Constraint, Observe, Term
 
 
@@ -93,7 +94,7 @@ def tune(
         prior: for "evidence", a function of the dict of learnt parameters that gives minus their log
             density. It is added to the score.
         subset: tune on this many random rows, or on these rows.
-        folds: for "cv", a number (5 by default) or a list of (train, test) pairs of rows.
+        folds: for "cv", as in `cross_predict`; 5 by default.
         score: for "cv" and "loo", the loss on held-out rows; by default `loss`.
         loss_parameters: starting values of the loss's own parameters, to learn those too: fields of a
             built-in loss, or keyword arguments of a function. It needs `score`.
@@ -108,7 +109,7 @@ def tune(
     settings = checked(Settings(None, tol, None, key, memory, progress))
     max_steps = None if max_steps is None else as_count(max_steps, "max_steps", least=0)
     require_optimiser(optimizer, "optimizer")
-    _check_choices(criterion, folds, subset, score, loss_parameters, prior)
+    _check_choices(criterion, folds, score, loss_parameters, prior)
     budget_for(kernel, X, outputs, centers, mesh, None)
     exposed, loss_leaves, limits = _expose(loss, loss_parameters or {})
     arguments = Arguments(
@@ -125,21 +126,23 @@ def tune(
         **additions(observe, terms, constraints, basis),
     )
     problem = arguments.pose()
-    if problem.design.is_shared and (np.iterable(folds) or np.iterable(subset)):
+    folds = FOLDS if folds is None else folds
+    if problem.design.is_shared and (not is_count(folds) or np.iterable(subset)):
         raise ValueError("With several processes, folds and subset cannot list rows. Pass each as a number.")
     require_eager("tune", problem, Q := as_penalty(penalty))
     whole = problem.variables(Ridge(lam) if (lam := ridge_weight(Q)) else Q)
     y, weights = all_rows(mesh, y, weights)
     arguments = arguments._replace(y=y, weights=weights)
-    sample, scorer, part = _on_subset(
-        arguments, problem, whole, score, subset_rows(whole, subset, make_rng(key))
-    )
+    rows = subset_rows(whole, subset, make_rng(key))
+    sample, scorer, part = _on_subset(arguments, problem, whole, score, rows)
     features = criterion != "joint" and not (criterion == "evidence" and has_several_outputs(sample))
     used, n = sample.padded(memory, features), count_samples(sample)
     scorer = scorer and scorer.with_idle_rows(used.loss.terms[0].shape[0] - n, n)
 
-    folds = FOLDS if folds is None else folds
-    used, scorer = for_folds(used, scorer, GUIDING_FOLDS if criterion == "joint" else folds, key)
+    split: Any = None
+    if criterion in ("cv", "joint"):
+        split = read_folds(folds if criterion == "cv" else GUIDING_FOLDS, whole, arguments, rows)
+        used, scorer = for_folds(used, scorer, split)
     held = [freeze] if isinstance(freeze, str) else list(freeze)
     held += ["penalty"] * (criterion == "joint" and isinstance(whole.penalty, Ridge))
     bounds = limits | dict(bounds) if isinstance(bounds, Mapping) else bounds or limits
@@ -149,10 +152,10 @@ def tune(
     setup = Setup(learnt, settings, scorer, weight, part)
     with dividing(used.design.division):
         measure: Criterion = {
-            "cv": lambda: CrossValidation(setup, folds),
+            "cv": lambda: CrossValidation(setup, split),
             "loo": lambda: LeaveOneOut(setup),
             "evidence": lambda: (SharedEvidence if has_several_outputs(used) else Evidence)(setup, beliefs),
-            "joint": lambda: Joint(setup, whole),
+            "joint": lambda: Joint(setup, whole, split),
         }[criterion]()
         search = criterion, folds, optimizer is None, max_steps, learnt.moving, learnt.low, learnt.high
         require_agreement(used, settings, search, scorer, beliefs.first)
@@ -195,7 +198,7 @@ def _on_subset(
 
 
 def _check_choices(
-    criterion: str, folds: Batch, subset: Batch, score: object, loss_parameters: object, prior: object
+    criterion: str, folds: Batch, score: object, loss_parameters: object, prior: object
 ) -> None:
     if criterion not in ("cv", "loo", "evidence", "joint"):
         raise ValueError(f'criterion is {criterion!r}. Pass "cv", "loo", "evidence" or "joint".')
@@ -205,8 +208,6 @@ def _check_choices(
             raise ValueError(
                 f'criterion="{criterion}" has no use for {name}. Leave it out, or use criterion="{users[0]}".'
             )
-    if subset is not None and np.iterable(folds):
-        raise ValueError("subset and a list of folds both choose rows. Pass only one of them.")
     if loss_parameters and score is None:
         raise ValueError(
             "loss_parameters needs a separate score, since a loss can be made small by its own parameters "

@@ -24,25 +24,12 @@ from ..operators.factors import SMALL
 from ..operators.features import FeatureDesign
 from ..operators.span import NotFinite
 from ..problem import Problem, Start
+from ..problem.split import Split
 from ..solvers.folds.together import Found, solve_folds
 from ..solvers.stopping import Settings
 from ..space.explicit import Explicit
 from ..space.function import Function
 from .pipeline import Fit, refuse_traced_memmap, trial_fits
-
-
-class Split(NamedTuple):
-    """Every row of X is in one fold."""
-
-    whole: np.ndarray  # The rows' shares.
-    held: list[np.ndarray]  # The rows of each fold.
-    names: list[str]
-
-    def share(self, k: int) -> np.ndarray:
-        """Of each row in the fit without fold k."""
-        kept = self.whole.copy()
-        kept[self.held[k]] = 0
-        return kept / kept.sum()
 
 
 class FoldFit(NamedTuple):
@@ -91,7 +78,7 @@ class Folds:
                 built = padded.design.build(key, memory)
         if type(padded.design) is Design and not padded.design.layout:
             diagnosis = examine_loss(padded.loss, self.problem.intercept)
-            yield from solve_folds(diagnosis, padded.basis, built, self.split.held, lams, self.settings)
+            yield from solve_folds(diagnosis, padded.basis, built, self.split.unseen, lams, self.settings)
 
     def _alone(self, k: int, chosen: list[int], start: Start) -> Iterator[FoldFit]:
         """One fold's fits for these penalties, as `rk.path` makes them."""
@@ -99,7 +86,7 @@ class Folds:
         padded, built = problem.on(self.padded.design), tuple(each.reweighted() for each in self.built)
         fits = trial_fits(problem, padded, self.settings._replace(progress=False), start, built)
         for i, fit in zip(chosen, fits, strict=True):
-            yield FoldFit(i, k, self._held(fit.z, k), partial(_as_member, fit), fit)
+            yield FoldFit(i, k, self._held(fit.z, k), partial(as_member, fit), fit)
 
     def _without(self, k: int) -> Problem:
         main, *others = self.problem.loss.terms
@@ -130,7 +117,7 @@ class Folds:
                 )
 
 
-def _as_member(fit: Fit) -> Member:
+def as_member(fit: Fit) -> Member:
     function, level, trend, _ = fit.model
     level = np.asarray(level, float)
     return Member(function, level, np.asarray(trend.beta, float) if trend else np.zeros((0, *level.shape)))

@@ -11,6 +11,7 @@ from ..core import Batch, PyTree, working_dtype
 from ..core.batches import take_batch
 from ..core.checks import as_count, make_rng
 from ..core.errors import PrecisionWarning, warn
+from ..core.padding import padded_size
 from ..kernels import KernelLike, prepare
 from ..operators.definite import require_valid_kernel
 from .base import KernelEstimator
@@ -57,8 +58,8 @@ class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEs
         if not isinstance(self.with_mean, bool | np.bool_):
             raise TypeError(f"with_mean is {self.with_mean!r}. Pass True or False.")
         rows = distinct(X, None, weights)
-        padded = take_batch(X, rows.chosen)
-        self.kernel_ = self._kernel_for(padded, rows.weights)
+        self.kernel_ = self._kernel_for(take_batch(X, rows.chosen), rows.weights)
+        padded = take_batch(X, np.resize(rows.chosen, padded_size(max(rows.size, 256))))
         with in_users_order(lambda: self._check_kernel_on(X, centers is None)):
             kernel, points, found = self._decompose(padded, rows, centers, count)
         if rows.size > 1 and found.cutoff > 1e-3 * found.variances.max(initial=0):
@@ -83,7 +84,7 @@ class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEs
             require_valid_kernel(kernel, points)
 
     def _decompose(self, padded: Batch, rows: Distinct, centers: Batch, count: int | None) -> PyTree:
-        share = rows.weights[: rows.size] / rows.weights.sum()
+        share = rows.weights / rows.weights.sum()
         if centers is None:
             kernel, points = prepare(self.kernel_, self._named(padded))
             return kernel, points, exact(kernel, points, share, count, self.with_mean)

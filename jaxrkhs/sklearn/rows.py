@@ -4,32 +4,36 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from ..core import Batch
+from ..core.copies import Repeats
 from ..core.errors import TooLargeError
-from ..core.padding import padded_size
 
 
 class Distinct(NamedTuple):
-    """The rows that have weight, with equal ones merged; then repeats of weight 0, up to a padded size."""
+    """The rows that have weight, sorted, with equal ones merged."""
 
     chosen: np.ndarray  # Into the user's rows.
     weights: np.ndarray
     group: np.ndarray  # For each of the user's rows, its place in `chosen`.
     share: np.ndarray  # And its share of the weight there.
 
+    @classmethod
+    def of(cls, ranks: np.ndarray, weights: np.ndarray) -> "Distinct":
+        """Those of the rows with weight are merged whose ranks tie."""
+        live, group = np.flatnonzero(weights), np.zeros(len(weights), int)
+        _, first, group[live] = np.unique(ranks, return_index=True, return_inverse=True)
+        merged = np.bincount(group, weights)
+        return cls(live[first], merged, group, weights / merged[group])
+
     @property
     def size(self) -> int:
-        """Without the padding."""
-        return int(np.count_nonzero(self.weights))
+        return len(self.chosen)
 
     def spread(self, alpha: np.ndarray) -> np.ndarray:
         """The coefficients of the same function on the user's rows."""
-        merged = np.zeros((self.size, *alpha.shape[1:]))
-        np.add.at(merged, np.arange(len(alpha)) % self.size, alpha)
-        return (merged[self.group].T * self.share).T
+        return (alpha[self.group].T * self.share).T
 
 
 def distinct(X: Batch, y: Batch, weights: np.ndarray) -> Distinct:
@@ -37,16 +41,8 @@ def distinct(X: Batch, y: Batch, weights: np.ndarray) -> Distinct:
 
     Otherwise a row of weight 2 and a repeated row would round differently, and draw different centres.
     """
-    live = np.flatnonzero(weights)
-    first = inverse = np.arange(len(live))
-    if isinstance(X, np.ndarray) and X.dtype.kind in "biuf":
-        fields = (np.ascontiguousarray(a[live].reshape(len(live), -1)) for a in jax.tree.leaves((X, y)))
-        table = np.hstack([field.view(np.uint8) for field in fields])
-        _, first, inverse = np.unique(table.view(f"V{table.shape[1]}")[:, 0], True, True)
-    size, group = padded_size(max(len(first), 256)), np.zeros(len(weights), int)
-    group[live] = inverse
-    merged = np.bincount(inverse, weights[live], size)
-    return Distinct(np.resize(live[first], size), merged, group, weights / merged[group])
+    plain = isinstance(X, np.ndarray) and X.dtype.kind in "biuf"
+    return Distinct.of(Repeats.of(X, y, weights).rank if plain else np.flatnonzero(weights), weights)
 
 
 @contextmanager

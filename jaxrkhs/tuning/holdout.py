@@ -3,13 +3,14 @@
 A fold is a fit with weight 0 on its held-out rows, so all folds share one K.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 from jax import Array
 
-from ..core import Batch, Key, PyTree, to_device
-from ..core.checks import as_count, make_rng
+from ..core import Batch, PyTree, to_device
+from ..core.checks import as_count
 from ..core.padding import take
 from ..inference.derivative import attach
 from ..inference.optimum import Fitted, Optimum
@@ -17,6 +18,7 @@ from ..objectives.coupled import CoupledTerm
 from ..objectives.term import DataTerm, mean_loss
 from ..objectives.terms import each_term
 from ..problem import Problem
+from ..problem.split import Split
 from .criterion import Bias, Criterion, Fitter, Reading, Schedule, Setup, predictions
 from .optimisers import resilient
 
@@ -24,9 +26,9 @@ FOLDS, GUIDING_FOLDS = 5, 2  # By default; and to choose a start for the joint c
 
 
 class CrossValidation(Criterion):
-    def __init__(self, setup: Setup, folds: Batch) -> None:
+    def __init__(self, setup: Setup, split: Split) -> None:
         super().__init__(setup)
-        share, splits = _padded_splits(self.learnt.problem, folds, setup.settings.key)
+        share, splits = _masks(self.learnt.problem, split)
         total = sum(share @ test for _, test in splits)
         scoring = lambda test: (setup.score, to_device(share * test / total))
         self._parts = [(Fitter(setup, train), scoring(test)) for train, test in splits]
@@ -47,49 +49,25 @@ def _held_out(problem: Problem, optimum: Optimum, fitted: Fitted, data: PyTree) 
     return held, held - seen
 
 
-def for_folds(problem: Problem, score: Any, folds: Batch, key: Key) -> tuple[Problem, Any]:
+def for_folds(problem: Problem, score: Any, split: Split) -> tuple[Problem, Any]:
     """With any loss that ties rows together made ready to see only the rows of a fold."""
     main, *others = problem.loss.terms
     if not any(isinstance(term, CoupledTerm) for term in (main, score)):
         return problem, score
-    share, splits = _padded_splits(problem, folds, key)
+    share, splits = _masks(problem, split)
     sizes = np.count_nonzero(splits * share, 2).ravel().tolist()
     main, score = (term.for_sizes(sizes) if isinstance(term, CoupledTerm) else term for term in (main, score))
     return problem._replace(loss=problem.loss.with_terms([main, *others])), score
 
 
-def _padded_splits(problem: Problem, folds: Batch, key: Key) -> tuple[np.ndarray, np.ndarray]:
-    """The shares of the rows of X, and two masks of them for each fold."""
+def _masks(problem: Problem, split: Split) -> tuple[np.ndarray, np.ndarray]:
+    """The shares of the rows of X with their padding, and for each fold the rows to fit and to score."""
     share = np.asarray(problem.loss.terms[0].share, float)
-    n = min(len(share), problem.design.samples)
-    return share, np.pad(_splits(folds, share[:n], make_rng(key)), ((0, 0), (0, 0), (0, len(share) - n)))
-
-
-def random_folds(count: object, share: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Each row's fold. Those that have a share are divided evenly."""
-    live, count = np.flatnonzero(share), as_count(count, "folds", least=2)
-    if count > len(live):
-        raise ValueError(f"folds is {count}, but only {len(live)} rows have any weight. Use fewer folds.")
-    fold = np.arange(len(share)) % count
-    fold[rng.permutation(live)] = np.arange(len(live)) % count
-    return fold
-
-
-def _splits(folds: Batch, share: np.ndarray, rng: np.random.Generator) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Masks of the training and the held-out rows."""
-    n = len(share)
-    if not np.iterable(folds) and not hasattr(folds, "split"):
-        fold = random_folds(folds, share, rng)
-        return [(fold != k, fold == k) for k in range(fold.max() + 1)]
-    advice = "Pass a number, or a list of (train, test) pairs of rows such as list(KFold().split(X))."
-    try:
-        pairs = [(as_mask(train, n), as_mask(test, n)) for train, test in folds]
-    except (TypeError, ValueError, IndexError) as error:
-        raise ValueError(f"folds is not a list of splits of {n} rows ({error}). {advice}") from None
-    is_sound = lambda train, test: not (train & test).any() and share @ train and share @ test
-    if not pairs or not all(is_sound(*pair) for pair in pairs):
-        raise ValueError(f"folds has a split whose two sides overlap, or of which one is empty. {advice}")
-    return pairs
+    real, mask = np.arange(len(share)) < len(split.whole), partial(as_mask, n=len(share))
+    pairs = zip(split.unseen, split.held, strict=True)
+    return share, np.array(
+        [(real & ~mask(unseen), mask(held)) for unseen, held in pairs if share[held].any()]
+    )
 
 
 def as_mask(rows: Batch, n: int) -> np.ndarray:

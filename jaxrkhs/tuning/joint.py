@@ -18,6 +18,7 @@ from ..operators.matrix import matrix
 from ..operators.observed.design import ObservedDesign
 from ..operators.span import by_kernel
 from ..problem import Problem
+from ..problem.split import Split
 from .criterion import Bias, Criterion, Fitter, Reading, Schedule, Setup, on_part
 from .dense import require_dense
 
@@ -28,14 +29,14 @@ class Joint(Criterion):
     With centres, K is their own matrix.
     """
 
-    def __init__(self, setup: Setup, whole: Problem) -> None:
+    def __init__(self, setup: Setup, whole: Problem, split: Split) -> None:
         super().__init__(setup)
         require_dense(setup, "joint")
         if isinstance(whole.design, ObservedDesign) or whole.basis.columns.shape[1] > 1:
             raise ValueError(
                 'criterion="joint" takes no observe, terms, constraints or basis. Use criterion="cv".'
             )
-        self._fitter, self._whole = Fitter(setup), whole
+        self._fitter, self._whole, self.split = Fitter(setup), whole, split  # The folds choose a start.
         self._survey = self._fitter.diagnosis.survey
         self.extra = (self.learnt.problem.design.generating.size + 1) * self._survey.distance.size
         self._sizes = to_device(self.learnt.problem.design.mean_diagonals())

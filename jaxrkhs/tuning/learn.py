@@ -12,7 +12,7 @@ from ..problem import Status
 from ..solvers.stopping import Optimiser
 from .criterion import Bias, Criterion, Schedule
 from .descent import Result, descend
-from .holdout import GUIDING_FOLDS, CrossValidation
+from .holdout import CrossValidation
 from .joint import Joint
 from .starts import choose_start
 from .walls import Reader, explain
@@ -68,7 +68,9 @@ def _search(criterion: Criterion, bias: Bias, optimizer: Optimiser | None, steps
     rough = isinstance(criterion, CrossValidation) and optimizer is None and steps > 0
     read, theta = Reader(criterion, bias._replace(rough=rough)), learnt.encode(learnt.problem)
     if steps:  # The training objective is no guide to a start, since it rewards memorising.
-        guide = Reader(CrossValidation(setup, GUIDING_FOLDS), bias) if isinstance(criterion, Joint) else read
+        guide = (
+            Reader(CrossValidation(setup, criterion.split), bias) if isinstance(criterion, Joint) else read
+        )
         survey = examine_loss(learnt.problem.loss, learnt.problem.intercept).survey
         theta = choose_start(learnt, guide, survey, setup.part)
     schedule = Schedule(optimizer, 30) if optimizer else criterion.default(theta, steps)

@@ -11,7 +11,7 @@ from ...core.checks import as_numeric
 from ...core.devices import on_one_device
 from ...problem import Solution
 from ..ensemble import Ensemble
-from .scores import Map, Margins, Residuals
+from .scores import Map, Margins, Residuals, rank_of
 
 
 class Conformal(Module):
@@ -33,8 +33,8 @@ class Conformal(Module):
         """For scores that were divided by `unit` of the mean prediction."""
         if self._residuals is None:
             raise TypeError("This loss chooses among classes, which have no interval. Use .sets(X).")
-        f, fold, rank = self._inputs(X, level)
-        low, high = self._residuals.interval(f, fold, rank, unit(f.mean((1, 2))))
+        f, fold, chosen = self._inputs(X, level)
+        low, high = self._residuals.interval(f, fold, rank_of(chosen, len(fold)), unit(f.mean((1, 2))))
         wide = is_wide(self.solution.intercept)
         eps = np.finfo(np.float64 if wide else working_dtype()).eps
         # Outwards, so that rounding does not lose a y that lies on an end.
@@ -46,21 +46,22 @@ class Conformal(Module):
     def sets(self, X: Batch, level: float | None = None) -> Array:
         """Booleans of shape (points, classes): a column for each output, or for two labels in sorted order.
 
-        A set is empty where no class fits well enough.
+        Each class is covered at the level, however rare it is. No set is empty.
         """
         if self._margins is None:
             raise TypeError("This loss predicts numbers, and not classes. Use .interval(X).")
-        return to_device(self._margins.sets(*self._inputs(X, level), 4 * np.finfo(working_dtype()).eps), bool)
+        f, fold, chosen = self._inputs(X, level)
+        return to_device(self._margins.sets(f, fold, lambda _: chosen), bool)
 
     def _held_out(self, X: Batch, rows: np.ndarray) -> np.ndarray:
         """The outputs at point i, by the fit without rows[i]. Only rows that have a score are counted."""
         f = self._ensemble(self.solution, X)
         return f[np.arange(len(f)), np.asarray(self._fold)[rows]]
 
-    def _inputs(self, X: Batch, level: float | None) -> tuple[np.ndarray, np.ndarray, int]:
+    def _inputs(self, X: Batch, level: float | None) -> tuple[np.ndarray, np.ndarray, float]:
         require_concrete("A conformal prediction", self, X)
-        rank = rank_for(self.level if level is None else as_level(level), len(self._fold))
-        return self._ensemble(self.solution, X), np.asarray(self._fold), rank
+        require_rows(level := self.level if level is None else as_level(level), len(self._fold))
+        return self._ensemble(self.solution, X), np.asarray(self._fold), level
 
 
 def as_level(level: float) -> float:
@@ -70,12 +71,10 @@ def as_level(level: float) -> float:
     return float(str(value)) if value.dtype.kind == "f" else float(value)  # A float32 0.9 means 0.9.
 
 
-def rank_for(level: float, n: int) -> int:
-    """Which of n sorted scores bounds a new one."""
-    if (rank := math.ceil(level * (n + 1) * (1 - 1e-12))) > n:
+def require_rows(level: float, n: int) -> None:
+    if rank_of(level, n) > n:
         needed, most = math.ceil(level / (1 - level) * (1 - 1e-9)), math.floor(1e4 * n / (n + 1)) / 1e4
         raise ValueError(
-            f"level is {level}, which needs at least {needed} rows that have any weight, and X has {n}. Use "
-            f"more rows, or a level of at most {most}."
+            f"level is {level}, which needs at least {needed} held-out rows that have any weight, and X has "
+            f"{n}. Use more rows, or a level of at most {most}."
         )
-    return rank

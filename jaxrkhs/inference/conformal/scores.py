@@ -3,15 +3,17 @@
 Predictions have shape (points, members, outputs), with a member for each fold.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import expit, logit, logsumexp
 
-from ...core import Tensor
+from ...core import Tensor, working_dtype
 
 Map = Callable[[np.ndarray], np.ndarray]
+Level = Callable[[int], float]
 _ENTRIES = 2**22  # That are compared at once.
 
 
@@ -91,6 +93,7 @@ class Margins(NamedTuple):
     signs: tuple[int, ...]  # With one output, the side of `threshold` that each of the two classes lies on.
     threshold: float
     scores: Tensor  # (rows,).
+    classes: Tensor | None = None  # Of those rows. Without them, as in format 2, one bar serves every class.
 
     def _each(self, f: np.ndarray) -> np.ndarray:
         if self.signs:
@@ -98,11 +101,40 @@ class Margins(NamedTuple):
         return logsumexp(f, -1, keepdims=True) - f
 
     def scored(self, f: np.ndarray, classes: np.ndarray) -> "Margins":
-        return self._replace(scores=self._each(f)[np.arange(len(f)), classes])
+        return self._replace(scores=self._each(f)[np.arange(len(f)), classes], classes=classes)
 
-    def sets(self, f: np.ndarray, fold: np.ndarray, rank: int, rounding: float) -> np.ndarray:
-        """A class is in unless it scores worse than `rank` of the rows. `rounding` is relative to f."""
+    def sets(self, f: np.ndarray, fold: np.ndarray, level: Level) -> np.ndarray:
+        """A class is in unless it scores worse than most of its own rows did (Vovk, 2012).
+
+        `level` is given a count of rows.
+        """
         each, scores = self._each(f), np.asarray(self.scores, float)
+        rounding = 4 * np.finfo(working_dtype()).eps
         each -= rounding * np.abs(f).max(-1, keepdims=True) * (1 if self.signs else np.minimum(each, 1))
-        beaten = (np.searchsorted(np.sort(scores[fold == k]), each[:, k]) for k in range(f.shape[1]))
-        return np.asarray(sum(beaten)) < rank
+        found = np.empty(each.shape[::2], bool)
+        for own, rows in self._pools(each.shape[2], level):
+            ordered = (np.sort(scores[rows & (fold == k)]) for k in range(f.shape[1]))
+            beaten = sum(np.searchsorted(known, each[:, k, own]) for k, known in enumerate(ordered))
+            found[:, own] = beaten < rank_of(level(int(rows.sum())), int(rows.sum()))
+        if self.classes is not None:
+            empty = ~found.any(1)
+            found[empty, each[empty].mean(1).argmin(1)] = True
+        return found
+
+    def _pools(self, count: int, level: Level) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Masks of some classes, and of the rows that judge them.
+
+        Classes with too few rows for the level share theirs. If those are still too few, they rule out
+        nothing. A class with no rows is judged by all.
+        """
+        classes = np.full(len(self.scores), count) if self.classes is None else np.asarray(self.classes)
+        sizes = np.bincount(classes, minlength=count)[:count]
+        enough = np.array([rank_of(level(n), n) <= n for n in sizes.tolist()])
+        pool = np.where(enough, np.arange(count), np.where(sizes, -1, -2))
+        for own in (pool == name for name in np.unique(pool)):
+            yield own, np.isin(classes, np.flatnonzero(own)) | (not sizes[own].any())
+
+
+def rank_of(level: float, n: int) -> int:
+    """Which of n sorted scores bounds a new one. It may be past the last."""
+    return math.ceil(level * (n + 1) * (1 - 1e-12))
