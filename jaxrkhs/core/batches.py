@@ -69,6 +69,19 @@ def has_fields(data: Batch) -> bool:
     return isinstance(data, tuple) and any(map(_is_column, data))
 
 
+def table_columns(table: Batch) -> list[Any]:
+    """By position, since names may repeat."""
+    return [table.iloc[:, j] if hasattr(table, "iloc") else table[key] for j, key in enumerate(table.columns)]
+
+
+def named_fields(data: Batch, name: str) -> dict[str, Any]:
+    """The fields of a dict or a tuple, or the columns of a table, by the names that an error gives them."""
+    if isinstance(data, tuple):
+        return {f"{name}[{i}]": field for i, field in enumerate(data)}
+    pairs = data.items() if isinstance(data, Mapping) else zip(data.columns, table_columns(data), strict=True)
+    return {f"{name}[{key!r}]": field for key, field in pairs}
+
+
 def _is_column(item: Batch) -> bool:
     """Whether an item of a tuple has an entry for each row. A number, plain tuple or object is a row."""
     if type(item) is tuple or np.isscalar(item):

@@ -46,7 +46,8 @@ def as_numeric(value: Batch, name: str) -> Any:
     if text is not None:
         raise TypeError(
             f"{name} has text, such as {str(text)[:40]!r}. Encode it as numbers (pandas.get_dummies, or "
-            "astype(float) for digits), or leave it out."
+            "astype(float) for digits), or leave it out. In X, rk.Categorical().on(column) reads levels, if "
+            "each other part of the kernel chooses its columns with on() too."
         )
     if array.dtype.kind in "mM":
         raise TypeError(f"{name} has times. Convert them to numbers: (t - start) / np.timedelta64(1, 's').")

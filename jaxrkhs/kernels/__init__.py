@@ -6,6 +6,7 @@ A class in `__all__` is exported as `rk.Name`, and `rk.save` can write it. Other
 from .algebra import Constant, Power, add, multiply
 from .base import Kernel, KernelLike, Kernels, Operations
 from .inputs.graphs import WeisfeilerLehman
+from .inputs.levels import Categorical
 from .inputs.prepare import evaluate_pair, listed_points, prepare, prepare_like
 from .inputs.strings import KmerSpectrum, WeightedDegree
 from .points import Points
@@ -19,4 +20,4 @@ Operations.on, Operations.after, Operations.normalize = On, After, Normalized
 
 __all__ = ["RBF", "Laplacian", "Matern", "Periodic", "RationalQuadratic"]
 __all__ += ["Brownian", "Constant", "Kernel", "Linear", "Polynomial", "Precomputed"]
-__all__ += ["KmerSpectrum", "WeightedDegree", "WeisfeilerLehman"]
+__all__ += ["Categorical", "KmerSpectrum", "WeightedDegree", "WeisfeilerLehman"]

@@ -15,6 +15,7 @@ from ..core import Batch, Numbers, PyTree, count_rows
 from ..core.checks import as_count, as_parameter
 from ..core.named import Columns
 from .base import MOST_POWER, NONNEGATIVE, Kernel, Skip, encoded_rows
+from .inputs.tables import with_others_blank
 from .user import as_kernel
 
 
@@ -30,6 +31,9 @@ class Constant(Kernel):
         return self.value
 
     def _reads(self) -> set[Any]:
+        return set()
+
+    def _positions_read(self, count: int) -> set[int]:
         return set()
 
     def _smoothness(self) -> float:
@@ -55,11 +59,14 @@ class Combination(Kernel):
     def _rebuild(self, parts: list[Kernel]) -> Kernel: ...
 
     def encode(self, X: Batch) -> Any:
+        return self._encode(X, "X")
+
+    def _encode(self, X: Batch, name: str) -> Any:
         if not self._encodes():
             return X
         # A dict, because nested tuples would be taken for rows.
         readers = {i: part for i, part in enumerate(self._parts()) if part._reads() != set()}
-        rows = {i: encoded_rows(part, _fields_for(part, X), "X") for i, part in readers.items()}
+        rows = {i: encoded_rows(part, _fields_for(part, X, name), name) for i, part in readers.items()}
         blank = np.zeros((count_rows(rows), 1), bool)  # For a constant, which cannot take strings.
         return {i: rows.get(i, blank) for i in range(len(self._parts()))}
 
@@ -77,6 +84,9 @@ class Combination(Kernel):
     def _reads(self) -> set[Any] | None:
         keys = [part._reads() for part in self._parts()]
         return None if None in keys else {key for own in keys for key in own or ()}
+
+    def _positions_read(self, count: int) -> set[int]:
+        return {j for part in self._parts() for j in part._positions_read(count)}
 
     def _stationary(self) -> bool:
         return all(part._stationary() for part in self._parts())
@@ -104,12 +114,12 @@ class Combination(Kernel):
         return max(part._width(features[i]) for i, part in enumerate(self._parts()))
 
 
-def _fields_for(part: Kernel, X: Batch) -> Any:
+def _fields_for(part: Kernel, X: Batch, name: str) -> Any:
     """X without the fields that only other parts read, which need not be numbers."""
+    if not isinstance(X, Mapping):
+        return X if part._encodes() else with_others_blank(X, part._positions_read, name)
     keys = part._reads()
-    if keys is None or not isinstance(X, Mapping) or not keys <= set(X):
-        return X
-    return {key: field for key, field in X.items() if key in keys}
+    return {key: field for key, field in X.items() if key in keys} if keys and keys <= set(X) else X
 
 
 class _OfMany(Combination):

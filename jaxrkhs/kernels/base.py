@@ -110,9 +110,17 @@ class Kernel(Module):
         """Whether `encode` changes the inputs."""
         return type(self).encode is not Kernel.encode
 
+    def _encode(self, X: Batch, name: str) -> Any:
+        """`encode`, for inputs that the user knows by this name."""
+        return self.encode(X)
+
     def _reads(self) -> set[Any] | None:
         """The keys that this kernel reads if the points are dicts. None stands for all of them."""
         return None
+
+    def _positions_read(self, count: int) -> set[int]:
+        """The same if the points are rows of so many columns."""
+        return set(range(count))
 
     def _bound(self, point: PyTree, columns: Columns = None) -> Kernel:
         """`_bind`, except that a subclass of the user's is frozen whole, like any function of theirs."""
@@ -152,7 +160,7 @@ class Kernel(Module):
 
 def encoded_rows(kernel: Kernel, X: Batch, name: str) -> PyTree:
     """X as checked host arrays. A 1-D array becomes one column."""
-    rows = as_rows(kernel.encode(X), name)
+    rows = as_rows(kernel._encode(X, name), name)
     return rows[:, None] if getattr(rows, "ndim", None) == 1 else rows
 
 

@@ -16,6 +16,7 @@ from ..core.named import Columns
 from ..core.userfunction import UserFunction
 from .algebra import OfOne
 from .base import POSITIVE, Kernel, Skip, encoded_rows, flatten
+from .inputs.tables import as_grid, named_columns
 
 
 class Mapped(Kernel):
@@ -65,13 +66,25 @@ class On(Mapped):
         self.columns = (_Mask if chosen.dtype == bool else tuple)(chosen.tolist())
 
     def encode(self, X: Batch) -> Any:
-        return encoded_rows(self.kernel, self._select(X, axis=1), "X") if self._encodes() else X
+        return self._encode(X, "X")
+
+    def _encode(self, X: Batch, name: str) -> Any:
+        if not self._encodes():
+            return X
+        if hasattr(X, "columns"):
+            X = named_columns(self._reads(), X, name)
+        if isinstance(X, dict) and len(self.columns) == 1:
+            name = f"{name}[{self.columns[0]!r}]"
+        return encoded_rows(self.kernel, self._select(as_grid(X), axis=1), name)
 
     def _encodes(self) -> bool:
         return self.kernel._encodes()
 
     def _reads(self) -> set[Any] | None:
         return None if isinstance(self.columns, _Distinct) else set(self.columns)
+
+    def _positions_read(self, count: int) -> set[int]:
+        return set(self._positions(count, str((count,))).tolist())
 
     def _stationary(self) -> bool:
         return self.kernel._stationary()
@@ -90,6 +103,9 @@ class On(Mapped):
             fields = tuple(x[key] for key in self.columns)
         elif isinstance(x, tuple):
             fields = tuple(x[i] for i in self._positions(len(x), show_shapes(x)))
+        elif hasattr(x, "columns"):
+            positions = self._positions(x.shape[1], str(x.shape[1:])).tolist()
+            return x.iloc[:, positions] if hasattr(x, "iloc") else x[:, positions]
         elif not hasattr(x, "ndim"):
             raise TypeError(
                 f"on() chooses among fields, but the points are a {type(x).__name__}. Pass a dict."
@@ -163,6 +179,7 @@ class Grouped(Mapped):
     groups: Array = eqx.field(repr=False, metadata={"fixed": True})
 
     def __init__(self, kernel: Kernel, lengthscale: Numbers, groups: Tensor) -> None:
+        assert not kernel._encodes(), "Its map comes after any encoding. Add such a kernel outside."
         self.kernel = kernel
         self.lengthscale = as_parameter(lengthscale, "lengthscale", vector=True)
         self.groups = to_device(groups, np.int32)

@@ -21,17 +21,21 @@ from ..base import Kernel
 from .padded import Padded, pad
 
 # Words of 24 bits in a digest. Among 10⁷ distinct tokens, the chance that any two collide is 10⁻⁸.
-_WORDS = 3
+WORDS = 3
 # The most entries in the table of counts for one group of rows.
 _TABLE = 2**22
 
 
 def digest(content: bytes) -> bytes:
-    return hashlib.blake2b(content, digest_size=3 * _WORDS).digest()
+    return hashlib.blake2b(content, digest_size=3 * WORDS).digest()
+
+
+def as_words(digests: list[bytes]) -> np.ndarray:
+    return np.frombuffer(b"".join(digests), np.uint8).reshape(len(digests), WORDS, 3) @ [2**16, 2**8, 1]
 
 
 class _Tokens(NamedTuple):
-    keys: Array  # (..., length, _WORDS), ascending.
+    keys: Array  # (..., length, WORDS), ascending.
     counts: Array  # (..., length)
 
 
@@ -72,13 +76,12 @@ def _tally(tokens: Iterable[bytes]) -> np.ndarray:
     """A row for each distinct token, in descending order: the words of its digest, then its count."""
     counts = Counter(tokens)
     keys = sorted(counts, reverse=True)
-    words = np.frombuffer(b"".join(keys), np.uint8).reshape(len(keys), _WORDS, 3) @ [2**16, 2**8, 1]
-    return np.column_stack([words, [counts[key] for key in keys]])
+    return np.column_stack([as_words(keys), [counts[key] for key in keys]])
 
 
 def _unpack(X: Padded) -> _Tokens:
     # Negated, the keys ascend all the way into the padding.
-    return _Tokens(-X.values[..., :_WORDS].astype(jnp.int32), jax.lax.stop_gradient(X.values[..., _WORDS]))
+    return _Tokens(-X.values[..., :WORDS].astype(jnp.int32), jax.lax.stop_gradient(X.values[..., WORDS]))
 
 
 def _find(ordered: Array, keys: Array) -> Array:
@@ -88,7 +91,7 @@ def _find(ordered: Array, keys: Array) -> Array:
     def advance(position: Array, stride: Array) -> tuple[Array, None]:
         probe = ordered[jnp.minimum(position + stride, size) - 1]
         before = jnp.zeros(position.shape, bool)
-        for word in reversed(range(_WORDS)):
+        for word in reversed(range(WORDS)):
             tied = probe[..., word] == keys[..., word]
             before = jnp.where(tied, before, probe[..., word] < keys[..., word])
         return jnp.where(before, jnp.minimum(position + stride, size), position), None
@@ -101,7 +104,7 @@ def _find(ordered: Array, keys: Array) -> Array:
 def _shared(A: _Tokens, B: _Tokens) -> Array:
     """K for a few rows A. Their counts go into a dense table, so a pair costs one step for each token."""
     rows = jnp.arange(len(A.counts))[:, None]
-    ordered = jnp.stack(jax.lax.sort(list(A.keys.reshape(-1, _WORDS).T), num_keys=_WORDS), 1)
+    ordered = jnp.stack(jax.lax.sort(list(A.keys.reshape(-1, WORDS).T), num_keys=WORDS), 1)
     table = jnp.zeros((len(ordered) + 1, len(rows)), A.counts.dtype)
     table = table.at[_find(ordered, A.keys), rows].add(A.counts)
 

@@ -1,9 +1,14 @@
 """The columns of tables, matched by name. A name is never silently read as a position."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
-from ...core import Batch
+import numpy as np
+
+from ...core import Batch, is_traced
+from ...core.batches import has_fields, table_columns
+from ...core.checks import as_rows
+from ...core.memory import densified
 
 Names = tuple[Any, ...]
 
@@ -20,6 +25,31 @@ def named_columns(keys: set[Any] | None, X: Batch, name: str) -> Any:
     if wrong := sorted(key for key in keys if columns.count(key) != 1):
         raise ValueError(f"kernel reads the columns {wrong}, but {name} has {columns}. It needs one of each.")
     return {key: X[key] for key in sorted(keys)}
+
+
+def as_grid(X: Batch) -> Any:
+    """A list of rows of single values as an array, in which numbers beside text stay numbers."""
+    is_row = lambda row: isinstance(row, list | tuple | np.ndarray) and len(row) == len(X[0])
+    if isinstance(X, list) and X and all(map(is_row, X)) and not any(map(np.ndim, X[0])):
+        return np.array(X, object)
+    return X
+
+
+def with_others_blank(X: Batch, read: Callable[[int], set[int]], name: str) -> Any:
+    """X with zeros in all but the columns that are read, given their number. The others may hold anything."""
+    if is_traced(X) or has_fields(X := as_grid(X)) or len(getattr(X, "shape", ())) != 2:
+        return X
+    if not (others := sorted(set(range(X.shape[1])) - read(X.shape[1]))):
+        return X
+    if hasattr(X, "columns"):
+        labelled = enumerate(zip(X.columns, table_columns(X), strict=True))
+        blank = np.zeros(len(X), bool)
+        return np.stack(
+            [blank if j in others else as_rows(own, f"{name}[{key!r}]") for j, (key, own) in labelled], 1
+        )
+    X = np.array(densified(X, name))
+    X[:, others] = 0
+    return X
 
 
 def require_plain_positions(keys: set[Hashable] | None, X: Batch, name: str) -> None:
