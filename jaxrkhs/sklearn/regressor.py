@@ -41,6 +41,8 @@ class KernelRegressor(RegressorMixin, Supervised):
         n_features_in_, feature_names_in_: the number and the names of the columns of X, if it has them.
     """
 
+    _log_link = _column = False
+
     def __init__(
         self,
         kernel: Kernels | None = None,

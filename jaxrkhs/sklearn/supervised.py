@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -46,6 +46,12 @@ class Supervised(KernelEstimator):
             solution = fit(kernel, points, take_batch(y, rows.chosen), weights=rows.weights, **options)
         self.solution_ = self._restore(solution, X, rows if options["centers"] is None else None)
         self._function = solution.function
+
+    def _adopt(self, solution: Solution, width: int) -> Self:
+        """Take the solution that `fit` would find on so many columns, where other work has found it."""
+        self._read(np.zeros((1, width)), None, None)
+        self.solution_, self._function = solution, solution.function
+        return self
 
     def _penalty_for(self, rows: Distinct) -> Any:
         """A fixed λ would underfit large data. The cap is for many repeats of a few rows."""

@@ -64,10 +64,8 @@ def _masks(problem: Problem, split: Split) -> tuple[np.ndarray, np.ndarray]:
     """The shares of the rows of X with their padding, and for each fold the rows to fit and to score."""
     share = np.asarray(problem.loss.terms[0].share, float)
     real, mask = np.arange(len(share)) < len(split.whole), partial(as_mask, n=len(share))
-    pairs = zip(split.unseen, split.held, strict=True)
-    return share, np.array(
-        [(real & ~mask(unseen), mask(held)) for unseen, held in pairs if share[held].any()]
-    )
+    masks = [(real & ~mask(out), mask(held)) for out, held in zip(split.unseen, split.held, strict=True)]
+    return share, np.array([(train, test) for train, test in masks if share @ test])
 
 
 def as_mask(rows: Batch, n: int) -> np.ndarray:

@@ -68,9 +68,9 @@ def _search(criterion: Criterion, bias: Bias, optimizer: Optimiser | None, steps
     rough = isinstance(criterion, CrossValidation) and optimizer is None and steps > 0
     read, theta = Reader(criterion, bias._replace(rough=rough)), learnt.encode(learnt.problem)
     if steps:  # The training objective is no guide to a start, since it rewards memorising.
-        guide = (
-            Reader(CrossValidation(setup, criterion.split), bias) if isinstance(criterion, Joint) else read
-        )
+        guide = read
+        if isinstance(criterion, Joint):
+            guide = Reader(CrossValidation(setup, criterion.split), bias)
         survey = examine_loss(learnt.problem.loss, learnt.problem.intercept).survey
         theta = choose_start(learnt, guide, survey, setup.part)
     schedule = Schedule(optimizer, 30) if optimizer else criterion.default(theta, steps)

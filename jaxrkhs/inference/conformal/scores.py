@@ -45,13 +45,13 @@ class Residuals(NamedTuple):
     scores: Tensor  # (rows, numbers).
 
     @np.errstate(over="ignore")
-    def _ends(self, f: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def ends(self, f: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         link = LINKS[self.link]
         own = link.to_scale(link.inverse(f[..., np.array(self.outputs)]))
         return own.min(-1), own.max(-1)
 
     def scored(self, f: np.ndarray, y: np.ndarray) -> "Residuals":
-        (low, high), y = self._ends(f), LINKS[self.link].to_scale(y)
+        (low, high), y = self.ends(f), LINKS[self.link].to_scale(y)
         return self._replace(scores=np.maximum(low - y, y - high))
 
     def interval(
@@ -59,7 +59,7 @@ class Residuals(NamedTuple):
     ) -> tuple[np.ndarray, ...]:
         """`unit` is what a score of 1 stands for, at each point."""
         unit = unit[:, None]
-        (lowest, highest), scores = self._ends(f), np.asarray(self.scores, float)
+        (lowest, highest), scores = self.ends(f), np.asarray(self.scores, float)
         each = lambda shifts: [
             _ranked(shifts[..., j] / unit, own, fold, rank) for j, own in enumerate(scores.T)
         ]

@@ -6,10 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ...inference.conformal.conformal import Conformal, as_level
+from ...inference.conformal.scores import LINKS, Link
+from .reach import Outlook, raised
 
 _ROWS_PER_BIN, _MOST_BINS = 100, 10
 _USUAL = 0.98  # Errors above this quantile count as that, so that one outlier does not widen its bin.
 _LEAST_SIZE = 0.1  # Of the mean error. A bin that happens to have none must not rule errors out.
+_PRESSING = 3
 
 
 class Spread(NamedTuple):
@@ -34,27 +37,51 @@ class Intervals(NamedTuple):
 
     conformal: Conformal
     spread: Spread
+    units: int | None = None  # How many of the rows are independent; by default all.
 
     @classmethod
-    def of(cls, conformal: Conformal, X: np.ndarray) -> "Intervals":
-        """X holds the rows that it was fitted to."""
+    def of(cls, conformal: Conformal, held: np.ndarray, units: int) -> "Intervals":
+        """`held` has each row's prediction without its fold."""
         residuals = conformal._residuals
         assert residuals is not None
-        f, scores = conformal._held_out(X, np.arange(len(X))).mean(1), np.asarray(residuals.scores, float)
+        f, scores = held.mean(1), np.asarray(residuals.scores, float)
         spread = Spread.of(f, np.abs(scores[:, 0]))
         normalised = residuals._replace(scores=scores / spread.at(f)[:, None])
-        return cls(dataclasses.replace(conformal, _residuals=normalised), spread)
+        return cls(dataclasses.replace(conformal, _residuals=normalised), spread, units)
 
-    def __call__(self, X: np.ndarray, level: float) -> np.ndarray:
-        ends = self.conformal._interval(X, raised(level, self.conformal), self.spread.at)
-        return np.column_stack(ends).astype(float)
+    def errors(self, y: np.ndarray, f: np.ndarray) -> np.ndarray:
+        return np.abs(self._link.to_scale(y) - self._middle(f)) / self.spread.at(f.mean(1))
+
+    def __call__(self, outlook: Outlook, level: float) -> np.ndarray:
+        """Those of the nearest points within the ranges, moved by the trend and widened by the distance."""
+        level, link = raised(as_level(level), self.units or len(self.conformal._fold)), self._link
+        ends = np.column_stack(self.conformal._interval(outlook.features, level, self.spread.at)).astype(
+            float
+        )
+        ends = link.to_scale(ends)
+        middle = ends.mean(1, keepdims=True)
+        shift = self._middle(outlook.f) - self._middle(outlook.within)
+        return link.from_scale(middle + shift[:, None] + outlook.ratios()[:, None] * (ends - middle))
+
+    @property
+    def _link(self) -> Link:
+        assert self.conformal._residuals
+        return LINKS[self.conformal._residuals.link]
+
+    def _middle(self, f: np.ndarray) -> np.ndarray:
+        assert self.conformal._residuals
+        return np.mean(self.conformal._residuals.ends(f), 0)[:, 0]
 
 
-def raised(level: float, conformal: Conformal) -> float:
-    """The level plus one standard error of the coverage, as far as the rows allow.
+def bounds_of(y: np.ndarray, predicted: np.ndarray) -> tuple[float, float]:
+    """0 for counts; and 0, 1 or 100 where y presses against one of them, as amounts and shares do.
 
-    The held-out rows helped to learn the kernel, so their errors are a little too small. On a few hundred
-    rows, that was measured to cost up to about this much coverage.
+    It presses if it is that value, or would pass it if its errors had the other sign, in several rows.
     """
-    level, n = as_level(level), len(conformal._fold)
-    return max(level, min(level + (level * (1 - level) / n) ** 0.5, n / (n + 1)))
+    mirrored, counts = 2 * predicted - y, y.min() >= 0 and not np.any(y % 1)
+    presses = lambda sign, end: (
+        np.all(sign * (y - end) <= 0)
+        and (np.count_nonzero((y == end) | (sign * (mirrored - end) > 0)) >= _PRESSING)
+    )
+    high = next((end for end in (0, 1, 100) if presses(1, end)), np.inf)
+    return 0 if counts or presses(-1, 0) else -np.inf, high

@@ -1,7 +1,8 @@
-"""What the two estimators share: from a table to features, and from features to f."""
+"""What the two estimators share: a reader of tables, and then a tuned ordinary estimator."""
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -12,13 +13,16 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from ...core import Batch
 from ...core.batches import warn_if_misaligned
 from ...core.errors import warn
-from ...inference.conformal.conformal import Conformal
+from ...core.copies import Repeats
 from ..estimator import Estimator
 from ..inputs import read_weights
 from .encoding import Encoding, Levels
-from .learning import learn
-from .repeats import merge_copies
-from .task import Task
+from ..rows import Distinct
+from ..supervised import Supervised
+from .groups import is_listed, read_groups, subject_columns, subjects
+from .learning import Learnt, learn
+from .reach import Outlook, Reach
+from .task import Rows, Task
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,53 +33,97 @@ if TYPE_CHECKING:
 class AutoEstimator(Estimator):
     loss: Any
     progress: bool | None
+    _reach: Reach | None = None
+    _subject: tuple[int, ...] = ()
+
+    @abc.abstractmethod
+    def _pose(self, y: np.ndarray) -> Task: ...
+
+    @abc.abstractmethod
+    def _ordinary(self, **arguments: Any) -> Supervised:
+        """The estimator that this one tunes."""
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.categorical = True
         return tags
 
-    def _read(self, X: Batch, y: Batch, sample_weight: Batch) -> tuple[pd.DataFrame, Cells, np.ndarray]:
+    def _read(
+        self, X: Batch, y: Batch, sample_weight: Batch, groups: Batch
+    ) -> tuple[pd.DataFrame, Cells, np.ndarray]:
         from .table import as_frame, has_names
         from .targets import read_target
 
         self._forget()
-        warn_if_misaligned(X=X, y=y, sample_weight=sample_weight)
+        warn_if_misaligned(X=X, y=y, sample_weight=sample_weight, groups=groups)
         frame, self._named = as_frame(X), has_names(X)
         weights = read_weights(sample_weight, len(frame))
         cells, empty = read_target(y, frame, self)
         return frame, cells, read_weights(weights * ~empty, len(frame))
 
     def _learn(
-        self, frame: pd.DataFrame, y: np.ndarray, weights: np.ndarray, pose: Callable[[np.ndarray], Task]
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, Conformal | None]:
-        """The rows in use, their features and weights, and any error bars. `pose` takes their targets."""
+        self, frame: pd.DataFrame, y: np.ndarray, weights: np.ndarray, groups: Batch
+    ) -> tuple[Task, Rows, list[np.ndarray], Learnt]:
+        """Read the table, and tune an ordinary estimator on its features. The list has the rows' values."""
         from .table import standard_order, survey
 
         self._columns, values = survey(frame)
         order, kinds = standard_order(self._columns), [column.kind for column in self._columns]
-        rows, weights = merge_copies([values[j] for j in order], y, weights)
-        if len(rows) < 2:
+        count, labels = len(kinds), [] if groups is None else [read_groups(groups, weights)]
+        repeats = Repeats.of([*(values[j] for j in order), *labels], y, weights)
+        if (n := (merged := Distinct.of(repeats.observations(), weights)).size) < 2:
             raise ValueError("X has only 1 sample that has any weight, apart from copies. Give it more rows.")
-        task, values = pose(y[rows]), [own[rows] for own in values]
-        self._encoding = Encoding(values, kinds, order)
-        features = self._encoding(values)
-        self.solution_, bars, effects = learn(
-            self._encoding, features, task, weights, self._key(), self.progress
-        )
-        total = sum(effects.values()) or 1
-        self.relevance_ = np.array([effects.get(j, 0.0) / total for j in range(len(kinds))])
-        used = self._encoding.encoders
-        self.column_kinds_ = [kind if j in used else "ignored" for j, kind in enumerate(kinds)]
+        task, key = self._pose(y[merged.chosen]), self._key()
+        values, labels = ([own[merged.chosen] for own in each] for each in (values, labels))
+        # Subjects are one more category. So are groups that X does not show, and a new row is in a new one.
+        self._subject = subject_columns(values, order)
+        values += [subjects(values, self._subject)] if self._subject else []
+        values += (labels := [own for own in labels if not is_listed(own, values)])
+        more = range(count, len(values))
+        self._encoding = Encoding(values, kinds + ["category"] * len(more), [*order, *more])
+        units = np.unique(labels[0], return_inverse=True)[1] if labels else np.arange(n)
+        turns = np.random.default_rng(key or 0).permutation(units.max() + 1)[units]
+        rows = Rows(np.arange(n), self._encoding(values), merged.weights / merged.weights.mean(), turns)
+        learnt = learn(self._encoding, rows, task, key, self.progress)
+        self.solution_ = learnt.solution
+        self._adopt(centers=learnt.centers, random_state=key)
+
+        effects = np.array([learnt.relevance.get(j, 0.0) for j in range(count)])
+        self.relevance_, used = effects / (effects.sum() or 1), self._encoding.encoders
+        self.column_kinds_ = [kinds[j] if j in used else "ignored" for j in range(count)]
         self._columns = [
             own._replace(kind=kind) for own, kind in zip(self._columns, self.column_kinds_, strict=True)
         ]
-        self.n_features_in_ = len(kinds)
+        self.n_features_in_ = count
         if self._named and all(isinstance(name, str) for name in frame.columns):
             self.feature_names_in_ = np.array(frame.columns, object)
-        return rows, features, weights, bars
+        return task, rows, values, learnt
 
-    def _features(self, X: Batch) -> np.ndarray:
+    def _adopt(self, **options: Any) -> None:
+        solution, encoding = self.solution_, self._encoding
+        estimator = self._ordinary(kernel=solution.kernel, penalty=float(solution.lam))
+        self._estimator = estimator._adopt(solution, encoding.width + len(encoding.coded)).set_params(
+            **options
+        )
+        self._function = solution.function
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_function" in state and "_estimator" not in state:  # As in 0.1.0.
+            self._adopt()
+
+    def _look(self, X: Batch) -> Outlook:
+        values = self._read_again(X)
+        features = self._encoding(values)
+        predict = lambda own, _=None: self._estimator._values(own).reshape(len(own), -1)
+        if (reach := self._reach) is None:
+            return Outlook(features, f := predict(features), f, lambda: np.ones(len(f)))
+        points = reach.beyond(features, values)
+        f = predict(points.X)
+        ratios = lambda: reach.ratios(reach.distances(points))
+        return Outlook(points.X, f, f + reach.trend(points, predict, f), ratios)
+
+    def _read_again(self, X: Batch) -> list[np.ndarray]:
         from .table import as_frame, has_names, read
 
         check_is_fitted(self)
@@ -84,16 +132,11 @@ class AutoEstimator(Estimator):
             validate_data(self, frame, reset=False, skip_check_array=True)
         values = read(self._columns, frame, by_name)
         for j, encoder in self._encoding.encoders.items():
-            if isinstance(encoder, Levels) and encoder.knows_none(values[j]):
+            if isinstance(encoder, Levels) and j < len(values) and encoder.knows_none(values[j]):
                 warn(
                     f"Column {self._columns[j].name!r} of X has none of the categories that it had in fit, "
                     "so it tells nothing. If they are coded or spelt another way here, convert them.",
                     UserWarning,
                 )
-        return self._encoding(values)
-
-    def _values(self, X: Batch) -> np.ndarray:
-        """f(X) + b, with a column for each output."""
-        features = self._features(X)
-        f = np.asarray(self._function(features), float) + np.asarray(self.solution_.intercept)
-        return f.reshape(len(f), -1)
+        values += [subjects(values, self._subject)] if self._subject else []
+        return [*values, np.full(len(frame), None)]  # The last is for any groups.

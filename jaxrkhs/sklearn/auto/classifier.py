@@ -1,7 +1,8 @@
 """`AutoKernelClassifier`."""
 
 from collections.abc import Hashable, Mapping
-from typing import Self
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 from scipy.special import log_softmax
@@ -9,11 +10,12 @@ from sklearn.base import ClassifierMixin
 
 from ...core import Batch
 from ...objectives.losses import LossLike, Squared
-from ..classifier import class_factors, encode_classes
+from ..classifier import KernelClassifier, class_factors, encode_classes
 from ..inputs import present_classes, read_labels
-from .bars import raised
 from .base import AutoEstimator
 from .calibration import Calibration
+from .reach import learn_reach, raised
+from .strata import Stratum, far_rows, strata_of
 from .task import Task
 
 
@@ -34,6 +36,8 @@ class AutoKernelClassifier(ClassifierMixin, AutoEstimator):
         relevance_, column_kinds_, solution_, n_features_in_, feature_names_in_: as for the regressor.
     """
 
+    _strata: tuple[Stratum, ...] = ()
+
     def __init__(
         self,
         *,
@@ -47,11 +51,14 @@ class AutoKernelClassifier(ClassifierMixin, AutoEstimator):
         self.progress = progress
         self.random_state = random_state
 
-    def fit(self, X: Batch, y: Batch, sample_weight: Batch = None) -> Self:
-        """Fit one label for each row. Only the ratios of the weights matter, and 0 drops a row."""
+    def fit(self, X: Batch, y: Batch, sample_weight: Batch = None, groups: Batch = None) -> Self:
+        """Fit one label for each row. Only the ratios of the weights matter, and 0 drops a row.
+
+        `groups` has each row's subject. Unless a column of X does too, new rows are taken for new subjects.
+        """
         from .targets import require_one_type, warn_of_twins
 
-        frame, cells, weights = self._read(X, y, sample_weight)
+        frame, cells, weights = self._read(X, y, sample_weight, groups)
         require_one_type(cells)
         labels, codes = read_labels(self, cells.series)
         warn_of_twins(cells, labels)
@@ -64,18 +71,28 @@ class AutoKernelClassifier(ClassifierMixin, AutoEstimator):
             )
         if not factors.any():
             raise ValueError("class_weight is 0 for every class. Give at least one a positive weight.")
-        rows, features, weights, sets = self._learn(frame, codes, weights, self._pose)
-        if sets is None or sets._margins is None:
+        task, rows, values, learnt = self._learn(frame, codes, weights, groups)
+        if (sets := learnt.bars) is None or sets._margins is None:
+            self._forget()
             raise ValueError(
                 "loss must favour each row's own class, by one sign of f or by one output, but it does not. "
                 "Write it as a margin loss of y = ±1, such as lambda y, f: jnp.maximum(1 - y * f, 0)."
             )
-        self._sets, held = sets, sets._held_out(features, np.arange(len(rows)))
-        self._calibration = Calibration.of(held, codes[rows], weights)
+        classes = task.classes
+        assert classes is not None
+        self._sets, held = sets, sets._held_out(rows.X, rows.chosen)
+        self._calibration = usual = Calibration.of(held, classes, rows.weights)
+        errors = lambda own, f: -usual(f)[np.arange(len(f)), classes[own]]
+        self._reach, trials = learn_reach(learnt, self._encoding, values, held, errors)
+        self._strata = strata_of(trials, sets._margins, classes, rows.weights)
         with np.errstate(divide="ignore"):
             self._tilt = np.log(factors)
-        self._function = self.solution_.function
         return self
+
+    def _ordinary(self, **arguments: Any) -> KernelClassifier:
+        estimator = KernelClassifier(loss=Squared() if self.loss is None else self.loss, **arguments)
+        estimator.classes_, estimator._loss_type = self.classes_, type(estimator.loss)
+        return estimator
 
     def _pose(self, codes: np.ndarray) -> Task:
         count = len(self.classes_)
@@ -85,8 +102,11 @@ class AutoKernelClassifier(ClassifierMixin, AutoEstimator):
 
     def predict_log_proba(self, X: Batch) -> np.ndarray:
         """The logarithm of `predict_proba`, without underflow."""
-        scores = self._values(X)
-        return log_softmax(self._calibration(scores) + self._tilt, 1)
+        outlook = self._look(X)
+        logs = self._calibration(outlook.f)
+        for stratum, rows in far_rows(self._strata, outlook):
+            logs[rows] = stratum.calibration(outlook.f[rows])
+        return log_softmax(logs + self._tilt, 1)
 
     def predict_proba(self, X: Batch) -> np.ndarray:
         """The probability of each of `classes_`, calibrated on held-out rows."""
@@ -103,6 +123,11 @@ class AutoKernelClassifier(ClassifierMixin, AutoEstimator):
         return self.classes_[best]
 
     def predict_set(self, X: Batch, level: float = 0.9) -> np.ndarray:
-        """A mask over `classes_` for each row, which holds its class with a probability of about `level`."""
-        features = self._features(X)
-        return np.array(self._sets.sets(features, raised(level, self._sets)))
+        """A mask over `classes_` for each row. It holds the row's class, whichever that is, at about `level`."""
+        outlook, sets = self._look(X), self._sets
+        f, fold, level = sets._inputs(outlook.features, level)
+        assert sets._margins
+        found = sets._margins.sets(f + (outlook.f - outlook.within)[:, None], fold, partial(raised, level))
+        for stratum, rows in far_rows(self._strata, outlook):
+            found[rows] = stratum.sets(outlook.f[rows], level)
+        return found

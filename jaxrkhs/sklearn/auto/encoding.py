@@ -1,16 +1,15 @@
 """Columns as features of about unit spread, in groups that each get one lengthscale."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from sklearn.preprocessing import OneHotEncoder
 
 from ...core import working_dtype
 from ...core.memory import require_room
 
 _RAMPS = 12  # For each column of numbers.
 _ALL_RAMPS = 768  # A wide table has fewer for each.
-_LEVELS = 100  # Of a category. Rarer ones share a feature.
+_LEVELS = 100  # The most of a category that have a feature each.
 _MANY_ROWS = 20
 _RANKS = 201  # Quantiles, between which a value's rank is interpolated.
 _TAIL = 1e-3  # At each end, this share of the values is held to the others' range.
@@ -97,23 +96,39 @@ class Dates(Numbers):
 
 
 class Levels:
-    """One-hot. Levels that were seen just once share a feature, and a new one has none."""
+    """One-hot, with one more feature for any new level, which so lies as far from the others as they do.
+
+    Where there are many, only the common ones have a feature. The `codes` of all then make a random effect.
+    """
 
     def __init__(self, values: np.ndarray) -> None:
-        self.encoder = OneHotEncoder(
-            min_frequency=2, max_categories=_LEVELS, handle_unknown="ignore", sparse_output=False
-        )
-        self.encoder.set_output(transform="default").fit(values[:, None])
+        levels, counts = np.unique(values, return_counts=True)
+        self.is_many = len(levels) > _LEVELS
+        common = counts * _LEVELS > len(values) * self.is_many
+        self.known = {level: code for code, level in enumerate(levels.tolist())}
+        self.features = np.eye(common.sum() + 1)[:, : -1 if self.is_many else None]
+        self.places = np.append(np.where(common, np.cumsum(common) - 1, -1), -1)  # By code, among those.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if encoder := state.get("encoder"):  # 0.1.0 kept one of scikit-learn's.
+            (levels,) = encoder.categories_
+            features = encoder.transform(levels[:, None])
+            state = {"is_many": False, "known": {level: code for code, level in enumerate(levels.tolist())}}
+            state["features"] = np.pad(np.eye(features.shape[1]), [(0, 1), (0, 0)])
+            state["places"] = np.append(features.argmax(1), -1)
+        vars(self).update(state)
+
+    def codes(self, values: np.ndarray) -> np.ndarray:
+        """−1 for a new level."""
+        return np.array([self.known.get(value, -1) for value in values.tolist()])
 
     def __call__(self, values: np.ndarray) -> list[Block]:
-        return [Block(self.encoder.transform(values[:, None]), False)]
+        return [Block(self.features[self.places[self.codes(values)]], False)]
 
     def knows_none(self, values: np.ndarray) -> bool:
         """Whether many rows, of several levels, all have new ones."""
         levels = set(values) - {""}
-        return (
-            len(values) >= _MANY_ROWS and len(levels) > 1 and levels.isdisjoint(self.encoder.categories_[0])
-        )
+        return len(values) >= _MANY_ROWS and len(levels) > 1 and levels.isdisjoint(self.known)
 
 
 class Group(NamedTuple):
@@ -125,7 +140,12 @@ class Group(NamedTuple):
 
 
 class Encoding:
-    """Learnt from the values of each column. What was constant there gets no feature."""
+    """Learnt from the values of each column. What was constant there gets no feature.
+
+    After the `width` features come the codes of each column in `coded`.
+    """
+
+    coded: tuple[int, ...] = ()
 
     def __init__(self, values: list[np.ndarray], kinds: list[str], order: list[int]) -> None:
         ramps = min(_RAMPS, _ALL_RAMPS // max(sum(kind in ("number", "date") for kind in kinds), 1))
@@ -138,6 +158,8 @@ class Encoding:
                 if (size := float(np.sqrt(features.var(0).sum()))) > 1e-9:
                     self.encoders[j] = encoder
                     self.groups.append(Group(j, place, features.mean(0), size if standardise else 1, rough))
+            if isinstance(encoder, Levels) and encoder.is_many:
+                self.encoders[j], self.coded = encoder, (*self.coded, j)
         widths = [len(group.mean) for group in self.groups]
         self.width = max(sum(widths) + -sum(widths) % _WIDTH, _WIDTH)
         own = np.repeat(np.arange(len(widths)), widths)
@@ -145,10 +167,19 @@ class Encoding:
         self.membership = np.pad(own, (0, self.width - len(own)), constant_values=self.width - 1)
 
     def features_of(self, column: int) -> np.ndarray:
-        return np.isin(self.membership, [g for g, group in enumerate(self.groups) if group.column == column])
+        own = np.isin(self.membership, [g for g, group in enumerate(self.groups) if group.column == column])
+        return np.append(own, np.array(self.coded, int) == column)
+
+    def encode(self, column: int, values: np.ndarray) -> np.ndarray:
+        """The features of one column."""
+        blocks = (encoder := self.encoders[column])(values)
+        own = [(blocks[g.block].features - g.mean) / g.size for g in self.groups if g.column == column]
+        if isinstance(encoder, Levels) and encoder.is_many:
+            own.append(encoder.codes(values))
+        return np.column_stack(own)
 
     def __call__(self, values: list[np.ndarray]) -> np.ndarray:
-        shape = len(values[0]), self.width
+        shape = len(values[0]), self.width + len(self.coded)
         need = shape[0] * shape[1] * working_dtype().itemsize
         require_room(
             f"The {self.width} features of X take",
@@ -156,9 +187,7 @@ class Encoding:
             host=need,
             device=need,
         )
-        table, first = np.zeros(shape, working_dtype()), 0
-        for j, encoder in self.encoders.items():
-            blocks = encoder(values[j])
-            for _, place, mean, size, _ in (group for group in self.groups if group.column == j):
-                table[:, first : (first := first + len(mean))] = (blocks[place].features - mean) / size
+        table = np.zeros(shape, working_dtype())
+        for j in self.encoders:
+            table[:, self.features_of(j)] = self.encode(j, values[j])
         return table

@@ -37,22 +37,21 @@ class PenaltySearch:
         self._loss = problem.padded(None, False).loss
         diagnosis = examine_loss(self._loss, True)
         # λ has the units of the loss's curvature. The survey puts the squared loss's at 4.
-        self._unit = float(np.mean(jax.device_get(diagnosis.survey).curvature)) / 4
+        self.unit = float(np.mean(jax.device_get(diagnosis.survey).curvature)) / 4
         convex = diagnosis.kind == Kind.CONVEX
         quadratic = convex and is_quadratic(self._loss, diagnosis.survey)
         self._plan: tuple[int, np.ndarray] = _QUADRATIC if quadratic else _CONVEX if convex else _NOT_CONVEX
 
     @in_float64_unless_traced
     def __call__(self, kernel: Kernel, lam: float) -> float:
-        """`lam` is the evidence's, for the squared loss."""
-        (X, weights, _, n), (folds, factors) = self._rows, self._plan
-        lams = self._unit * np.unique(np.maximum(lam * factors, least_lam()))[::-1]
-        folds = min(folds, n)
+        """`lam` is the evidence's. Like it, the result is for the squared loss, and so in `unit`s."""
+        rows, (count, factors) = self._rows, self._plan
+        lams, folds = np.unique(np.maximum(lam * factors, least_lam()))[::-1], rows.folds(count)
         # A fold's fit has fewer rows, and what carries over is nλ.
-        trials = lams * folds / (folds - 1)
+        trials = self.unit * lams * (folds.max() + 1) / folds.max()
         held = cross_predict(
-            kernel, X, self._y, loss=self._given, penalties=trials, folds=folds, **self._options
+            kernel, rows.X, self._y, loss=self._given, penalties=trials, folds=folds, **self._options
         )
-        held = np.asarray(held)[:, :n].reshape(len(lams), n, -1)
-        losses = Probe(self._loss, np.arange(n), None, held[0])
-        return float(lams[np.argmin([losses(f) @ weights[:n] for f in held])])
+        held = np.asarray(held).reshape(len(lams), rows.size, -1)
+        losses = Probe(self._loss, np.arange(rows.size), None, held[0])
+        return float(lams[np.argmin([losses(f) @ rows.weights for f in held])])

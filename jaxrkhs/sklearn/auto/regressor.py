@@ -1,6 +1,6 @@
 """`AutoKernelRegressor`."""
 
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import RegressorMixin
@@ -8,11 +8,14 @@ from sklearn.base import RegressorMixin
 from ...core import Batch
 from ...inference.conformal.scores import LINKS
 from ...objectives.losses import LossLike, Squared
-from ..regressor import count_outputs
-from .bars import Intervals
+from ..regressor import KernelRegressor, count_outputs
+from .bars import Intervals, bounds_of
 from .base import AutoEstimator
 from .encoding import compress
+from .reach import learn_reach
 from .task import Task
+
+_UNBOUNDED = -np.inf, np.inf
 
 
 class AutoKernelRegressor(RegressorMixin, AutoEstimator):
@@ -32,6 +35,8 @@ class AutoKernelRegressor(RegressorMixin, AutoEstimator):
         n_features_in_, feature_names_in_: the number and the names of the columns of X, if it has them.
     """
 
+    _bounds = _UNBOUNDED
+
     def __init__(
         self,
         *,
@@ -43,19 +48,28 @@ class AutoKernelRegressor(RegressorMixin, AutoEstimator):
         self.progress = progress
         self.random_state = random_state
 
-    def fit(self, X: Batch, y: Batch, sample_weight: Batch = None) -> Self:
-        """Fit one number for each row. Only the ratios of the weights matter, and 0 drops a row."""
+    def fit(self, X: Batch, y: Batch, sample_weight: Batch = None, groups: Batch = None) -> Self:
+        """Fit one number for each row. Only the ratios of the weights matter, and 0 drops a row.
+
+        `groups` has each row's subject. Unless a column of X does too, new rows are taken for new subjects.
+        """
         from .targets import require_filled, warn_of_total
 
-        frame, cells, weights = self._read(X, y, sample_weight)
+        frame, cells, weights = self._read(X, y, sample_weight, groups)
         require_filled(cells, np.isnan(numbers := cells.numbers()))
         warn_of_total(cells, numbers[weights > 0])
-        _, features, _, bars = self._learn(frame, numbers, weights, self._pose)
-        residuals = bars and bars._residuals
-        self._link = residuals.link if residuals else 0
-        self._intervals = Intervals.of(bars, features) if bars and residuals else None
-        self._function = self.solution_.function
+        task, rows, values, learnt = self._learn(frame, numbers, weights, groups)
+        self._link, self._intervals, self._reach, self._bounds = 0, None, None, _UNBOUNDED
+        if (bars := learnt.bars) and (residuals := bars._residuals):
+            held = bars._held_out(rows.X, rows.chosen)
+            self._link, self._intervals = residuals.link, (intervals := Intervals.of(bars, held, learnt.units))
+            errors = lambda own, f: intervals.errors(task.y[own], f)
+            self._reach, _ = learn_reach(learnt, self._encoding, values, held, errors)
+            self._bounds = bounds_of(task.y, LINKS[self._link].inverse(held).mean(1))
         return self
+
+    def _ordinary(self, **arguments: Any) -> KernelRegressor:
+        return KernelRegressor(loss=self.loss, **arguments)
 
     def _pose(self, y: np.ndarray) -> Task:
         outputs, loss = count_outputs(y, Squared() if self.loss is None else self.loss)
@@ -67,16 +81,16 @@ class AutoKernelRegressor(RegressorMixin, AutoEstimator):
 
         A loss with several outputs, such as quantiles, gives a column for each.
         """
-        f = self._values(X)
-        values = LINKS[self._link].inverse(f)
+        f = self._look(X).f
+        values = np.clip(LINKS[self._link].inverse(f), *self._bounds)
         return values if self.solution_.intercept.ndim else values[:, 0]
 
     def predict_interval(self, X: Batch, level: float = 0.9) -> np.ndarray:
         """A low and a high for each row, which hold its y with a probability of about `level`."""
-        features = self._features(X)
+        outlook = self._look(X)
         if self._intervals is None:
             raise ValueError(
                 "loss is not least where f is y, log y or logit y, so predict gives f itself, and there is "
                 "no interval. Transform y instead, and compare f with that."
             )
-        return self._intervals(features, level)
+        return np.clip(self._intervals(outlook, level), *self._bounds)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 SAMPLE = 2048  # The most rows that the kernel and λ are learnt on.
-_LEAST_ROWS = 256  # Fewer are padded, so that small tables share their compiled code.
+_BUNCH = 4  # Rows of one level that a sample takes together.
 
 
 class Task(NamedTuple):
@@ -17,23 +17,36 @@ class Task(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Some of the rows, and then repeats of weight 0."""
+    """Some of a task's rows."""
 
+    chosen: np.ndarray
     X: np.ndarray
     weights: np.ndarray
-    chosen: np.ndarray
-    size: int  # Without the repeats.
+    turns: np.ndarray  # From 0, in a random order. The rows of a group that is held out whole share one.
 
-    @classmethod
-    def of(cls, X: np.ndarray, weights: np.ndarray, chosen: np.ndarray) -> "Rows":
-        index = np.resize(chosen, max(len(chosen), _LEAST_ROWS))
-        own = np.pad(weights[chosen] / weights[chosen].mean(), (0, len(index) - len(chosen)))
-        return cls(X if len(X) == len(chosen) == len(index) else X[index], own, index, len(chosen))
+    def among(self, rows: np.ndarray) -> "Rows":
+        if len(rows) == self.size:
+            return self
+        chosen, X, weights, turns = (own[rows] for own in self)
+        return Rows(chosen, X, weights / weights.mean(), np.unique(turns, return_inverse=True)[1])
+
+    @property
+    def size(self) -> int:
+        return len(self.chosen)
+
+    def folds(self, count: int) -> np.ndarray:
+        return self.turns % count
 
 
-def sample_rows(task: Task, rng: np.random.Generator) -> np.ndarray:
-    """Random rows. A quarter of them are shared evenly among any classes, so that rare ones are seen."""
+def sample_rows(task: Task, levels: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
+    """Random rows. A quarter of them are shared evenly among any classes, so that rare ones are seen.
+
+    They come in bunches that share one of `levels`, since only those show what a level's rows have in common.
+    """
     order = rng.permutation(len(task.y))
+    if levels is not None:
+        order = order[np.argsort(levels[order], kind="stable")]
+        order = order[np.argsort(rng.permutation(len(order))[np.arange(len(order)) // _BUNCH], kind="stable")]
     if task.classes is not None:
         labels, early = task.classes[order], np.zeros(len(order), bool)
         for label in (present := np.unique(labels)):

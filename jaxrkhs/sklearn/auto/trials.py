@@ -1,0 +1,89 @@
+"""Rows held out so that they lie far from the rest: with their subject, their neighbours, or a whole tail."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import lsq_linear
+
+from .encoding import Encoding
+from .refits import Refits
+from .trends import Beyond, Ranges, positions
+
+_PARTS, _TIED = 5, 0.75  # Folds by a column's value, if it has at most this many values for each row.
+_BUFFERS, _BUFFERED_ROWS = (4, 16, 64), 128  # Rows that are left out round one; and how many such ones.
+_CUTS, _TAIL_ROWS = (0.6, 0.7, 0.8, 0.9), 96  # Shares of the rows to fit; and the most to predict for each.
+
+
+class Trials(NamedTuple):
+    """A row may be held out in several."""
+
+    rows: np.ndarray
+    residuals: np.ndarray
+    kinds: np.ndarray  # Of distance: 0 from all the rows, and then below and above each range.
+    distances: np.ndarray
+    units: np.ndarray  # How many independent ones there are of its sort, such as subjects.
+
+    @classmethod
+    def joined(cls, each: Iterable["Trials"]) -> "Trials":
+        return cls(*map(np.concatenate, zip(*each, strict=True)))
+
+
+def _left_out(refits: Refits, out: np.ndarray, units: int, kept: int | None = None) -> Trials:
+    _, residuals, distances = refits.without(out)
+    whole = out, residuals, np.zeros(len(out), int), distances, np.full(len(out), units)
+    return Trials(*(own[:kept] for own in whole))
+
+
+def by_fold(refits: Refits, folds: np.ndarray, units: int) -> Iterator[Trials]:
+    return (_left_out(refits, np.flatnonzero(folds == k), units) for k in np.unique(folds))
+
+
+def by_value(refits: Refits, values: np.ndarray, rng: np.random.Generator) -> Iterator[Trials]:
+    """With all the rows that share its value in a column."""
+    levels, codes = np.unique(positions(values), return_inverse=True)
+    if 2 < len(levels) < _TIED * len(codes):
+        yield from by_fold(refits, rng.permutation(len(levels))[codes] % _PARTS, len(levels))
+
+
+def with_neighbours(refits: Refits, rng: np.random.Generator) -> Iterator[Trials]:
+    X, horizon = refits.rows.X, refits.horizon
+    rows = rng.permutation(len(X))[:_BUFFERED_ROWS]
+    ((_, K),) = horizon.blocks(X[rows])
+    apart = horizon.variances(X)[None] - 2 * K
+    apart[np.arange(len(rows)), rows] = -np.inf
+    for order in np.argsort(apart, 1):
+        yield from (_left_out(refits, order[:k], len(X) // k, 1) for k in _BUFFERS if k < len(X) / 3)
+
+
+def backtests(
+    refits: Refits, encoding: Encoding, values: dict[int, np.ndarray], ranges: Ranges
+) -> tuple[np.ndarray, list[Trials]]:
+    """The share of each trend that the tails bear out, by column and side; and the trials, with that share."""
+    if not (tails := list(_tails({j: positions(values[j]) for j in ranges}, ranges))):
+        return np.zeros((len(ranges), 2)), []
+    outs, ends, sides = zip(*tails, strict=True)
+    alphas = np.array([refits.without(out).alpha for out in outs])
+    each = [out[np.linspace(0, len(out) - 1, min(len(out), _TAIL_ROWS), dtype=int)] for out in outs]
+    rows, which = np.concatenate(each), np.repeat(np.arange(len(each)), list(map(len, each)))
+    seen = dict(zip(ranges, np.array(ends)[which].swapaxes(0, 1), strict=True))
+    points = Beyond.of(encoding, refits.rows.X[rows], {j: values[j][rows] for j in ranges}, seen)
+
+    predict = lambda X, own: refits.evaluate(X, alphas, which[own])
+    f = predict(points.X, every := np.arange(len(rows)))
+    residuals, rises = refits.targets[rows] - f, points.rises(predict, f)
+    trust = lsq_linear(rises.reshape(f.size, -1), residuals.ravel(), (0, 1), "bvls").x.reshape(-1, 2)
+    residuals -= np.tensordot(rises, trust, 2)
+    side, units = np.array(sides)[which], np.array([len(out) for out in outs])[which]
+    return trust, [Trials(rows, residuals, 1 + side, points.distances(ranges)[every, side], units)]
+
+
+def _tails(x: dict[int, np.ndarray], ranges: Ranges) -> Iterator[tuple[np.ndarray, list[np.ndarray], int]]:
+    """The rows past a cut, in order; the ranges of the rest; and the number of that column's side."""
+    for side, own in enumerate(sign * column for column in x.values() for sign in (-1, 1)):
+        known = own[~np.isnan(own)]
+        for cut in np.unique(np.quantile(known, _CUTS, method="lower")) if len(known) else ():
+            if known.min() < cut < known.max():
+                out, rest = np.flatnonzero(own > cut), {j: x[j][~(own > cut)] for j in x}
+                ends = [np.clip([np.fmin.reduce(v), np.fmax.reduce(v)], *ranges[j]) for j, v in rest.items()]
+                yield out[np.argsort(own[out])], ends, side
