@@ -1,198 +1,246 @@
-"""One column of a table: what it holds, and its cells as numbers, times or levels."""
+"""One column of a table: what it holds, and its cells as numbers or times."""
 
 import re
-import unicodedata
-from collections.abc import Collection
 from functools import cached_property
-from typing import NoReturn
 
 import numpy as np
 import pandas as pd
 
 from ...core.errors import warn
-from .dates import DAY_AND_MONTH, ZONE, seconds, spelt_dates
+from . import dates, names, zones
+from .amounts import Amount, amount
+from .faults import Unreadable
+from .layout import row_advice
+from .quantities import FEW, Notation, Quantities, usual
+from .text import TRUTHS, Text
 
-_BLANKS = {"", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none"}
-_MARKS = {"?", "-", "--", "–", "—"}  # Blanks among numbers or dates, but levels among categories.
-_TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-_INITIALS = {word[0]: value for word, value in _TRUTHS.items()}
-_CLOCK = r"\d\d?:\d\d(:\d\d(\.\d+)?)?"
-# As a spreadsheet shows a number: with a currency, a per cent sign, groups of digits or a decimal comma.
-_SHOWN = r"[-+('$€£¥ ]{0,3}(\d{1,3}(,\d{2,3}|[. '’]\d{3})+|\d*)([.,]\d+)?(e[-+]?\d+)?(?<=\d)[-%)$€£¥ ]{0,2}"
-_WITH_UNIT = rf"{_SHOWN}( [^\d ]{{1,6}})?"
-_IDENTIFIER = re.compile(r"(?i:^(unnamed: \d+|index|idx|row|rownames|)$|(\b|_)id$)|[a-z](Id|ID)$")
+_INITIALS = {word[0]: value for word, value in TRUTHS.items()}
+_NUMBERLIKE = r"(?<![\w.,])\d+(?:,\d{3})*[.,]\d+(?![.,]?\d)|[$€£¥₹] ?\d|\d ?[$€£%]|^[~≈<>≤≥] ?\d"
 _MOST = 0.8  # Where this share of the cells are numbers, or dates, the rest are taken for mistakes.
-_FEW_LEVELS = 20  # Up to this many numbers do almost as well as categories.
 
 
-def plain(value: object) -> str:
-    """Text without its letter case, its spare spaces and a final full stop."""
-    text = unicodedata.normalize("NFKC", str(value)).replace("\ufeff", "").replace("−", "-")
-    return " ".join(text.casefold().split()).removesuffix(".")
-
-
-class Cells:
-    """Text is read once for each distinct value. `title` names the column in messages."""
-
-    def __init__(self, series: pd.Series, title: str) -> None:
-        self.series, self.title = series.infer_objects(), title
-        if isinstance(self.series.dtype, pd.PeriodDtype):
-            self.series = self.series.dt.to_timestamp()
-        if self.series.dtype.kind == "c":
-            raise ValueError(f"Complex data not supported. {title} is complex: split it into two columns.")
-
+class Cells(Text):
     def kind(self) -> str:
         """One of "number", "boolean", "date", "category" and "identifier"."""
-        kind, name = self.series.dtype.kind, self.series.name
-        if isinstance(name, str) and _IDENTIFIER.search(name.strip()) and self._names_rows(True):
-            return "identifier"
+        kind, coded = self.series.dtype.kind, names.says(self.series.name, names.CODE)
+        if (coded or names.says(self.series.name, names.COUNTER)) and not self._measured():
+            if self._names_rows():
+                return "identifier"
+            if coded and self._present.sum() > 2:
+                return "category"
         if isinstance(self.series.dtype, pd.CategoricalDtype):
             return "category"
+        if self._counted_dates() is not None:
+            return "date"
         if kind in "biufmM":
             return {"b": "boolean", "M": "date"}.get(kind, "number")
-        if self._all(self._keys.isin(list(_TRUTHS))):
+        truths = self._truths[self._present]
+        if self._all(self._keys.isin(list(TRUTHS))) or (set(truths) == {0, 1} and self._all(self._worded)):
             return "boolean"
-        if self._all(~np.isnan(self._values)):
+        # Only a code, such as a postcode, is padded with so many zeros.
+        if self._all(self._keys.str.fullmatch(r"\d{5,}")) and self._keys.str.startswith("0").any():
+            return "identifier" if self._names_rows() else "category"
+        if self._all(self._keys.str.fullmatch(r"[^:]*") & ~np.isnan(self._values)):
             return "number"
-        if self._share(self._dated()) >= _MOST:
+        return self._kind_of_text()
+
+    def _kind_of_text(self) -> str:
+        many = len(self._keys) > FEW
+        mostly = lambda chosen: max(self._share(chosen), many * np.mean(chosen)) >= _MOST
+        if mostly(self._dated):
             return "date"
-        many = len(self._keys) > _FEW_LEVELS
-        numeric = self._keys.str.fullmatch(_WITH_UNIT if many else _SHOWN)
-        if max(self._share(numeric), many * numeric.mean()) >= _MOST:
-            message = self._not_a_number("is mostly numbers") + ' For categories, use astype("category").'
+        if mostly(found := self._quantities(None).found):
+            if not (message := self._stray(found, "is mostly")):
+                try:
+                    self.notation()
+                    return "number"
+                except ValueError as error:
+                    message = str(error)
+            message += ' For categories, use astype("category").'
             if many:
                 raise ValueError(message)
             warn(f"{message} It is read as categories for now.", UserWarning)
-        return "identifier" if self._names_rows(False) else "category"
+            return "category"
+        kind = "identifier" if self._names_rows() else "category"
+        for pattern, what, remedy in (
+            (dates.DATELIKE, "dates or times", "pd.to_datetime(column, format=...)"),
+            (_NUMBERLIKE, "numbers", "str.extract and pd.to_numeric"),
+        ):
+            if (many or kind == "identifier") and mostly(like := self._keys.str.contains(pattern)):
+                advice = (
+                    f"Its cells look like {what}, but cannot be read as such, so it is "
+                    f"{'ignored' if kind == 'identifier' else 'read as categories'}. Convert it with "
+                    f'{remedy}; or if they are labels, with astype("category").'
+                )
+                warn(self._message(Unreadable(like, advice)), UserWarning)
+                break
+        return kind
 
-    def numbers(self, lenient: bool = False) -> np.ndarray:
-        """NaN for a blank; and if `lenient`, for any other text."""
-        if (kind := self.series.dtype.kind) in "biufm":
-            series = self.series.dt.total_seconds() if kind == "m" else self.series
-            values = series.to_numpy(float, na_value=np.nan)
-        elif lenient:
-            values = self._by_row(np.fmax(self._values, self._keys.map(_INITIALS).to_numpy(float)), np.nan)
-        elif self._all(~np.isnan(self._values)):
-            values = self._by_row(self._values, np.nan)
-        else:
-            raise ValueError(self._not_a_number("must hold numbers"))
-        if (infinite := np.abs(values) > 1e150).any():
-            self._refuse(infinite.argmax(), "Replace infinity (inf) by a number, or by NaN for a blank.")
+    def notation(self) -> Notation:
+        """How its numbers are written."""
+        values, notation, _ = self._own_numbers
+        return notation._replace(usual=usual(values))
+
+    def numbers(self, fit: Notation | None = None) -> np.ndarray:
+        """NaN for a blank. With no `fit` to follow, it warns of a doubt about their scale."""
+        values, _, guess = self._numbers(fit) if fit else self._own_numbers
+        if guess and not fit:
+            warn(f"{self._message(guess)} To choose, convert the column to numbers.", UserWarning)
         return values
+
+    def own_numbers(self) -> np.ndarray:
+        """For a column of X in the fit, whose scale does not matter."""
+        return self._own_numbers[0]
+
+    def plain_numbers(self, lenient: bool) -> np.ndarray:
+        """For a fit that kept no `Notation`: 5:30 is in hours; and if `lenient`, other text is blank."""
+        if self.series.dtype.kind in "biufm" or not (lenient or self._all(~np.isnan(self._values))):
+            return self.numbers(Notation(pair=60))
+        return self._by_row(self._truths if lenient else self._values, np.nan)
+
+    def booleans(self) -> np.ndarray:
+        with self._naming_the_cell():
+            if (other := self._present & ~np.isin(self._truths, [0, 1])).any():
+                raise Unreadable(other, "It is a column of yes and no. Write one of those, or a blank.")
+        return self._by_row(self._truths, np.nan)
 
     def day_first(self, otherwise: bool | None) -> bool | None:
         """Whether its dates, such as 25/12/2024, begin with the day; or `otherwise`, if they do not say."""
+        with self._naming_the_cell():
+            return otherwise if self.series.dtype.kind == "M" else self._spelt.day_first(otherwise)
+
+    def calendar(self) -> dates.Calendar:
+        clock, ahead, short = self.times(None, None)
+        last = dates.last_year(clock, short, names.says(self.series.name, names.BIRTH))
+        zoned, tz = ~np.isnan(clock + ahead), getattr(self.series.dtype, "tz", None)
+        if not zoned.any():
+            return dates.Calendar(last, (), ())
+        instants, ahead = (dates.in_century(clock, short, last) - ahead)[zoned], ahead[zoned]
+        name = getattr(tz, "key", None) or getattr(tz, "zone", None)
+        if str(tz) == "UTC" or (tz is None and self._spelt.zones.isin(["", "Z", "UTC"]).all()):
+            name = "UTC"
+        own = (name,) if name else zones.fitting(instants, ahead)
+        return dates.Calendar(last, own, tuple(np.unique(ahead).tolist()))
+
+    def times(self, day_first: bool | None, fit: dates.Calendar | None) -> tuple[np.ndarray, ...]:
+        """As written, in seconds since 1970; their offsets from UTC, or NaN; and which years are short."""
+        none = np.full(len(self.series), np.nan)
         if self.series.dtype.kind == "M":
-            return otherwise
-        pairs = self._text.str.extract(DAY_AND_MONTH).to_numpy(float)
-        first, second = (pairs > 12).any(0)
-        unclear = np.abs(pairs[:, 0] - pairs[:, 1]) > 0
-        if (first and second) or (not (first or second) and otherwise is None and unclear.any()):
-            self._refuse(
-                self._by_row(unclear, False).argmax(),
-                "Its dates do not agree on, or do not show, which of the day and the month comes first. "
-                "Convert it with pd.to_datetime(column, format=...).",
+            clock = dates.seconds(self.series.dt.tz_localize(None))
+            return (
+                clock,
+                (clock - dates.seconds(self.series)).round() if self.series.dt.tz else none,
+                none > 0,
             )
-        return bool(first) if first or second else otherwise
-
-    def times(self, day_first: bool | None) -> np.ndarray:
-        """Seconds since 1970, or NaN for a blank."""
-        if self.series.dtype.kind == "M":
-            return seconds(self.series)
-        times = spelt_dates(self._text, bool(self.day_first(day_first)))
-        if (other := self._by_row(np.isnan(times) & self._present, False)).any():
-            self._refuse(
-                other.argmax(),
-                'It is a column of dates. Correct or blank that cell, or fit with astype("category").',
-            )
-        return self._by_row(times, np.nan)
-
-    def has_zone(self) -> bool | None:
-        """Whether its dates have a time zone; or None, if it has no dates."""
-        if self.series.dtype.kind == "M":
-            return self.series.dt.tz is not None if self.series.notna().any() else None
-        return bool(self._text.str.contains(ZONE).any()) if self._present.any() else None
-
-    def levels(self, exact: bool) -> np.ndarray:
-        """Unless `exact`, equal text for what is typed "North" or "north ", and 1 or 1.0. A blank is ""."""
-        if exact:
-            return self._by_row(self._text, "")
-        whole = lambda key, value: str(int(value)) if value % 1 == 0 and abs(value) < 2**53 else key
-        keys = [whole(*pair) for pair in zip(self._keys, self._values.tolist(), strict=True)]
-        return self._by_row(np.where(self._keys.isin(_BLANKS), "", np.array(keys, object)), "")
-
-    def needs_exact_levels(self) -> bool:
-        """Whether the user has declared categories that `levels` would merge, such as "A" and "a"."""
-        declared = isinstance(self.series.dtype, pd.CategoricalDtype)
-        return declared and len(set(self.levels(False))) < len(set(self.levels(True)))
-
-    def blanks(self) -> np.ndarray:
-        """Where there is nothing at all. Text such as "None" can be a label."""
-        return self._by_row(self._text.isin(["", "nan"]), True)
-
-    @cached_property
-    def _distinct(self) -> tuple[np.ndarray, list[object]]:
-        cells = self.series.to_numpy(object)
-        nested = {t for t in set(map(type, cells)) if issubclass(t, Collection)}
-        if nested := {t for t in nested if not issubclass(t, str | bytes)}:
-            row = next(i for i, cell in enumerate(cells) if type(cell) in nested)
-            raise TypeError(
-                f"{self.title} holds a {type(cells[row]).__name__} in row {row}, but each cell of that "
-                "argument must be a string, a number or a date. Spread its lists or fields over columns, "
-                "join them into text, or drop it."
-            )
-        codes, values = pd.factorize(cells)
-        return codes, list(values)
-
-    @cached_property
-    def _text(self) -> pd.Series:
-        return pd.Series([str(value).strip() for value in self._distinct[1]], dtype=object)
-
-    @cached_property
-    def _keys(self) -> pd.Series:
-        return pd.Series(list(map(plain, self._text)), dtype=object)
-
-    @cached_property
-    def _present(self) -> np.ndarray:
-        return ~self._keys.isin(_BLANKS | _MARKS).to_numpy()
-
-    @cached_property
-    def _values(self) -> np.ndarray:
-        numbers = pd.to_numeric(self._keys, errors="coerce").to_numpy(float)
-        numbers = np.where(np.isnan(numbers), self._keys.map(_TRUTHS).to_numpy(float), numbers)
-        if (clock := self._keys.str.fullmatch(_CLOCK).to_numpy(bool)).any():
-            numbers[clock] = [
-                np.polyval([*map(float, f"{key}:0".split(":")[:3])], 60) for key in self._keys[clock]
-            ]
-        return numbers
-
-    def _by_row(self, values: np.ndarray | pd.Series, blank: object) -> np.ndarray:
-        return np.append(np.asarray(values), np.array([blank], np.asarray(values).dtype))[self._distinct[0]]
-
-    def _all(self, chosen: np.ndarray | pd.Series) -> bool:
-        return bool(np.asarray(chosen, bool)[self._present].all())
-
-    def _share(self, chosen: np.ndarray | pd.Series) -> float:
-        return float(self._by_row(np.asarray(chosen, bool), False)[self._by_row(self._present, False)].mean())
-
-    def _names_rows(self, counted: bool) -> bool:
-        """Whether most rows have a value, and none repeats. If `counted`, none is a fraction or a date."""
-        filled = np.sum(self._distinct[0] >= 0)
-        if not len(self._keys) == filled > len(self.series) / 2:
-            return False
-        measured = lambda: any(v % 1 > 0 for v in self._values.tolist()) or self._dated().any()
-        return not (counted and measured())
-
-    def _dated(self) -> np.ndarray:
-        return ~np.isnan(spelt_dates(self._text, False))
-
-    def _not_a_number(self, what: str) -> str:
-        row = self._by_row(np.isnan(self._values) & self._present, False).argmax()
+        if (counted := self._counted_dates()) is not None:
+            return counted, none, none > 0
+        clock = self._spelt.clock(True) if self.day_first(day_first) else self._month_first
+        with self._naming_the_cell():
+            if (other := np.isnan(clock) & self._present).any():
+                advice = (
+                    'It is a column of dates. Correct or blank that cell, or fit with astype("category").'
+                )
+                raise Unreadable(other, advice + row_advice(self._first(other), len(self.series)))
+            ahead = zones.offsets(self._spelt.zones, clock, fit.offsets if fit else ())
         return (
-            f"{self.title} {what}, but has {self.series.iloc[row]!r:.60} in row {row}. Correct that cell, "
-            "take out any unit or currency, or tell read_csv the file's decimal, thousands, na_values or "
-            "header row."
+            self._by_row(clock, np.nan),
+            self._by_row(ahead, np.nan),
+            self._by_row(self._spelt.short, False),
         )
 
-    def _refuse(self, row: int | np.integer, remedy: str) -> NoReturn:
-        raise ValueError(f"{self.title} has {str(self.series.iloc[row])!r:.60} in row {row}. {remedy}")
+    def posix_signs(self) -> np.ndarray:
+        """-1 for a zone such as GMT+2, which a fit that kept no `Calendar` took to be behind UTC."""
+        if self.series.dtype.kind == "M":
+            return np.ones(len(self.series))
+        return self._by_row(np.where(self._spelt.zones.str.match("GMT|UTC"), -1, 1), 1)
+
+    @cached_property
+    def _worded(self) -> np.ndarray:
+        return self._keys.isin([*TRUTHS, *_INITIALS]).to_numpy()
+
+    @cached_property
+    def _truths(self) -> np.ndarray:
+        return np.fmax(self._values, self._keys.map(_INITIALS).to_numpy(float))
+
+    @cached_property
+    def _spelt(self) -> dates.Spelt:
+        return dates.Spelt(self._shown)
+
+    @cached_property
+    def _month_first(self) -> np.ndarray:
+        return self._spelt.clock(False)
+
+    @property
+    def _dated(self) -> np.ndarray:
+        return ~np.isnan(self._month_first)
+
+    @cached_property
+    def _amounts(self) -> list[Amount]:
+        """A cell that is a number already, or a word such as "yes" or "inf", has no marks to doubt."""
+        ready = lambda cell, key: not (isinstance(cell, str) and re.search(r"\d", key)) and ":" not in key
+        return [
+            Amount(value, value) if ready(cell, key) and not np.isnan(value) else amount(text)
+            for cell, key, text, value in zip(
+                self._distinct[1], self._keys, self._shown, self._values, strict=True
+            )
+        ]
+
+    def _quantities(self, fit: Notation | None) -> Quantities:
+        codes = self._distinct[0]
+        counts = np.bincount(codes[codes >= 0], minlength=len(self._keys))
+        return Quantities(self._amounts, counts * self._present, fit)
+
+    @cached_property
+    def _own_numbers(self) -> tuple[np.ndarray, Notation, Unreadable | None]:
+        return self._numbers(None)
+
+    def _numbers(self, fit: Notation | None) -> tuple[np.ndarray, Notation, Unreadable | None]:
+        kind, guess = self.series.dtype.kind, None
+        # Numbers need no reading, unless the fit was in per cent or in another unit of time.
+        if kind in "biuf" and not (fit and fit.unit == "%"):
+            values, notation = self.series.to_numpy(float, na_value=np.nan), Notation()
+        elif kind == "m" and not (fit and fit.usual and fit.unit != "s"):
+            values, notation = self.series.dt.total_seconds().to_numpy(float, na_value=np.nan), Notation("s")
+        elif not self._present.any():
+            values, notation = np.full(len(self.series), np.nan), Notation()
+        else:
+            if message := self._stray((quantities := self._quantities(fit)).found, "must hold"):
+                raise ValueError(message)
+            with self._naming_the_cell():
+                values, notation = quantities.read(self._tables_mark)
+            values, guess = self._by_row(values, np.nan), quantities.guess
+        if (infinite := np.abs(values) > 1e150).any():
+            advice = "Replace infinity (inf) by a number, or by NaN for a blank."
+            raise ValueError(self._at(int(infinite.argmax()), advice))
+        return values, notation, guess
+
+    def _stray(self, found: np.ndarray, verb: str) -> str:
+        """A message, if any cell is neither a blank nor among the numbers found."""
+        if self._all(found):
+            return ""
+        row = self._first(~found & self._present)
+        return (
+            f"{self.title} {verb} numbers, but has {str(self.series.iloc[row])!r:.60} in row {row}. Correct "
+            "that cell; or if it means a blank, pass it to read_csv in na_values."
+            + row_advice(row, len(self.series))
+        )
+
+    def _tables_mark(self) -> str:
+        """The decimal mark of the other columns, if they agree. Any in text counts before pandas' own."""
+        others = [] if self._table is None else [Cells(own, "") for _, own in self._table.items()]
+        texts = [own._quantities(None) for own in others if own.series.dtype.kind in "OU"]
+        marks = {mark for own in texts if own.found.mean() >= _MOST for mark in own.decimal_marks()}
+        if not marks and any(own.series.dtype.kind == "f" and (own.series % 1 > 0).any() for own in others):
+            return "."
+        return marks.pop() if len(marks) == 1 else ""
+
+    def _counted_dates(self) -> np.ndarray | None:
+        if not names.says(self.series.name, names.DATE) or self.series.dtype.kind in "bmM":
+            return None
+        return (
+            dates.counted(self._by_row(self._values, np.nan)) if self._all(~np.isnan(self._values)) else None
+        )
+
+    def _measured(self) -> bool:
+        """Whether any is a fraction or a date."""
+        return any(value % 1 > 0 for value in self._values.tolist()) or bool(self._dated.any())

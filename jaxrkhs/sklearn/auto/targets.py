@@ -7,8 +7,10 @@ from sklearn.utils import column_or_1d
 from ...core import Batch
 from ...core.errors import warn
 from ..supervised import require_targets
-from .cells import Cells, plain
+from .cells import Cells
+from .layout import check_header, row_advice
 from .table import as_frame, as_series, has_names
+from .text import plain
 
 
 def read_target(y: Batch, frame: pd.DataFrame, estimator: object) -> tuple[Cells, np.ndarray]:
@@ -17,6 +19,7 @@ def read_target(y: Batch, frame: pd.DataFrame, estimator: object) -> tuple[Cells
         raise ValueError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
     if isinstance(y, str):
         raise TypeError(f"y is the text {y!r:.60}. Pass the column itself: fit(df.drop(columns=y), df[y]).")
+    check_header(frame)  # First, since a header among the data is also a stray cell of y.
     if has_names(y):
         if (table := as_frame(y)).shape[1] > 1:
             raise ValueError(f"y has the columns {list(table)}. Pass one; for several, use KernelRegressor.")
@@ -29,11 +32,11 @@ def read_target(y: Batch, frame: pd.DataFrame, estimator: object) -> tuple[Cells
     series = as_series(y)
     require_targets(series, len(frame))
     title = "y" if series.name in (None, "") else f"y (the column {series.name!r})"
-    cells = Cells(series, title)
+    cells = Cells(series, title, frame)
     empty = (blank := cells.blanks()) & frame.isna().all(axis=1).to_numpy()
     require_filled(cells, blank & (~empty | empty.all()))
     if empty.any():  # Another row's target stands in, so that messages still count the user's rows.
-        cells = Cells(series.iloc[np.where(empty, empty.argmin(), np.arange(len(empty)))], title)
+        cells = Cells(series.iloc[np.where(empty, empty.argmin(), np.arange(len(empty)))], title, frame)
     return cells, empty
 
 
@@ -42,6 +45,8 @@ def require_filled(cells: Cells, blank: np.ndarray) -> None:
         raise ValueError(
             f"{cells.title} is blank (NaN) in {blank.sum()} of its rows, first in row {blank.argmax()}. "
             "Drop those rows, as with df.dropna(subset=[target]), or fill them in."
+            + row_advice(int(blank.argmax()), len(blank))
+            * bool(blank.sum() == 1)
         )
 
 

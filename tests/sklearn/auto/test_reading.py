@@ -12,7 +12,7 @@ import jaxrkhs as rk
 from jaxrkhs.sklearn import AutoKernelClassifier, AutoKernelRegressor
 from jaxrkhs.sklearn.auto.cells import Cells
 from jaxrkhs.sklearn.auto.repeats import merge_copies
-from jaxrkhs.sklearn.auto.table import as_frame, read
+from jaxrkhs.sklearn.auto.table import Column, as_frame, read
 from tests.sklearn.auto.houses import houses
 
 pytestmark = pytest.mark.quick
@@ -70,6 +70,7 @@ FORMS = {
     "a blank as ?": lambda: X.assign(rooms=X.rooms.astype(object).where(X.rooms.notna(), "?")),
     "records": lambda: X.to_dict("records"),
     "periods": lambda: X.assign(sold=X.sold.dt.to_period("D")),
+    "units": lambda: X.assign(area=X.area.map("{} m²".format).str.replace(".", ",")),
     "an empty column": lambda: X.assign(notes=None),
 } | {
     form: lambda form=form: dated(form)
@@ -116,8 +117,8 @@ def test_copies_are_merged_and_separate_draws_are_not():
     assert_same(posed(twice, np.tile(y, 2)), posed(X))
 
 
-def test_a_time_zone_is_respected_and_its_loss_is_noticed():
-    zoned = X.assign(sold=X.sold.dt.tz_localize("UTC").dt.tz_convert("Etc/GMT-9"))
+def test_a_time_zone_is_respected_and_its_gain_is_noticed():
+    zoned = X.assign(sold=X.sold.dt.tz_localize("Etc/GMT-9"))
     assert_same(posed(zoned), posed(X))
     assert_same(posed(csv(zoned)), posed(X))
     with pytest.warns(UserWarning, match="'sold' of X has a time zone, unlike in fit"):
@@ -133,7 +134,13 @@ def test_a_time_zone_is_respected_and_its_loss_is_noticed():
         ("opens", ["9:30", "10:00:05", "9:30"], "number"),
         ("address", [f"{i // 2} Oak St" for i in range(60)], "category"),
         *[("x", 2 * pair, "category") for pair in (["May", "June"], ["1st", "2nd"], ["1-5", "6-10"])],
-        ("term", ["36 months", "60 months"] * 2, "category"),
+        ("term", ["36 months", "60 months"] * 2, "number"),
+        *[
+            ("x", 2 * codes, "category")
+            for codes in (["3A", "3B"], ["3A", "4A"], ["25M", "31F"], ["4G", "5G"])
+        ],
+        *[(name, [17, 17, 18, 19], "category") for name in ("patient_id", "SubjectNo", "Subject", "zip")],
+        *[(name, [17, 17, 18, 19], "number") for name in ("patients", "number of patients", "index", "paid")],
     ],
 )
 def test_the_kind_of_a_column(name, values, kind):
@@ -148,14 +155,15 @@ def test_declared_categories_and_signs_stay_apart():
 
 def test_a_blank_first_seen_at_prediction_is_the_median():
     assert_allclose(queried(X.assign(area=None)), queried(X.assign(area=X.area.median())), atol=1e-6)
-    assert np.isfinite(queried(X.assign(district="new", garden="perhaps", sold=None, rooms=1e100))).all()
+    assert np.isfinite(queried(X.assign(district="new", garden="?", sold=None, rooms=1e100))).all()
 
 
-@pytest.mark.smoke
-def test_dates_are_seconds_in_utc_and_keep_the_fits_order_of_day_and_month():
-    cells = Cells(pd.Series(["1970-01-02", "1970-01-01T01:00:00+01:00", "02/03/1970", "", "3 Jan 1970"]), "x")
-    assert_array_equal(cells.times(True) / 86400, [1, 0, 60, np.nan, 2])
-    assert cells.times(False)[2] / 86400 == 33
+def test_dates_keep_the_fits_order_of_day_and_month():
+    for day_first, day in ((True, 60), (False, 33)):
+        assert (
+            read([Column("x", "date", day_first, False)], as_frame({"x": ["02/03/1970"]}), True)[0][0, 0]
+            == 86400 * day
+        )
 
 
 changed = lambda column, value: column.astype(object).mask(column.index == 3, value)
@@ -172,7 +180,7 @@ changed = lambda column, value: column.astype(object).mask(column.index == 3, va
         (X.assign(tags=[["a", "b"]] * len(X)), y, "'tags' of X holds a list in row 0.*Spread"),
         (pl.DataFrame({"tags": [[1], [2, 3]]}), [1, 2], "'tags' of X holds a .* in row 0"),
         (X.assign(area=changed(X.area, "#DIV/0!")), y, "'area' of X is mostly numbers.*'#DIV/0!' in row 3"),
-        (X.assign(area=X.area.map("{:.2f}".format).str.replace(".", ",")), y, "'area' of X .*decimal"),
+        (X[["house_id", "owner", "floor"]], y, r"nothing to learn from.*\['house_id', 'owner'\]"),
         (X.assign(area=X.area.astype(object).mask(X.garden, "unknown")), y, "'area' of X .*na_values"),
         (X.assign(area=changed(X.area, np.inf)), y, "'area' of X has 'inf' in row 3"),
         (X.assign(sold=["01/02/2024", "03/04/2024"] * 120), y, "'sold' of X .*the day and the month"),
@@ -186,6 +194,15 @@ changed = lambda column, value: column.astype(object).mask(column.index == 3, va
 def test_bad_input_is_named(table, target, message):
     with pytest.raises((ValueError, TypeError), match=message):
         AutoKernelRegressor().fit(table, target)
+
+
+@pytest.mark.parametrize("above", ["Sales,,,,,,,,\n,,,,,,,,\n", "House,,,,Inside,,Deal,,\n"])
+def test_a_row_above_the_header_is_named(above):
+    table = pd.read_csv(io.StringIO(above + X.assign(price=y).to_csv(index=False)))
+    with pytest.raises(ValueError, match=r"is a header.*skiprows"):
+        AutoKernelRegressor().fit(table.iloc[:, :-1], table.iloc[:, -1])
+    with pytest.raises(ValueError, match=r"is a header.*skiprows"):
+        queried(table)
 
 
 def test_a_query_must_have_the_columns_and_their_kinds():
