@@ -33,7 +33,7 @@ class Amount(NamedTuple):
     unit: str = ""
     multiple: float = 1.0  # What the values have been multiplied by.
     perhaps: float = 1.0  # What they are to be multiplied by, if `unit` is a multiple and no unit.
-    # If it could be a code, what stands beside the digits: a "word" or "letter" after, or a "prefix".
+    # If it could be a label: what follows the digits, from "word" by "letter" to "code"; or "prefix".
     doubt: str = ""
     form: str = ""  # Of a duration.
 
@@ -63,13 +63,15 @@ def amount(text: str) -> Amount:
 def _around(before: str, after: str, fraction: bool, cents: bool) -> Amount | None:
     """What this text makes of the number 1."""
     after = re.sub(r"[.,/]-(?!\w)|\.$", "", after)  # 12,- and 500/- are whole prices.
+    after = re.sub(r"[(\[]([^()]+)[)\]]", r"\1", after)
     signs = re.sub(r"[^-+()]", "", f"{before}|{after}".replace("+", "", "+" in before))
     if signs not in ("", "-", "()") or (signs == "()" and "(" not in before) or re.search(r"-\w", after):
         return None
     prefix, suffix = (re.sub(r"[-+()]", "", own).strip() for own in (before.removeprefix("'"), after))
     money, doubt, multiple, perhaps = units.is_money(prefix), "", 1.0, 1.0
     joined = bool(re.search(r"[^\W\d]-?$", before))
-    if prefix and not (money or (len(prefix) > 1 and not joined and units.is_known(units.named(prefix)))):
+    coded = prefix.isalpha() and (len(prefix) == 1 or (joined and not prefix.islower()))
+    if prefix and not money and (coded or not units.is_known(units.named(prefix))):
         if not prefix.rstrip(".").isalpha() or (joined and not cents):
             return None
         doubt = "prefix"
@@ -95,11 +97,11 @@ def _around(before: str, after: str, fraction: bool, cents: bool) -> Amount | No
         if unit in ("st", "nd", "rd", "th") and not spaced:
             return None
         if len(suffix) == 1 and suffix.isalpha() and not (suffix.islower() and suffix in "dghlmstxy"):
-            doubt = "letter"
+            doubt = "letter" if spaced or suffix in "CFLVWkp" else "code"
         elif not units.is_known(unit):
             if " " in suffix and not suffix.islower():
                 return None  # Such as an address.
-            doubt = "word" if spaced or not suffix.isupper() else "letter"
+            doubt = "word" if spaced or not suffix.isupper() else "letter" if len(suffix) > 2 else "code"
     unit = f"{units.named(prefix)} {unit}".strip()
     return Amount(-multiple if signs else multiple, np.nan, "", unit, multiple, perhaps, doubt)
 

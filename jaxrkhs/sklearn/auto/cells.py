@@ -1,7 +1,8 @@
 """One column of a table: what it holds, and its cells as numbers or times."""
 
 import re
-from functools import cached_property
+from collections.abc import Callable
+from functools import cache, cached_property
 
 import numpy as np
 import pandas as pd
@@ -11,11 +12,12 @@ from . import dates, names, zones
 from .amounts import Amount, amount
 from .faults import Unreadable
 from .layout import row_advice
-from .quantities import FEW, Notation, Quantities, usual
+from .quantities import FEW, Notation, Quantities, remoteness, usual
 from .text import TRUTHS, Text
 
 _INITIALS = {word[0]: value for word, value in TRUTHS.items()}
 _NUMBERLIKE = r"(?<![\w.,])\d+(?:,\d{3})*[.,]\d+(?![.,]?\d)|[$€£¥₹] ?\d|\d ?[$€£%]|^[~≈<>≤≥] ?\d"
+_SAMPLE = 200
 _MOST = 0.8  # Where this share of the cells are numbers, or dates, the rest are taken for mistakes.
 
 
@@ -49,7 +51,7 @@ class Cells(Text):
         mostly = lambda chosen: max(self._share(chosen), many * np.mean(chosen)) >= _MOST
         if mostly(self._dated):
             return "date"
-        if mostly(found := self._quantities(None).found):
+        if mostly((found := self._quantities(None).found) & ~self._worded):
             if not (message := self._stray(found, "is mostly")):
                 try:
                     self.notation()
@@ -96,7 +98,7 @@ class Cells(Text):
         """For a fit that kept no `Notation`: 5:30 is in hours; and if `lenient`, other text is blank."""
         if self.series.dtype.kind in "biufm" or not (lenient or self._all(~np.isnan(self._values))):
             return self.numbers(Notation(pair=60))
-        return self._by_row(self._truths if lenient else self._values, np.nan)
+        return self._finite(self._by_row(self._truths if lenient else self._values, np.nan))
 
     def booleans(self) -> np.ndarray:
         with self._naming_the_cell():
@@ -149,10 +151,11 @@ class Cells(Text):
         )
 
     def posix_signs(self) -> np.ndarray:
-        """-1 for a zone such as GMT+2, which a fit that kept no `Calendar` took to be behind UTC."""
+        """The factors on offsets for a fit that kept no `Calendar`: -1 for GMT+2, and 0 for GMT +2."""
         if self.series.dtype.kind == "M":
             return np.ones(len(self.series))
-        return self._by_row(np.where(self._spelt.zones.str.match("GMT|UTC"), -1, 1), 1)
+        starts = lambda pattern: self._spelt.zones.str.match(f"(?:GMT|UTC){pattern}").to_numpy(bool)
+        return self._by_row(np.select([starts("[-+]"), starts(" ")], [-1, 0], 1), 1)
 
     @cached_property
     def _worded(self) -> np.ndarray:
@@ -209,10 +212,15 @@ class Cells(Text):
             with self._naming_the_cell():
                 values, notation = quantities.read(self._tables_mark)
             values, guess = self._by_row(values, np.nan), quantities.guess
+        if kind == "f":
+            self._check_points(values, fit)
+        return self._finite(values), notation, guess
+
+    def _finite(self, values: np.ndarray) -> np.ndarray:
         if (infinite := np.abs(values) > 1e150).any():
             advice = "Replace infinity (inf) by a number, or by NaN for a blank."
             raise ValueError(self._at(int(infinite.argmax()), advice))
-        return values, notation, guess
+        return values
 
     def _stray(self, found: np.ndarray, verb: str) -> str:
         """A message, if any cell is neither a blank nor among the numbers found."""
@@ -225,14 +233,22 @@ class Cells(Text):
             + row_advice(row, len(self.series))
         )
 
-    def _tables_mark(self) -> str:
-        """The decimal mark of the other columns, if they agree. Any in text counts before pandas' own."""
-        others = [] if self._table is None else [Cells(own, "") for _, own in self._table.items()]
-        texts = [own._quantities(None) for own in others if own.series.dtype.kind in "OU"]
-        marks = {mark for own in texts if own.found.mean() >= _MOST for mark in own.decimal_marks()}
-        if not marks and any(own.series.dtype.kind == "f" and (own.series % 1 > 0).any() for own in others):
-            return "."
-        return marks.pop() if len(marks) == 1 else ""
+    def _check_points(self, values: np.ndarray, fit: Notation | None) -> None:
+        """read_csv takes the thousands point of 1.234 for a decimal one, and only other columns show it."""
+        if not _groupable(values):
+            return
+        parted = values % 1 > 0
+        if fit:
+            own = values[parted] if parted.any() else values
+            odd = remoteness(own, fit.usual) > 10 * remoteness(1000 * own, fit.usual)
+        else:
+            odd = (np.round(values[parted], 2) != values[parted]).any()
+        if odd and ((fit and fit.decimal == ",") or self._tables_mark() == ","):
+            advice = (
+                "The table has decimal commas, so that point may be for thousands. If it is, pass read_csv "
+                'decimal="," and thousands=".".'
+            )
+            warn(self._at(int(parted.argmax()), advice), UserWarning)
 
     def _counted_dates(self) -> np.ndarray | None:
         if not names.says(self.series.name, names.DATE) or self.series.dtype.kind in "bmM":
@@ -244,3 +260,29 @@ class Cells(Text):
     def _measured(self) -> bool:
         """Whether any is a fraction or a date."""
         return any(value % 1 > 0 for value in self._values.tolist()) or bool(self._dated.any())
+
+
+def decimal_mark(table: pd.DataFrame) -> Callable[[], str]:
+    """For when it is needed: the mark that the table's first rows show, if they agree."""
+
+    def find() -> str:
+        columns = [Cells(own, "X") for _, own in table[:_SAMPLE].items() if own.dtype.kind in "OUf"]
+        floats = [
+            own.series.to_numpy(float, na_value=np.nan) for own in columns if own.series.dtype.kind == "f"
+        ]
+        texts = [own._quantities(None) for own in columns if own.series.dtype.kind != "f"]
+        marks = {
+            mark for own in texts if own.found.sum() > _MOST * own.length for mark in own.decimal_marks()
+        }
+        with np.errstate(invalid="ignore"):
+            if any((own % 1 > 0).any() and not (marks and _groupable(own)) for own in floats):
+                marks.add(".")
+        return marks.pop() if len(marks) == 1 else ""
+
+    return cache(find)
+
+
+def _groupable(values: np.ndarray) -> bool:
+    """Whether each could have been a whole number, written with a point after its thousands."""
+    sizes = np.abs(values[np.abs(values) > 0])
+    return bool(((sizes >= 1) & (sizes < 1000)).all() and (np.round(sizes, 3) == sizes).all())

@@ -32,14 +32,17 @@ _RESPELT = [
     (r"^(\d{4}) ?[年년] ?(\d\d?) ?[月월] ?(\d\d?) ?[日일]", r"\1-\2-\3 "),
     (r"^(\d{1,4})\. (\d\d?)\. (\d{1,4})\.?", r"\1.\2.\3"),
     (r"^[A-Za-z]{2,9}\.?,? (?=\d\d?[-/.]\d\d?[-/.]\d\d|\d{4}-\d\d-)", ""),  # A weekday.
+    (r"^(\d\d?:[\d:]+(?: ?[AaPp][Mm])?)( [A-Z]{2,5})?,? (.*\d\d)$", r"\3 \1\2"),  # The time comes first.
+    (r"^(\d{4}-\d\d-\d\d) ?(Z|[A-Z]{3,4}|[-+]\d\d:\d\d)$", lambda parts: f"{parts[1]} 00:00 {parts[2]}"),
+    (r" Uhr$", ""),
     (r"(?<=\d{4}):(?=\d\d:\d\d:\d\d)", " "),
     (rf"^(?P<year>{_YEAR})[- ]?Q(?P<quarter>[1-4])$", _quarter),
     (rf"^Q(?P<quarter>[1-4])[- /]?(?P<year>{_YEAR})$", _quarter),
     (rf"^({_YEAR})-?W([0-4]\d|5[0-3])$", lambda parts: _monday(int(parts[1]), int(parts[2]))),
 ]
 _ZONED = re.compile(
-    rf"(.*(?:\d:\d\d(?:[.,]\d+)?|T\d{{4,6}})(?: ?[AaPp]\.?[Mm]\b\.?)?+) ?(?:{zones.ZONE}|z|utc)"
-    r"(?: [A-Z]{3,5}| ?\(.*\)|\[.*\])?( \d{4})?"
+    r"(.*(?:\d:\d\d(?:[.,]\d+)?|T\d{2,6}|\d(?= ?[AaPp]\.?[Mm]\b))(?: ?[AaPp]\.?[Mm]\b\.?)?+)"
+    rf" ?\(?{zones.ZONE}\)?(?: [A-Z]{{3,5}}| ?\(.*\)|\[.*\])?( \d{{4}})?"
 )
 # Numbers that are dates: their least and greatest, the seconds in one, and the count at 1970.
 _COUNTS = [(1e4, 8e4, 86400, 25569), (3e8, 4e9, 1, 0), (3e11, 4e12, 1e-3, 0)]
@@ -77,12 +80,13 @@ class Spelt:
     """Text, some of which may be dates."""
 
     def __init__(self, text: pd.Series) -> None:
+        for pattern, spelling in _RESPELT:
+            text = text.str.replace(pattern, spelling, regex=True)
         parts = [_ZONED.fullmatch(own) for own in text]
-        self.zones = pd.Series([(own["zone"] or "Z").strip() if own else "" for own in parts], dtype=object)
+        names = [own["zone"].strip() if own else "" for own in parts]
+        self.zones = pd.Series([name if "/" in name else name.upper() for name in names], dtype=object)
         local = [own[1] + (own[3] or "") if own else whole for own, whole in zip(parts, text, strict=True)]
         self.text = pd.Series(local, dtype=object)
-        for pattern, spelling in _RESPELT:
-            self.text = self.text.str.replace(pattern, spelling, regex=True)
         self._fields = self.text.str.extract(_DAY_AND_MONTH).to_numpy(float)
 
     @cached_property

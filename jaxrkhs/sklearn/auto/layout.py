@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pandas as pd
 
 from ...core.errors import warn
@@ -14,11 +15,18 @@ _HEAD, _BODY = (
 
 def check_header(frame: pd.DataFrame) -> None:
     """Refuse a table that has words in one of its first rows wherever the later ones have numbers."""
+    if re.fullmatch("sep=.?", str(frame.columns[0])):
+        raise ValueError(
+            "X is headed by the line in which a file names its separator. Pass read_csv skiprows=1."
+        )
     unnamed = sum(str(name).startswith("Unnamed: ") for name in frame.columns)
-    head = frame.iloc[: _HEAD + _BODY, [dtype.kind in "OU" for dtype in frame.dtypes]].to_numpy(object)
+    text = np.array([dtype.kind in "OU" for dtype in frame.dtypes])
+    head = frame.iloc[: _HEAD + _BODY, text].to_numpy(object)
     holds = lambda pattern: pd.DataFrame(head).map(lambda cell: _matches(pattern, cell)).to_numpy(bool)
     numbers, words = holds(r"\W*\d"), holds(r"(?!(n/?a|nan|null|none)$)\W*[^\W\d]")
     for row in range(min(_HEAD, len(head) - 3)):
+        if frame.iloc[row, ~text].notna().any():  # The data have begun.
+            break
         later = slice(row + 1, row + 1 + _BODY)
         numeric = numbers[later].any(0) & ~words[later].any(0)
         # Stray words such as "unknown" repeat along a row, and names do not.

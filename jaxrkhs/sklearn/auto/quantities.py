@@ -37,7 +37,7 @@ def usual(values: np.ndarray) -> tuple[float, float] | None:
     return tuple(np.quantile(sizes, [0.1, 0.9]).tolist()) if len(sizes) else None
 
 
-def _remoteness(values: np.ndarray, sizes: tuple[float, float] | None) -> float:
+def remoteness(values: np.ndarray, sizes: tuple[float, float] | None) -> float:
     """The factor by which they lie outside those sizes."""
     own = np.abs(values[np.abs(values) > 0])
     return max(sizes[0] / np.median(own), np.median(own) / sizes[1], 1) if sizes and len(own) else 1
@@ -46,7 +46,7 @@ def _remoteness(values: np.ndarray, sizes: tuple[float, float] | None) -> float:
 def _nearest(readings: np.ndarray, sizes: tuple[float, float] | None) -> int | None:
     """The row that is clearly the most like those sizes, in the cells where the rows differ."""
     readings = readings[:, (readings != readings[0]).any(0)]
-    far = np.array([_remoteness(own, sizes) for own in readings])
+    far = np.array([remoteness(own, sizes) for own in readings])
     best = int(far.argmin())
     return best if (readings[far < _CLEARER * far[best]] == readings[best]).all() else None
 
@@ -67,8 +67,13 @@ class Quantities:
             # A code's letters vary, and its numbers are whole. A measurement keeps to one unit.
             same = cells.unit == _commonest(cells)
             fractions, many = cells.digits[same].str.contains("[.,]").any(), bool(fit) or same.sum() > FEW
-            letter = fractions or (many and _commonest(cells) in list("cfklmvw"))
-            doubts = ["word", *["letter"] * bool(letter), *["prefix"] * bool(fractions and many)]
+            enough = {
+                "word": True,
+                "letter": fractions or many,
+                "code": fractions,
+                "prefix": fractions and many,
+            }
+            doubts = [doubt for doubt in enough if enough[doubt]]
             believed |= same & cells.doubt.isin(doubts) & (cells.rows[same].sum() > counts.sum() / 2)
         self.cells = cells[believed.astype(bool)]
         self.found = self._mask(self.cells.index)
@@ -177,7 +182,7 @@ class Quantities:
             small, large = sorted([values[bare].to_numpy(), values[~bare].to_numpy()], key=len)
             # A stopwatch shows 58.32 and 1:02.45.
             stopwatch = timed and (values[~bare] % 1 > 0).any() and values[bare].max() < 60
-            if not stopwatch and (several or timed or _remoteness(small, usual(large)) > 1.5):
+            if not stopwatch and (several or timed or remoteness(small, usual(large)) > 1.5):
                 raise self._fault(
                     bare, "It has no unit, unlike other cells. Give it one, or take theirs out."
                 )

@@ -1,7 +1,7 @@
 """X as named columns of plain values, whatever kind of table it came in."""
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import narwhals.stable.v2 as nw
@@ -12,7 +12,7 @@ from sklearn.utils import check_array
 from ...core import Batch
 from ...core.errors import TooLargeError, warn
 from ...core.memory import densified, is_sparse
-from .cells import Cells
+from .cells import Cells, decimal_mark
 from .dates import Calendar, in_century, placed
 from .layout import check_header
 from .quantities import Notation
@@ -116,12 +116,13 @@ def as_series(column: Batch) -> pd.Series:
     if not isinstance(own, nw.Series):
         return pd.Series(np.asarray(column), name=getattr(column, "name", None))
     # By way of NumPy, since polars' to_pandas needs pyarrow.
-    zone = getattr(own.dtype, "time_zone", None)
+    zone, declared = getattr(own.dtype, "time_zone", None), own.dtype in (nw.Categorical, nw.Enum)
+    own = own.cast(nw.String) if declared else own  # Arrow's to_numpy would fill their blanks.
     values = (own.dt.convert_time_zone("UTC").dt.replace_time_zone(None) if zone else own).to_numpy()
     series = pd.Series(list(values) if values.ndim > 1 else values, name=own.name or None)
     if zone:
         return series.dt.tz_localize("UTC").dt.tz_convert(zone)
-    return series.astype("category") if own.dtype in (nw.Categorical, nw.Enum) else series
+    return series.astype("category") if declared else series
 
 
 def survey(frame: pd.DataFrame) -> tuple[list[Column], list[np.ndarray]]:
@@ -131,9 +132,9 @@ def survey(frame: pd.DataFrame) -> tuple[list[Column], list[np.ndarray]]:
             f"X has {frame.shape[1]} columns, and the limit is {MOST_COLUMNS}. Put PCA or SelectKBest first "
             "in a Pipeline, or use KernelRegressor or KernelClassifier."
         )
-    columns, values = [], []
+    columns, values, mark = [], [], decimal_mark(frame)
     for place, name in enumerate(frame.columns):
-        columns.append(Column.of(name, cells := _cells(frame, place)))
+        columns.append(Column.of(name, cells := _cells(frame, place, mark)))
         values.append(cells.own_numbers() if columns[-1].kind == "number" else columns[-1].read(cells))
     ignored = [column.name for column in columns if column.kind == "identifier"]
     if ignored and len(frame) > 1 and all(len(pd.DataFrame(own).drop_duplicates()) == 1 for own in values):
@@ -148,7 +149,8 @@ def survey(frame: pd.DataFrame) -> tuple[list[Column], list[np.ndarray]]:
 def read(columns: list[Column], frame: pd.DataFrame, by_name: bool) -> list[np.ndarray]:
     """The values of the fit's columns in another table."""
     places = _places([column.name for column in columns], frame) if by_name else range(len(columns))
-    return [column.read(_cells(frame, place)) for column, place in zip(columns, places, strict=True)]
+    mark = decimal_mark(frame)
+    return [column.read(_cells(frame, place, mark)) for column, place in zip(columns, places, strict=True)]
 
 
 def standard_order(columns: list[Column]) -> list[int]:
@@ -156,9 +158,9 @@ def standard_order(columns: list[Column]) -> list[int]:
     return sorted(range(len(columns)), key=lambda j: plain(columns[j].name))
 
 
-def _cells(frame: pd.DataFrame, place: int) -> Cells:
+def _cells(frame: pd.DataFrame, place: int, mark: Callable[[], str]) -> Cells:
     (name,) = frame.columns[place : place + 1].tolist()  # As a Python value, whose repr is plain.
-    return Cells(frame.iloc[:, place], f"Column {name!r} of X", frame)
+    return Cells(frame.iloc[:, place], f"Column {name!r} of X", mark)
 
 
 def _places(names: list[Hashable], frame: pd.DataFrame) -> list[int]:

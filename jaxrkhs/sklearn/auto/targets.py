@@ -7,7 +7,7 @@ from sklearn.utils import column_or_1d
 from ...core import Batch
 from ...core.errors import warn
 from ..supervised import require_targets
-from .cells import Cells
+from .cells import Cells, decimal_mark
 from .layout import check_header, row_advice
 from .table import as_frame, as_series, has_names
 from .text import plain
@@ -32,11 +32,11 @@ def read_target(y: Batch, frame: pd.DataFrame, estimator: object) -> tuple[Cells
     series = as_series(y)
     require_targets(series, len(frame))
     title = "y" if series.name in (None, "") else f"y (the column {series.name!r})"
-    cells = Cells(series, title, frame)
+    cells = Cells(series, title, mark := decimal_mark(frame))
     empty = (blank := cells.blanks()) & frame.isna().all(axis=1).to_numpy()
     require_filled(cells, blank & (~empty | empty.all()))
     if empty.any():  # Another row's target stands in, so that messages still count the user's rows.
-        cells = Cells(series.iloc[np.where(empty, empty.argmin(), np.arange(len(empty)))], title, frame)
+        cells = Cells(series.iloc[np.where(empty, empty.argmin(), np.arange(len(empty)))], title, mark)
     return cells, empty
 
 

@@ -1,7 +1,7 @@
 """One column of a table as text, which is read once for each distinct value."""
 
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
@@ -24,12 +24,12 @@ def plain(value: object) -> str:
 
 
 class Text:
-    """`title` names the column in messages. The rest of its `table` may show which decimal mark it has."""
+    """`title` names the column in messages. `tables_mark` gives any decimal mark of its table."""
 
-    def __init__(self, series: pd.Series, title: str, table: pd.DataFrame | None = None) -> None:
+    def __init__(self, series: pd.Series, title: str, tables_mark: Callable[[], str] = str) -> None:
         if isinstance(series.dtype, pd.ArrowDtype):
             series = series.array.__arrow_array__().to_pandas().rename(series.name)
-        self.series, self.title, self._table = series.infer_objects(), title, table
+        self.series, self.title, self._tables_mark = series.infer_objects(), title, tables_mark
         if isinstance(self.series.dtype, pd.PeriodDtype):
             self.series = self.series.dt.to_timestamp()
         if self.series.dtype.kind == "c":

@@ -33,7 +33,15 @@ _SIZES = {
     "memory": {"b byte": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "tb": 1e12},
     "share": {"% percent pct": 1e-2, "‰": 1e-3},
 }  # fmt: skip
-_MONEY = ["$ usd us$ dollar", "€ eur euro", "£ gbp", "¥ jpy yen 円", "₹ inr rs rupee", "kr"]
+_MONEY = [
+    "$ usd us$ dollar",
+    "€ eur euro",
+    "£ gbp",
+    "¥ jpy yen 円",
+    "₹ inr rs rupee",
+    "元 cny rmb yuan",
+    "kr",
+]
 _OTHERS = ["°c degc celsius", "°f degf fahrenheit", "° deg degree", "hp bhp", "v volt", "x ×", "rpm", "mpg"]
 _SPELLINGS = [words.split() for group in (*_SIZES.values(), _MONEY, _OTHERS) for words in group]
 _NAMES = {word: words[0] for words in _SPELLINGS for word in words}
@@ -54,8 +62,7 @@ def is_money(text: str) -> bool:
     """A single letter is not, though some currencies have one: it is more often part of a code."""
     if len(text) < 6 and any(unicodedata.category(letter) == "Sc" for letter in text):
         return True
-    spellings = (text, text.upper()) if len(text) == 3 else (text,)
-    listed = any(Price.fromstring(own).currency == own for own in spellings if own)
+    listed = Price.fromstring(text).currency == text
     return listed or any(text.casefold().rstrip(".") in words.split() for words in _MONEY)
 
 

@@ -8,7 +8,6 @@ import pandas as pd
 from .faults import Unreadable
 
 # pandas knows no abbreviation but UTC, and reads GMT+2 as POSIX does, two hours behind.
-ZONE = r"(?P<zone>(?:GMT|UTC)? ?[-+]\d\d?(?::?\d\d)?|[A-Z]{1,5}|[A-Z][A-Za-z]+/[\w/+-]+)"
 _HOURS = {
     "HST": -10, "AKST": -9, "AKDT PST": -8, "PDT MST": -7, "MDT CST": -6, "CDT EST": -5, "EDT AST": -4,
     "NST": -3.5, "ADT BRT ART": -3, "NDT": -2.5, "Z UT UTC GMT WET": 0, "BST CET MEZ WEST WAT": 1,
@@ -17,6 +16,10 @@ _HOURS = {
     "NZDT": 13,
 }  # fmt: skip
 _OFFSETS = {name: 3600.0 * hours for names, hours in _HOURS.items() for name in names.split()}
+ZONE = (
+    rf"(?P<zone>(?i:(?:GMT|UTC)? ?[-+]\d\d?(?::?\d\d)?|{'|'.join(_OFFSETS)})"
+    r"|[A-Z]{1,5}|[A-Z][A-Za-z]+/[\w/+-]+)"
+)
 # The other meanings of these, and how many hours from the column's other offsets the right one may lie.
 _SHARED = {"CST": ([8], 2), "AST": ([3], 1), "IST": ([1, 2], 0)}
 _REGIONS = {"ET": "New_York", "CT": "Chicago", "MT": "Denver", "PT": "Los_Angeles"}

@@ -22,7 +22,7 @@ FORMS = {
     "offsets": lambda: {"x": YORK.astype(str)},
     "objects": lambda: {"x": YORK.astype(object)},
     "hours": lambda: {"x": YORK.astype(str).str[:-3]},
-    "polars": lambda: pl.DataFrame({"x": list(YORK.dt.to_pydatetime())}),
+    "polars": lambda: pl.DataFrame({"x": [stamp.to_pydatetime() for stamp in YORK]}),
     "lazy": lambda: FORMS["polars"]().lazy(),
     "arrow": lambda: pa.table({"x": YORK}),
     "arrow in pandas": lambda: FORMS["arrow"]().to_pandas(types_mapper=pd.ArrowDtype),

@@ -132,6 +132,14 @@ def test_other_columns_settle_a_mark_and_y_says_what_was_assumed():
             assert_allclose(target(cells, X), values)
 
 
+def test_a_thousands_point_that_pandas_took_for_a_decimal_one_is_noticed():
+    message = "'x' of X has '1.234' in row 1.*thousands"
+    with pytest.warns(UserWarning, match=message):
+        survey(frame([950, 1.234]).assign(z=["0,5", "1"]))
+    with pytest.warns(UserWarning, match=message):
+        asked(fitted("950,5|2.000,5")[0], [950, 1.234])
+
+
 @pytest.mark.parametrize(
     "spelling",
     [

@@ -59,6 +59,7 @@ FORMS = {
     "categories": lambda: X.astype({"district": "category"}),
     "polars": lambda: pl.read_csv(io.StringIO(X.to_csv(index=False)), try_parse_dates=True),
     "polars categories": lambda: FORMS["polars"]().cast({"district": pl.Categorical}),
+    "arrow": lambda: FORMS["polars categories"]().to_arrow(),
     "a dict": lambda: {name: X[name].to_numpy() for name in X},
     "columns reversed": lambda: X.iloc[:, ::-1],
     "names in capitals": lambda: X.rename(columns=lambda name: f"{name.upper()} "),
@@ -134,6 +135,7 @@ def test_a_time_zone_is_respected_and_its_gain_is_noticed():
         ("opens", ["9:30", "10:00:05", "9:30"], "number"),
         ("address", [f"{i // 2} Oak St" for i in range(60)], "category"),
         *[("x", 2 * pair, "category") for pair in (["May", "June"], ["1st", "2nd"], ["1-5", "6-10"])],
+        ("x", ["Yes", "No"] * 5 + ["No phone"], "category"),
         ("term", ["36 months", "60 months"] * 2, "number"),
         *[
             ("x", 2 * codes, "category")
