@@ -17,18 +17,20 @@ from .text import TRUTHS, Text
 
 _INITIALS = {word[0]: value for word, value in TRUTHS.items()}
 _NUMBERLIKE = r"(?<![\w.,])\d+(?:,\d{3})*[.,]\d+(?![.,]?\d)|[$€£¥₹] ?\d|\d ?[$€£%]|^[~≈<>≤≥] ?\d"
-_SAMPLE = 200
+_SAMPLE = 200  # Rows, in which to look for a table's decimal mark.
 _MOST = 0.8  # Where this share of the cells are numbers, or dates, the rest are taken for mistakes.
 
 
 class Cells(Text):
+    """With no `Notation` or `Calendar` of a fit to follow, its cells settle their own."""
+
     def kind(self) -> str:
         """One of "number", "boolean", "date", "category" and "identifier"."""
         kind, coded = self.series.dtype.kind, names.says(self.series.name, names.CODE)
         if (coded or names.says(self.series.name, names.COUNTER)) and not self._measured():
             if self._names_rows():
                 return "identifier"
-            if coded and self._present.sum() > 2:
+            if coded and not self._all(self._worded):
                 return "category"
         if isinstance(self.series.dtype, pd.CategoricalDtype):
             return "category"
@@ -129,11 +131,8 @@ class Cells(Text):
         none = np.full(len(self.series), np.nan)
         if self.series.dtype.kind == "M":
             clock = dates.seconds(self.series.dt.tz_localize(None))
-            return (
-                clock,
-                (clock - dates.seconds(self.series)).round() if self.series.dt.tz else none,
-                none > 0,
-            )
+            ahead = (clock - dates.seconds(self.series)).round() if self.series.dt.tz else none
+            return clock, ahead, none > 0
         if (counted := self._counted_dates()) is not None:
             return counted, none, none > 0
         clock = self._spelt.clock(True) if self.day_first(day_first) else self._month_first

@@ -19,4 +19,4 @@ def says(name: Hashable, pattern: str) -> bool:
     if not isinstance(name, str):
         return False
     words = re.findall(r"[^\W_]+|#", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
-    return bool(re.search(pattern, " ".join(words)))
+    return bool(re.search(pattern, " ".join(words) or name.strip()))

@@ -134,7 +134,7 @@ def survey(frame: pd.DataFrame) -> tuple[list[Column], list[np.ndarray]]:
         )
     columns, values, mark = [], [], decimal_mark(frame)
     for place, name in enumerate(frame.columns):
-        columns.append(Column.of(name, cells := _cells(frame, place, mark)))
+        columns.append(Column.of(name, cells := _cells(frame, place, name, mark)))
         values.append(cells.own_numbers() if columns[-1].kind == "number" else columns[-1].read(cells))
     ignored = [column.name for column in columns if column.kind == "identifier"]
     if ignored and len(frame) > 1 and all(len(pd.DataFrame(own).drop_duplicates()) == 1 for own in values):
@@ -150,7 +150,10 @@ def read(columns: list[Column], frame: pd.DataFrame, by_name: bool) -> list[np.n
     """The values of the fit's columns in another table."""
     places = _places([column.name for column in columns], frame) if by_name else range(len(columns))
     mark = decimal_mark(frame)
-    return [column.read(_cells(frame, place, mark)) for column, place in zip(columns, places, strict=True)]
+    return [
+        column.read(_cells(frame, place, column.name, mark))
+        for column, place in zip(columns, places, strict=True)
+    ]
 
 
 def standard_order(columns: list[Column]) -> list[int]:
@@ -158,9 +161,10 @@ def standard_order(columns: list[Column]) -> list[int]:
     return sorted(range(len(columns)), key=lambda j: plain(columns[j].name))
 
 
-def _cells(frame: pd.DataFrame, place: int, mark: Callable[[], str]) -> Cells:
-    (name,) = frame.columns[place : place + 1].tolist()  # As a Python value, whose repr is plain.
-    return Cells(frame.iloc[:, place], f"Column {name!r} of X", mark)
+def _cells(frame: pd.DataFrame, place: int, name: Hashable, mark: Callable[[], str]) -> Cells:
+    """`name` is the column's in fit, which an array lacks."""
+    (own,) = frame.columns[place : place + 1].tolist()  # As a Python value, whose repr is plain.
+    return Cells(frame.iloc[:, place].rename(name), f"Column {own!r} of X", mark)
 
 
 def _places(names: list[Hashable], frame: pd.DataFrame) -> list[int]:

@@ -81,7 +81,9 @@ def test_spellings():
     column = fitted("25/12/2024|2024-01-01")[0]
     assert_array_equal(asked(column, cells)[:, 0], seconds(["2024-04-01"] * 10))
     for numbers in ([45383, 45384.5], [20240401, 20240402], [1711929600, 1711929601]):
-        assert fitted(numbers, "order_date")[1][0, 0] == seconds(["2024-04-01"])[0]
+        column, values = fitted(numbers, "order_date")
+        assert values[0, 0] == seconds(["2024-04-01"])[0]
+        assert_array_equal(read([column], as_frame(np.c_[numbers]), False)[0], values)
         assert fitted(numbers, "sales to date")[0].kind == "number"
 
 

@@ -130,6 +130,7 @@ def test_a_time_zone_is_respected_and_its_gain_is_noticed():
     ("name", "values", "kind"),
     [
         ("price_index", [3, 9, 4], "number"),
+        ("%", [3, 9, 4], "number"),
         ("index", pd.date_range("2024", periods=3), "date"),
         ("customerID", [3, 9, 4], "identifier"),
         ("opens", ["9:30", "10:00:05", "9:30"], "number"),
