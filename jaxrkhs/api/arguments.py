@@ -9,10 +9,11 @@ from jax import Array
 from jax.sharding import Mesh
 
 from ..core import Batch, Key, Tensor, fetch, frozen, to_device
-from ..core.batches import warn_if_misaligned
+from ..core.batches import require_aligned
 from ..core.checks import as_count, as_numeric, require_finite, require_optimiser
 from ..core.padding import rearrange, with_zeros
 from ..kernels import Kernels, listed_points, prepare
+from ..kernels.inputs.tables import without_text
 from ..objectives.losses import LossLike
 from ..objectives.penalties import PenaltyLike, as_penalty
 from ..objectives.recording import record_loss
@@ -76,7 +77,7 @@ class Arguments(NamedTuple):
             )
             return problem._replace(penalties=penalties)
         X, (intercept,) = listed_points(kernels, self.X), parts.intercept
-        warn_if_misaligned(X=X, y=self.y, weights=self.weights)
+        require_aligned(X=X, y=self.y, weights=self.weights)
         rest = self.y, self.weights
         design, (y, weights) = make_design(kernels, X, rest, self.centers, self.mesh, self.key, listed)
         loss = record_loss(self.loss, y, weights, design.size, outputs)
@@ -88,7 +89,8 @@ class Arguments(NamedTuple):
                 "rk.Linear().after(basis) to the kernel."
             )
         else:
-            functions = prepare(parts.kernel, numeric_columns(kernels, X, X))
+            encodes = any(kernel._encodes() for kernel in design.kernels)
+            functions = prepare(parts.kernel, without_text(X) if encodes else numeric_columns(kernels, X, X))
             basis, frame = at_points(*functions, intercept, loss.share, outputs)
         return Problem(design, loss, basis, penalties, frame).on(design)
 

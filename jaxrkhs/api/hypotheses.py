@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..core import Batch, Key
-from ..core.batches import warn_if_misaligned
+from ..core.batches import require_aligned
 from ..core.checks import as_count, make_rng
 from ..core.devices import on_one_device
 from ..core.tracing import require_eager
@@ -73,7 +73,7 @@ def independence_test(
     count, rng = _read("independence_test", permutations, (X, Y, kernels, key)), make_rng(key)
     if len(pair := kernels if isinstance(kernels, list | tuple) else [kernels] * 2) != 2:
         raise ValueError(f"kernels has {len(pair)} entries. Pass two, for X and for Y; each may be a list.")
-    warn_if_misaligned(X=X, Y=Y)
+    require_aligned(X=X, Y=Y)
     sides = candidates(pair[0], "kernels", {"X": X}, rng), candidates(pair[1], "kernels", {"Y": Y}, rng)
     (n,), (m,) = (side.sizes for side in sides)
     if n != m:

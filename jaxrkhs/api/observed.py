@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..core import fetch, frozen, if_concrete, is_traced, require_concrete, surely, to_device
-from ..core.batches import warn_if_misaligned
+from ..core.batches import require_aligned
 from ..core.checks import as_count, as_numeric, as_parameter, first_bad_row, make_rng
 from ..core.padding import rearrange, take
 from ..kernels import prepare_like
@@ -104,7 +104,7 @@ def _record(term: Term, block: Block, scale: Any) -> DataTerm:
             f"observe returned shape {shape}. It must return a number or a vector; use .ravel()."
         )
     shape = () if shape == (1,) and isinstance(term.loss, Coupled) else shape
-    warn_if_misaligned(X=term.X, y=term.y, weights=term.weights)
+    require_aligned(X=term.X, y=term.y, weights=term.weights)
     own = record_loss(term.loss, term.y, term.weights, block.rows, shape[0] if shape else None)
     return own.with_share(rearrange(lambda xp, a, b: a * b, scale, own.share))
 
@@ -112,7 +112,7 @@ def _record(term: Term, block: Block, scale: Any) -> DataTerm:
 def _bounds(constraint: Constraint, block: Block) -> Bounds:
     if constraint.low is None and constraint.high is None:
         raise ValueError("low and high are both None, so nothing is constrained. Pass at least one.")
-    warn_if_misaligned(X=constraint.X, low=constraint.low, high=constraint.high)
+    require_aligned(X=constraint.X, low=constraint.low, high=constraint.high)
     n, q = block.rows, math.prod(block.shape)
 
     def bound(name: str, default: float) -> Any:

@@ -11,9 +11,10 @@ from ..core import Batch, PyTree, count_rows, fetch, in_callers_precision, is_tr
 from ..core.batches import batch_length, take_batch
 from ..core.checks import as_rows
 from ..core.named import Columns
+from ..core.times import TIMES
 from ..kernels import Kernel, KernelLike, Points, as_kernel, listed_points, prepare, prepare_like
 from ..kernels.base import encoded_rows
-from ..kernels.inputs.tables import column_names, in_order_of, named_columns
+from ..kernels.inputs.tables import column_names, in_order_of, is_numeric, named_columns
 from ..kernels.points import concatenate
 from ..operators.observed.functionals import Weights, on_used_axes
 from ..operators.observed.jets import Sites
@@ -57,11 +58,11 @@ def read_block(
         )
     if any(as_kernel(kernel)._encodes() for kernel in kernels):
         return _of_items(name, X, observe, outputs)
-    rows = as_rows(X := numeric_columns(kernels, X, first), "X")
+    rows = as_rows(X := numeric_columns(kernels, X, first), "X", TIMES)
     columns = column_names(X) or column_names(_named(rows, column_names(first)))
     with in_callers_precision():
         stencil = find_stencil(observe, rows, columns, outputs)
-    sites = {k: _named(_flattened(own), columns) for k, own in stencil.points.items()}
+    sites = {k: _named(in_order_of(_flattened(own), rows), columns) for k, own in stencil.points.items()}
     return Block(name, sites, jax.tree.map(to_device, stencil.weights), count_rows(rows), stencil.shape)
 
 
@@ -77,7 +78,7 @@ def numeric_columns(kernels: list[Any], X: Batch, first: Batch) -> Batch:
         return X
     order = [name for name in column_names(first) or () if name in X.columns]
     names = [*order, *(name for name in X.columns if name not in order)]
-    return X[[name for name in names if np.asarray(X[name]).dtype.kind in "biuf" or name in read]]
+    return X[[name for name in names if name in read or is_numeric(X[name])]]
 
 
 def _named(points: PyTree, columns: Columns) -> Batch:

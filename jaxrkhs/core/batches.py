@@ -11,6 +11,8 @@ from .aliases import Batch
 from .errors import warn
 from .memory import densified, is_sparse
 
+_NEARLY_ALL = 0.9  # A shuffled training set whose index was reset keeps its share of the labels, often 0.8.
+
 
 def _map_fields(fn: Callable[..., Batch], *batches: Batch) -> Any:
     first = batches[0]
@@ -46,7 +48,9 @@ def take_batch(batch: Batch, index: np.ndarray) -> Any:
             return field.tocsr()[index] if field.ndim == 2 else densified(field, "X")[index]
         if isinstance(field, np.memmap):
             return np.asarray(field)[index]
-        return field[index] if hasattr(field, "shape") else [field[i] for i in index.tolist()]
+        if hasattr(field, "shape"):
+            return field[index]
+        return field.take(index) if hasattr(field, "take") else [field[i] for i in index.tolist()]
 
     return _map_fields(take, batch)
 
@@ -94,22 +98,38 @@ def _is_column(item: Batch) -> bool:
     return isinstance(item, Sequence) or hasattr(item, "__array__")
 
 
-def warn_if_misaligned(**arguments: Batch) -> None:
-    """Warn if two of the arguments, or of their fields, hold the same index in different orders.
+def without_index(batch: Batch) -> Any:
+    """The batch with fields that can only be matched by position."""
+    reset = lambda field: field.reset_index(drop=True) if hasattr(field, "iloc") else field
+    return _map_fields(reset, batch) if has_fields(batch) else batch
 
-    Rows are matched by position. Indexes with other labels say nothing: one was reset, or shifted on purpose.
-    """
+
+def require_aligned(**arguments: Batch) -> None:
+    """Raise if two of the arguments, or of their fields, hold nearly the same index in different orders."""
+    for message in _misalignments(arguments):
+        raise ValueError(message)
+
+
+def warn_if_misaligned(**arguments: Batch) -> None:
+    """The same as a warning, for the estimators: scikit-learn's rule is to match rows by position."""
+    for message in _misalignments(arguments):
+        warn(f"{message} They were matched by position.", UserWarning)
+
+
+def _misalignments(arguments: Mapping[str, Batch]) -> Iterator[str]:
     seen: list[tuple[str, Any]] = []
     for name, index in (pair for key, data in arguments.items() for pair in _indexes(data, key)):
         if any(index.equals(known) for _, known in seen):
             continue
         for other, known in seen:
-            if _is_reordering(index, known):
-                warn(
-                    f"The indexes of {other} and {name} differ: they hold the same labels in another order. "
-                    f"Rows are matched by position. To match them by label, pass {name}.loc[{other}.index]; "
-                    f"if the positions are right, pass {name}.to_numpy().",
-                    UserWarning,
+            if shared := _count_reordered(index, known):
+                labels, remedy = "the same labels", f"pass {name}.loc[{other}.index]"
+                if shared < len(index):
+                    labels = f"{shared} of the same {len(index)} labels"
+                    remedy = f"keep those that both have, with {other}.align({name}, join='inner', axis=0)"
+                yield (
+                    f"The indexes of {other} and {name} differ: they hold {labels} in another order. To "
+                    f"match the rows by label, {remedy}; if the positions are right, pass {name}.to_numpy()."
                 )
                 break
         seen.append((name, index))
@@ -123,8 +143,21 @@ def _indexes(data: Batch, name: str) -> Iterator[tuple[str, Any]]:
             yield from _indexes(field, f"{name}[{key!r}]")
 
 
-def _is_reordering(index: Any, other: Any) -> bool:
-    if len(index) != len(other):
-        return False
-    mine, theirs = np.split(index.to_flat_index().append(other.to_flat_index()).factorize()[0], 2)
-    return not np.array_equal(mine, theirs) and np.array_equal(np.sort(mine), np.sort(theirs))
+def _count_reordered(index: Any, other: Any) -> int:
+    """How many labels they share, if that is nearly all and their order differs; otherwise 0.
+
+    Fewer say nothing, since one index was reset. Nor do labels in the same order, as those of a lag are.
+    """
+    if (n := len(index)) != len(other):
+        return 0
+
+    def numbered(codes: np.ndarray) -> np.ndarray:
+        """The second copy of a label can only match another second copy."""
+        order, copy = np.argsort(codes, kind="stable"), np.empty(n, int)
+        copy[order] = np.arange(n) - np.searchsorted(codes[order], codes[order])
+        return codes * n + copy
+
+    codes = index.to_flat_index().append(other.to_flat_index()).factorize()[0]
+    mine, theirs = map(numbered, np.split(codes, 2))
+    mine, theirs = mine[np.isin(mine, theirs)], theirs[np.isin(theirs, mine)]
+    return len(mine) * (len(mine) >= round(_NEARLY_ALL * n) and not np.array_equal(mine, theirs))

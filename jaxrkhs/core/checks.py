@@ -3,7 +3,8 @@
 Concrete data are handled with NumPy, because each eager JAX operation costs a compilation.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -14,14 +15,18 @@ from numpy.typing import DTypeLike
 
 from .aliases import Batch, Key, Numbers, PyTree, Scalar, Tensor
 from .arrays import to_device, working_dtype
-from .batches import has_fields
+from .batches import has_fields, table_columns
 from .errors import ENABLE_FLOAT64, PrecisionWarning, Refusal, warn
 from .memory import densified, require_room_for
+from .times import as_array, has_times, in_days, kinds_in
 from .tracing import eagerly, if_concrete, is_traced
 
 
-def as_numeric(value: Batch, name: str) -> Any:
-    """`value` as a real NumPy array in its own precision. Traced values pass through."""
+def as_numeric(value: Batch, name: str, times: str = "") -> Any:
+    """`value` as a real NumPy array in its own precision. Traced values pass through.
+
+    `times` has the kinds of time that may count in days. Others are refused.
+    """
     if is_traced(value):
         return jnp.asarray(value)
     require_room_for(value, name)
@@ -29,31 +34,46 @@ def as_numeric(value: Batch, name: str) -> Any:
     if np.ma.is_masked(value):
         value = value.astype(float).filled(np.nan)
     if hasattr(value, "columns"):
-        return _table_as_numeric(value, name)
-    try:
-        array = np.asarray(value)
+        return _table_as_numeric(value, name, times)
+    with _rectangular(name):
+        array = as_array(value)
+    if kinds := kinds_in(array):
+        array = _as_days(array, name, kinds <= set(times))
+    with _rectangular(name):
         if array.dtype == object:
             array = np.where(is_missing(array), np.nan, array)
         # float("007") is a number, but a column of such codes is not.
         text = next((v for v in array.flat if isinstance(v, str | bytes)), None) if _is_loose(array) else None
         if text is None and (array.dtype == object or jnp.issubdtype(array.dtype, jnp.bfloat16)):
             array = array.astype(float)
-    except (TypeError, ValueError) as error:
-        raise TypeError(
-            f"{name} is not a rectangular array of numbers ({error}). "
-            "Give every row the same length, convert dates to numbers and fill missing values."
-        ) from None
     if text is not None:
         raise TypeError(
             f"{name} has text, such as {str(text)[:40]!r}. Encode it as numbers (pandas.get_dummies, or "
             "astype(float) for digits), or leave it out. In X, rk.Categorical().on(column) reads levels, if "
             "each other part of the kernel chooses its columns with on() too."
         )
-    if array.dtype.kind in "mM":
-        raise TypeError(f"{name} has times. Convert them to numbers: (t - start) / np.timedelta64(1, 's').")
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} has dtype {array.dtype}. Convert it to real numbers.")
     return array
+
+
+@contextmanager
+def _rectangular(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} is not a rectangular array of numbers ({error}). "
+            "Give every row the same length, and fill missing values."
+        ) from None
+
+
+def _as_days(array: np.ndarray, name: str, allowed: bool) -> np.ndarray:
+    if not allowed:
+        raise TypeError(f"{name} has times. Convert them to numbers: (t - start) / np.timedelta64(1, 'D').")
+    if (row := first_bad_row(is_missing(array))) is not None:
+        raise ValueError(f"{name} has a missing value (NaT) in row {row}. Drop that row, or fill it in.")
+    return in_days(array)
 
 
 def is_missing(array: np.ndarray) -> np.ndarray:
@@ -70,22 +90,23 @@ def _is_loose(array: np.ndarray) -> bool:
     return array.dtype.kind in "OSUT"
 
 
-def _table_as_numeric(table: Batch, name: str) -> np.ndarray:
-    array = np.asarray(table)
-    if array.size == 0 or (array.dtype.kind in "biuf" and np.isfinite(array).all()):
-        return array if array.size else np.zeros(array.shape)
+def _table_as_numeric(table: Batch, name: str, times: str) -> np.ndarray:
+    # polars would give the times of a mixed table as bare numbers, each in its own unit.
+    if not has_times(table):
+        array = np.asarray(table)
+        if array.size == 0 or (array.dtype.kind in "biuf" and np.isfinite(array).all()):
+            return array if array.size else np.zeros(array.shape)
     # One column at a time, so that an error can name it.
     columns = []
-    for i, key in enumerate(table.columns):
-        label = f"{name}[{key!r}]"
-        columns.append(as_numeric(table.iloc[:, i] if hasattr(table, "iloc") else table[key], label))
+    for key, column in zip(table.columns, table_columns(table), strict=True):
+        columns.append(as_numeric(column, label := f"{name}[{key!r}]", times))
         require_finite(columns[-1], label)
     return np.stack(columns, 1)
 
 
-def as_rows(data: Batch, name: str) -> PyTree:
+def as_rows(data: Batch, name: str, times: str = "") -> PyTree:
     """An array, or a dict or tuple of arrays, as finite arrays with one common, nonzero length."""
-    tree = _as_fields(data, name)
+    tree = _as_fields(data, name, times)
     fields = {name + jax.tree_util.keystr(path): v for path, v in jax.tree_util.tree_leaves_with_path(tree)}
     if not fields:
         raise ValueError(f"{name} is empty. Pass at least one row.")
@@ -104,15 +125,15 @@ def as_rows(data: Batch, name: str) -> PyTree:
     return tree
 
 
-def _as_fields(data: Batch, name: str) -> PyTree:
+def _as_fields(data: Batch, name: str, times: str) -> PyTree:
     if has_fields(data) and isinstance(data, Mapping):
-        return {key: _as_fields(field, f"{name}[{key!r}]") for key, field in data.items()}
+        return {key: _as_fields(field, f"{name}[{key!r}]", times) for key, field in data.items()}
     if has_fields(data):
-        fields = [_as_fields(field, f"{name}[{i}]") for i, field in enumerate(data)]
+        fields = [_as_fields(field, f"{name}[{i}]", times) for i, field in enumerate(data)]
         return type(data)(*fields) if hasattr(data, "_fields") else tuple(fields)
     if data is None:
         raise TypeError(f"{name} is None. Pass an array with one entry per row.")
-    return as_numeric(data, name)
+    return as_numeric(data, name, times)
 
 
 @if_concrete
@@ -176,9 +197,11 @@ def is_coarse(array: Tensor) -> Scalar:
         return suspect.any() and (suspect & (array.astype(dtype).astype(array.dtype) != array)).any()
 
 
-def as_parameter(value: Numbers, name: str, *, sign: str = "positive", vector: bool = False) -> Array:
+def as_parameter(
+    value: Numbers, name: str, *, sign: str = "positive", vector: bool = False, times: str = ""
+) -> Array:
     """A checked parameter. `sign` is "positive", "nonnegative" or "finite"."""
-    array = as_numeric(value, name)
+    array = as_numeric(value, name, times)
     if array.ndim and not vector:
         raise ValueError(f"{name} has shape {array.shape}. Pass a single number.")
     require_sign(array, name, sign)

@@ -14,6 +14,7 @@ from jax import Array
 from ..core import Batch, Index, Module, Numbers, PyTree
 from ..core.checks import as_rows
 from ..core.named import Columns
+from ..core.times import TIMES
 
 # Metadata for the fields that `unconstrain` maps to logarithms.
 POSITIVE = {"sign": "positive"}
@@ -160,7 +161,7 @@ class Kernel(Module):
 
 def encoded_rows(kernel: Kernel, X: Batch, name: str) -> PyTree:
     """X as checked host arrays. A 1-D array becomes one column."""
-    rows = as_rows(kernel._encode(X, name), name)
+    rows = as_rows(kernel._encode(X, name), name, TIMES)
     return rows[:, None] if getattr(rows, "ndim", None) == 1 else rows
 
 

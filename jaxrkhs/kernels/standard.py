@@ -11,8 +11,10 @@ from jax import Array
 
 from ..core import Batch, Numbers, PyTree, dot, epsilon, safe_sqrt
 from ..core.checks import as_count, as_parameter, first_bad_row
+from ..core.times import DURATION
 from .base import MOST_POWER, NONNEGATIVE, POSITIVE, Kernel, flatten
 from .inputs.prepare import prepare
+from .lengthscales import Lengthscales
 from .monomials import monomials
 from .overflow import warn_if_overflowed
 from .stationary import Radial, Stationary, sum_differences
@@ -21,7 +23,7 @@ from .stationary import Radial, Stationary, sum_differences
 class RBF(Radial):
     """k(x, z) = exp(−r² / 2). scikit-learn's gamma is 1 / (2 lengthscale²)."""
 
-    def __init__(self, lengthscale: Numbers = 1.0) -> None:
+    def __init__(self, lengthscale: Lengthscales = 1.0) -> None:
         Stationary.__init__(self, lengthscale)
 
     def profile(self, r2: Array) -> Array:
@@ -42,7 +44,7 @@ class Matern(Radial):
 
     nu: float = eqx.field(static=True)
 
-    def __init__(self, lengthscale: Numbers = 1.0, nu: float = 1.5) -> None:
+    def __init__(self, lengthscale: Lengthscales = 1.0, nu: float = 1.5) -> None:
         if nu not in (0.5, 1.5, 2.5):
             raise ValueError(f"nu is {nu!r}. It must be 0.5, 1.5 or 2.5; the limit of large nu is RBF.")
         Stationary.__init__(self, lengthscale)
@@ -82,7 +84,7 @@ class RationalQuadratic(Radial):
 
     alpha: Array = eqx.field(metadata=POSITIVE)
 
-    def __init__(self, lengthscale: Numbers = 1.0, alpha: Numbers = 1.0) -> None:
+    def __init__(self, lengthscale: Lengthscales = 1.0, alpha: Numbers = 1.0) -> None:
         Stationary.__init__(self, lengthscale)
         self.alpha = as_parameter(alpha, "alpha")
 
@@ -104,9 +106,9 @@ class Periodic(RBF):
 
     period: Array = eqx.field(metadata=POSITIVE)
 
-    def __init__(self, lengthscale: Numbers = 1.0, period: Numbers = 1.0) -> None:
+    def __init__(self, lengthscale: Lengthscales = 1.0, period: Lengthscales = 1.0) -> None:
         Stationary.__init__(self, lengthscale)
-        self.period = as_parameter(period, "period")
+        self.period = as_parameter(period, "period", times=DURATION)
 
     def _embed(self, x: PyTree) -> Array:
         # The remainder is exact, so the angle keeps its digits many periods from the origin.
@@ -121,7 +123,7 @@ class Periodic(RBF):
 class Laplacian(Stationary):
     """k(x, z) = exp(−‖(x − z) / lengthscale‖₁)."""
 
-    def __init__(self, lengthscale: Numbers = 1.0) -> None:
+    def __init__(self, lengthscale: Lengthscales = 1.0) -> None:
         Stationary.__init__(self, lengthscale)
 
     def evaluate(self, x: PyTree, z: PyTree) -> Array:

@@ -2,17 +2,17 @@
 
 import abc
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core import Numbers, PyTree, dot, epsilon
-from ..core.checks import as_parameter
+from ..core import PyTree, dot, epsilon
 from ..core.named import Columns
 from .base import POSITIVE, Kernel, Skip, flatten
+from .lengthscales import Lengthscales, arranged, as_lengthscale, as_vector, require_plain_order
 
 # Features added in one fused pass over the matrix: if that is all of them, and if there are more passes.
 _ONE_PASS, _CHUNK = 12, 8
@@ -23,10 +23,10 @@ _FEW_FEATURES = 4
 class Stationary(Kernel):
     """A function of (x − z) / lengthscale."""
 
-    lengthscale: Array = eqx.field(metadata=POSITIVE)
+    lengthscale: Any = eqx.field(metadata=POSITIVE)
 
-    def __init__(self, lengthscale: Numbers = 1.0) -> None:
-        self.lengthscale = as_parameter(lengthscale, "lengthscale", vector=True)
+    def __init__(self, lengthscale: Lengthscales = 1.0) -> None:
+        self.lengthscale = as_lengthscale(lengthscale)
 
     def _stationary(self) -> bool:
         return True
@@ -35,17 +35,14 @@ class Stationary(Kernel):
         return 1
 
     def _bind(self, point: PyTree, columns: Columns) -> Kernel:
-        d = sum(leaf.size for leaf in jax.tree.leaves(point))
-        shapes = [(), (1,), (d,), getattr(point, "shape", ())]
-        if self.lengthscale.shape not in shapes:
-            raise ValueError(
-                f"lengthscale has shape {self.lengthscale.shape}, but each point has shape ({d},). "
-                "Pass one number, or one for each feature."
-            )
-        return self
+        own = arranged(self.lengthscale, point, columns)
+        return self if own is self.lengthscale else eqx.tree_at(lambda k: k.lengthscale, self, own)
+
+    def _check(self, X: PyTree, name: str) -> None:
+        require_plain_order(self.lengthscale, X, name)
 
     def _scale(self) -> Array:
-        return 1 / self.lengthscale.ravel()
+        return 1 / as_vector(self.lengthscale)
 
 
 class _Features(NamedTuple):

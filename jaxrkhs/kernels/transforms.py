@@ -17,6 +17,7 @@ from ..core.userfunction import UserFunction
 from .algebra import OfOne
 from .base import POSITIVE, Kernel, Skip, encoded_rows, flatten
 from .inputs.tables import as_grid, named_columns
+from .stationary import Stationary
 
 
 class Mapped(Kernel):
@@ -34,8 +35,12 @@ class Mapped(Kernel):
         return (self.kernel,)
 
     def _bind(self, point: PyTree, columns: Columns) -> Kernel:
-        inner = self.kernel._bound(jax.eval_shape(lambda x: self._map(x), point))
+        inner = self.kernel._bound(jax.eval_shape(lambda x: self._map(x), point), self._names(point, columns))
         return eqx.tree_at(lambda k: k.kernel, self, inner)
+
+    def _names(self, point: PyTree, columns: Columns) -> Columns:
+        """Those of the columns that the map gives."""
+        return None
 
     def _features(self, X: PyTree, reference: PyTree) -> PyTree:
         return self.kernel._features(jax.vmap(self._map)(X), jax.vmap(self._map)(reference))
@@ -82,6 +87,14 @@ class On(Mapped):
 
     def _reads(self) -> set[Any] | None:
         return None if isinstance(self.columns, _Distinct) else set(self.columns)
+
+    def _names(self, point: PyTree, columns: Columns) -> Columns:
+        if any(isinstance(key, str) for key in self.columns) or (
+            isinstance(point, dict) and not self._encodes()
+        ):
+            return tuple(self.columns)
+        names = getattr(point, "_fields", columns)
+        return names and tuple(names[j] for j in self._positions(len(names), str((len(names),))))
 
     def _positions_read(self, count: int) -> set[int]:
         return set(self._positions(count, str((count,))).tolist())
@@ -190,7 +203,11 @@ class Grouped(Mapped):
 
 def _has_domain(kernel: Kernel) -> bool:
     parts = kernel._parts()
-    return any(map(_has_domain, parts)) if parts else type(kernel)._check is not Kernel._check
+    return (
+        any(map(_has_domain, parts))
+        if parts
+        else type(kernel)._check not in (Kernel._check, Stationary._check)
+    )
 
 
 class Normalized(OfOne):

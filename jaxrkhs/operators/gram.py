@@ -1,5 +1,6 @@
 """The public functions that evaluate a kernel on many points."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,14 +10,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import Batch, PyTree, count_rows, epsilon, jit, safe_sqrt, to_device, working_dtype
-from ..core.batches import warn_if_misaligned
+from ..core import (
+    Batch,
+    PyTree,
+    count_rows,
+    epsilon,
+    in_precision,
+    jit,
+    retyped,
+    safe_sqrt,
+    to_device,
+    working_dtype,
+)
+from ..core.aliases import P
+from ..core.batches import require_aligned
 from ..core.checks import as_numeric, require_finite, warn_if_underflowed
 from ..core.devices import on_one_device
 from ..core.errors import PrecisionWarning, warn
 from ..core.memory import apparent_rows, require_room
 from ..core.padding import crop, is_small, padded_size, rearrange, repeat_rows, size_for, take, with_zeros
-from ..core.tracing import if_concrete, is_traced, surely
+from ..core.times import has_times
+from ..core.tracing import if_concrete, is_traced, is_untraced, surely
 from ..kernels import Kernel, KernelLike, Points, prepare, prepare_like
 from ..kernels.inputs.tables import in_order_of
 from ..kernels.overflow import overflows, warn_if_overflowed
@@ -27,7 +41,23 @@ from .matrix import matrix
 from .symmetry import product
 
 
+def _keeping_times(fn: Callable[P, Array]) -> Callable[P, Array]:
+    """The minutes of a year need more digits than float32 has, and no offset can help."""
+
+    @functools.wraps(fn)
+    def call(*args: Any, **named: Any) -> Array:
+        given = (*args, *named.values())
+        if not (any(map(has_times, given)) and is_untraced()):
+            return fn(*args, **named)
+        with in_precision(np.float64):
+            result = fn(*args, **named)
+        return retyped(result)
+
+    return call
+
+
 @on_one_device
+@_keeping_times
 def gram(kernel: KernelLike, X: Batch, Z: Batch = None) -> Array:
     """The matrix K[i, j] = k(X[i], Z[j]), with Z = X by default.
 
@@ -44,6 +74,7 @@ def gram(kernel: KernelLike, X: Batch, Z: Batch = None) -> Array:
 
 
 @on_one_device
+@_keeping_times
 def gram_diag(kernel: KernelLike, X: Batch) -> Array:
     """The vector k(X[i], X[i])."""
     kernel, points = prepare(kernel, X)
@@ -60,14 +91,16 @@ def _check_diagonal(kernel: Kernel, X: Points, own: Array) -> None:
 
 
 @on_one_device
+@_keeping_times
 def gram_matvec(kernel: KernelLike, X: Batch, Z: Batch, v: Batch) -> Array:
     """gram(kernel, X, Z) @ v without storing the matrix, for v of shape (m,) or (m, c). Z may be None."""
     kernel, rows, columns = _prepare(kernel, X, Z)
-    warn_if_misaligned(**({"X": X} if Z is None else {"Z": Z}), v=v)
+    require_aligned(**({"X": X} if Z is None else {"Z": Z}), v=v)
     return checked_matvec(kernel, rows, columns, as_coefficients(v, "v", columns or rows))
 
 
 @on_one_device
+@_keeping_times
 def distance(kernel: KernelLike, X: Batch, Z: Batch = None) -> Array:
     """The matrix ‖k(x, ·) − k(z, ·)‖ = √(k(x, x) + k(z, z) − 2 k(x, z)).
 

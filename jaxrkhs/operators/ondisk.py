@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from ..core import Batch, Module, Tensor, to_device
+from ..core.times import TIMES
 from ..kernels import Kernel, Points, prepare_like
 from ..kernels.points import Source
 from ..linalg.blocks import block_entries
@@ -49,7 +50,8 @@ class OnDisk(Module):
 
 
 def is_on_disk(kernel: Kernel, X: Batch) -> bool:
-    return isinstance(X, np.memmap) and X.ndim > 0 and X.size > 0 and not kernel._encodes()
+    numbers = isinstance(X, np.memmap) and X.ndim > 0 and X.size > 0 and X.dtype.kind not in TIMES
+    return numbers and not kernel._encodes()
 
 
 def slices(X: np.ndarray) -> list[slice]:

@@ -73,6 +73,13 @@ def count_along_x(ax: Axes, label: str) -> None:
     name_axes(ax, x=label)
 
 
+def show_dates(axis: Any) -> None:
+    from matplotlib.dates import ConciseDateFormatter
+
+    axis.axis_date()
+    axis.set_major_formatter(ConciseDateFormatter(axis.get_major_locator()))
+
+
 def name_axes(ax: Axes, x: str | None = None, y: str | None = None) -> None:
     """Labels that are there already stay."""
     ax.set(xlabel=ax.get_xlabel() or x or "", ylabel=ax.get_ylabel() or y or "")

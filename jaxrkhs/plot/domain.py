@@ -6,9 +6,11 @@ import jax
 import numpy as np
 
 from ..core import Batch, as_table
+from ..core.batches import has_fields
+from ..core.times import DATE, has_times
 from ..kernels import Kernel, Points, prepare_like
 from ..space.function import _discrete
-from .canvas import literal
+from .canvas import literal, name_axes, show_dates
 
 _EVEN, _KNOTS = 512, 4096
 
@@ -47,6 +49,21 @@ class Domain(NamedTuple):
             if len(given) == self.dimension:
                 return list(map(literal, given))
         return ["x"] if self.dimension == 1 else ["x[0]", "x[1]"]
+
+    def label(self, ax: Any, X: Batch) -> None:
+        """Name an axis for each coordinate, and show the dates of X as dates."""
+        name_axes(ax, *(names := self.names(X)))
+        columns = [X]
+        if isinstance(X, dict) or hasattr(X, "columns"):
+            keys = sorted(own) if isinstance(own := self.points.values, dict) else self.points.source.columns
+            columns = [X[key] for key in keys or X.columns]
+        elif has_fields(X):
+            columns = list(X)
+        elif len(names) > 1 and has_times(X):
+            columns = [[value] for value in X[0]]
+        for axis, column in zip((ax.xaxis, ax.yaxis), columns, strict=False):
+            if has_times(column, DATE):
+                show_dates(axis)
 
     def line(self, span: np.ndarray) -> np.ndarray:
         """A grid over one coordinate. It has the centres too, since kinks and narrow peaks lie there."""

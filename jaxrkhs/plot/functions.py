@@ -75,7 +75,8 @@ def fit(
         for column, color in zip(targets.T, colors, strict=True):
             ax.scatter(x, column, color=color, alpha=0.4, **dots)
     named = len(columns) == 1 and not isinstance(targets, Classes)
-    canvas.name_axes(ax, domain.names(X)[0], columns[0] if named else None)
+    domain.label(ax, X)
+    canvas.name_axes(ax, y=columns[0] if named else None)
     return canvas.with_legend(ax)
 
 
@@ -113,7 +114,7 @@ def surface(
         _heat(ax := canvas.get_axes(ax), u, v, values[..., 0], level, points, targets)
     if note := canvas.shortfall(model):
         ax.plot([], [], " ", label=note)
-    canvas.name_axes(ax, *domain.names(X))
+    domain.label(ax, X)
     return canvas.with_legend(ax, framealpha=1)  # Opaque, or its markers would pass for data.
 
 

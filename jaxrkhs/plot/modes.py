@@ -72,7 +72,7 @@ def eigenfunctions(mercer: Mercer, X: Batch = None, *, count: int = 4, ax: Axes 
         label = with_notes(f"$\\psi_{{{j + 1}}}$", "inaccurate" if j >= trusted else None)
         ax.plot(x, column, "." * (not on_line) + ("-" if j < trusted else "--"), label=label)
     if on_line:
-        name_axes(ax, domain.names(X)[0])
+        domain.label(ax, X)
     else:
         count_along_x(ax, "row")
     return with_legend(ax)

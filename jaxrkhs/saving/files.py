@@ -85,7 +85,7 @@ def _revive(f: Function, values: PyTree, saved: np.dtype) -> Function:
             kernel = f.kernel._bound(point, columns)
             jax.eval_shape(lambda x: kernel.evaluate(x, x), point)
     else:
-        kernel = f.kernel._bound(point)
+        kernel = f.kernel._bound(point, columns)
     f = f._with(kernel, f._points if saved == working_dtype() else widened(kernel, f._points), f.alpha)
     if isinstance(f, Explicit):
         require_matching_weights(f)

@@ -10,8 +10,10 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from ..core import Batch, working_dtype
 from ..core.batches import batch_length, warn_if_misaligned
 from ..core.checks import as_rows
+from ..core.times import TIMES
 from ..kernels import RBF, as_kernel, listed_points
 from ..kernels.inputs.tables import column_names
+from ..kernels.lengthscales import ByName
 from ..saving.code import code_in
 from .estimator import Estimator
 from .inputs import Reader, read_weights
@@ -45,15 +47,20 @@ class KernelEstimator(Estimator):
         return points, weights, centers
 
     def _named(self, points: Batch) -> Any:
-        """An array of rows with the names of X's columns, if a user's function may read them.
+        """An array of rows with the names of X's columns, if a user's function or a lengthscale needs them.
 
         Otherwise it stays an array, since each set of names compiles anew.
         """
-        names, pandas = self._columns, sys.modules.get("pandas")
-        wanted = names and all(isinstance(name, str) for name in names) and code_in(self._kernels())
-        if wanted and pandas and not self._reader.encodes and isinstance(points, np.ndarray):
+        if not (names := self._columns) or self._reader.encodes or not isinstance(points, np.ndarray):
+            return points
+        is_named = lambda node: isinstance(node, ByName)
+        wanted = all(isinstance(name, str) for name in names) and code_in(self._kernels())
+        if not wanted and not any(map(is_named, jax.tree.leaves(self._kernels(), is_leaf=is_named))):
+            return points
+        if pandas := sys.modules.get("pandas"):
             return pandas.DataFrame(points, columns=names, copy=False)
-        return points
+        polars = sys.modules.get("polars")
+        return polars.DataFrame(points, names, orient="row") if polars else points
 
     def _query(self, X: Batch) -> Any:
         check_is_fitted(self)
@@ -85,7 +92,7 @@ class KernelEstimator(Estimator):
         if self.kernel is not None:
             return self.kernel
         share, variance = weights / weights.sum(), 0.0
-        for leaf in jax.tree.leaves(as_rows(X, "X")):
+        for leaf in jax.tree.leaves(as_rows(X, "X", TIMES)):
             # From the first row, so that a constant column has no variance even after rounding.
             values = np.subtract(leaf, leaf[:1], dtype=float).reshape(len(leaf), -1)
             values -= share @ values

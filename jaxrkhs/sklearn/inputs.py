@@ -9,8 +9,10 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import validate_data
 
 from ..core import Batch
+from ..core.batches import without_index
 from ..core.checks import as_numeric, first_bad_row, is_missing
 from ..core.memory import densified, is_sparse, require_room_for
+from ..core.times import TIMES, has_times
 from ..kernels import Kernel, Precomputed
 from ..kernels.inputs.tables import named_columns
 from ..objectives.arguments import as_weights
@@ -30,7 +32,7 @@ class Reader(NamedTuple):
 
     def read(self, X: Batch, name: str) -> Any:
         """Numbers become an array of their own dtype, since a cast could lose digits."""
-        X = X if self.encodes else densified(X, name)
+        X = without_index(X if self.encodes else densified(X, name))
         if isinstance(X := named_columns(self.keys, X, name), Mapping):
             return X
         if isinstance(X, str):
@@ -38,8 +40,8 @@ class Reader(NamedTuple):
         if self.encodes:
             return X
         require_room_for(X, name)
-        if hasattr(X, "columns"):
-            X = as_numeric(X, name)
+        if hasattr(X, "columns") or has_times(X):
+            X = as_numeric(X, name, TIMES)
         if self.numbered and np.ndim(X) == 1:
             X = np.asarray(X)[:, None]
         array = as_numeric(check_array(X, allow_nd=True, ensure_all_finite=False, input_name=name), name)

@@ -1,6 +1,7 @@
 """The parts of kernels, losses and penalties, by names such as "kernel__kernels__0__lengthscale"."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import equinox as eqx
@@ -10,6 +11,7 @@ from ..core import PyTree, with_leaves
 from ..core.checks import as_parameter
 from ..core.userfunction import UserFunction
 from ..kernels import Kernel, as_kernel
+from ..kernels.lengthscales import ByName, as_lengthscale
 from ..kernels.parameters import describe
 from ..kernels.transforms import Mapped
 from ..kernels.user import Subclassed, UserKernel
@@ -33,6 +35,7 @@ def with_parts(node: PyTree, name: str, changes: dict[str, Any]) -> Any:
         below = {other: value for other, value in changes.items() if other.startswith(f"{path}__")}
         if path in changes:
             child = as_kernel(changes[path]) if isinstance(child, Kernel) else changes[path]
+            child = as_lengthscale(child) if below and isinstance(child, Mapping) else child
         if path in changes or below:
             changed[key] = with_parts(child, path, below) if below else child
         left -= {path, *below}
@@ -57,6 +60,8 @@ def _takes_its_fields(node: PyTree) -> bool:
 def _children(node: PyTree) -> dict[str, Any]:
     if type(node) in (list, tuple) and all(map(callable, node)):
         return {str(i): child for i, child in enumerate(node)}
+    if isinstance(node, ByName):
+        return {str(key): value for key, value in node.items()}
     if not isinstance(node, eqx.Module):
         return {}
     if not _takes_its_fields(node):
@@ -74,6 +79,8 @@ def _is_static(field: dataclasses.Field) -> bool:
 def _rebuild(node: PyTree, name: str, changed: dict[str, Any]) -> Any:
     if isinstance(node, list | tuple):
         return type(node)(changed.get(str(i), child) for i, child in enumerate(node))
+    if isinstance(node, ByName):
+        return {key: changed.get(str(key), value) for key, value in node.items()}
     if isinstance(node, Mapped):
         return eqx.tree_at(lambda k: [getattr(k, key) for key in changed], node, list(changed.values()))
     if _is_built_in(node) and _takes_its_fields(node):

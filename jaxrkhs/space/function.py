@@ -29,7 +29,7 @@ from ..core import (
     retyped,
     safe_sqrt,
 )
-from ..core.batches import warn_if_misaligned
+from ..core.batches import require_aligned
 from ..core.checks import as_parameter, require_precision
 from ..core.devices import on_one_device
 from ..core.errors import PrecisionWarning, warn
@@ -90,7 +90,7 @@ class Function(Element):
 
     def __init__(self, kernel: Any, centers: Batch, alpha: Batch) -> None:
         if not (prepared := isinstance(centers, Points)):
-            warn_if_misaligned(centers=centers, alpha=alpha)
+            require_aligned(centers=centers, alpha=alpha)
         self.kernel, self._points = (kernel, centers) if prepared else prepare(kernel, centers, "centers")
         if not prepared and _cancels(self.kernel, self._points, alpha):
             self._points = self._points.as_wide()

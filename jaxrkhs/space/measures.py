@@ -10,6 +10,7 @@ from jax import Array
 from ..core import Batch, Numbers, Scalar, Tensor, count_rows, namespace, show, to_device
 from ..core.checks import as_count, as_numeric, require_sign
 from ..core.errors import TooLargeError
+from ..core.times import TIMES
 from ..kernels import Kernel, KernelLike, Points, prepare, prepare_like
 
 # Along each axis, by the number of dimensions.
@@ -151,7 +152,7 @@ class Normal(Continuous):
 
 def _vectors(**given: Numbers) -> list[Any]:
     """Numbers or vectors, as vectors of one length. Concrete ones are in float64."""
-    arrays = {name: as_numeric(value, name) for name, value in given.items()}
+    arrays = {name: as_numeric(value, name, TIMES) for name, value in given.items()}
     shapes = {array.shape for array in arrays.values()} - {()}
     if len(shapes) > 1 or any(len(shape) != 1 or not shape[0] for shape in shapes):
         raise ValueError(

@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 
 from ..core import Batch, dot, epsilon, jit, norm, safe_divide, take_rows
-from ..core.batches import warn_if_misaligned
+from ..core.batches import require_aligned
 from ..core.checks import as_numeric
 from ..core.errors import PrecisionWarning, warn
 from ..core.memory import apparent_rows
@@ -34,7 +34,7 @@ def interpolate(kernel: KernelLike, X: Batch, y: Batch) -> Function:
     advice = "Use rk.fit with a small penalty, which does not store K."
     plan_eigenpairs(apparent_rows(X), None, advice)
     kernel, points = prepare(kernel, X)
-    warn_if_misaligned(X=X, y=y)
+    require_aligned(X=X, y=y)
     targets = as_coefficients(y, "y", points)
     A, Y = WeightedGram(kernel, points, jnp.ones(len(targets))), targets.reshape(len(targets), -1)
     pairs = eigenpairs(A, None, advice)

@@ -28,8 +28,11 @@ class Trend(Module):
     beta: Any
 
     def __call__(self, X: Batch) -> Array:
-        if (columns := self.like.source.columns) and set(columns) < set(column_names(X) or ()):
-            X = X[list(columns)]
+        keys = list(
+            self.like.values if isinstance(self.like.values, dict) else self.like.source.columns or ()
+        )
+        if keys and set(keys) < set(X if isinstance(X, dict) else column_names(X) or ()):
+            X = {key: X[key] for key in keys} if isinstance(X, dict) else X[keys]
         return self._values(prepare_like(self.kernel, X, self.like, "X", "the training X"))
 
     @property

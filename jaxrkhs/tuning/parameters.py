@@ -9,6 +9,8 @@ import numpy as np
 from jax import Array
 
 from ..core import callers_dtype, retyped, to_device, with_leaves
+from ..core.checks import as_numeric
+from ..core.times import DURATION
 from ..kernels.parameters import describe
 from ..objectives.penalties import Custom
 from ..problem import Problem
@@ -71,7 +73,10 @@ class Parameters:
             for own in (k for k in self.parameters if k.name in _match(given, names, "bounds")):
                 try:
                     ends = zip(pair, (-np.inf, np.inf), strict=True)
-                    limits = (np.asarray(default if v is None else v, float) for v, default in ends)
+                    limits = (
+                        as_numeric(default if v is None else v, given, DURATION).astype(float)
+                        for v, default in ends
+                    )
                     least, most = (np.broadcast_to(v, own.shape).ravel() for v in limits)
                 except (TypeError, ValueError):
                     least = most = np.array(np.nan)

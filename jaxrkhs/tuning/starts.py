@@ -4,11 +4,12 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ..core import PyTree, fetch, to_device
+from ..core import PyTree, fetch
 from ..core.errors import ConvergenceWarning, warn
 from ..kernels import Kernel, Laplacian, Periodic
 from ..kernels.algebra import Combination, Sum
 from ..kernels.base import flatten
+from ..kernels.lengthscales import nearest_to
 from ..kernels.stationary import Stationary
 from ..kernels.transforms import Mapped
 from ..objectives.penalties import Ridge
@@ -87,5 +88,4 @@ def _fit_to(kernel: Kernel, X: PyTree, real: np.ndarray, factor: float) -> Kerne
     spread = np.asarray(jax.vmap(flatten)(X), float)[real].std(0)
     spread = np.where(spread > 0, spread, spread.max() or 1)
     spread *= factor * len(spread) ** (1 if isinstance(kernel, Laplacian) else 0.5)
-    new = spread if kernel.lengthscale.size > 1 else np.sqrt(np.mean(spread**2))
-    return eqx.tree_at(lambda k: k.lengthscale, kernel, to_device(np.reshape(new, kernel.lengthscale.shape)))
+    return eqx.tree_at(lambda k: k.lengthscale, kernel, nearest_to(kernel.lengthscale, spread))

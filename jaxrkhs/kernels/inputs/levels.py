@@ -14,6 +14,7 @@ from ...core import Batch, PyTree, is_traced, namespace
 from ...core.batches import batch_length, has_fields, named_fields
 from ...core.checks import first_bad_row, is_missing
 from ...core.memory import densified
+from ...core.times import in_days, kind_of
 from ..base import Kernel, flatten
 from .bags import WORDS, as_words, digest
 
@@ -70,7 +71,7 @@ def _words(levels: np.ndarray, name: str = "X") -> np.ndarray:
             index = np.array([places.setdefault(level, len(places)) for level in flat])
         except TypeError as error:
             raise TypeError(f"{name} is not a column of levels ({error}). Pass numbers or text.") from None
-        distinct = list(places)
+        distinct: Any = list(places)
     else:
         distinct, index = np.unique(flat, return_inverse=True)
     words = as_words([digest(_spelling(level, name).encode("utf-8", "surrogatepass")) for level in distinct])
@@ -79,7 +80,9 @@ def _words(levels: np.ndarray, name: str = "X") -> np.ndarray:
 
 def _spelling(level: Any, name: str) -> str:
     """The same for equal levels, whatever their types. Stored models depend on it."""
-    if isinstance(level, numbers.Real | Decimal | np.bool_):
+    if kind_of(level):
+        return f"milliseconds {round(864e5 * float(in_days(np.array([level]))[0]))}"
+    if issubclass(type(level), numbers.Real | Decimal | np.bool_):
         if abs(level) < np.inf and level == int(level):
             return f"number {int(level)}"
         # 0.1 is the same level after a cast to float32.

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from ...core import Batch, PyTree, Tensor, if_concrete, jit, show_shapes, take_rows, to_device, working_dtype
+from ...core.batches import require_aligned
 from ...core.checks import first_bad_row, warn_if_underflowed
 from ...core.dtypes import in_callers_precision, is_solving_in_float64
 from ...core.errors import PrecisionWarning, warn
@@ -21,7 +22,7 @@ from ..points import Points, is_distorted, make_points, resolve_pair
 from ..transforms import On
 from ..user import Subclassed, as_kernel
 from .padded import point_shapes
-from .tables import column_names, matched, named_columns, require_plain_positions
+from .tables import column_names, in_form_of, matched, named_columns, require_plain_positions
 
 
 @in_callers_precision()
@@ -30,6 +31,7 @@ def prepare(kernel: KernelLike, X: Batch, name: str = "X") -> tuple[Kernel, Poin
     kernel = jax.tree.map(_in_working_precision, as_kernel(kernel))
     check_parameters(kernel)
     require_plain_positions(kernel._reads(), X, name)
+    require_aligned(**{name: X})
     X = named_columns(kernel._reads(), X, name)
     rows = encoded_rows(kernel, X, name)
     warn_if_underflowed(rows, name)
@@ -41,6 +43,9 @@ def prepare(kernel: KernelLike, X: Batch, name: str = "X") -> tuple[Kernel, Poin
 @in_callers_precision()
 def prepare_like(kernel: Kernel, X: Batch, like: Points, name: str, other: str) -> Points:
     """A second set of points for a kernel that was prepared with `like`, which the user knows as `other`."""
+    require_aligned(**{name: X})
+    if not kernel._encodes():
+        X = in_form_of(X, like.values if isinstance(like.values, dict) else (), like.source.columns, name)
     X = matched(named_columns(kernel._reads(), X, name), like.source.columns, name, other)
     rows = encoded_rows(kernel, X, name)
     if point_shapes(rows) != point_shapes(like.values):

@@ -1,14 +1,15 @@
 """The columns of tables, matched by name. A name is never silently read as a position."""
 
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
-from ...core import Batch, is_traced
+from ...core import Batch, is_traced, namespace
 from ...core.batches import has_fields, table_columns
-from ...core.checks import as_rows
+from ...core.checks import as_rows, is_missing
 from ...core.memory import densified
+from ...core.times import TIMES, has_times
 
 Names = tuple[Any, ...]
 
@@ -45,7 +46,8 @@ def with_others_blank(X: Batch, read: Callable[[int], set[int]], name: str) -> A
         labelled = enumerate(zip(X.columns, table_columns(X), strict=True))
         blank = np.zeros(len(X), bool)
         return np.stack(
-            [blank if j in others else as_rows(own, f"{name}[{key!r}]") for j, (key, own) in labelled], 1
+            [blank if j in others else as_rows(own, f"{name}[{key!r}]", TIMES) for j, (key, own) in labelled],
+            1,
         )
     X = np.array(densified(X, name))
     X[:, others] = 0
@@ -62,10 +64,37 @@ def require_plain_positions(keys: set[Hashable] | None, X: Batch, name: str) -> 
 
 
 def in_order_of(X: Batch, other: Batch) -> Any:
-    """X in the other's order, if both are tables with the same columns."""
+    """X in the other's order, if both are tables with the same columns, or dicts with the same keys."""
+    if type(X) is type(other) is dict and _is_reordering(X, other):
+        return {key: X[key] for key in other}
     if hasattr(X, "columns") and hasattr(other, "columns") and _is_reordering(X.columns, other.columns):
         return X[list(other.columns)]
     return X
+
+
+def in_form_of(X: Batch, keys: Collection[Hashable], columns: Names | None, name: str) -> Any:
+    """A table with just these `keys` as a dict, and a dict with just these `columns` as an array."""
+    if hasattr(X, "columns") and keys and _is_reordering(X.columns, keys):
+        return dict(zip(X.columns, table_columns(X), strict=True))
+    if isinstance(X, Mapping) and has_fields(X) and columns and _is_reordering(X, columns):
+        fields = as_rows(X, name, TIMES)
+        if all(getattr(field, "ndim", None) == 1 for field in fields.values()):
+            return namespace(fields).stack([fields[key] for key in columns], 1)
+    return X
+
+
+def is_numeric(column: Batch) -> bool:
+    """Whether it has numbers, or times with none missing."""
+    if is_traced(column) or has_fields(column):
+        return True
+    return not is_missing(column).any() if has_times(column) else np.asarray(column).dtype.kind in "biuf"
+
+
+def without_text(X: Batch) -> Any:
+    """The numeric columns of a table or a dict."""
+    if hasattr(X, "columns"):
+        return X[[key for key, own in zip(X.columns, table_columns(X), strict=True) if is_numeric(own)]]
+    return {key: own for key, own in X.items() if is_numeric(own)} if isinstance(X, dict) else X
 
 
 def matched(X: Batch, columns: Names | None, name: str, other: str) -> Any:
