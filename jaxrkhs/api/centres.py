@@ -10,6 +10,7 @@ from ..core.checks import as_count, as_numeric, make_rng
 from ..core.devices import on_one_device
 from ..core.errors import TooLargeError
 from ..core.memory import available_bytes, show_bytes
+from ..core.times import keeping_times
 from ..kernels import KernelLike, listed_points, prepare
 from ..linalg.lowrank import factorise, race_times
 from ..operators.nystrom import resolution
@@ -17,6 +18,7 @@ from ..operators.span import exact_span
 
 
 @on_one_device
+@keeping_times
 def choose_centers(kernel: KernelLike, X: Batch, m: int, *, key: Key = None) -> Any:
     """Up to m rows of X that span its features well, by randomly pivoted Cholesky. Pass them as `centers`.
 

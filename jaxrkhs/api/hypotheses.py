@@ -9,6 +9,7 @@ from ..core import Batch, Key
 from ..core.batches import require_aligned
 from ..core.checks import as_count, make_rng
 from ..core.devices import on_one_device
+from ..core.times import keeping_times
 from ..core.tracing import require_eager
 from ..inference.hypotheses.candidates import Candidates, candidates
 from ..inference.hypotheses.matrices import Contrast, Matrix
@@ -20,6 +21,7 @@ _MOST_PERMUTATIONS = 10**6
 
 
 @on_one_device
+@keeping_times
 def two_sample_test(
     X: Batch,
     Z: Batch,
@@ -50,6 +52,7 @@ def two_sample_test(
 
 
 @on_one_device
+@keeping_times
 def independence_test(
     X: Batch,
     Y: Batch,

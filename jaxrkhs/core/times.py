@@ -1,13 +1,18 @@
 """Dates and durations as days in float64. Dates count from 1970-01-01 in UTC, as matplotlib's do."""
 
 import datetime
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from .aliases import Batch
+from .aliases import Batch, P, T
+from .arrays import in_precision
 from .batches import has_fields, named_fields
+from .dtypes import retyped
+from .tracing import is_untraced
 
 DATE, DURATION = "M", "m"  # NumPy's kinds.
 TIMES = DATE + DURATION
@@ -41,6 +46,22 @@ def has_times(data: Batch, kinds: str = TIMES) -> bool:
         return False
     is_column = hasattr(data, "__array__") and getattr(data, "ndim", 1) > 0
     return is_column and bool(kinds_in(np.asarray(data[:1])) & set(kinds))
+
+
+def keeping_times(fn: Callable[P, T]) -> Callable[P, T]:
+    """`fn` in float64 if it is given times. From any origin, float32 blurs the minutes of a year."""
+
+    @functools.wraps(fn)
+    def call(*args: Any, **named: Any) -> T:
+        if not (is_untraced() and any(map(has_times, (*args, *named.values())))):
+            return fn(*args, **named)
+        with in_precision(np.float64):
+            result = fn(*args, **named)
+        if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(result)):
+            return result  # Rows of the user's, in their own types and order.
+        return retyped(result)
+
+    return call
 
 
 def as_array(value: Batch) -> np.ndarray:

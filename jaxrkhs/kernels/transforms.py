@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import Batch, Numbers, PyTree, Tensor, safe_divide, safe_sqrt, show_shapes, to_device
+from ..core import Batch, Numbers, PyTree, Tensor, safe_divide, safe_sqrt, to_device
 from ..core.checks import as_parameter
 from ..core.named import Columns
 from ..core.userfunction import UserFunction
@@ -115,7 +115,7 @@ class On(Mapped):
                 raise ValueError(f"columns is {self.columns}, but the points have the keys {list(x)}.")
             fields = tuple(x[key] for key in self.columns)
         elif isinstance(x, tuple):
-            fields = tuple(x[i] for i in self._positions(len(x), show_shapes(x)))
+            fields = tuple(x[i] for i in self._positions(len(x), str((len(x),))))
         elif hasattr(x, "columns"):
             positions = self._positions(x.shape[1], str(x.shape[1:])).tolist()
             return x.iloc[:, positions] if hasattr(x, "iloc") else x[:, positions]

@@ -1,6 +1,5 @@
 """The public functions that evaluate a kernel on many points."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,22 +14,19 @@ from ..core import (
     PyTree,
     count_rows,
     epsilon,
-    in_precision,
     jit,
-    retyped,
     safe_sqrt,
     to_device,
     working_dtype,
 )
-from ..core.aliases import P
 from ..core.batches import require_aligned
 from ..core.checks import as_numeric, require_finite, warn_if_underflowed
 from ..core.devices import on_one_device
 from ..core.errors import PrecisionWarning, warn
 from ..core.memory import apparent_rows, require_room
 from ..core.padding import crop, is_small, padded_size, rearrange, repeat_rows, size_for, take, with_zeros
-from ..core.times import has_times
-from ..core.tracing import if_concrete, is_traced, is_untraced, surely
+from ..core.times import keeping_times
+from ..core.tracing import if_concrete, is_traced, surely
 from ..kernels import Kernel, KernelLike, Points, prepare, prepare_like
 from ..kernels.inputs.tables import in_order_of
 from ..kernels.overflow import overflows, warn_if_overflowed
@@ -41,23 +37,8 @@ from .matrix import matrix
 from .symmetry import product
 
 
-def _keeping_times(fn: Callable[P, Array]) -> Callable[P, Array]:
-    """The minutes of a year need more digits than float32 has, and no offset can help."""
-
-    @functools.wraps(fn)
-    def call(*args: Any, **named: Any) -> Array:
-        given = (*args, *named.values())
-        if not (any(map(has_times, given)) and is_untraced()):
-            return fn(*args, **named)
-        with in_precision(np.float64):
-            result = fn(*args, **named)
-        return retyped(result)
-
-    return call
-
-
 @on_one_device
-@_keeping_times
+@keeping_times
 def gram(kernel: KernelLike, X: Batch, Z: Batch = None) -> Array:
     """The matrix K[i, j] = k(X[i], Z[j]), with Z = X by default.
 
@@ -74,7 +55,7 @@ def gram(kernel: KernelLike, X: Batch, Z: Batch = None) -> Array:
 
 
 @on_one_device
-@_keeping_times
+@keeping_times
 def gram_diag(kernel: KernelLike, X: Batch) -> Array:
     """The vector k(X[i], X[i])."""
     kernel, points = prepare(kernel, X)
@@ -91,7 +72,7 @@ def _check_diagonal(kernel: Kernel, X: Points, own: Array) -> None:
 
 
 @on_one_device
-@_keeping_times
+@keeping_times
 def gram_matvec(kernel: KernelLike, X: Batch, Z: Batch, v: Batch) -> Array:
     """gram(kernel, X, Z) @ v without storing the matrix, for v of shape (m,) or (m, c). Z may be None."""
     kernel, rows, columns = _prepare(kernel, X, Z)
@@ -100,7 +81,7 @@ def gram_matvec(kernel: KernelLike, X: Batch, Z: Batch, v: Batch) -> Array:
 
 
 @on_one_device
-@_keeping_times
+@keeping_times
 def distance(kernel: KernelLike, X: Batch, Z: Batch = None) -> Array:
     """The matrix ‖k(x, ·) − k(z, ·)‖ = √(k(x, x) + k(z, z) − 2 k(x, z)).
 

@@ -10,6 +10,7 @@ from ..core.batches import require_aligned
 from ..core.checks import as_numeric
 from ..core.errors import PrecisionWarning, warn
 from ..core.memory import apparent_rows
+from ..core.times import keeping_times
 from ..core.tracing import frozen, if_concrete, poisoned, surely
 from ..kernels import KernelLike, prepare
 from ..linalg.eigen import Eigenpairs, plan_eigenpairs
@@ -90,6 +91,7 @@ def mean_embedding(kernel: KernelLike, X: Batch) -> Function:
     return Function(f.kernel, f._points, poisoned(f.alpha, coarse))
 
 
+@keeping_times
 def mmd(kernel: KernelLike, X: Batch, Z: Batch) -> Array:
     """The maximum mean discrepancy: the distance between the mean embeddings of two samples or measures.
 

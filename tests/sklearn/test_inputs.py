@@ -22,7 +22,7 @@ holed = np.where(np.arange(2 * N).reshape(N, 2) == 15, np.nan, X)
     [
         (scipy.sparse.coo_matrix((N, 10**12)), rk.TooLargeError, "X is sparse"),
         (frame.assign(gene=strings), TypeError, r"X\['gene'\] has text"),
-        (frame.assign(day=pd.Timestamp("2020")), TypeError, r"X\['day'\] has times"),
+        (frame.assign(day=pd.NaT), ValueError, r"X\['day'\] has a missing value"),
         (frame.assign(age=pd.array([1, None] * 30)), ValueError, r"X\['age'\] has nan in row 1"),
         (holed, ValueError, "Column 1 .* row 7.* SimpleImputer"),
         (X[:, 0], ValueError, "reshape"),
@@ -99,6 +99,10 @@ def test_an_index_in_another_order_warns():
         KernelRegressor().fit(frame, pd.Series(y)[::-1])
     with pytest.warns(UserWarning, match="indexes of X and sample_weight differ"):
         KernelRegressor().fit(frame, y, pd.Series(np.ones(N))[::-1])
+    fields = {"a": frame["a"], "b": frame["b"].set_axis(frame.index[::-1])}
+    with pytest.warns(UserWarning, match=r"indexes of X\['a'\] and X\['b'\] differ"):
+        model = KernelRegressor().fit(fields, y)
+    assert_close(model.predict(fields), KernelRegressor().fit(X, y).predict(X))
 
 
 @pytest.mark.parametrize(

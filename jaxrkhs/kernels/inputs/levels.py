@@ -26,27 +26,10 @@ class Categorical(Kernel):
     """
 
     def encode(self, X: Batch) -> Any:
-        return self._encode(X, "X")
+        return _encoded(X, "X")
 
     def _encode(self, X: Batch, name: str) -> Any:
-        if has_fields(X) or hasattr(X, "columns"):
-            batch_length(X, name)
-            fields = named_fields(X, name)
-            labels = sorted(fields) if isinstance(X, dict) else fields
-            words = [self._encode(fields[label], label) for label in labels]
-            return namespace(words).concatenate(words, 1)
-        if is_traced(X):
-            X = jax.lax.stop_gradient(jnp.asarray(X))
-            like = jax.ShapeDtypeStruct((*X.shape, WORDS), np.float32)
-            return jax.pure_callback(_words, like, X, vmap_method="expand_dims").reshape(len(X), -1)
-        levels = np.asanyarray(densified(X, name), None if hasattr(X, "__array__") else object)
-        batch_length(levels, name)
-        if (row := first_bad_row(is_missing(levels))) is not None:
-            raise ValueError(
-                f"{name} has a missing value in row {row}, and Categorical cannot tell which rows share its "
-                'level. Drop that row, or fill in a level of its own, such as "unknown".'
-            )
-        return _words(levels, name).reshape(len(levels), -1)
+        return _encoded(X, name) if self._built_in() else self.encode(X)
 
     def evaluate(self, x: PyTree, z: PyTree) -> Array:
         return self._matrix(flatten(x)[None], flatten(z)[None], True)[0, 0]
@@ -60,6 +43,28 @@ class Categorical(Kernel):
 
     def _width(self, features: PyTree) -> int:
         return 1
+
+
+def _encoded(X: Batch, name: str) -> Any:
+    """The words of all the columns, side by side."""
+    if has_fields(X) or hasattr(X, "columns"):
+        batch_length(X, name)
+        fields = named_fields(X, name)
+        labels = sorted(fields) if isinstance(X, dict) else fields
+        words = [_encoded(fields[label], label) for label in labels]
+        return namespace(words).concatenate(words, 1)
+    if is_traced(X):
+        X = jax.lax.stop_gradient(jnp.asarray(X))
+        like = jax.ShapeDtypeStruct((*X.shape, WORDS), np.float32)
+        return jax.pure_callback(_words, like, X, vmap_method="expand_dims").reshape(len(X), -1)
+    levels = np.asanyarray(densified(X, name), None if hasattr(X, "__array__") else object)
+    batch_length(levels, name)
+    if (row := first_bad_row(is_missing(levels))) is not None:
+        raise ValueError(
+            f"{name} has a missing value in row {row}, and Categorical cannot tell which rows share its "
+            'level. Drop that row, or fill in a level of its own, such as "unknown".'
+        )
+    return _words(levels, name).reshape(len(levels), -1)
 
 
 def _words(levels: np.ndarray, name: str = "X") -> np.ndarray:

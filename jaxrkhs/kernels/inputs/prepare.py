@@ -21,6 +21,7 @@ from ..parameters import check_parameters
 from ..points import Points, is_distorted, make_points, resolve_pair
 from ..transforms import On
 from ..user import Subclassed, as_kernel
+from .levels import Categorical
 from .padded import point_shapes
 from .tables import column_names, in_form_of, matched, named_columns, require_plain_positions
 
@@ -67,7 +68,7 @@ def listed_points(kernels: list[KernelLike], X: Batch) -> Any:
 
 
 def _takes_items(kernel: Kernel, X: tuple[object, ...]) -> bool:
-    if not kernel._encodes() or isinstance(kernel, On):
+    if not kernel._encodes() or isinstance(kernel, On | Categorical):
         return False
     if kernel._parts():
         return any(_takes_items(part, X) for part in kernel._parts())

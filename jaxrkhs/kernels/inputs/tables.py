@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...core import Batch, is_traced, namespace
-from ...core.batches import has_fields, table_columns
+from ...core.batches import batch_length, has_fields, table_columns
 from ...core.checks import as_rows, is_missing
 from ...core.memory import densified
 from ...core.times import TIMES, has_times
@@ -38,7 +38,11 @@ def as_grid(X: Batch) -> Any:
 
 def with_others_blank(X: Batch, read: Callable[[int], set[int]], name: str) -> Any:
     """X with zeros in all but the columns that are read, given their number. The others may hold anything."""
-    if is_traced(X) or has_fields(X := as_grid(X)) or len(getattr(X, "shape", ())) != 2:
+    if has_fields(X):
+        kept, blank = read(len(X)), np.zeros(batch_length(X, name), bool)
+        fields = [own if j in kept or is_numeric(own) else blank for j, own in enumerate(X)]
+        return X._make(fields) if hasattr(X, "_make") else tuple(fields)
+    if is_traced(X) or len(getattr(X := as_grid(X), "shape", ())) != 2:
         return X
     if not (others := sorted(set(range(X.shape[1])) - read(X.shape[1]))):
         return X

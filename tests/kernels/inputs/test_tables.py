@@ -36,8 +36,8 @@ def test_nullable_and_boolean_columns(table):
         (pd.array([1, None, 2], "Int64"), r"X\['extra'\] has nan in row 1"),
         (pd.array([True, False, None], "boolean"), r"X\['extra'\] has nan in row 2"),
         ([np.inf, 1.0, 2.0], r"X\['extra'\] has inf in row 0"),
-        (pd.date_range("2020-01-01", periods=3), r"X\['extra'\] has times.*timedelta64"),
-        (pd.date_range("2020-01-01", periods=3, tz="UTC"), r"X\['extra'\].*convert dates"),
+        (pd.to_datetime(["2020", None, "2021"]), r"X\['extra'\] has a missing value \(NaT\) in row 1"),
+        (pd.to_datetime(["2020", "2021", None], utc=True), r"X\['extra'\].*\(NaT\) in row 2"),
     ],
 )
 def test_a_bad_column_is_named(table, column, message):
@@ -162,7 +162,7 @@ def test_a_sparse_matrix_whose_dense_form_cannot_fit_is_refused():
         rk.gram(k, scipy.sparse.coo_array((10**4, 10**10)))
 
 
-def test_an_index_in_another_order_warns_and_rows_still_match_by_position(table):
+def test_an_index_in_another_order_is_refused(table):
     y, alpha = pd.Series([1.0, 2, 4], [3, 5, 7]), np.ones(3)
     J = lambda y, loss=squared, **more: rk.objective(k, table, y, alpha, loss=loss, penalty=0.0, **more)
     expected, first = J(y.to_numpy()), lambda y, f: (y["t"] - f) ** 2
@@ -172,10 +172,22 @@ def test_an_index_in_another_order_warns_and_rows_still_match_by_position(table)
         (lambda: J({"t": y}, first), r"y\['t'\]"),
         (lambda: J(y.to_numpy(), weights=y**0), "weights"),
     ):
-        with pytest.warns(UserWarning, match=rf"indexes of X and {name} differ.*{name}\.loc\[X\.index\]"):
-            np.testing.assert_allclose(call(), expected, rtol=1e-6)
+        with pytest.raises(ValueError, match=rf"indexes of X and {name} differ.*{name}\.loc\[X\.index\]"):
+            call()
     for index in (table.index, pd.RangeIndex(3), pd.MultiIndex.from_product([[0], list("abc")])):
         assert J(y.set_axis(index)) == expected
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_nearly_all_labels_in_another_order_are_refused_but_not_a_lag_or_a_reset(copies):
+    X, y, _ = sample()
+    labels, order = np.arange(48) // copies, np.random.default_rng(0).permutation(48)
+    fit = lambda a, b: rk.fit(k, pd.DataFrame(X, a), pd.Series(y, b), loss=squared, penalty=1e-2)
+    with pytest.raises(ValueError, match=r"of the same 48 labels in another order.*X\.align\(y"):
+        fit(labels, labels[order] + 1)
+    with pytest.raises(ValueError, match=r"indexes of X\['a'\] and X\['b'\] differ"):
+        rk.gram(k, {"a": pd.Series(y, labels), "b": pd.Series(y, labels[order])})
+    assert fit(labels, labels + 1).converged and fit(2 * order, labels).converged
 
 
 def test_a_loss_reads_a_tables_columns_as_attributes(table):
