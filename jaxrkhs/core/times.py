@@ -44,7 +44,7 @@ def has_times(data: Batch, kinds: str = TIMES) -> bool:
         return np.iterable(row) and bool(set(map(kind_of, row)) & set(kinds))
     if isinstance(data, jax.Array | np.generic) or is_number(getattr(data, "dtype", None)):
         return False
-    is_column = hasattr(data, "__array__") and getattr(data, "ndim", 1) > 0
+    is_column = hasattr(data, "__array__") and hasattr(data, "__getitem__") and getattr(data, "ndim", 1) > 0
     return is_column and bool(kinds_in(np.asarray(data[:1])) & set(kinds))
 
 

@@ -94,7 +94,9 @@ class On(Mapped):
         ):
             return tuple(self.columns)
         names = getattr(point, "_fields", columns)
-        return names and tuple(names[j] for j in self._positions(len(names), str((len(names),))))
+        if not names or len(names) == 1:  # One name may stand for a field of many numbers.
+            return names
+        return tuple(names[j] for j in self._positions(len(names), str((len(names),))))
 
     def _positions_read(self, count: int) -> set[int]:
         return set(self._positions(count, str((count,))).tolist())
