@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import Batch, Numbers, PyTree, Tensor, safe_divide, safe_sqrt, show_shapes, to_device
+from ..core import Batch, Numbers, PyTree, Tensor, safe_divide, safe_sqrt, to_device
 from ..core.checks import as_parameter
 from ..core.named import Columns
 from ..core.userfunction import UserFunction
 from .algebra import OfOne
 from .base import POSITIVE, Kernel, Skip, encoded_rows, flatten
 from .inputs.tables import as_grid, named_columns
+from .stationary import Stationary
 
 
 class Mapped(Kernel):
@@ -34,8 +35,12 @@ class Mapped(Kernel):
         return (self.kernel,)
 
     def _bind(self, point: PyTree, columns: Columns) -> Kernel:
-        inner = self.kernel._bound(jax.eval_shape(lambda x: self._map(x), point))
+        inner = self.kernel._bound(jax.eval_shape(lambda x: self._map(x), point), self._names(point, columns))
         return eqx.tree_at(lambda k: k.kernel, self, inner)
+
+    def _names(self, point: PyTree, columns: Columns) -> Columns:
+        """Those of the columns that the map gives."""
+        return None
 
     def _features(self, X: PyTree, reference: PyTree) -> PyTree:
         return self.kernel._features(jax.vmap(self._map)(X), jax.vmap(self._map)(reference))
@@ -83,6 +88,16 @@ class On(Mapped):
     def _reads(self) -> set[Any] | None:
         return None if isinstance(self.columns, _Distinct) else set(self.columns)
 
+    def _names(self, point: PyTree, columns: Columns) -> Columns:
+        if any(isinstance(key, str) for key in self.columns) or (
+            isinstance(point, dict) and not self._encodes()
+        ):
+            return tuple(self.columns)
+        names = getattr(point, "_fields", columns)
+        if not names or len(names) == 1:  # One name may stand for a field of many numbers.
+            return names
+        return tuple(names[j] for j in self._positions(len(names), str((len(names),))))
+
     def _positions_read(self, count: int) -> set[int]:
         return set(self._positions(count, str((count,))).tolist())
 
@@ -102,7 +117,7 @@ class On(Mapped):
                 raise ValueError(f"columns is {self.columns}, but the points have the keys {list(x)}.")
             fields = tuple(x[key] for key in self.columns)
         elif isinstance(x, tuple):
-            fields = tuple(x[i] for i in self._positions(len(x), show_shapes(x)))
+            fields = tuple(x[i] for i in self._positions(len(x), str((len(x),))))
         elif hasattr(x, "columns"):
             positions = self._positions(x.shape[1], str(x.shape[1:])).tolist()
             return x.iloc[:, positions] if hasattr(x, "iloc") else x[:, positions]
@@ -190,7 +205,11 @@ class Grouped(Mapped):
 
 def _has_domain(kernel: Kernel) -> bool:
     parts = kernel._parts()
-    return any(map(_has_domain, parts)) if parts else type(kernel)._check is not Kernel._check
+    return (
+        any(map(_has_domain, parts))
+        if parts
+        else type(kernel)._check not in (Kernel._check, Stationary._check)
+    )
 
 
 class Normalized(OfOne):

@@ -9,13 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import Batch, PyTree, count_rows, epsilon, jit, safe_sqrt, to_device, working_dtype
-from ..core.batches import warn_if_misaligned
+from ..core import (
+    Batch,
+    PyTree,
+    count_rows,
+    epsilon,
+    jit,
+    safe_sqrt,
+    to_device,
+    working_dtype,
+)
+from ..core.batches import require_aligned
 from ..core.checks import as_numeric, require_finite, warn_if_underflowed
 from ..core.devices import on_one_device
 from ..core.errors import PrecisionWarning, warn
 from ..core.memory import apparent_rows, require_room
 from ..core.padding import crop, is_small, padded_size, rearrange, repeat_rows, size_for, take, with_zeros
+from ..core.times import keeping_times
 from ..core.tracing import if_concrete, is_traced, surely
 from ..kernels import Kernel, KernelLike, Points, prepare, prepare_like
 from ..kernels.inputs.tables import in_order_of
@@ -28,6 +38,7 @@ from .symmetry import product
 
 
 @on_one_device
+@keeping_times
 def gram(kernel: KernelLike, X: Batch, Z: Batch = None) -> Array:
     """The matrix K[i, j] = k(X[i], Z[j]), with Z = X by default.
 
@@ -44,6 +55,7 @@ def gram(kernel: KernelLike, X: Batch, Z: Batch = None) -> Array:
 
 
 @on_one_device
+@keeping_times
 def gram_diag(kernel: KernelLike, X: Batch) -> Array:
     """The vector k(X[i], X[i])."""
     kernel, points = prepare(kernel, X)
@@ -60,14 +72,16 @@ def _check_diagonal(kernel: Kernel, X: Points, own: Array) -> None:
 
 
 @on_one_device
+@keeping_times
 def gram_matvec(kernel: KernelLike, X: Batch, Z: Batch, v: Batch) -> Array:
     """gram(kernel, X, Z) @ v without storing the matrix, for v of shape (m,) or (m, c). Z may be None."""
     kernel, rows, columns = _prepare(kernel, X, Z)
-    warn_if_misaligned(**({"X": X} if Z is None else {"Z": Z}), v=v)
+    require_aligned(**({"X": X} if Z is None else {"Z": Z}), v=v)
     return checked_matvec(kernel, rows, columns, as_coefficients(v, "v", columns or rows))
 
 
 @on_one_device
+@keeping_times
 def distance(kernel: KernelLike, X: Batch, Z: Batch = None) -> Array:
     """The matrix ‖k(x, ·) − k(z, ·)‖ = √(k(x, x) + k(z, z) − 2 k(x, z)).
 

@@ -6,10 +6,11 @@ import numpy as np
 from jax import Array
 
 from ..core import Batch, dot, epsilon, jit, norm, safe_divide, take_rows
-from ..core.batches import warn_if_misaligned
+from ..core.batches import require_aligned
 from ..core.checks import as_numeric
 from ..core.errors import PrecisionWarning, warn
 from ..core.memory import apparent_rows
+from ..core.times import keeping_times
 from ..core.tracing import frozen, if_concrete, poisoned, surely
 from ..kernels import KernelLike, prepare
 from ..linalg.eigen import Eigenpairs, plan_eigenpairs
@@ -34,7 +35,7 @@ def interpolate(kernel: KernelLike, X: Batch, y: Batch) -> Function:
     advice = "Use rk.fit with a small penalty, which does not store K."
     plan_eigenpairs(apparent_rows(X), None, advice)
     kernel, points = prepare(kernel, X)
-    warn_if_misaligned(X=X, y=y)
+    require_aligned(X=X, y=y)
     targets = as_coefficients(y, "y", points)
     A, Y = WeightedGram(kernel, points, jnp.ones(len(targets))), targets.reshape(len(targets), -1)
     pairs = eigenpairs(A, None, advice)
@@ -90,6 +91,7 @@ def mean_embedding(kernel: KernelLike, X: Batch) -> Function:
     return Function(f.kernel, f._points, poisoned(f.alpha, coarse))
 
 
+@keeping_times
 def mmd(kernel: KernelLike, X: Batch, Z: Batch) -> Array:
     """The maximum mean discrepancy: the distance between the mean embeddings of two samples or measures.
 

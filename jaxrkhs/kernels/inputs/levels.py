@@ -14,6 +14,7 @@ from ...core import Batch, PyTree, is_traced, namespace
 from ...core.batches import batch_length, has_fields, named_fields
 from ...core.checks import first_bad_row, is_missing
 from ...core.memory import densified
+from ...core.times import in_days, kind_of
 from ..base import Kernel, flatten
 from .bags import WORDS, as_words, digest
 
@@ -25,27 +26,10 @@ class Categorical(Kernel):
     """
 
     def encode(self, X: Batch) -> Any:
-        return self._encode(X, "X")
+        return _encoded(X, "X")
 
     def _encode(self, X: Batch, name: str) -> Any:
-        if has_fields(X) or hasattr(X, "columns"):
-            batch_length(X, name)
-            fields = named_fields(X, name)
-            labels = sorted(fields) if isinstance(X, dict) else fields
-            words = [self._encode(fields[label], label) for label in labels]
-            return namespace(words).concatenate(words, 1)
-        if is_traced(X):
-            X = jax.lax.stop_gradient(jnp.asarray(X))
-            like = jax.ShapeDtypeStruct((*X.shape, WORDS), np.float32)
-            return jax.pure_callback(_words, like, X, vmap_method="expand_dims").reshape(len(X), -1)
-        levels = np.asanyarray(densified(X, name), None if hasattr(X, "__array__") else object)
-        batch_length(levels, name)
-        if (row := first_bad_row(is_missing(levels))) is not None:
-            raise ValueError(
-                f"{name} has a missing value in row {row}, and Categorical cannot tell which rows share its "
-                'level. Drop that row, or fill in a level of its own, such as "unknown".'
-            )
-        return _words(levels, name).reshape(len(levels), -1)
+        return _encoded(X, name) if self._built_in() else self.encode(X)
 
     def evaluate(self, x: PyTree, z: PyTree) -> Array:
         return self._matrix(flatten(x)[None], flatten(z)[None], True)[0, 0]
@@ -61,6 +45,28 @@ class Categorical(Kernel):
         return 1
 
 
+def _encoded(X: Batch, name: str) -> Any:
+    """The words of all the columns, side by side."""
+    if has_fields(X) or hasattr(X, "columns"):
+        batch_length(X, name)
+        fields = named_fields(X, name)
+        labels = sorted(fields) if isinstance(X, dict) else fields
+        words = [_encoded(fields[label], label) for label in labels]
+        return namespace(words).concatenate(words, 1)
+    if is_traced(X):
+        X = jax.lax.stop_gradient(jnp.asarray(X))
+        like = jax.ShapeDtypeStruct((*X.shape, WORDS), np.float32)
+        return jax.pure_callback(_words, like, X, vmap_method="expand_dims").reshape(len(X), -1)
+    levels = np.asanyarray(densified(X, name), None if hasattr(X, "__array__") else object)
+    batch_length(levels, name)
+    if (row := first_bad_row(is_missing(levels))) is not None:
+        raise ValueError(
+            f"{name} has a missing value in row {row}, and Categorical cannot tell which rows share its "
+            'level. Drop that row, or fill in a level of its own, such as "unknown".'
+        )
+    return _words(levels, name).reshape(len(levels), -1)
+
+
 def _words(levels: np.ndarray, name: str = "X") -> np.ndarray:
     """The digest of each entry, along a new last axis."""
     flat = np.asarray(levels).ravel()
@@ -70,7 +76,7 @@ def _words(levels: np.ndarray, name: str = "X") -> np.ndarray:
             index = np.array([places.setdefault(level, len(places)) for level in flat])
         except TypeError as error:
             raise TypeError(f"{name} is not a column of levels ({error}). Pass numbers or text.") from None
-        distinct = list(places)
+        distinct: Any = list(places)
     else:
         distinct, index = np.unique(flat, return_inverse=True)
     words = as_words([digest(_spelling(level, name).encode("utf-8", "surrogatepass")) for level in distinct])
@@ -79,7 +85,9 @@ def _words(levels: np.ndarray, name: str = "X") -> np.ndarray:
 
 def _spelling(level: Any, name: str) -> str:
     """The same for equal levels, whatever their types. Stored models depend on it."""
-    if isinstance(level, numbers.Real | Decimal | np.bool_):
+    if kind_of(level):
+        return f"milliseconds {round(864e5 * float(in_days(np.array([level]))[0]))}"
+    if issubclass(type(level), numbers.Real | Decimal | np.bool_):
         if abs(level) < np.inf and level == int(level):
             return f"number {int(level)}"
         # 0.1 is the same level after a cast to float32.
