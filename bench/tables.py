@@ -89,9 +89,10 @@ def run(source: Path | tuple[int, bool], method: str, seed: int, launched: float
     misses = (model.predict_proba(X) if classes else model.predict(X)) - truth
     row = {"table": name, "method": method, "error": float(np.sqrt(np.sum(misses**2) / len(y)))}
     if method in (OURS, NOISY):
-        low, high = (0, 0) if classes else model.predict_interval(X).T
-        covered = (model.predict_set(X) & truth).any(1) if classes else (low <= y) & (y <= high)
+        bars = model.predict_set(X) if classes else model.predict_interval(X)
+        covered = (bars & truth).any(1) if classes else (bars[:, 0] <= y) & (y <= bars[:, 1])
         row["coverage"] = float(covered.mean())
+        row["width"] = float(np.mean(bars.sum(1) if classes else np.ptp(bars, 1)))
     if method == NOISY:
         relevance = model.relevance_
         row["noise_share"] = float(relevance[-len(NOISE) :].sum())

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from ..core import Batch
-from ..core.batches import has_fields, warn_if_misaligned
+from ..core.batches import has_fields, require_aligned
 from ..core.checks import as_count, first_bad_row, is_missing, make_rng
 from ..core.copies import Repeats
 from ..kernels import prepare
@@ -32,7 +32,7 @@ def read_folds(folds: Batch, problem: Problem, arguments: Arguments, rows: np.nd
     elif isinstance(folds, Sequence) and len(folds) and _is_pair(folds[0]):
         split = _by_pairs(folds, share)
     else:
-        warn_if_misaligned(X=arguments.X, folds=folds)
+        require_aligned(X=arguments.X, folds=folds)
         split = _by_label(_as_labels(folds, len(share)), share)
     return split if rows is None else split.among(rows)
 

@@ -60,8 +60,10 @@ class Intervals(NamedTuple):
         )
         ends = link.to_scale(ends)
         middle = ends.mean(1, keepdims=True)
-        shift = self._middle(outlook.f) - self._middle(outlook.within)
-        return link.from_scale(middle + shift[:, None] + outlook.ratios()[:, None] * (ends - middle))
+        within, *further = (self._middle(f) for f in (outlook.within, outlook.f, outlook.bold))
+        # The part of a trend that is not trusted may come all the same.
+        shifts = np.sort(np.column_stack(further) - within[:, None], 1)
+        return link.from_scale(middle + shifts + outlook.ratios()[:, None] * (ends - middle))
 
     @property
     def _link(self) -> Link:

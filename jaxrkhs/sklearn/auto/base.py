@@ -115,13 +115,10 @@ class AutoEstimator(Estimator):
     def _look(self, X: Batch) -> Outlook:
         values = self._read_again(X)
         features = self._encoding(values)
-        predict = lambda own, _=None: self._estimator._values(own).reshape(len(own), -1)
-        if (reach := self._reach) is None:
-            return Outlook(features, f := predict(features), f, lambda: np.ones(len(f)))
-        points = reach.beyond(features, values)
-        f = predict(points.X)
-        ratios = lambda: reach.ratios(reach.distances(points))
-        return Outlook(points.X, f, f + reach.trend(points, predict, f), ratios)
+        predict = lambda own: self._estimator._values(own).reshape(len(own), -1)
+        if self._reach is None:
+            return Outlook(features, f := predict(features), f, f, lambda: np.ones(len(f)))
+        return self._reach.look(features, values, predict)
 
     def _read_again(self, X: Batch) -> list[np.ndarray]:
         from .table import as_frame, has_names, read

@@ -21,7 +21,9 @@ def subject_columns(values: list[np.ndarray], order: list[int]) -> tuple[int, ..
     """
     n, codes = len(values[0]), {j: _codes(positions(values[j])) for j in order}
     repeats = lambda own: 1 - (own.max() + 1) / n >= _REPEATED
-    columns = sorted((j for j in order if codes[j].any() and repeats(codes[j])), key=lambda j: -codes[j].max())
+    columns = sorted(
+        (j for j in order if codes[j].any() and repeats(codes[j])), key=lambda j: -codes[j].max()
+    )
     columns = columns[:_CANDIDATES]
     chances = {j: _chance(positions(values[j]), codes[j]) for j in columns}
 

@@ -13,15 +13,14 @@ from scipy.optimize import isotonic_regression
 from .encoding import Encoding, Numbers
 from .learning import Learnt
 from .refits import Horizon
-from .trends import Beyond, Predictor, Ranges, positions, range_of
+from .trends import Beyond, Ranges, positions, range_of
 from .trials import Trials, backtests, by_fold, by_value, with_neighbours
 
 _COLUMNS, _RELEVANT = 12, 0.002  # The most columns that are tried, and the least share of the relevance.
 _LEVEL = 0.9  # The quantile that measures errors.
-_BIN, _MOST_BINS = 40, 12
-_HINDSIGHT = (
-    0.5  # The growth in error over one range that no trial shows, since the kernel has seen its rows.
-)
+_BIN, _ALIKE = 40, 1.4  # The least trials that are pooled; and distances within this factor always are.
+# The growth in error over one range that no trial shows, since the kernel has seen its rows.
+_HINDSIGHT = 0.5
 _NOTABLE = 1.15  # The least ratio of errors that is worth a distance.
 
 Errors = Callable[[np.ndarray, np.ndarray], np.ndarray]  # Of some rows, given their predictions.
@@ -32,7 +31,8 @@ class Outlook(NamedTuple):
 
     features: np.ndarray  # Of the nearest points within the columns' ranges.
     within: np.ndarray  # The predictions at those.
-    f: np.ndarray  # And with the trends beyond.
+    f: np.ndarray  # With as much of the trends beyond as is trusted.
+    bold: np.ndarray  # And with all of them.
     ratios: Callable[[], np.ndarray]  # Of each one's error to the usual one.
 
 
@@ -46,7 +46,7 @@ class Growth(NamedTuple):
     def of(cls, distances: np.ndarray, errors: np.ndarray, units: np.ndarray) -> "Growth":
         if not len(errors):
             return cls(np.ones(1), np.ones(1))
-        bins = np.array_split(np.argsort(distances), np.clip(len(errors) // _BIN, 1, _MOST_BINS))
+        bins = _bins(distances)
         sizes = [np.quantile(errors[own], raised(_LEVEL, int(np.median(units[own])))) for own in bins]
         ratios = np.maximum(np.exp(isotonic_regression(np.log(np.maximum(sizes, 1e-3))).x), 1)
         return cls(np.array([np.median(distances[own]) for own in bins]), ratios)
@@ -57,6 +57,15 @@ class Growth(NamedTuple):
         return np.sqrt(1 + (ratios**2 - 1) * further**2)
 
 
+def _bins(distances: np.ndarray) -> list[np.ndarray]:
+    """Nearest first. Cutting more finely would leave each with the errors of just a few subjects."""
+    order, cuts = np.argsort(distances), [len(distances)]
+    ordered = distances[order]
+    while cuts[-1] >= 2 * _BIN:
+        cuts.append(int(np.searchsorted(ordered, ordered[cuts[-1] - _BIN] / _ALIKE)))
+    return np.split(order, [cut for cut in cuts[:0:-1] if cut >= _BIN])
+
+
 class Reach(NamedTuple):
     encoding: Encoding
     ranges: Ranges
@@ -64,20 +73,20 @@ class Reach(NamedTuple):
     horizon: Horizon | None  # Unless errors do not depend on it.
     growths: list[Growth]
 
-    def beyond(self, X: np.ndarray, values: list[np.ndarray]) -> Beyond:
-        return Beyond.of(self.encoding, X, dict(enumerate(values)), self.ranges)
+    def look(
+        self, X: np.ndarray, values: list[np.ndarray], predict: Callable[[np.ndarray], np.ndarray]
+    ) -> Outlook:
+        points = Beyond.of(self.encoding, X, dict(enumerate(values)), self.ranges)
+        rises = points.rises(lambda own, _: predict(own), f := predict(points.X))
 
-    def trend(self, points: Beyond, predict: Predictor, f: np.ndarray) -> np.ndarray:
-        """What to add to f, the prediction at the nearest points within the ranges."""
-        return np.tensordot(points.rises(predict, f), self.trust, 2)
+        def ratios() -> np.ndarray:
+            own = self.horizon(points.X) if self.horizon else np.zeros(len(X))
+            return self.ratios(np.column_stack([own, points.distances(self.ranges)]))
 
-    def distances(self, points: Beyond) -> np.ndarray:
-        """From all the rows; and in ranges, below and above each."""
-        own = self.horizon(points.X) if self.horizon else np.zeros(len(points.X))
-        return np.column_stack([own, points.distances(self.ranges)])
+        return Outlook(points.X, f, f + np.tensordot(rises, self.trust, 2), f + rises.sum((2, 3)), ratios)
 
     def ratios(self, distances: np.ndarray) -> np.ndarray:
-        """The size of the error at these distances, over the usual one."""
+        """The size of the error over the usual one. There is a column for each kind of distance."""
         ratios = np.ones(len(distances))
         for own, growth in zip(distances.T, self.growths, strict=True):
             ratios = np.maximum(ratios, np.where(own > 0, growth.at(own), 1))

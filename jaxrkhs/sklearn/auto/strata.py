@@ -23,9 +23,7 @@ class Stratum(NamedTuple):
         return self.margins.sets(f[:, None], np.zeros(len(self.margins.scores), int), partial(raised, level))
 
 
-def strata_of(
-    trials: Far, margins: Margins, classes: np.ndarray, weights: np.ndarray
-) -> tuple[Stratum, ...]:
+def strata_of(trials: Far, margins: Margins, classes: np.ndarray, weights: np.ndarray) -> tuple[Stratum, ...]:
     """Nearest first. One with too few rows joins the next nearer. A row counts once, at its farthest."""
     order, strata, end = np.argsort(-trials.ratios, kind="stable"), [], np.inf
     for ratio in _RATIOS[::-1]:

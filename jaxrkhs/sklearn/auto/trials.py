@@ -13,6 +13,7 @@ from .trends import Beyond, Ranges, positions
 _PARTS, _TIED = 5, 0.75  # Folds by a column's value, if it has at most this many values for each row.
 _BUFFERS, _BUFFERED_ROWS = (4, 16, 64), 128  # Rows that are left out round one; and how many such ones.
 _CUTS, _TAIL_ROWS = (0.6, 0.7, 0.8, 0.9), 96  # Shares of the rows to fit; and the most to predict for each.
+_STRETCHES = 20  # Neighbours in a tail err alike, so its rows count as only this many.
 
 
 class Trials(NamedTuple):
@@ -74,7 +75,7 @@ def backtests(
     residuals, rises = refits.targets[rows] - f, points.rises(predict, f)
     trust = lsq_linear(rises.reshape(f.size, -1), residuals.ravel(), (0, 1), "bvls").x.reshape(-1, 2)
     residuals -= np.tensordot(rises, trust, 2)
-    side, units = np.array(sides)[which], np.array([len(out) for out in outs])[which]
+    side, units = np.array(sides)[which], np.full(len(rows), _STRETCHES)
     return trust, [Trials(rows, residuals, 1 + side, points.distances(ranges)[every, side], units)]
 
 
