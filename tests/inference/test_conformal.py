@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import log_softmax
+from sklearn.model_selection import TimeSeriesSplit
 
 import jaxrkhs as rk
 from tests.helpers import CASES, N, rbf, sample, squared
@@ -30,6 +31,14 @@ def left_out(X, y, kernel=None, **options):
 
 def plus(scores, low, high, rank=RANK):
     return -np.sort(scores[:, None] - low, 0)[rank - 1], np.sort(high + scores[:, None], 0)[rank - 1]
+
+
+def by_class(scores, new, classes):
+    """Each class is ranked among its own rows, and a set that would be empty gets the best."""
+    masks = classes[None] == np.arange(new.shape[2])[:, None]
+    beaten = [np.sum(scores[own, None] < new[own, :, k], 0) for k, own in enumerate(masks)]
+    sets = np.transpose(beaten) < np.ceil(0.8 * (masks.sum(1) + 1) - 1e-9)
+    return np.where(sets.any(1, keepdims=True), sets, np.eye(len(masks), dtype=bool)[new.mean(0).argmin(1)])
 
 
 @pytest.mark.quick
@@ -113,9 +122,8 @@ def test_the_sets_of_softmax_are_cv_plus(loss):
     (X, y, _), options = sample(), {"loss": loss, "outputs": 3, "intercept": True}
     labels = np.digitize(np.argsort(np.argsort(y)), [15, 32])
     own, new = (-log_softmax(f, -1) for f in left_out(X, labels, **options))
-    beaten = np.sum(own[np.arange(N), labels][:, None, None] < new, 0)
     bars = conformal(X, labels, **options)
-    np.testing.assert_array_equal(bars.sets(NEW), beaten < RANK)
+    np.testing.assert_array_equal(bars.sets(NEW), by_class(own[np.arange(N), labels], new, labels))
     with pytest.raises(TypeError, match=r"Use \.sets"):
         bars.interval(NEW)
 
@@ -132,8 +140,42 @@ def test_the_sets_of_softmax_are_cv_plus(loss):
 def test_two_classes_have_their_columns_in_sorted_order(loss, labels, sign):
     X, signs, _ = sample("signs")
     own, new = left_out(X, y := np.where(signs > 0, *labels[::-1]), loss=loss, intercept=True)
-    beaten = np.sum((sign * signs * own)[:, None, None] > sign * new[..., None] * [-1, 1], 0)
-    np.testing.assert_array_equal(conformal(X, y, loss=loss, intercept=True).sets(NEW), beaten < RANK)
+    expected = by_class(-sign * signs * own, sign * new[..., None] * [1, -1], signs > 0)
+    np.testing.assert_array_equal(conformal(X, y, loss=loss, intercept=True).sets(NEW), expected)
+
+
+def test_a_rare_class_is_covered_and_no_set_is_empty():
+    rng, covered = np.random.default_rng(0), []
+    for rare in (1, 2, *[5] * 30):
+        y = np.where(np.arange(N + 2000) % N < rare, 1.0, -1.0)
+        X = rng.normal(size=(len(y), 2)) + y[:, None] / 2
+        sets = np.asarray(conformal(X[:N], y[:N], loss=CASES["logistic"].loss, intercept=True).sets(X[N:]))
+        covered.append([sets[y[N:] == label, k].mean() for k, label in enumerate((-1, 1))])
+        assert sets.any(1).all()
+    assert covered[0][1] == covered[1][1] == 1  # So few rows cannot rule their class out.
+    assert np.all(np.mean(covered[2:], 0) > 0.77)
+
+
+def test_copies_of_a_row_are_held_out_together_and_replicates_are_not():
+    rng = np.random.default_rng(0)
+    X, y = np.tile(2 * rng.normal(size=(N // 2, 2)), (2, 1)), np.tile(rng.normal(size=N // 2), 2)
+    options = {"kernel": rk.RBF(0.3), "loss": squared, "penalty": 1e-6, "folds": 3}
+    low, high = conformal(X, y, **options).interval(2 * rng.normal(size=(500, 2)))
+    assert np.mean(np.abs(rng.normal(size=500) - (low + high) / 2) < (high - low) / 2) > 0.7
+    doses = np.tile(np.arange(N)[:, None] % 3, 2)
+    low, high = conformal(doses, 10 * doses[:, 0] + rng.integers(0, 2, N), **options).interval(doses)
+    assert np.max(high - low) < 2
+
+
+def test_folds_that_go_forward_put_their_errors_round_the_whole_fit():
+    X, y, _ = sample()
+    errors = []
+    for train, test in TimeSeriesSplit(3).split(X):
+        alpha = np.linalg.solve(rbf(X[train]) + LAM * len(train) * np.eye(len(train)), y[train])
+        errors += list(np.abs(rbf(X[test], X[train]) @ alpha - y[test]))
+    bars = conformal(X, y, loss=squared, folds=TimeSeriesSplit(3))
+    f, half = np.asarray(bars.solution(NEW)), sorted(errors)[int(np.ceil(0.8 * (len(errors) + 1))) - 1]
+    np.testing.assert_allclose(bars.interval(NEW), [f - half, f + half], atol=1e-4)
 
 
 def test_rows_without_weight_have_no_score():
@@ -181,7 +223,7 @@ def test_bad_arguments_name_their_cause():
     for options, message in [
         *(({"level": level}, f"level is {level}.*between 0 and 1") for level in (0, 1, 90, -0.1, np.nan)),
         ({"level": "90%"}, "level"),
-        ({"level": 0.99}, f"at least 99 rows.*X has {N}.*at most 0.9795"),
+        ({"level": 0.99}, f"at least 99 held-out rows.*X has {N}.*at most 0.9795"),
         ({"level": 0.9, "weights": np.arange(N) < 8}, "at least 9 rows.*X has 8"),
         ({"folds": ["a"] * N}, "no training rows"),
         ({"observe": lambda f, x: 2 * f(x)}, "observe makes y"),

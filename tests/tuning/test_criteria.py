@@ -106,6 +106,8 @@ def test_cv_takes_the_users_folds_and_score():
         model = KernelRidge(alpha=N * 3e-3, kernel="rbf", gamma=0.5).fit(X[train], y[train])
         errors[test] = np.abs(model.predict(X[test]) - y[test])
     assert_allclose(score("cv", folds=folds, score=rk.losses.Absolute()), errors.mean(), 1e-4)
+    for same in (KFold(4), np.array(list("abcd")).repeat(N // 4)):
+        assert_allclose(score("cv", folds=same, score=rk.losses.Absolute()), errors.mean(), 1e-4)
     assert_allclose(
         score("cv", folds=folds[:1], score=rk.losses.Absolute()), errors[folds[0][1]].mean(), 1e-4
     )

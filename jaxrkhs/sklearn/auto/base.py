@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,13 +11,13 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ...core import Batch
 from ...core.batches import warn_if_misaligned
-from ...core.errors import warn
 from ...core.copies import Repeats
+from ...core.errors import warn
 from ..estimator import Estimator
 from ..inputs import read_weights
-from .encoding import Encoding, Levels
 from ..rows import Distinct
 from ..supervised import Supervised
+from .encoding import Encoding, Levels
 from .groups import is_listed, read_groups, subject_columns, subjects
 from .learning import Learnt, learn
 from .reach import Outlook, Reach

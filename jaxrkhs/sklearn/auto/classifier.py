@@ -1,7 +1,6 @@
 """`AutoKernelClassifier`."""
 
 from collections.abc import Hashable, Mapping
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -14,8 +13,8 @@ from ..classifier import KernelClassifier, class_factors, encode_classes
 from ..inputs import present_classes, read_labels
 from .base import AutoEstimator
 from .calibration import Calibration
-from .reach import learn_reach, raised
-from .strata import Stratum, far_rows, strata_of
+from .reach import learn_reach
+from .strata import Stratum, aim_for, far_rows, strata_of
 from .task import Task
 
 
@@ -37,6 +36,7 @@ class AutoKernelClassifier(ClassifierMixin, AutoEstimator):
     """
 
     _strata: tuple[Stratum, ...] = ()
+    _units: int | None = None  # How many of the rows are independent; by default all.
 
     def __init__(
         self,
@@ -84,7 +84,7 @@ class AutoKernelClassifier(ClassifierMixin, AutoEstimator):
         self._calibration = usual = Calibration.of(held, classes, rows.weights)
         errors = lambda own, f: -usual(f)[np.arange(len(f)), classes[own]]
         self._reach, trials = learn_reach(learnt, self._encoding, values, held, errors)
-        self._strata = strata_of(trials, sets._margins, classes, rows.weights)
+        self._strata, self._units = strata_of(trials, sets._margins, classes, rows.weights), learnt.units
         with np.errstate(divide="ignore"):
             self._tilt = np.log(factors)
         return self
@@ -123,11 +123,12 @@ class AutoKernelClassifier(ClassifierMixin, AutoEstimator):
         return self.classes_[best]
 
     def predict_set(self, X: Batch, level: float = 0.9) -> np.ndarray:
-        """A mask over `classes_` for each row. It holds the row's class, whichever that is, at about `level`."""
+        """A mask over `classes_` for each row. It holds the row's class at about `level`, however rare."""
         outlook, sets = self._look(X), self._sets
         f, fold, level = sets._inputs(outlook.features, level)
         assert sets._margins
-        found = sets._margins.sets(f + (outlook.f - outlook.within)[:, None], fold, partial(raised, level))
+        aim = aim_for(level, self._units or len(fold), len(fold))
+        found = sets._margins.sets(f + (outlook.f - outlook.within)[:, None], fold, aim)
         for stratum, rows in far_rows(self._strata, outlook):
             found[rows] = stratum.sets(outlook.f[rows], level)
         return found

@@ -31,22 +31,22 @@ def subject_columns(values: list[np.ndarray], order: list[int]) -> tuple[int, ..
         surprise = np.log(_agreement(own)) - sum(np.log(chances[j]) for j in chosen)
         return float((n - own.max() - 1) * (surprise - np.log(_SURPRISE)))
 
-    best, found = 0.0, ()
+    best, found = 0.0, list[int]()
     for start in [j for j in columns if values[j].dtype.kind == "f"][:_STARTS]:
-        chosen, own, others = (start,), codes[start], [j for j in columns if j != start]
+        chosen, own, others = [start], codes[start], [j for j in columns if j != start]
         while True:
             joint = {j: both for j in others if repeats(both := _codes(own * n + codes[j]))}
             gains = {j: score((*chosen, j), both) - score(chosen, own) for j, both in joint.items()}
             if max(gains.values(), default=0) <= 0:
                 break
-            chosen = *chosen, max(gains, key=gains.__getitem__)
+            chosen.append(max(gains, key=gains.__getitem__))
             own, others = joint[chosen[-1]], [j for j in joint if j != chosen[-1]]
         if score(chosen, own) > best and np.bincount(own).max() <= _REPEATED * n:
             best, found = score(chosen, own), chosen
-    return () if found and is_listed(subjects(values, found), values) else found
+    return () if found and is_listed(subjects(values, found), values) else tuple(found)
 
 
-def subjects(values: list[np.ndarray], columns: tuple[int, ...]) -> np.ndarray:
+def subjects(values: list[np.ndarray], columns: Sequence[int]) -> np.ndarray:
     """A level for each row. Digits that a file might lose do not count."""
     text = lambda own: own.astype(str) if own.dtype == object else np.char.mod("%.10g", positions(own) + 0.0)
     return np.array(list(map("\n".join, zip(*(text(values[j]) for j in columns), strict=True))), object)

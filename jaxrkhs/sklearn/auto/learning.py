@@ -82,7 +82,7 @@ def learn(encoding: Encoding, whole: Rows, task: Task, key: Any, progress: bool 
             )
     with muting(ConvergenceWarning, PrecisionWarning):
         options |= {"weights": known.weights, "penalty": search.unit * noise / known.size}
-        own = solution if known is whole else fit(kernel, known.X, task.y[known.chosen], **options)
+        own = solution if centers is None else fit(kernel, known.X, task.y[known.chosen], **options)
     relevance = {j: own.effect for j, own in found.items() if j not in dropped}
     return Learnt(solution, centers, bars, relevance, Refits(own, known, noise), units)
 
@@ -92,7 +92,7 @@ class _Prior(NamedTuple):
 
     lengthscale: np.ndarray
     trend: float
-    effects: np.ndarray  # The variance of each random effect.
+    effects: Any  # The variance of each random effect.
 
     def kernel(self, encoding: Encoding) -> Kernel:
         smooth = Grouped(Matern(3**0.5) + self.trend * Linear(), self.lengthscale, encoding.membership)

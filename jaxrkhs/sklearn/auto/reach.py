@@ -5,6 +5,7 @@ how much of a trend to carry on, and how much larger the error of a new row will
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,14 +15,15 @@ from .encoding import Encoding, Numbers
 from .learning import Learnt
 from .refits import Horizon
 from .trends import Beyond, Ranges, positions, range_of
-from .trials import Trials, backtests, by_fold, by_value, with_neighbours
+from .trials import Trials, apart, backtests
 
 _COLUMNS, _RELEVANT = 12, 0.002  # The most columns that are tried, and the least share of the relevance.
 _LEVEL = 0.9  # The quantile that measures errors.
 _BIN, _ALIKE = 40, 1.4  # The least trials that are pooled; and distances within this factor always are.
 # The growth in error over one range that no trial shows, since the kernel has seen its rows.
 _HINDSIGHT = 0.5
-_NOTABLE = 1.15  # The least ratio of errors that is worth a distance.
+_NOTABLE, _OUTLYING = 1.15, 2.0  # Ratios of errors: the least that is worth a distance; an outlier's.
+_LEAST = 0.1  # Of a ratio of errors. Trials that happen to have none must not rule errors out.
 
 Errors = Callable[[np.ndarray, np.ndarray], np.ndarray]  # Of some rows, given their predictions.
 
@@ -45,16 +47,21 @@ class Growth(NamedTuple):
     @classmethod
     def of(cls, distances: np.ndarray, errors: np.ndarray, units: np.ndarray) -> "Growth":
         if not len(errors):
-            return cls(np.ones(1), np.ones(1))
+            return cls(np.ones(2), np.ones(2))
         bins = _bins(distances)
         sizes = [np.quantile(errors[own], raised(_LEVEL, int(np.median(units[own])))) for own in bins]
-        ratios = np.maximum(np.exp(isotonic_regression(np.log(np.maximum(sizes, 1e-3))).x), 1)
-        return cls(np.array([np.median(distances[own]) for own in bins]), ratios)
+        ratios = np.exp(isotonic_regression(np.log(np.maximum(sizes, _LEAST))).x)
+        return cls(np.ravel([np.quantile(distances[own], [0.1, 0.9]) for own in bins]), np.repeat(ratios, 2))
+
+    def from_zero(self) -> "Growth":
+        """For a distance that is 0 for ordinary rows. The error then grows over the first trials."""
+        first = np.mean(self.distances[:2])
+        return Growth(np.r_[0, first, self.distances[1:]], np.maximum(np.r_[1, self.ratios], 1))
 
     def at(self, distances: np.ndarray) -> np.ndarray:
         """Past the last trials, the part of the error that is due to distance grows in proportion."""
         ratios, further = np.interp(distances, *self), np.maximum(distances / self.distances[-1], 1)
-        return np.sqrt(1 + (ratios**2 - 1) * further**2)
+        return np.sqrt(ratios**2 + np.maximum(ratios**2 - 1, 0) * (further**2 - 1))
 
 
 def _bins(distances: np.ndarray) -> list[np.ndarray]:
@@ -87,9 +94,9 @@ class Reach(NamedTuple):
 
     def ratios(self, distances: np.ndarray) -> np.ndarray:
         """The size of the error over the usual one. There is a column for each kind of distance."""
-        ratios = np.ones(len(distances))
-        for own, growth in zip(distances.T, self.growths, strict=True):
-            ratios = np.maximum(ratios, np.where(own > 0, growth.at(own), 1))
+        ratios = np.where(distances[:, 0] > 0, self.growths[0].at(distances[:, 0]), 1)
+        for own, growth in zip(distances.T[1:], self.growths[1:], strict=True):
+            ratios = np.where(own > 0, np.maximum(ratios, growth.at(own)), ratios)
         return ratios * (1 + _HINDSIGHT * distances[:, 1:].max(1, initial=0))
 
 
@@ -99,36 +106,45 @@ class Far(NamedTuple):
     rows: np.ndarray
     f: np.ndarray
     ratios: np.ndarray  # Of the error to the usual one, as expected at their distance.
+    units: np.ndarray
 
 
 def learn_reach(
     learnt: Learnt, encoding: Encoding, values: list[np.ndarray], held: np.ndarray, errors: Errors
 ) -> tuple[Reach, Far]:
     """`held` has each row's prediction without its fold. A trial moves that as least squares would move."""
+    chosen, columns = learnt.refits.rows.chosen, _worth_trying(learnt.relevance, values)
+    ordered = [j for j in columns if isinstance(e := encoding.encoders[j], Numbers) and e.distinct > 2]
+    ranges, known = (
+        {j: range_of(positions(values[j])) for j in ordered},
+        {j: values[j][chosen] for j in columns},
+    )
     assert learnt.bars
-    refits, effects, rng = learnt.refits, learnt.relevance, np.random.default_rng(0)
-    columns = sorted((j for j in effects if effects[j] > _RELEVANT * sum(effects.values())), key=effects.get)
-    columns = sorted(columns[::-1], key=lambda j: values[j].ndim == 1)[:_COLUMNS]  # Dates come first.
-    ordered = [j for j in columns if isinstance(own := encoding.encoders[j], Numbers) and own.distinct > 2]
-    ranges = {j: range_of(positions(values[j])) for j in ordered}
-    chosen = refits.rows.chosen
-    known = {j: values[j][chosen] for j in columns}
+    usual, others = apart(learnt.refits, np.asarray(learnt.bars._fold)[chosen], learnt.units, known)
+    trust, tails = backtests(learnt.refits, encoding, known, ranges)
+    trials = Trials.joined([usual, others, *tails])
+    rows = chosen[trials.rows]
+    f = held[rows] + usual.residuals[trials.rows] - trials.residuals
 
-    usual = Trials.joined(by_fold(refits, np.asarray(learnt.bars._fold)[chosen], learnt.units))
-    targets = held[chosen] + usual.residuals[np.argsort(usual.rows)]
-    trust, tails = backtests(refits, encoding, known, ranges)
-    levels = (trials for own in known.values() for trials in by_value(refits, own, rng))
-    trials = Trials.joined([usual, *levels, *with_neighbours(refits, rng), *tails])
-
-    rows, f = chosen[trials.rows], targets[trials.rows] - trials.residuals
-    size = np.quantile(errors(np.arange(len(held)), held), raised(_LEVEL, learnt.units))
-    ratios = errors(rows, f) / size if size else np.zeros(len(rows))
+    # An outlier is one at any distance, and says nothing of how errors grow.
+    ordinary, size = errors(np.arange(len(held)), held), partial(np.quantile, q=raised(_LEVEL, learnt.units))
+    sizes = errors(rows, f) - np.maximum(ordinary[rows] - _OUTLYING * size(ordinary), 0)
+    ratios = sizes / size(ordinary) if size(ordinary) else np.zeros(len(rows))
     kinds = trials.kinds[:, None] == np.arange(1 + trust.size)[None]
-    growths = [Growth.of(trials.distances[own], ratios[own], trials.units[own]) for own in kinds.T]
-    horizon = refits.horizon if growths[0].ratios[-1] > _NOTABLE else None
-    reach = Reach(encoding, ranges, trust, horizon, growths)
+    joint, *sides = (Growth.of(trials.distances[own], ratios[own], trials.units[own]) for own in kinds.T)
+    # Where distance tells of larger errors, ordinary rows must still be covered just as often.
+    if size(near := ratios[: len(chosen)]):
+        joint.ratios[:] *= size(near / joint.at(usual.distances)) / size(near)
+    horizon = learnt.refits.horizon if joint.ratios[-1] > _NOTABLE else None
+    reach = Reach(encoding, ranges, trust, horizon, [joint, *map(Growth.from_zero, sides)])
     kinds[:, 0] &= horizon is not None
-    return reach, Far(rows, f, reach.ratios(kinds * trials.distances[:, None]))
+    return reach, Far(rows, f, reach.ratios(kinds * trials.distances[:, None]), trials.units)
+
+
+def _worth_trying(relevance: dict[int, float], values: list[np.ndarray]) -> list[int]:
+    """Dates, and then the most relevant columns."""
+    columns = (j for j, effect in relevance.items() if effect > _RELEVANT * sum(relevance.values()))
+    return sorted(columns, key=lambda j: (values[j].ndim == 1, -relevance[j]))[:_COLUMNS]
 
 
 def raised(level: float, n: int) -> float:

@@ -1,12 +1,11 @@
 """Probabilities and sets for rows that lie far from a classifier's own, from trials that lay as far."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from ...inference.conformal.scores import Margins
+from ...inference.conformal.scores import Level, Margins
 from .calibration import Calibration
 from .reach import Far, Outlook, raised
 
@@ -18,9 +17,16 @@ class Stratum(NamedTuple):
     ratio: float
     calibration: Calibration
     margins: Margins
+    units: int
 
     def sets(self, f: np.ndarray, level: float) -> np.ndarray:
-        return self.margins.sets(f[:, None], np.zeros(len(self.margins.scores), int), partial(raised, level))
+        aim = aim_for(level, self.units, len(self.margins.scores))
+        return self.margins.sets(f[:, None], np.zeros(len(self.margins.scores), int), aim)
+
+
+def aim_for(level: float, units: int, rows: int) -> Level:
+    """The level for a class of n rows, which has its share of the independent units."""
+    return lambda n: raised(level, n * min(units, rows) // rows)
 
 
 def strata_of(trials: Far, margins: Margins, classes: np.ndarray, weights: np.ndarray) -> tuple[Stratum, ...]:
@@ -32,7 +38,8 @@ def strata_of(trials: Far, margins: Margins, classes: np.ndarray, weights: np.nd
         if len(rows) >= _LEAST_ROWS:
             f, end = trials.f[own[first]], ratio
             calibration = Calibration.of(f, classes[rows], weights[rows])
-            strata.append(Stratum(ratio, calibration, margins.scored(f, np.asarray(margins.classes)[rows])))
+            scored = margins.scored(f, np.asarray(margins.classes)[rows])
+            strata.append(Stratum(ratio, calibration, scored, int(np.median(trials.units[own[first]]))))
     return tuple(strata[::-1])
 
 

@@ -10,6 +10,7 @@ from .encoding import Encoding
 from .refits import Refits
 from .trends import Beyond, Ranges, positions
 
+_FURTHER = 1.15
 _PARTS, _TIED = 5, 0.75  # Folds by a column's value, if it has at most this many values for each row.
 _BUFFERS, _BUFFERED_ROWS = (4, 16, 64), 128  # Rows that are left out round one; and how many such ones.
 _CUTS, _TAIL_ROWS = (0.6, 0.7, 0.8, 0.9), 96  # Shares of the rows to fit; and the most to predict for each.
@@ -29,38 +30,52 @@ class Trials(NamedTuple):
     def joined(cls, each: Iterable["Trials"]) -> "Trials":
         return cls(*map(np.concatenate, zip(*each, strict=True)))
 
+    def take(self, index: np.ndarray | slice) -> "Trials":
+        return Trials(*(own[index] for own in self))
 
-def _left_out(refits: Refits, out: np.ndarray, units: int, kept: int | None = None) -> Trials:
+
+def apart(
+    refits: Refits, folds: np.ndarray, units: int, values: dict[int, np.ndarray]
+) -> tuple[Trials, Trials]:
+    """Each row in turn without its fold; and trials that put rows further than that from all the rest."""
+    usual, rng = Trials.joined(_by_fold(refits, folds, units)), np.random.default_rng(0)
+    usual = usual.take(np.argsort(usual.rows))
+    levels = (trials for own in values.values() for trials in _by_value(refits, own, rng))
+    others = Trials.joined([usual, *levels, *_with_neighbours(refits, rng)])
+    return usual, others.take(others.distances > _FURTHER * usual.distances[others.rows])
+
+
+def _left_out(refits: Refits, out: np.ndarray, units: int) -> Trials:
     _, residuals, distances = refits.without(out)
-    whole = out, residuals, np.zeros(len(out), int), distances, np.full(len(out), units)
-    return Trials(*(own[:kept] for own in whole))
+    return Trials(out, residuals, np.zeros(len(out), int), distances, np.full(len(out), units))
 
 
-def by_fold(refits: Refits, folds: np.ndarray, units: int) -> Iterator[Trials]:
+def _by_fold(refits: Refits, folds: np.ndarray, units: int) -> Iterator[Trials]:
     return (_left_out(refits, np.flatnonzero(folds == k), units) for k in np.unique(folds))
 
 
-def by_value(refits: Refits, values: np.ndarray, rng: np.random.Generator) -> Iterator[Trials]:
+def _by_value(refits: Refits, values: np.ndarray, rng: np.random.Generator) -> Iterator[Trials]:
     """With all the rows that share its value in a column."""
     levels, codes = np.unique(positions(values), return_inverse=True)
     if 2 < len(levels) < _TIED * len(codes):
-        yield from by_fold(refits, rng.permutation(len(levels))[codes] % _PARTS, len(levels))
+        yield from _by_fold(refits, rng.permutation(len(levels))[codes] % _PARTS, len(levels))
 
 
-def with_neighbours(refits: Refits, rng: np.random.Generator) -> Iterator[Trials]:
+def _with_neighbours(refits: Refits, rng: np.random.Generator) -> Iterator[Trials]:
     X, horizon = refits.rows.X, refits.horizon
     rows = rng.permutation(len(X))[:_BUFFERED_ROWS]
     ((_, K),) = horizon.blocks(X[rows])
-    apart = horizon.variances(X)[None] - 2 * K
-    apart[np.arange(len(rows)), rows] = -np.inf
-    for order in np.argsort(apart, 1):
-        yield from (_left_out(refits, order[:k], len(X) // k, 1) for k in _BUFFERS if k < len(X) / 3)
+    gaps = horizon.variances(X)[None] - 2 * K
+    gaps[np.arange(len(rows)), rows] = -np.inf
+    sizes = [k for k in _BUFFERS if k < len(X) / 3]
+    for order in np.argsort(gaps, 1):
+        yield from (_left_out(refits, order[:k], len(X) // k).take(slice(1)) for k in sizes)
 
 
 def backtests(
     refits: Refits, encoding: Encoding, values: dict[int, np.ndarray], ranges: Ranges
 ) -> tuple[np.ndarray, list[Trials]]:
-    """The share of each trend that the tails bear out, by column and side; and the trials, with that share."""
+    """The share of each trend that the tails bear out, by column and side; and the trials, with it."""
     if not (tails := list(_tails({j: positions(values[j]) for j in ranges}, ranges))):
         return np.zeros((len(ranges), 2)), []
     outs, ends, sides = zip(*tails, strict=True)

@@ -45,7 +45,8 @@ def test_a_number_and_a_class_from_a_table(precision, tmp_path, capsys):
     copy = pickle.loads(pickle.dumps(model))
     assert_array_equal(copy.predict_interval(NEW.iloc[:, ::-1].assign(price=0)), model.predict_interval(NEW))
     rk.save(tmp_path / "model.rk", model.solution_)
-    assert_allclose(rk.load(tmp_path / "model.rk")(model._features(NEW)), model.predict(NEW), atol=1e-5)
+    seen = model._look(NEW)
+    assert_allclose(rk.load(tmp_path / "model.rk")(seen.features), seen.within[:, 0], atol=1e-5)
 
     labels = lambda y: np.where(y > 2, "dear", "cheap")
     model, dear = AutoKernelClassifier().fit(X, labels(y)), norm.cdf(truth, 2, NOISE)

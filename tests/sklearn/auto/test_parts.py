@@ -38,7 +38,7 @@ def test_only_columns_that_are_both_unclear_and_weak_are_left_out():
 
 def test_a_sample_has_the_rare_classes():
     classes = np.append(np.zeros(10**5, int), [1] * 30)
-    rows = sample_rows(Task(classes, None, None, classes, classes), np.random.default_rng(0))
+    rows = sample_rows(Task(classes, None, None, classes, classes), None, np.random.default_rng(0))
     assert np.bincount(classes[rows]).tolist() == [SAMPLE - 30, 30]
 
 

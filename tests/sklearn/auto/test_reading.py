@@ -11,7 +11,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxrkhs as rk
 from jaxrkhs.sklearn import AutoKernelClassifier, AutoKernelRegressor
 from jaxrkhs.sklearn.auto.cells import Cells
-from jaxrkhs.sklearn.auto.repeats import merge_copies
 from jaxrkhs.sklearn.auto.table import Column, as_frame, read
 from tests.sklearn.auto.houses import houses
 
@@ -25,8 +24,8 @@ class Posed(Exception):
 
 @pytest.fixture(autouse=True)
 def _stop_before_learning(monkeypatch):
-    def stop(encoding, features, task, weights, *_):
-        raise Posed(features, task.y, weights)
+    def stop(encoding, rows, task, *_):
+        raise Posed(rows.X, task.y, rows.weights)
 
     monkeypatch.setattr("jaxrkhs.sklearn.auto.base.learn", stop)
 
@@ -104,16 +103,7 @@ def test_a_weight_is_as_many_copies():
     assert_same(posed(table, sample_weight=7 * counts), posed(table.iloc[copies], y.iloc[copies]))
 
 
-def test_copies_are_merged_and_separate_draws_are_not():
-    merged = lambda y, *columns: merge_copies(list(columns), np.array(y), np.ones(len(y)))
-    x = np.append(np.arange(30.0), [0, 0, 1])
-    rows, weights = merged([*[0] * 30, 0, 1, 0], x)
-    assert_array_equal(x[rows[:5]], [0, 0, 0, 1, 2])
-    assert_allclose(weights[:5] / weights[0], [1, 1, 1, 2, 1])
-    assert len(merged(np.tile(x[:30], 9), np.tile(x[:30], 9))[0]) == 30
-    levels = np.tile(x[:30], 2).astype(str)
-    assert len(merged(levels, levels)[0]) == 60
-    assert len(merged(levels, levels, levels, levels)[0]) == 30
+def test_copies_are_merged_though_their_identifiers_differ():
     twice = pd.concat([X, X]).assign(house_id=range(480), owner=[f"r{i}" for i in range(480)])
     assert_same(posed(twice, np.tile(y, 2)), posed(X))
 

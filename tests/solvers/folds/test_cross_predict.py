@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics import roc_auc_score
-from sklearn.model_selection import LeaveOneOut, cross_val_predict
+from sklearn.model_selection import GroupKFold, LeaveOneOut, ShuffleSplit, TimeSeriesSplit, cross_val_predict
 from sklearn.svm import SVC
 
 import jaxrkhs as rk
@@ -43,6 +43,22 @@ def assert_same(kernel, X, y, penalties, atol=2e-3, **options):
         if "outputs" in options and options.get("intercept"):  # Softmax leaves their common constant free.
             errors -= errors.mean()
         np.testing.assert_allclose(errors, 0, atol=atol)
+
+
+@pytest.mark.parametrize(
+    "splitter", [TimeSeriesSplit(3, gap=2), ShuffleSplit(3, test_size=20, random_state=0)]
+)
+def test_a_splitter_and_its_pairs_match_kernel_ridge(splitter, together):
+    X, y, _ = sample()
+    each = np.full((3, N), np.nan)
+    for own, (train, test) in zip(each, splitter.split(X), strict=True):
+        ridge = KernelRidge(alpha=len(train) * LAMS[0], kernel="rbf", gamma=0.5)
+        own[test] = ridge.fit(X[train], y[train]).predict(X[test])
+    expected = pd.DataFrame(each).mean()
+    assert expected.isna().any()
+    for folds in (splitter, splitter.split(X), list(splitter.split(X))):
+        found = rk.cross_predict(rk.RBF(), X, y, loss=squared, penalties=LAMS[:1], folds=folds)
+        np.testing.assert_allclose(found[0], expected, atol=1e-4)
 
 
 @pytest.mark.quick
@@ -208,7 +224,8 @@ def test_bad_arguments_name_their_cause():
         ({"folds": N + 1}, f"folds is {N + 1}"),
         ({"folds": 2.5}, "folds is 2.5"),
         ({"folds": FOLD[1:]}, rf"folds has shape \({N - 1},\)"),
-        ({"folds": LeaveOneOut()}, "folds is a LeaveOneOut"),
+        ({"folds": GroupKFold(2)}, "folds is a GroupKFold that cannot split"),
+        ({"folds": [([0, 1], [1, 2])]}, "number 0, whose two sides overlap"),
         ({"folds": np.where(np.arange(N) == 5, np.nan, FOLD)}, "no value in row 5"),
         ({"folds": np.array([1, "a"] * (N // 2), object)}, "mixes labels"),
         ({"init": np.zeros(N)}, "init could carry"),
