@@ -7,16 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import Batch, PyTree, fetch, frozen, namespace, surely
-from ..core.checks import as_rows, first_bad_row
+from ..core import Batch, PyTree, fetch, frozen, is_traced, poisoned, surely
+from ..core.checks import as_rows, first_bad_row, is_missing
 from ..core.padding import padded_size
 from .coupled import Coupled
 
+_NEEDED, _OPTIONAL = ("time", "event"), ("start", "strata")
+
 
 class Cox(Coupled):
-    """−(1/n) Σ_events [f_i − log Σ_{t_j ≥ t_i} exp f_j], for y with the fields `time` and `event`.
+    """−(1/n) Σ_events [f_i − log Σ_{j at risk at t_i} exp f_j], for y with the fields `time` and `event`.
 
-    `event` is 1 for an event and 0 for a censored time. Tied times follow Breslow. f is the log hazard ratio.
+    `event` is 1 for an event and 0 for a censored time. With the field `start`, a row is at risk on
+    (start, time]. With `strata`, which are numbers or text, it is compared only with rows of its own stratum.
+    Tied times follow Breslow. f is the log hazard ratio.
     """
 
     _takes_weights, _floor = True, 0.0
@@ -33,67 +37,96 @@ class Cox(Coupled):
         return "Cox()"
 
     def _targets(self, y: Batch, n: int, outputs: int | None) -> PyTree:
-        """The rows in order of falling time: their numbers, their events, and where their ties end."""
+        """The rows in `order` of stratum and time. Each is at risk for `count` of them, from its `first`."""
         if outputs is not None:
             raise ValueError(
                 f"Cox() needs one number for each row, and is given {outputs}. Leave outputs out."
             )
-        time, event = map(_fields(y).get, ("time", "event"))
-        if time.shape != (n,) or event.shape != (n,):
+        xp, y = fetch(frozen(_fields(y)))
+        for name, own in y.items():
+            if own.shape != (n,):
+                raise ValueError(f"X has {n} rows, but y[{name!r}] has shape {own.shape}. Give each row one.")
+        time, event, strata = y["time"], y["event"], y.get("strata", np.zeros(n, int))
+        start = y.get("start", np.full(n, -np.inf))
+        if (row := first_bad_row((event != 0) & (event != 1))) is not None:
             raise ValueError(
-                f"X has {n} rows, but y has shape {time.shape}. Give each row a time and an event."
-            )
-        _, known = fetch(frozen(event))
-        if (row := first_bad_row((known != 0) & (known != 1))) is not None:
-            raise ValueError(
-                f"y['event'] has {known[row]} in row {row}, but Cox() needs 1 for an event and 0 for a "
+                f"y['event'] has {event[row]} in row {row}, but Cox() needs 1 for an event and 0 for a "
                 "censored time. Pass status == the_code_for_an_event."
             )
-        if surely(~known.any()):
+        if surely(~event.any()):
             raise ValueError(
                 "y['event'] is 0 in every row, so the times tell nothing. Mark each event with 1."
             )
-        xp, time = namespace(time), frozen(time)
-        order = xp.argsort(time, stable=True)
-        last = n - 1 - xp.searchsorted(time[order], time[order], side="left")
-        return {"order": order[::-1], "last": last[::-1], "event": event[order[::-1]]}
+        if (row := first_bad_row(never := start >= time)) is not None:
+            raise ValueError(
+                f"y['start'] has {start[row]} in row {row}, which is not before its time of {time[row]}. A "
+                "row is at risk on (start, time], so put both on one clock, or drop that row."
+            )
+
+        def rows_until(bound: Any) -> Any:
+            """How many rows have an earlier stratum, or the same one and a time of at most `bound`."""
+            merged = xp.lexsort((xp.concatenate([time, bound]), xp.concatenate([strata, strata])))
+            return xp.cumsum(merged < n)[xp.argsort(merged)[n:]]
+
+        order, first = xp.lexsort((time, strata)), rows_until(start)
+        rows = {"first": first, "count": rows_until(time) - first, "event": poisoned(event, never.any())}
+        return {"order": order} | {name: own[order] for name, own in rows.items()}
 
     def _padded(self, y: PyTree, n: int) -> tuple[PyTree, int]:
-        xp, more = namespace(y), np.arange(n, size := padded_size(max(n, 64)))
-        return {name: xp.append(own, more * (name != "event")) for name, own in y.items()}, size
+        (xp, y), more = fetch(y), np.arange(n, size := padded_size(max(n, 64)))
+        return {name: xp.append(own, more * (name == "order")) for name, own in y.items()}, size
 
     def _value(self, y: PyTree, f: Array, share: Array) -> Array:
         f, share = f[y["order"]], share[y["order"]]
         live = share > 0
-        # Each risk set's sum is relative to its own largest hazard, so no range of them can overflow.
-        fixed = jax.lax.stop_gradient(f)
-        top = jax.lax.cummax(jnp.where(live, fixed, jnp.min(fixed, where=live, initial=jnp.inf)))
-        sums = _running_sums(share / jnp.max(share) * jnp.exp(jnp.where(live, f - top, 0)), top)
-        at_risk = jnp.where(live & (y["event"] > 0), sums[y["last"]], 1)
+        f, dies = jnp.where(live, f, 0), live & (y["event"] > 0)
+        top, sums = _risk_sets(f, share / jnp.max(share), y["first"], jnp.where(live, y["count"], 0))
         # The least weight counts as 1.
-        logs = jnp.log(at_risk) + jnp.log(jnp.max(share) / jnp.min(share, where=live, initial=1))
-        return jnp.sum(share * y["event"] * (logs + jnp.where(live, top[y["last"]] - f, 0)))
+        logs = jnp.log(jnp.where(dies, sums, 1)) + jnp.log(
+            jnp.max(share) / jnp.min(share, where=live, initial=1)
+        )
+        return jnp.sum(share * y["event"] * (logs + jnp.where(dies, top - f, 0)))
 
 
-def _running_sums(terms: Array, top: Array) -> Array:
-    """Σ terms[j] exp(top[j] − top[i]) over j ≤ i, for a rising `top`. Each pass doubles the reach."""
-    rows = jnp.arange(len(terms))
+def _risk_sets(f: Array, weight: Array, first: Array, count: Array) -> tuple[Array, Array]:
+    """At each place, over the rows whose run of places covers it: the top f, and Σ weight · exp(f − top).
 
-    def double(sums: Array, reach: Any) -> tuple[Array, None]:
-        earlier = jnp.where(rows >= reach, jnp.roll(top, reach) - top, -jnp.inf)
-        return sums + jnp.exp(earlier) * jnp.roll(sums, reach), None
+    Taking away the rows that have left would cancel digits. So each run is cut into lengths that are powers
+    of 2. In each pass, entry i stands for the `reach` places from i, and takes over from those of twice that.
+    """
+    fixed, lowest = jax.lax.stop_gradient(f), jnp.min(jax.lax.stop_gradient(f))
 
-    return jax.lax.scan(double, terms, 2 ** np.arange((len(terms) - 1).bit_length(), dtype=np.int32))[0]
+    def halve(longer: tuple[Array, Array], reach: Any) -> tuple[tuple[Array, Array], None]:
+        before, sums = longer
+        has, place = count & reach > 0, jnp.minimum(first + (count & -2 * reach), len(f) - 1)
+        top = jnp.maximum(before, jnp.roll(before, reach)).at[place].max(jnp.where(has, fixed, lowest))
+        sums = sums * jnp.exp(before - top) + jnp.roll(sums, reach) * jnp.exp(jnp.roll(before, reach) - top)
+        return (top, sums.at[place].add(weight * jnp.exp(jnp.where(has, f - top[place], -jnp.inf)))), None
+
+    reaches = 2 ** np.arange(len(f).bit_length(), dtype=np.int32)[::-1]
+    return jax.lax.scan(halve, (jnp.full_like(f, lowest), jnp.zeros_like(f)), reaches)[0]
 
 
 def _fields(y: Batch) -> PyTree:
-    """`time` and `event`, in any letter case. Other fields may hold anything."""
+    """By their names in lower case."""
     names = getattr(getattr(y, "dtype", None), "names", None) or getattr(y, "columns", None)
     names = list(y if isinstance(y, dict) else () if names is None else names)
-    found = {key: [name for name in names if str(name).strip().lower() == key] for key in ("time", "event")}
-    if any(len(own) != 1 for own in found.values()):
+    found = {str(name).strip().lower(): name for name in names}
+    if len(found) < len(names) or not set(_NEEDED) <= set(found) <= {*_NEEDED, *_OPTIONAL}:
         raise ValueError(
             f"y has {f'the fields {names}' if names else 'no named fields'}, but Cox() needs one time and "
-            "one event. Pass y={'time': times, 'event': died}."
+            "one event, and can use no other field than start and strata. Pass only those, as in "
+            "y={'time': times, 'event': died}."
         )
-    return as_rows({key: y[name] for key, (name,) in found.items()}, "y")
+    return as_rows({key: _codes(y[name]) if key == "strata" else y[name] for key, name in found.items()}, "y")
+
+
+def _codes(strata: Batch) -> Any:
+    """A number for each stratum."""
+    if is_traced(strata):
+        return strata
+    labels = strata if isinstance(strata, np.ndarray) else np.asarray(strata, object)
+    if (row := first_bad_row(is_missing(labels))) is not None:
+        raise ValueError(f"y['strata'] is missing in row {row}. Drop that row, or give it a stratum.")
+    codes: dict[Any, int] = {}
+    return np.reshape([codes.setdefault(own, len(codes)) for own in labels.ravel().tolist()], labels.shape)

@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.optimize import minimize
 from scipy.special import logsumexp
+from statsmodels.duration.hazard_regression import PHReg
 
 import jaxrkhs as rk
 from bench import datasets
@@ -17,10 +18,10 @@ from tests.api.observed import SCALE, line
 from tests.helpers import features, rbf, solve
 
 
-def breslow(time, event, f, weights=1.0):
+def breslow(time, event, f, weights=1.0, at_risk=True):
     """The loss and its gradient, from the definition."""
     w = weights * np.ones(len(f))
-    at_risk = (time[None] >= time[:, None]) * w[None]
+    at_risk = (time[None] >= time[:, None]) * at_risk * w[None]
     logs = logsumexp(f[None], 1, at_risk + 1e-300 * np.eye(len(f)))
     chances = np.exp(np.minimum(f[None] - logs[:, None], 600)) * at_risk
     return (w * event) @ (logs - f) / w.sum(), ((w * event) @ chances - w * event) / w.sum()
@@ -31,10 +32,52 @@ def breslow(time, event, f, weights=1.0):
 def test_cox_is_breslows_likelihood_at_any_range_of_hazards(spread, dtype):
     time, noise, _ = line()
     time, event, f = np.round(3 * time), noise > -0.5, spread * (0.3 * noise - 2 * time)
-    y = pd.DataFrame({"id": list("abcd") * 10, "Event": event, "TIME": time})
+    y = pd.DataFrame({"Event": event, "TIME": time})
     found = jax.jit(jax.value_and_grad(lambda f: rk.losses.Cox()(y, f)))(f.astype(dtype))
     for own, expected in zip(found, breslow(time, event, f.astype(float)), strict=True):
         assert_allclose(own, expected, rtol=1e-4, atol=1e-6)
+
+
+def late_entries():
+    """Many starts tie with the times of events."""
+    x, noise, _ = line()
+    time, rows = np.ceil(4 * np.exp(noise - x)).astype(float), np.arange(40)
+    start, strata = np.floor(time * (rows % 5) / 5), np.array(["ward a", "ward b"])[rows % 2]
+    return x, {"time": time, "event": rows % 7 > 0, "start": start, "strata": strata}
+
+
+@pytest.mark.parametrize("spread", [1, 100])
+def test_cox_keeps_its_digits_when_large_hazards_have_yet_to_enter(spread):
+    x, y = late_entries()
+    f = (spread * (y["start"] + x)).astype("f")
+    at_risk = (y["start"][None] < y["time"][:, None]) & (y["strata"][None] == y["strata"][:, None])
+    traced = y | {"strata": y["strata"] == "ward a"}
+    found = jax.jit(jax.value_and_grad(rk.losses.Cox(), 1))(traced, f)
+    for own, expected in zip(found, breslow(y["time"], y["event"], f.astype(float), 1, at_risk), strict=True):
+        assert_allclose(own, expected, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_cox_with_late_entry_strata_and_weights_is_that_of_statsmodels():
+    (x, y), w = late_entries(), np.arange(40) % 3
+    options = {"loss": rk.losses.Cox(), "penalty": 1e4, "weights": w, "basis": lambda x: x}
+    post = rk.posterior(rk.RBF(SCALE), x, pd.DataFrame(y), **options)
+    x, time, event, start, strata = (np.repeat(own, w) for own in (x.astype(float), *y.values()))
+    # PHReg has a row at risk from its entry on, and not only after it.
+    peer = PHReg(time, x[:, None], event, entry=start + 0.5, strata=strata).fit()
+    assert_allclose(post.solution.beta, peer.params, rtol=1e-3)
+    assert_allclose(post.std([1.0]), peer.bse, rtol=1e-3)
+
+
+def test_cox_refuses_what_it_cannot_use():
+    x, y = late_entries()
+    for more, message in [
+        ({"entry": y["start"]}, "no other field than start and strata"),
+        ({"start": y["time"]}, r"y\['start'\] has .* in row 0, which is not before"),
+        ({"strata": ["a", np.nan] * 20}, r"y\['strata'\] is missing in row 1"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            rk.losses.Cox()(y | more, x)
 
 
 def scipy_optimum(K, time, event, lam, weights=1.0):
