@@ -112,6 +112,17 @@ def test_a_shift_a_scale_and_a_ripple_are_found_in_any_units():
         assert plain.statistic == pytest.approx(expected, rel=1e-3)
 
 
+@pytest.mark.parametrize(("cells", "far"), [(1, 9999999), (12, -1e30)])
+def test_a_few_far_cells_do_not_hide_the_rest_of_their_column(cells, far):
+    X, Z = normal(0, 120, 2), normal(1, 120, 2)
+    for first, second in (X[:, 0], Z[:, 0] + 2), (X[:, 0] > 1.5, Z[:, 0] > 0):
+        second = np.where(np.arange(120) < cells, far, second)
+        assert rk.two_sample_test(np.c_[first, X[:, 1]], np.c_[second, Z[:, 1]]).pvalue < 0.01
+    related = X[:, 0] + Z[:, 0]
+    related[:cells] = far
+    assert rk.independence_test(X[:, 0], related, permutations=199).pvalue < 0.01
+
+
 def test_dependence_without_correlation_is_found():
     X = normal(0, 120)
     assert rk.independence_test(X, np.cos(6 * X) + 0.3 * normal(1, 120), permutations=199).pvalue == 1 / 200
