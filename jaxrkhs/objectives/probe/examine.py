@@ -20,6 +20,7 @@ from .assembly import Examined, assemble
 from .assumed import assume_convex, holds, seems_finite_at_zero
 from .convexity import NotFiniteAtZero, require_dependence
 from .diagnosis import Diagnosis, Kind, diagnose, is_confirmed, survey_kinked
+from .labels import require_signed_labels
 from .whole import seems_convex, survey_whole
 
 Visited = tuple[Any, ...]  # Predictions that a fit has reached, round which to probe too.
@@ -61,6 +62,7 @@ def _examine_term(term: Any, intercept: bool, visited: Visited, needed: bool) ->
 
 @eagerly
 def _probe(term: Any, intercept: bool, visited: Visited, needed: bool) -> Examined:
+    require_signed_labels(term)
     if isinstance(term, CoupledTerm):
         survey = survey_whole(term, intercept)
         places = [np.broadcast_to(survey.constant, term.shape), *visited]
