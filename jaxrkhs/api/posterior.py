@@ -11,12 +11,13 @@ from ..core.devices import on_one_device
 from ..core.division import dividing
 from ..core.dtypes import in_float64_unless_traced
 from ..core.progress import progress_bar
-from ..inference.laplace.curvature import curvature_at
-from ..inference.laplace.dispersion import default_dispersion
+from ..inference.laplace.curvature import curvature_at, require_dense
+from ..inference.laplace.dispersion import Ties, default_dispersion
 from ..inference.laplace.groups import make_groups
 from ..inference.laplace.posterior import Posterior, definite
 from ..kernels import Kernels
 from ..objectives.arguments import as_weights
+from ..objectives.coupled import CoupledTerm
 from ..objectives.losses import LossLike
 from ..objectives.penalties import PenaltyLike, ridge_weight
 from ..objectives.probe.diagnosis import Diagnosis, Kind
@@ -49,7 +50,8 @@ def posterior(
 
     Args:
         dispersion: by default 1, which suits a negative log-likelihood. For a quadratic loss the default is
-            estimated, and the posterior is exact. With (y − f)², it is twice the variance of the noise.
+            estimated, and the posterior is exact. With (y − f)², it is twice the variance of the noise
+            in a row of weight 1. Outputs that the loss does not tie together each have their own.
         options: those of `fit`, except `constraints`.
 
     Returns:
@@ -58,13 +60,17 @@ def posterior(
     arguments, settings = read_call(kernel, X, y, loss, [penalty], options)
     if arguments.constraints:
         raise TypeError(f"constraints leave no Gaussian posterior. Leave them out; {_OTHERWISE} fit.")
-    given = None if dispersion is None else float(as_parameter(dispersion, "dispersion"))
+    given = None if dispersion is None else np.asarray(as_parameter(dispersion, "dispersion", vector=True))
     problem = pose_concrete("posterior", arguments)
     if not (lam := ridge_weight(problem.penalty)):
         raise ValueError(
             f"penalty is {problem.penalty!r}, but only a number λ > 0 stands for a Gaussian prior. Pass the "
             f"sol.lam of its fit; or {_OTHERWISE} penalty."
         )
+    size = problem.design.size * math.prod(problem.loss.shape[1:])
+    for term in problem.loss.terms:
+        if isinstance(term, CoupledTerm):
+            require_dense(min(size, math.prod(term.shape)), "A Coupled loss", "Use a sample of the rows")
     # The curvature of several terms must be one run of rows.
     padded = problem if isinstance(problem.design, ObservedDesign) else problem.padded(settings.memory)
     with dividing(padded.design.division):
@@ -74,19 +80,19 @@ def posterior(
     (fit,) = fits_of(problem, padded, settings, options.get("init"))
     _require_smooth(diagnosis, z := np.asarray(fit.z), True)
 
-    size = problem.design.size * math.prod(z.shape[1:])
     D = curvature_at(padded.loss, z, lam, size, fit.kind == Kind.CONVEX)
     n, (solution,) = count_samples(problem), reported([fit], problem, settings)
-    weights = np.ones(n) if arguments.weights is None else as_weights(arguments.weights, n, "weights")
+    weight = n if arguments.weights is None else as_weights(arguments.weights, n, "weights").sum()
+    ties = Ties.of(problem.design, D, solution.intercept.size)
     with progress_bar(settings.progress, None, "posterior"), definite():
         groups = on_host(tuple(make_groups(problem, diagnosis, z, D, fit.spans)))
         if given is None:
-            cost = lam * float(fit.norm) ** 2
-            given = default_dispersion(diagnosis, z, cost, D, groups, weights)
+            costs = np.asarray(fit.outcome.best.alpha, float) * np.asarray(fit.outcome.best.Ka, float)
+            costs *= lam * float(fit.norm) ** 2 / (costs.sum() or 1)  # On centres, they include a lift.
+            given = default_dispersion(diagnosis, z, costs, D, groups, ties, weight)
+        given = ties.checked(given)
         with in_callers_precision():
-            result = Posterior(
-                solution, to_device(given), to_device(given / (2 * lam * weights.sum())), groups
-            )
+            result = Posterior(solution, to_device(given), to_device(given / (2 * lam * weight)), groups)
             result._prepared  # noqa: B018
     return result
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import PyTree, dot, safe_divide, to_device
+from ..core import PyTree, safe_divide, to_device
 from ..core.errors import TooLargeError
 from ..core.memory import available_bytes, show_bytes
 from ..inference.derivative import attach, examine
@@ -48,11 +48,6 @@ def refuse(name: str, need: str) -> NoReturn:
     raise ValueError(f'criterion="{name}" needs {need}. Use criterion="cv", which takes any loss.')
 
 
-def require_counts(setup: Setup) -> None:
-    if setup.weight < np.count_nonzero(np.asarray(setup.learnt.problem.loss.share)) / 2:
-        refuse("evidence", "weights that count repeats of each row, but their mean is below ½: rescale them")
-
-
 class _Smooth(Criterion):
     name: str
     undefined = Status.PRECISION  # Rounding has swamped the identity in B.
@@ -87,8 +82,9 @@ class LeaveOneOut(_Smooth):
 class Evidence(_Smooth):
     """Minus the log marginal likelihood, with a flat prior on the intercept and the basis.
 
-    A quadratic loss stands for normal noise, whose variance is profiled out. Any other is read as a
-    negative log-likelihood, under the prior K / (2λΣw), and gets Laplace's approximation.
+    A quadratic loss stands for normal noise, whose variance is profiled out, so that only the ratios of the
+    weights matter. Any other is read as a negative log-likelihood, under the prior K / (2λΣw), and gets
+    Laplace's approximation.
     """
 
     name = "evidence"
@@ -96,13 +92,17 @@ class Evidence(_Smooth):
     def __init__(self, setup: Setup, prior: Prior) -> None:
         super().__init__(setup)
         loss, _, survey, *_ = self.fitter.diagnosis
-        require_counts(setup)
         self._prior = prior
         self._fn = _gaussian if is_quadratic(loss, survey) else _laplace
+        self._count: float = self.rows if self._fn is _gaussian else setup.weight
+        if self._count < self.rows / 2:
+            refuse(
+                self.name, "weights that count repeats of each row, but their mean is below ½: rescale them"
+            )
 
     def __call__(self, theta: np.ndarray, bias: Bias) -> Reading:
-        reading = self.fitted(theta, bias, self._fn, [(self.fitter, to_device(self.setup.weight))])
-        return self._prior.added_to(reading._replace(scale=self.setup.weight / 2), theta)
+        reading = self.fitted(theta, bias, self._fn, [(self.fitter, to_device(self._count))])
+        return self._prior.added_to(reading._replace(scale=self._count / 2), theta)
 
     def is_perfect(self, reading: Reading) -> bool:
         """The evidence has no least value. It rises for ever once the fit shows that there is no noise."""
@@ -130,18 +130,22 @@ def _laplace(problem: Problem, optimum: Optimum, fitted: Fitted, weight: Array) 
     return weight * fitted.objective + volume / 2, logdet
 
 
-def _gaussian(problem: Problem, optimum: Optimum, fitted: Fitted, weight: Array) -> tuple[Array, Array]:
+def _gaussian(problem: Problem, optimum: Optimum, fitted: Fitted, _: Array) -> tuple[Array, Array]:
     fitted = attach(problem, optimum, fitted)
     _, curvature, _, _, logdet, level = curved(problem, optimum, fitted, 0.0)
     excess = fitted.objective - optimum.problem.survey.floor
-    return profiled(problem, fitted.lam, excess, curvature, logdet, level, weight), logdet
+    return profiled(problem, fitted.lam, excess, curvature, logdet, level), logdet
 
 
 def profiled(
-    problem: Problem, lam: Array, excess: Array, curvature: Array, logdet: Array, level: Array, weight: Array
+    problem: Problem, lam: Array, excess: Array, curvature: Array, logdet: Array, level: Array
 ) -> Array:
     """The evidence of a quadratic loss whose objective at the fit lies `excess` above its floor."""
-    unit, freedom = dot(problem.loss.share, curvature) / 2, weight - jnp.sum(problem.basis.used)
-    variance = weight * excess / unit / freedom
-    volume = logdet + _log_volume(problem, level, lam * weight / unit)
-    return (freedom * (jnp.log(2 * np.pi * variance) + 1) + volume) / 2
+    precision = (
+        problem.loss.share * curvature / 2
+    )  # Of each row's noise, up to the factor that is profiled out.
+    rows, unit = jnp.sum(precision > 0, dtype=precision.dtype), jnp.sum(precision)
+    freedom = rows - jnp.sum(problem.basis.used)
+    uneven = jnp.sum(jnp.log(jnp.where(precision > 0, rows * precision / unit, 1)))
+    volume = logdet - uneven + _log_volume(problem, level, lam * rows / unit)
+    return (freedom * (jnp.log(2 * np.pi * rows * excess / unit / freedom) + 1) + volume) / 2

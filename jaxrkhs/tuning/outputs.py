@@ -16,7 +16,7 @@ from ..operators.design import Design
 from ..problem import Problem, Status
 from .criterion import Bias, Criterion, Reading, Schedule, Setup, differentiate
 from .curvature import factorise
-from .dense import profiled, refuse, require_counts, require_dense
+from .dense import profiled, refuse, require_dense
 from .optimisers import resilient
 from .prior import Prior
 
@@ -31,7 +31,6 @@ class SharedEvidence(Criterion):
     def __init__(self, setup: Setup, prior: Prior) -> None:
         super().__init__(setup)
         require_dense(setup, "evidence")
-        require_counts(setup)
         design, loss = (problem := self.learnt.problem).design, problem.loss
         if type(design) is not Design or design.centers or design.layout or len(design.kernels) > 1:
             refuse("evidence", "a single output; or several that share one kernel, without centers or a mesh")
@@ -40,7 +39,7 @@ class SharedEvidence(Criterion):
         spherical = np.allclose(H, h[:, None, None] * np.eye(H.shape[1]), 1e-5, 0) and h.min() >= 0
         if not (spherical and is_quadratic(loss, survey)):
             refuse("evidence", "a single output; or for several, the plain sum of their squared errors")
-        self._data = tuple(map(to_device, (-slope / np.where(h > 0, h, 1)[:, None], h, setup.weight)))
+        self._data = tuple(map(to_device, (-slope / np.where(h > 0, h, 1)[:, None], h)))
         self._prior = prior
 
     def __call__(self, theta: np.ndarray, bias: Bias) -> Reading:
@@ -50,7 +49,7 @@ class SharedEvidence(Criterion):
         (value, score), gradient = map(float, numbers), self.learnt.pull_back(theta, gradients)
         if not np.isfinite([value, score, *gradient]).all():
             return Reading(np.inf, np.inf, np.inf, np.zeros(len(theta)), Status.PRECISION)
-        return self._prior.added_to(Reading(value, score, self.setup.weight / 2, gradient), theta)
+        return self._prior.added_to(Reading(value, score, self.rows / 2, gradient), theta)
 
     def default(self, theta: np.ndarray, steps: int) -> Schedule:
         # With dozens of lengthscales, whose curvatures differ widely, L-BFGS is slow to start.
@@ -62,7 +61,7 @@ class SharedEvidence(Criterion):
 
 def _evidence(problem: Problem, data: PyTree) -> tuple[Array, Array]:
     assert isinstance(problem.penalty, Ridge)
-    (targets, curvature, weight), lam = data, problem.penalty.lam
+    (targets, curvature), lam = data, problem.penalty.lam
     S = safe_sqrt(problem.loss.share * curvature / 2)[:, None] / jnp.sqrt(lam)
     A, p = S * problem.design.matrix() * S.T, problem.basis.columns.shape[1]
     _, logdet, solved = factorise(A, sides := S * jnp.hstack([problem.basis.columns, targets]))
@@ -72,4 +71,4 @@ def _evidence(problem: Problem, data: PyTree) -> tuple[Array, Array]:
     # Beyond this, rounding in A would swamp the identity. Its entries round independently.
     sound = jnp.where(epsilon(A) * jnp.sqrt(jnp.max(jnp.sum(A**2, 1))) < 0.03, 1, jnp.nan)
     c = targets.shape[1]
-    return c * sound * profiled(problem, lam, excess / c, curvature, logdet, level, weight), c * logdet
+    return c * sound * profiled(problem, lam, excess / c, curvature, logdet, level), c * logdet

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import statsmodels.api as sm
 from scipy.linalg import block_diag
 from scipy.special import expit, softmax
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
@@ -115,6 +116,43 @@ def test_a_basis_has_a_flat_prior():
     assert_matches(post, laplace(joint(X) * noise / (LAM * N), np.eye(N) / noise, B, new))
 
 
+@pytest.mark.parametrize("scale", [1e-4, 1e3])
+def test_an_estimated_dispersion_counts_rows_as_weighted_least_squares_does(scale):
+    X, y, w = sample()
+    options = {"loss": squared, "penalty": 1e6, "intercept": True, "basis": lambda x: x}
+    post = rk.posterior(rk.RBF(), X, y, weights=scale * w, **options)
+    peer = sm.WLS(y[w > 0], sm.add_constant(X[w > 0]), scale * w[w > 0]).fit()
+    assert float(post.dispersion) / 2 == pytest.approx(peer.scale, rel=1e-4)
+    np.testing.assert_allclose(post.std(NEW), peer.get_prediction(sm.add_constant(NEW)).se_mean, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {},
+        *(pytest.param(own, marks=pytest.mark.full) for own in ({"centers": NEW}, {"basis": [jnp.sin] * 2})),
+    ],
+)
+def test_each_output_has_the_posterior_that_it_would_have_alone(more, tmp_path):
+    X, y, w = sample()
+    Y, options = np.stack([y, 100 * y**2], 1), {"penalty": LAM, "weights": w, "intercept": True} | more
+    rk.save(tmp_path / "both", rk.posterior(rk.RBF(), X, Y, loss=rk.losses.Squared(), outputs=2, **options))
+    post, options = rk.load(tmp_path / "both"), options | ({"basis": jnp.sin} if "basis" in more else {})
+    alone = [rk.posterior(rk.RBF(), X, own, loss=squared, **options) for own in Y.T]
+    np.testing.assert_allclose(post.dispersion, [own.dispersion for own in alone], 1e-4)
+    assert_matches(
+        post, sum(np.kron(own.cov(NEW), np.diag(e)) for own, e in zip(alone, np.eye(2), strict=True))
+    )
+    np.testing.assert_allclose(np.std(post.sample(NEW, 5000), 0), post.std(NEW), 0.05)
+
+
+def test_a_coupled_loss_on_many_rows_is_refused_before_it_is_fitted(monkeypatch):
+    monkeypatch.setattr("jaxrkhs.api.posterior.examine_loss", None)
+    x = np.linspace(0, 6, 200_000)
+    with pytest.raises(rk.TooLargeError, match=r"A Coupled loss.*200000"):
+        rk.posterior(rk.RBF(), x, {"time": x, "event": x > 1}, loss=rk.losses.Cox(), penalty=LAM, centers=20)
+
+
 def test_what_centres_cannot_express_keeps_its_prior_variance():
     X, y, w = sample("signs")
     options = {"loss": CASES["logistic"].loss, "penalty": LAM, "weights": w, "intercept": True}
@@ -178,8 +216,15 @@ def test_a_constant_in_a_quadratic_loss_does_not_move_the_dispersion():
 
 def test_a_default_dispersion_that_the_residuals_deny_warns():
     X, y, _ = sample()
-    with pytest.warns(UserWarning, match="outputs share one dispersion"):
-        rk.posterior(rk.RBF(), X, np.stack([y, 100 * y], 1), loss=rk.losses.Squared(), penalty=LAM, outputs=2)
+    tied = {
+        "loss": lambda y, f: jnp.sum((y - f) ** 2) + 0.01 * jnp.sum(y - f) ** 2,
+        "penalty": LAM,
+        "outputs": 2,
+    }
+    with pytest.warns(UserWarning, match="ties the columns of y to one dispersion"):
+        rk.posterior(rk.RBF(), X, np.stack([y, 100 * y], 1), **tied)
+    with pytest.raises(ValueError, match="dispersion differs between outputs"):
+        rk.posterior(rk.RBF(), X, np.stack([y, y], 1), dispersion=[1, 2], **tied)
     options = {"loss": rk.losses.Huber(50.0), "penalty": LAM}
     with pytest.warns(UserWarning, match="residuals suggest"):
         rk.posterior(rk.RBF(), X, 100 * y, **options)
@@ -217,7 +262,7 @@ def test_bad_arguments_name_their_cause():
     for options, message in [
         ({"penalty": rk.penalties.Ball(1.0)}, "penalty is Ball"),
         ({"dispersion": 0}, "dispersion is 0"),
-        ({"weights": np.full(N, 1 / N)}, "weights count repeats"),
+        ({"dispersion": [1, 2]}, "dispersion has shape"),
         ({"constraints": [rk.Constraint(X, low=0)]}, "constraints leave no"),
         ({"folds": 3}, "folds is not an argument"),
     ]:

@@ -54,6 +54,15 @@ def test_evidence_is_the_marginal_likelihood(dtype):
     )
 
 
+@pytest.mark.parametrize("scale", [1e-3, 1e3])
+def test_evidence_reads_weights_as_precisions_of_any_scale(scale):
+    live = weights > 0
+    noise = 3e-3 * weights.sum() / weights[live]
+    s = y[live] @ np.linalg.solve(rbf(X[live]) + np.diag(noise), y[live]) / live.sum()
+    process = GaussianProcessRegressor(s * RBF(1.0), alpha=s * noise, optimizer=None).fit(X[live], y[live])
+    assert_allclose(score("evidence", weights=scale * weights), -process.log_marginal_likelihood(), 1e-4)
+
+
 @pytest.mark.slow
 def test_evidence_with_an_intercept_and_laplaces_approximation(float64):
     classifier = GaussianProcessClassifier(1 / (2 * 3e-3 * N) * RBF(1.0), optimizer=None).fit(X, signs)
@@ -119,7 +128,7 @@ def test_cv_takes_the_users_folds_and_score():
         ("loo", {"loss": lambda y, f: jnp.log1p((y - f) ** 2)}, "a convex loss"),
         ("loo", {"loss": lambda y, f: jnp.sum((y - f) ** 2), "outputs": 2}, "a single output"),
         ("evidence", {"loss": lambda y, f: (y - f[0]) ** 2 + 2 * f[1] ** 2, "outputs": 2}, "a single output"),
-        ("evidence", {"weights": np.full(N, 1 / N)}, "count repeats"),
+        ("evidence", {"weights": np.full(N, 1 / N), "loss": CASES["poisson"].loss}, "count repeats"),
         ("joint", {"penalty": rk.penalties.Ball(1.0)}, "a number λ"),
         ("evidence", {"score": squared}, "no use for score"),
         ("loo", {"memory": 1e4}, "subset=2000"),

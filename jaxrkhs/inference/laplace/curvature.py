@@ -83,7 +83,6 @@ def curvature_at(loss: DataTerm, z: np.ndarray, lam: float, size: int, convex: b
         q, share = own[0].size, np.asarray(term.share, float)
         count, beside = min(size, own.size), to_device(own + np.asarray(nudge(own)))
         if isinstance(term, CoupledTerm):
-            require_dense(count, "A Coupled loss", "Use a sample of the rows")
             H = np.repeat(share, q)[:count, None] * np.asarray(_hessian(term, beside), float)[:count, :count]
             H = (H + H.T)[None] / 2
         else:

@@ -42,7 +42,9 @@ class Posterior(Module):
 
     solution: Solution
     dispersion: Array
-    _scale: Array = eqx.field(repr=False)  # The prior's covariance is this times the kernel.
+    _scale: Array = eqx.field(
+        repr=False
+    )  # The prior's covariance over the kernel: one, or one for each output.
     _groups: tuple[Group, ...] = eqx.field(repr=False)
 
     @on_one_device
@@ -57,7 +59,7 @@ class Posterior(Module):
         result = np.empty((count_rows(queries[0]), self.solution.intercept.size))
         for copies, _, variance, _ in self._parts(X, queries, tol, False):
             result[:, copies] = variance.reshape(len(result), 1, -1)
-        return _narrow(np.sqrt(float(self._scale) * result).reshape(-1, *self.solution.intercept.shape))
+        return _narrow((self._roots[None] * np.sqrt(result)).reshape(-1, *self.solution.intercept.shape))
 
     @on_one_device
     def cov(self, X: Batch, *, tol: float | None = None) -> Array:
@@ -69,6 +71,7 @@ class Posterior(Module):
         for copies, covariance in self._covariances(X, queries, tol):
             for own in copies:
                 result[np.ix_(*[np.arange(m), own] * 2)] = covariance.reshape(m, len(own), m, -1)
+        result *= np.outer(self._roots, self._roots)[None, :, None]
         return _narrow(result.reshape((m, *outputs) * 2))
 
     @on_one_device
@@ -84,11 +87,15 @@ class Posterior(Module):
             for own in copies:
                 noise = rng.normal(size=(count, len(values))) * np.sqrt(np.maximum(values, 0))
                 result[:, :, own] = (noise @ vectors.T).reshape(count, m, -1)
-        result = result.reshape(count, *mean.shape) + np.asarray(mean)
+        result = (result * self._roots).reshape(count, *mean.shape) + np.asarray(mean)
         return result if isinstance(mean, np.ndarray) else _narrow(result)  # type: ignore[return-value]
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    @property
+    def _roots(self) -> np.ndarray:
+        return np.broadcast_to(np.sqrt(np.asarray(self._scale, float)), self.solution.intercept.size)
 
     @functools.cached_property
     def _prepared(self) -> list[tuple[Prior, Reduce]]:
@@ -117,11 +124,12 @@ class Posterior(Module):
         require_room(f"The covariance of {m} points takes", "Pass fewer, or use .std(X).", host=need)
 
     def _covariances(self, X: Batch, queries: list[Points], tol: float | None) -> Iterator[tuple[Any, Any]]:
+        """In units of the kernel."""
         for copies, prior, variance, reductions in self._parts(X, queries, tol, True):
             left, right = (np.hstack([own[i] for own in reductions]) for i in range(2))
             covariance = prior.matrix() - left.T @ right
             np.fill_diagonal(covariance, variance)
-            yield copies, float(self._scale) * (covariance + covariance.T) / 2
+            yield copies, (covariance + covariance.T) / 2
 
     def _parts(self, X: Batch, queries: list[Points], tol: float | None, keep: bool) -> Iterator[_Part]:
         """The reductions are there only with `keep`."""
