@@ -1,4 +1,4 @@
-"""Common constraints on the shape of f. Each holds at the points that it is given, such as a fine grid."""
+"""Common constraints on the shape of f. With one input, each holds over the whole range of its points."""
 
 from .api.terms import Between, Concave, Convex, Decreasing, Increasing, Ordered
 

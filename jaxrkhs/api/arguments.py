@@ -16,6 +16,7 @@ from ..kernels import Kernels, listed_points, prepare
 from ..objectives.losses import LossLike
 from ..objectives.penalties import PenaltyLike, as_penalty
 from ..objectives.recording import record_loss
+from ..objectives.terms import Bounds
 from ..operators.gram import as_coefficients
 from ..operators.observed.design import ObservedDesign
 from ..problem import Basis, Problem, Solution, Start
@@ -119,6 +120,8 @@ def as_alpha(problem: Problem, given: Batch, name: str) -> Array:
     if isinstance(design, ObservedDesign):
         flat, count = as_numeric(given, name).reshape(-1), design.rows - design.size or design.size
         first = math.prod(problem.loss.terms[0].shape)  # A fit without the further terms has only these.
+        if len(flat) != count and len(flat) > first and isinstance(problem.loss.terms[-1], Bounds):
+            flat = flat if design.centers else flat[:first]  # Its fit may have added points of its own.
         if len(flat) != count and (design.centers or len(flat) != first):
             raise ValueError(
                 f"{name} has {len(flat)} coefficients, but this fit has {count}. "

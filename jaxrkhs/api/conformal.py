@@ -17,7 +17,7 @@ from ..kernels import Kernels
 from ..objectives.losses import LossLike
 from ..objectives.penalties import PenaltyLike
 from ..objectives.terms import each_term
-from .fit import fits_of, pose_concrete, read_call, reported
+from .fit import fits_of, held_in_folds, pose_concrete, read_call, reported
 from .report import fold_fits
 from .splits import read_folds
 
@@ -60,7 +60,7 @@ def conformal(
         )
     split = read_folds(folds, problem := pose_concrete("conformal", arguments), arguments)
     rank_for(level, len(rows := np.flatnonzero(split.whole)))
-    together = Folds(problem, settings, split)
+    together = Folds(problem := held_in_folds(problem, arguments, settings, split), settings, split)
     (fit,) = fits_of(problem, together.padded, settings, options.get("init"), together.built)
 
     (term, z), *_ = each_term(together.padded.loss, np.asarray(fit.z, float))

@@ -13,7 +13,7 @@ from ..fitting.folds import Folds
 from ..kernels import Kernels
 from ..objectives.losses import LossLike
 from ..objectives.penalties import PenaltyLike
-from .fit import pose_concrete, read_call
+from .fit import held_in_folds, pose_concrete, read_call
 from .report import fold_fits
 from .splits import read_folds
 
@@ -46,7 +46,7 @@ def cross_predict(
     arguments, settings = read_call(kernel, X, y, loss, penalties, options)
     split = read_folds(folds, problem := pose_concrete("cross_predict", arguments), arguments)
     result = np.empty((len(problem.penalties), len(split.whole), *problem.loss.terms[0].shape[1:]))
-    for fit in fold_fits(Folds(problem, settings, split)):
+    for fit in fold_fits(Folds(held_in_folds(problem, arguments, settings, split), settings, split)):
         result[fit.penalty, split.held[fit.fold]] = fit.held
     # As a solution's predictions do, they stay in float64 if an offset takes up the digits.
     with in_callers_precision():

@@ -1,6 +1,7 @@
 """`fit`, `path` and `objective`."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,12 +9,25 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from ..core import Batch, Key, Numbers, callers_dtype, frozen, if_concrete, on_host, retyped
+from ..core import (
+    Batch,
+    Key,
+    Numbers,
+    callers_dtype,
+    eagerly,
+    frozen,
+    if_concrete,
+    is_eager,
+    is_traced,
+    on_host,
+    retyped,
+)
 from ..core.checks import as_numeric
 from ..core.devices import on_one_device
 from ..core.differentiated import Differentiated, told_if_differentiated
 from ..core.dtypes import in_float64_unless_traced
 from ..core.tracing import require_eager
+from ..fitting.folds import Folds, Split
 from ..fitting.pipeline import Built, Fit, refuse_traced_memmap, solve
 from ..kernels import Kernels
 from ..objectives.losses import LossLike
@@ -22,6 +36,7 @@ from ..operators.ondisk import OnDisk
 from ..problem import Problem, Solution, Start
 from ..solvers.stopping import Optimiser, Settings
 from .arguments import Arguments, additions, as_alpha, as_start, checked
+from .intervals import Intervals, intervals_of, measured, throughout
 from .placement import bring_home, budget_for, require_agreement
 from .report import report
 from .terms import Constraint, Observe, Term
@@ -70,6 +85,7 @@ def fit(
             linear in f, such as `jax.grad(f)(x)`. Here f is the whole model, at one point.
         terms: each `rk.Term` adds a loss on other rows to J.
         constraints: each `rk.Constraint`, or one of `rk.constraints`, bounds f or an observation of it.
+            With one input the latter hold between their points too, except under jit and vmap.
         basis: a function of one point, whose values are fitted without a penalty; or a list, with a function
             or None for each output.
         outputs: c gives f values in R^c. The loss sees the whole vector, and ‖f‖² sums over the outputs.
@@ -131,7 +147,7 @@ def path(
     """`fit` for each of the penalties, in the order given. The fits share K, its factor and warm starts."""
     options = {name: value for name, value in locals().items() if name in _DEFAULTS}
     arguments, settings = read_call(kernel, X, y, loss, penalties, options)
-    return solutions(arguments.pose(), settings, init)
+    return solutions(arguments.pose(), arguments, settings, init)
 
 
 def read_call(
@@ -166,14 +182,34 @@ def pose_concrete(name: str, arguments: Arguments) -> Problem:
     return problem
 
 
-def solutions(problem: Problem, settings: Settings, init: Batch = None) -> list[Solution]:
+def solutions(
+    problem: Problem, arguments: Arguments, settings: Settings, init: Batch = None
+) -> list[Solution]:
     def solved(told: Differentiated, problem: Problem, padded: Problem, start: Start) -> list[Solution]:
         own = settings._replace(exacting=bool(told), any_form=told == Differentiated.AT_ONCE)
-        return reported(fits_of(problem, padded, own, start), problem, own)
+        fits, _ = measured(fits_of(problem, padded, own, start), held or intervals_of(problem, arguments))
+        return reported(fits, problem, own)
 
+    held: Intervals = {}
+    if intervals_of(problem, arguments) and is_eager(frozen((problem, init))):
+        problem, held, fits = throughout(problem, arguments, partial(_without_derivatives, settings, init))
+        if not is_traced(problem):
+            return reported(fits, problem, settings)
     padded = problem.padded(settings.memory)
     start = frozen(as_start(problem, padded, init))
     return told_if_differentiated(solved, problem, padded, start, closes=settings.optimiser is not None)
+
+
+def _without_derivatives(settings: Settings, init: Batch, problem: Problem) -> list[Fit]:
+    problem, init = frozen((problem, init))
+    return eagerly(fits_of)(problem, problem.padded(settings.memory), settings, init)
+
+
+def held_in_folds(problem: Problem, arguments: Arguments, settings: Settings, split: Split) -> Problem:
+    """With the points that its constraints need, to hold between them in its own fit and in every fold's."""
+    whole = partial(_without_derivatives, settings, None)
+    each = lambda own: [*whole(own), *(fit.alone for fit in Folds(own, settings, split).fits() if fit.alone)]
+    return throughout(problem, arguments, whole, each)[0] if intervals_of(problem, arguments) else problem
 
 
 def fits_of(

@@ -34,6 +34,7 @@ _UNPENALISED = (
     "No penalty holds the intercept or the basis. Leave out the part that does it, or move it into the "
     "kernel, as rk.Linear().after(basis)."
 )
+_POINTWISE = "No points can be added under jit and vmap, so give it more, or fit outside them"
 
 
 def report(fit: Fit, Q: Penalty, settings: Settings, design: Design, extras: bool) -> Solution:
@@ -91,7 +92,8 @@ def _warn_when_run(converged: jax.Array, status: jax.Array, has_float64: bool) -
         remedy += f", and {wider}. For that here too, {ENABLE_FLOAT64}"
 
     def tell(status: np.ndarray) -> None:
-        warn(f"{Status(int(status)).message} {remedy}. warn=False turns this off.", ConvergenceWarning)
+        why = _POINTWISE if status == Status.BETWEEN else remedy
+        warn(f"{Status(int(status)).message} {why}. warn=False turns this off.", ConvergenceWarning)
 
     _call_if(~converged, tell, status)
 
@@ -167,6 +169,7 @@ def _remedy(fit: Fit, Q: Penalty, optimiser: Optimiser | None) -> str:
         Status.DIVERGED: "The objective may have no lower bound; raise the penalty.",
         Status.NOT_ATTAINED: "A logistic loss does this on separable classes, and a Poisson loss on a group "
         "of zeros. " + (_UNPENALISED if ridge_weight(Q) else "Use a penalty such as λ > 0."),
+        Status.BETWEEN: "Use a smoother kernel, or give the constraint more points.",
         Status.INFEASIBLE: "Check that they do not contradict each other, the loss's domain or the penalty; "
         "if they do not, use a more flexible kernel.",
     }

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -43,46 +43,67 @@ class Constraint:
     high: Numbers | None = None
 
 
-class Between(Constraint):
+class Shortcut(Constraint):
+    """With one input, it holds from the least of X to the greatest, and not only at those points."""
+
+    _order: ClassVar[int] = 0  # Of the derivative that it observes.
+
+    def _read(self, outputs: Array) -> Array:
+        """What it observes, from that derivative of each output at some points."""
+        return outputs
+
+
+class Between(Shortcut):
     """low ≤ f(x) ≤ high."""
 
     def __init__(self, X: Batch, low: Numbers | None, high: Numbers | None) -> None:
         super().__init__(X, low=low, high=high)
 
 
-class Increasing(Constraint):
+class Increasing(Shortcut):
     """The slope of f along one column, given by its position or its name, is at least 0."""
 
+    _order = 1
+
     def __init__(self, X: Batch, column: int | str = 0) -> None:
-        super().__init__(X, observe=partial(_along, column, 1), low=0)
+        super().__init__(X, observe=partial(_along, column, self._order), low=0)
 
 
-class Decreasing(Constraint):
+class Decreasing(Shortcut):
     """The slope of f along one column is at most 0."""
 
+    _order = 1
+
     def __init__(self, X: Batch, column: int | str = 0) -> None:
-        super().__init__(X, observe=partial(_along, column, 1), high=0)
+        super().__init__(X, observe=partial(_along, column, self._order), high=0)
 
 
-class Convex(Constraint):
+class Convex(Shortcut):
     """The second derivative of f along one column is at least 0."""
 
+    _order = 2
+
     def __init__(self, X: Batch, column: int | str = 0) -> None:
-        super().__init__(X, observe=partial(_along, column, 2), low=0)
+        super().__init__(X, observe=partial(_along, column, self._order), low=0)
 
 
-class Concave(Constraint):
+class Concave(Shortcut):
     """The second derivative of f along one column is at most 0."""
 
+    _order = 2
+
     def __init__(self, X: Batch, column: int | str = 0) -> None:
-        super().__init__(X, observe=partial(_along, column, 2), high=0)
+        super().__init__(X, observe=partial(_along, column, self._order), high=0)
 
 
-class Ordered(Constraint):
+class Ordered(Shortcut):
     """No output is below the one before it, so that quantiles do not cross."""
 
     def __init__(self, X: Batch) -> None:
         super().__init__(X, observe=_steps, low=0)
+
+    def _read(self, outputs: Array) -> Array:
+        return outputs[:, 1:] - outputs[:, :-1]
 
 
 def _steps(f: Callable[[PyTree], Array], x: PyTree) -> Array:

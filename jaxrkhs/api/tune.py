@@ -164,7 +164,7 @@ def tune(
     tuning = Tuning(
         values, *(to_device(own, callers_dtype()) for own in (found.reading.score, found.history))
     )
-    return dataclasses.replace(solutions(final, settings)[0], tuning=tuning)
+    return dataclasses.replace(solutions(final, arguments, settings)[0], tuning=tuning)
 
 
 def _on_subset(

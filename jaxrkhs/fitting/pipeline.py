@@ -34,6 +34,7 @@ from ..kernels.parameters import check_parameters
 from ..objectives.penalties import Penalty, ridge_weight
 from ..objectives.probe.diagnosis import Kind
 from ..objectives.probe.examine import examine_loss, with_pieces
+from ..objectives.terms import Bounds
 from ..operators.design import Design
 from ..operators.factors import Factors
 from ..operators.features import FeatureDesign
@@ -69,6 +70,7 @@ class Fit(NamedTuple):
     kind: Kind
     spans: tuple[Span, ...]  # Only those of centres, since an exact K is too large to keep.
     unresolved: Any  # How many of the centres rounding hid.
+    allowed: tuple[Any, ...]  # For each constraint, a row of the misses that count as none.
     in_digits: bool = False  # Whether a function with derivatives is to keep float64.
 
     @property
@@ -194,7 +196,10 @@ def _fit(problem: Problem, fixed: Problem, ridge: RidgeSolver, outcome: Outcome,
         ridge.problem.predictions(best.Ka, best.beta),
         sum(each.unresolved() for each in ridge.factors),
     )
-    return Fit(model, *numbers, outcome, z, ridge.diagnosis.kind, spans if design.centers else (), unresolved)
+    bounds = (term for term in ridge.problem.loss.terms if isinstance(term, Bounds))
+    allowed = tuple(fetch(term.allowed)[1].mean(0, keepdims=True) for term in bounds)
+    kept = spans if design.centers else ()
+    return Fit(model, *numbers, outcome, z, ridge.diagnosis.kind, kept, unresolved, allowed)
 
 
 def _delivered(problem: Problem, fixed: Problem, ridge: RidgeSolver, outcome: Outcome, Q: Penalty) -> Fit:

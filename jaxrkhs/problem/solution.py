@@ -30,6 +30,7 @@ class Status(enum.IntEnum):
     INVALID = 8
     RESTRICTED = 9
     INFEASIBLE = 10
+    BETWEEN = 11
 
     @property
     def message(self) -> str:
@@ -46,6 +47,7 @@ class Status(enum.IntEnum):
             Status.RESTRICTED: "The gap is within tol for the problem restricted to the span of the centres. "
             "The exact problem's optimum may be lower.",
             Status.INFEASIBLE: "No function that the solver can reach meets the constraints.",
+            Status.BETWEEN: "A constraint holds at its points, but fails between them.",
         }[self]
 
 

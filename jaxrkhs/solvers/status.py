@@ -56,6 +56,7 @@ class Facts(NamedTuple):
     valid: Scalar = True  # Whether traced arguments passed their checks.
     heuristic: bool = False  # Whether the loss is not what the method took it for.
     missed: Scalar = np.nan  # The worst miss of a constraint, in units of its tolerance, if it is known.
+    strays: Scalar = False  # Whether a constraint that should hold between its points does not.
     unbounded: Scalar = False  # Whether the objective is infinite.
     searched: bool = False  # Whether λ was searched for.
     recedes: bool = False  # Whether the loss falls for ever along the basis.
@@ -77,6 +78,7 @@ def final_status(status: Scalar, facts: Facts) -> Array:
         (converged, Status.CONVERGED),
         (converged & facts.restricted, Status.RESTRICTED),
         (converged & (facts.kind != Kind.CONVEX), Status.STATIONARY),
+        (converged & facts.strays, Status.BETWEEN),
         (converged & xp.logical_not(facts.holds), Status.PRECISION),
         (converged & (constrained > _NEAR), Status.STUCK),
         (among(Status.INFEASIBLE) & (constrained <= 1), Status.PRECISION),

@@ -56,6 +56,11 @@ class Case(NamedTuple):
         return self.optimum(Q)
 
 
+def at_its_points(shortcut):
+    """The reference problems bound f on a grid, and not between its points."""
+    return rk.Constraint(shortcut.X, observe=shortcut.observe, low=shortcut.low, high=shortcut.high)
+
+
 def _shaped(constraint, order, signal, bounds, **size):
     x, noise, grid = line(**size)
     y = signal(x) + 0.3 * noise
@@ -65,7 +70,9 @@ def _shaped(constraint, order, signal, bounds, **size):
         b = cp.Variable()
         return solve(cp.sum(cp.abs(y - f - b)) / len(x) + Q(norm2), bounds(g + b * (order == 0)))
 
-    return Case(x, y, {"loss": absolute, "intercept": True, "constraints": [constraint(grid)]}, optimum)
+    return Case(
+        x, y, {"loss": absolute, "intercept": True, "constraints": [at_its_points(constraint(grid))]}, optimum
+    )
 
 
 def monotone(**size):
@@ -177,7 +184,7 @@ def quantiles(**size):
         return solve(cp.sum(losses) / len(x) + Q(norm2), [cp.diff(g, axis=1) >= 0])
 
     options = {"loss": rk.losses.Pinball(tau), "outputs": 3, "intercept": True}
-    return Case(x, y, options | {"constraints": [rk.constraints.Ordered(grid)]}, optimum)
+    return Case(x, y, options | {"constraints": [at_its_points(rk.constraints.Ordered(grid))]}, optimum)
 
 
 def slopes_and_values(**size):
@@ -257,7 +264,7 @@ def survival(**size):
         total = sum(cp.log_sum_exp(f[time >= time[i]]) - f[i] for i in np.flatnonzero(event))
         return solve(total / len(x) + Q(norm2), [g >= 0])
 
-    options = {"loss": rk.losses.Cox(), "constraints": [rk.constraints.Increasing(grid)]}
+    options = {"loss": rk.losses.Cox(), "constraints": [at_its_points(rk.constraints.Increasing(grid))]}
     return Case(x, {"time": time, "event": event}, options, optimum)
 
 

@@ -10,7 +10,18 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxrkhs as rk
-from tests.api.observed import CASES, LAM, SCALE, absolute, line, one_class, rbf_block, squared, variables
+from tests.api.observed import (
+    CASES,
+    LAM,
+    SCALE,
+    absolute,
+    at_its_points,
+    line,
+    one_class,
+    rbf_block,
+    squared,
+    variables,
+)
 from tests.helpers import fit_quietly, jit, optimum, solve
 
 slow, full = pytest.mark.slow, pytest.mark.full
@@ -48,7 +59,7 @@ def test_the_optimum_is_that_of_cvxpy(name, precision):
 def test_a_light_penalty_against_many_constraints(seed):
     """Steps are cut short here, and the multipliers must wait for a longer one."""
     (x, noise, _), grid, lam = line(seed=seed), np.linspace(-1, 1, 50, dtype="f"), 1e-5
-    y, shape = np.sin(5 * x) + 0.3 * noise, [rk.constraints.Convex(grid)]
+    y, shape = np.sin(5 * x) + 0.3 * noise, [at_its_points(rk.constraints.Convex(grid))]
     sol = rk.fit(rk.RBF(SCALE), x, y, loss=absolute, penalty=lam, intercept=True, constraints=shape)
     norm2, f, bend = variables((x, 0), (grid, 2))
     best = solve(cp.sum(cp.abs(y - f - cp.Variable())) / len(x) + lam * norm2, [bend >= 0])

@@ -23,7 +23,7 @@ def test_observe_keeps_the_digits_of_x():
 
 
 def test_an_offset_in_y_and_in_the_bounds_costs_no_digits():
-    case, bounds = CASES["bounded"](), rk.constraints.Between(GRID, 1e7 + 0.5, 1e7 + 1.25)
+    case, bounds = CASES["bounded"](), rk.Constraint(GRID, low=1e7 + 0.5, high=1e7 + 1.25)
     sol = case._replace(y=case.y.astype(float) + 1e7).fit(constraints=[bounds])
     assert sol.converged and abs(sol.objective - case.best()) <= sol.gap + 1e-5
 

@@ -18,6 +18,7 @@ from sklearn.linear_model import PoissonRegressor
 import jaxrkhs as rk
 from jaxrkhs.operators import design
 from jaxrkhs.sklearn import KernelRegressor
+from tests.api.observed import at_its_points
 from tests.helpers import CASES, hinge, optimum, rbf, solve, squared
 
 x = np.linspace(0, 6, 40)
@@ -208,7 +209,7 @@ def test_large_counts_under_a_constraint():
     rng, grid = np.random.default_rng(0), np.linspace(0, 6, 100)
     counts = rng.poisson(np.exp(1.1 * (t := np.sort(rng.uniform(0, 6, 400)))))
     options = {"loss": rk.losses.Poisson(), "penalty": 1e-3, "intercept": True}
-    sol = rk.fit(kernel, t, counts, constraints=[rk.constraints.Increasing(grid)], **options)
+    sol = rk.fit(kernel, t, counts, constraints=[at_its_points(rk.constraints.Increasing(grid))], **options)
     # Any f of the space is, to rounding, one on these centres.
     Z = np.linspace(-2, 8, 41)[:, None]
     T = np.linalg.inv(np.linalg.cholesky(rbf(Z, None, 0.5))).T
