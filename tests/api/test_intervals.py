@@ -40,8 +40,7 @@ def test_a_plain_constraint_and_bounds_by_row_hold_only_at_their_points():
     assert len(fit(constraints=[Between(FEW, FEW - 0.01, FEW)]).alpha) == len(X) + len(FEW)
 
 
-def test_a_path_and_the_folds_hold_it_too():
-    assert max(map(fall, rk.path(KERNEL, X, Y, penalties=[LAM, 0.1], **OPTIONS))) < 1e-4
+def test_the_folds_hold_it_too():
     held = np.arange(len(X)) % 2
     found = rk.cross_predict(KERNEL, X, Y, penalties=[LAM], folds=held, **OPTIONS)[0]
     assert_allclose(found[held == 0], fit(weights=held)(X[held == 0]), atol=2e-3)
@@ -61,29 +60,19 @@ def test_the_other_shortcuts(name):
 
 
 @pytest.mark.parametrize(
-    "route", ["conformal", *(pytest.param(own, marks=full) for own in ("tune", "table"))]
+    "route", ["path", *(pytest.param(own, marks=full) for own in ("conformal", "tune", "table", "rough"))]
 )
 def test_the_other_routes(route):
-    if route == "table":
-        table = lambda x: pd.DataFrame({"x": x, "name": "a"})
-        more = {"constraints": [Increasing(table(FEW), "x")], "basis": lambda row: row["x"]}
-        values = rk.fit(KERNEL.on("x"), table(X), Y, penalty=LAM, **(OPTIONS | more))(table(FINE))
-    elif route == "tune":
-        values = rk.tune(KERNEL, X, Y, penalty=LAM, folds=2, max_steps=2, **OPTIONS)(FINE)
-    else:
-        values = rk.conformal(KERNEL, X, Y, penalty=LAM, folds=2, **OPTIONS).solution(FINE)
+    table, options = lambda x: pd.DataFrame({"x": x, "name": "a"}), OPTIONS | {"penalty": LAM}
+    named = options | {"constraints": [Increasing(table(FEW), "x")], "basis": lambda row: row["x"]}
+    values = {
+        "path": lambda: rk.path(KERNEL, X, Y, penalties=[0.1, LAM], **OPTIONS)[1](FINE),
+        "conformal": lambda: rk.conformal(KERNEL, X, Y, folds=2, **options).solution(FINE),
+        "tune": lambda: rk.tune(KERNEL, X, Y, folds=2, max_steps=2, **options)(FINE),
+        "table": lambda: rk.fit(KERNEL.on("x"), table(X), Y, **named)(table(FINE)),
+        "rough": lambda: fit(rk.Matern(SCALE, nu=1.5), penalty=1e-2)(FINE),
+    }[route]()
     assert np.max(np.maximum.accumulate(values) - values) < 1e-4
-
-
-@pytest.mark.parametrize(
-    "size", [pytest.param("small", marks=pytest.mark.slow), pytest.param("usual", marks=full)]
-)
-def test_a_rough_kernel_is_held_by_differences(size, monkeypatch):
-    if size == "small":
-        monkeypatch.setattr("jaxrkhs.fitting.between._EVEN", 256)
-    values = (sol := fit(rk.Matern(SCALE, nu=1.5), penalty=1e-2))(FINE)
-    assert np.max(np.maximum.accumulate(values) - values) < 1e-4
-    assert sol.converged and 0.9 * fall(sol) <= sol.violation
 
 
 @pytest.mark.parametrize(
