@@ -17,7 +17,7 @@ from ..kernels import Kernels
 from ..objectives.losses import LossLike
 from ..objectives.penalties import PenaltyLike
 from ..objectives.terms import each_term
-from .fit import fits_of, pose_concrete, read_call, reported
+from .fit import fits_of, held_in_folds, pose_concrete, read_call, reported
 from .report import fold_fits
 from .splits import read_folds
 
@@ -64,7 +64,7 @@ def conformal(
         fold[own] = k  # A row has one score, however often it is held out.
     scored = fold[rows] >= 0
     require_rows(level, int(scored.sum()))
-    together = Folds(problem, settings, split)
+    together = Folds(problem := held_in_folds(problem, arguments, settings, split), settings, split)
     (fit,) = fits_of(problem, together.padded, settings, options.get("init"), together.built)
 
     (term, z), *_ = each_term(together.padded.loss, np.asarray(fit.z, float))
