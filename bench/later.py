@@ -31,6 +31,7 @@ class Source(NamedTuple):
     time: str | None = None
     group: str | None = None
     text: str = ""  # Codes that stand for categories.
+    told: bool = False  # Whether the fit is given `groups`, since no column shows them.
 
 
 SOURCES = {
@@ -50,8 +51,6 @@ SOURCES = {
         Source("nlme/Remifentanil", "conc", "Time Rate Age Sex Ht Wt", group="ID"),
         Source("plm/EmplUK", "emp", "firm year sector wage capital output", group="firm", text="firm sector"),
         Source("nlme/Milk", "protein", "Time Cow Diet", group="Cow"),
-    ],
-    "set aside": [
         Source("plm/Produc", "gsp", "state year pcap pc emp unemp", time="year"),
         Source("AER/USSeatBelts", "fatalities", "state year miles speed65 drinkage income age", time="year"),
         Source("AER/Guns", "violent", "state year prisoners male population income law", time="year"),
@@ -63,8 +62,24 @@ SOURCES = {
         Source("AER/PSID7682", "wage", "id experience weeks occupation gender education year",
                group="id", text="id"),
         Source("nlme/RatPupWeight", "weight", "sex Litter Lsize Treatment", group="Litter", text="Litter"),
-        Source("gapminder/gapminder", "lifeExp", "continent year pop gdpPercap", group="country"),
+        Source("gapminder/gapminder", "lifeExp", "continent year pop gdpPercap", group="country", told=True),
         Source("geepack/spruce", "logsize", "id ozone time", group="id", text="id"),
+    ],
+    "set aside": [
+        Source("Ecdat/Cigarette", "packpc", "state year cpi pop income tax avgprs", time="year"),
+        Source("plm/SumHes", "gdp", "year country opec pop sr", time="year"),
+        Source("datasets/Seatbelts", "front", "rownames kms PetrolPrice rear", time="rownames"),
+        Source("fpp3/aus_accommodation", "Takings", "Date State Occupancy CPI", time="Date"),
+        Source("modeldata/hotel_rates", "avg_price_per_room", "arrival_date lead_time adults meal",
+               time="arrival_date"),
+        Source("AER/Municipalities", "expenditures", "municipality year revenues grants", time="year",
+               text="municipality"),
+        Source("nlme/Oxboys", "height", "Subject age", group="Subject", text="Subject"),
+        Source("nlme/Soybean", "weight", "Plot Variety Year Time", group="Plot"),
+        Source("lme4/grouseticks", "TICKS", "HEIGHT YEAR LOCATION", group="LOCATION", text="LOCATION"),
+        Source("nlme/BodyWeight", "weight", "Time Rat Diet", group="Rat", text="Rat Diet"),
+        Source("plm/RiceFarms", "goutput", "size seed urea totlabor region", group="id", told=True),
+        Source("nlme/Quinidine", "conc", "time Age Height Weight Race Smoke glyco", group="Subject"),
     ],
 }  # fmt: skip
 
@@ -98,8 +113,8 @@ def least_squares(X: pd.DataFrame) -> object:
 
 def for_peers(X: pd.DataFrame) -> pd.DataFrame:
     """A date as a trend, a weekday and a place in the year."""
-    for name in [name for name in X if name.lower() == "date" and X[name].dtype.kind not in "if"]:
-        dates = pd.to_datetime(X[name])
+    for name in [name for name in X if name.lower().endswith("date") and X[name].dtype.kind not in "if"]:
+        dates = pd.to_datetime(X[name].astype(str).str.replace(" Q", "Q"), format="mixed")
         angle = 2 * np.pi * dates.dt.dayofyear / 365.25
         X = X.assign(weekday=dates.dt.day_name(), cos=np.cos(angle), sin=np.sin(angle))
         X[name] = (dates - pd.Timestamp("2000")).dt.days
@@ -107,12 +122,12 @@ def for_peers(X: pd.DataFrame) -> pd.DataFrame:
 
 
 def run(source: Source) -> Row:
-    """The model is given the columns alone, and no `groups`."""
     inputs = lambda table: table[source.columns.split()].rename(columns={"rownames": "day"})
     found, start = [], time.perf_counter()
     for train, test in splits(source):
         X, y, new = inputs(train), train[source.target].to_numpy(float), inputs(test)
-        model, plain = AutoKernelRegressor(progress=False).fit(X, y), for_peers(X)
+        groups, plain = train[source.group] if source.told else None, for_peers(X)
+        model = AutoKernelRegressor(progress=False).fit(X, y, groups=groups)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*none of the categories")
             ours = model.predict(new), *model.predict_interval(new).T

@@ -17,13 +17,16 @@ from .refits import Horizon
 from .trends import Beyond, Ranges, positions, range_of
 from .trials import Trials, apart, backtests
 
-_COLUMNS, _RELEVANT = 12, 0.002  # The most columns that are tried, and the least share of the relevance.
+_COLUMNS = 12  # The most that are tried.
+_RELEVANT = 0.002  # The share of the relevance below which f hardly uses a column.
 _LEVEL = 0.9  # The quantile that measures errors.
 _BIN, _ALIKE = 40, 1.4  # The least trials that are pooled; and distances within this factor always are.
 # The growth in error over one range that no trial shows, since the kernel has seen its rows.
 _HINDSIGHT = 0.5
-_NOTABLE, _OUTLYING = 1.15, 2.0  # Ratios of errors: the least that is worth a distance; an outlier's.
-_LEAST = 0.1  # Of a ratio of errors. Trials that happen to have none must not rule errors out.
+# Ratios of errors: the least that is worth the distance from all the rows; that chance does not give in a
+# tail; and an outlier's.
+_NOTABLE, _CLEAR, _OUTLYING = 1.15, 1.5, 2.0
+_LEAST = 0.1  # Trials that happen to have no errors must not rule them out.
 
 Errors = Callable[[np.ndarray, np.ndarray], np.ndarray]  # Of some rows, given their predictions.
 
@@ -43,25 +46,34 @@ class Growth(NamedTuple):
 
     distances: np.ndarray
     ratios: np.ndarray
+    hindsight: float = 0.0
 
     @classmethod
-    def of(cls, distances: np.ndarray, errors: np.ndarray, units: np.ndarray) -> "Growth":
-        if not len(errors):
-            return cls(np.ones(2), np.ones(2))
-        bins = _bins(distances)
-        sizes = [np.quantile(errors[own], raised(_LEVEL, int(np.median(units[own])))) for own in bins]
-        ratios = np.exp(isotonic_regression(np.log(np.maximum(sizes, _LEAST))).x)
-        return cls(np.ravel([np.quantile(distances[own], [0.1, 0.9]) for own in bins]), np.repeat(ratios, 2))
+    def of(cls, trials: Trials, errors: np.ndarray, power: int) -> "Growth":
+        """Among trials that are pooled, errors go as this power of the distance."""
+        knots, sizes = [], []
+        for own in _bins(distances := trials.distances):
+            level = raised(_LEVEL, int(np.median(trials.units[own])))
+            knots.append(np.quantile(distances[own], [0.1, 0.9]))
+            sizes.append(np.quantile(errors[own] / distances[own] ** power, level) * knots[-1] ** power)
+        return cls(
+            np.ravel(knots), np.exp(isotonic_regression(np.log(np.maximum(np.ravel(sizes), _LEAST))).x)
+        )
 
-    def from_zero(self) -> "Growth":
-        """For a distance that is 0 for ordinary rows. The error then grows over the first trials."""
-        first = np.mean(self.distances[:2])
-        return Growth(np.r_[0, first, self.distances[1:]], np.maximum(np.r_[1, self.ratios], 1))
+    @classmethod
+    def beyond(cls, trials: Trials, errors: np.ndarray, relevant: bool) -> "Growth":
+        """Past a range, from 1 at its end. A column that f hardly uses counts only if its trials say so."""
+        distances, ratios, _ = cls.of(trials, errors, 0) if len(errors) else cls(np.ones(2), np.ones(2))
+        if not relevant and ratios[-1] < _CLEAR:
+            return cls(np.ones(1), np.ones(1))
+        knots = np.r_[0, np.mean(distances[:2]), distances[1:]]
+        return cls(knots, np.maximum(np.r_[1, ratios], 1), _HINDSIGHT)
 
     def at(self, distances: np.ndarray) -> np.ndarray:
         """Past the last trials, the part of the error that is due to distance grows in proportion."""
-        ratios, further = np.interp(distances, *self), np.maximum(distances / self.distances[-1], 1)
-        return np.sqrt(ratios**2 + np.maximum(ratios**2 - 1, 0) * (further**2 - 1))
+        ratios, further = np.interp(distances, *self[:2]), np.maximum(distances / self.distances[-1], 1)
+        ratios = np.sqrt(ratios**2 + np.maximum(ratios**2 - 1, 0) * (further**2 - 1))
+        return ratios * (1 + self.hindsight * distances)
 
 
 def _bins(distances: np.ndarray) -> list[np.ndarray]:
@@ -97,7 +109,7 @@ class Reach(NamedTuple):
         ratios = np.where(distances[:, 0] > 0, self.growths[0].at(distances[:, 0]), 1)
         for own, growth in zip(distances.T[1:], self.growths[1:], strict=True):
             ratios = np.where(own > 0, np.maximum(ratios, growth.at(own)), ratios)
-        return ratios * (1 + _HINDSIGHT * distances[:, 1:].max(1, initial=0))
+        return ratios
 
 
 class Far(NamedTuple):
@@ -113,12 +125,14 @@ def learn_reach(
     learnt: Learnt, encoding: Encoding, values: list[np.ndarray], held: np.ndarray, errors: Errors
 ) -> tuple[Reach, Far]:
     """`held` has each row's prediction without its fold. A trial moves that as least squares would move."""
-    chosen, columns = learnt.refits.rows.chosen, _worth_trying(learnt.relevance, values)
+    chosen, effects = learnt.refits.rows.chosen, learnt.relevance
+    relevant = {j for j, effect in effects.items() if effect > _RELEVANT * sum(effects.values())}
+    # Time may order the rows though f has no use for it.
+    columns = [j for j in encoding.encoders if j in relevant or _may_be_time(values[j])]
+    columns = sorted(columns, key=lambda j: (values[j].ndim == 1, -effects.get(j, 0)))[:_COLUMNS]
     ordered = [j for j in columns if isinstance(e := encoding.encoders[j], Numbers) and e.distinct > 2]
-    ranges, known = (
-        {j: range_of(positions(values[j])) for j in ordered},
-        {j: values[j][chosen] for j in columns},
-    )
+    ranges = {j: range_of(positions(values[j])) for j in ordered}
+    known = {j: values[j][chosen] for j in columns}
     assert learnt.bars
     usual, others = apart(learnt.refits, np.asarray(learnt.bars._fold)[chosen], learnt.units, known)
     trust, tails = backtests(learnt.refits, encoding, known, ranges)
@@ -131,20 +145,24 @@ def learn_reach(
     sizes = errors(rows, f) - np.maximum(ordinary[rows] - _OUTLYING * size(ordinary), 0)
     ratios = sizes / size(ordinary) if size(ordinary) else np.zeros(len(rows))
     kinds = trials.kinds[:, None] == np.arange(1 + trust.size)[None]
-    joint, *sides = (Growth.of(trials.distances[own], ratios[own], trials.units[own]) for own in kinds.T)
+    joint = Growth.of(trials.take(kinds[:, 0]), ratios[kinds[:, 0]], 1)
+    pairs = zip(kinds.T[1:], np.repeat(list(ranges), 2), strict=True)
+    sides = [Growth.beyond(trials.take(own), ratios[own], j in relevant) for own, j in pairs]
     # Where distance tells of larger errors, ordinary rows must still be covered just as often.
     if size(near := ratios[: len(chosen)]):
         joint.ratios[:] *= size(near / joint.at(usual.distances)) / size(near)
     horizon = learnt.refits.horizon if joint.ratios[-1] > _NOTABLE else None
-    reach = Reach(encoding, ranges, trust, horizon, [joint, *map(Growth.from_zero, sides)])
+    reach = Reach(encoding, ranges, trust, horizon, [joint, *sides])
     kinds[:, 0] &= horizon is not None
     return reach, Far(rows, f, reach.ratios(kinds * trials.distances[:, None]), trials.units)
 
 
-def _worth_trying(relevance: dict[int, float], values: list[np.ndarray]) -> list[int]:
-    """Dates, and then the most relevant columns."""
-    columns = (j for j, effect in relevance.items() if effect > _RELEVANT * sum(relevance.values()))
-    return sorted(columns, key=lambda j: (values[j].ndim == 1, -relevance[j]))[:_COLUMNS]
+def _may_be_time(values: np.ndarray) -> bool:
+    """Whether these are dates, or numbers that go in even steps, as years do."""
+    if values.ndim > 1 or values.dtype == object:
+        return values.ndim > 1
+    steps = np.diff(np.unique(values[~np.isnan(values)]))
+    return len(steps) > 1 and np.mean(np.abs(steps / np.median(steps) - 1) < 0.15) > 0.9
 
 
 def raised(level: float, n: int) -> float:
