@@ -38,16 +38,18 @@ class Intervals(NamedTuple):
     conformal: Conformal
     spread: Spread
     units: int | None = None  # How many of the rows are independent; by default all.
+    sizes: np.ndarray = np.zeros(1)  # The rows' `errors`.
 
     @classmethod
-    def of(cls, conformal: Conformal, held: np.ndarray, units: int) -> "Intervals":
+    def of(cls, conformal: Conformal, y: np.ndarray, held: np.ndarray, units: int) -> "Intervals":
         """`held` has each row's prediction without its fold."""
         residuals = conformal._residuals
         assert residuals is not None
         f, scores = held.mean(1), np.asarray(residuals.scores, float)
         spread = Spread.of(f, np.abs(scores[:, 0]))
         normalised = residuals._replace(scores=scores / spread.at(f)[:, None])
-        return cls(dataclasses.replace(conformal, _residuals=normalised), spread, units)
+        self = cls(dataclasses.replace(conformal, _residuals=normalised), spread, units)
+        return self._replace(sizes=self.errors(y, held))
 
     def errors(self, y: np.ndarray, f: np.ndarray) -> np.ndarray:
         return np.abs(self._link.to_scale(y) - self._middle(f)) / self.spread.at(f.mean(1))
@@ -55,15 +57,15 @@ class Intervals(NamedTuple):
     def __call__(self, outlook: Outlook, level: float) -> np.ndarray:
         """Those of the nearest points within the ranges, moved by the trend and widened by the distance."""
         level, link = raised(as_level(level), self.units or len(self.conformal._fold)), self._link
-        ends = np.column_stack(self.conformal._interval(outlook.features, level, self.spread.at)).astype(
-            float
-        )
-        ends = link.to_scale(ends)
-        middle = ends.mean(1, keepdims=True)
+        ends = self.conformal._interval(outlook.features, level, self.spread.at)
+        low, high = link.to_scale(np.array(ends, float))
+        usual = np.quantile(self.sizes, level) * self.spread.at(outlook.f.mean(1))
+        ratios = outlook.ratios()
+        more = (ratios - 1) * np.where(ratios < 1, np.minimum(usual, (high - low) / 2), usual)
         within, *further = (self._middle(f) for f in (outlook.within, outlook.f, outlook.bold))
         # The part of a trend that is not trusted may come all the same.
         shifts = np.sort(np.column_stack(further) - within[:, None], 1)
-        return link.from_scale(middle + shifts + outlook.ratios()[:, None] * (ends - middle))
+        return link.from_scale(np.column_stack([low - more, high + more]) + shifts)
 
     @property
     def _link(self) -> Link:

@@ -72,8 +72,8 @@ class Growth(NamedTuple):
     def at(self, distances: np.ndarray) -> np.ndarray:
         """Past the last trials, the part of the error that is due to distance grows in proportion."""
         ratios, further = np.interp(distances, *self[:2]), np.maximum(distances / self.distances[-1], 1)
-        ratios = np.sqrt(ratios**2 + np.maximum(ratios**2 - 1, 0) * (further**2 - 1))
-        return ratios * (1 + self.hindsight * distances)
+        grown = np.sqrt(ratios**2 + np.maximum(ratios**2 - 1, 0) * (further**2 - 1))
+        return grown + self.hindsight * distances * ratios
 
 
 def _bins(distances: np.ndarray) -> list[np.ndarray]:
@@ -158,11 +158,12 @@ def learn_reach(
 
 
 def _may_be_time(values: np.ndarray) -> bool:
-    """Whether these are dates, or numbers that go in even steps, as years do."""
+    """Whether these are dates, or numbers in even steps that are about equally common, as years are."""
     if values.ndim > 1 or values.dtype == object:
         return values.ndim > 1
-    steps = np.diff(np.unique(values[~np.isnan(values)]))
-    return len(steps) > 1 and np.mean(np.abs(steps / np.median(steps) - 1) < 0.15) > 0.9
+    levels, counts = np.unique(values[~np.isnan(values)], return_counts=True)
+    steps, level = np.diff(levels), counts.max(initial=0) * len(counts) <= 2 * counts.sum()
+    return level and len(steps) > 1 and np.mean(np.abs(steps / np.median(steps) - 1) < 0.15) > 0.9
 
 
 def raised(level: float, n: int) -> float:

@@ -62,10 +62,8 @@ class AutoKernelRegressor(RegressorMixin, AutoEstimator):
         self._link, self._intervals, self._reach, self._bounds = 0, None, None, _UNBOUNDED
         if (bars := learnt.bars) and (residuals := bars._residuals):
             held = bars._held_out(rows.X, rows.chosen)
-            self._link, self._intervals = (
-                residuals.link,
-                (intervals := Intervals.of(bars, held, learnt.units)),
-            )
+            self._intervals = intervals = Intervals.of(bars, task.y, held, learnt.units)
+            self._link = residuals.link
             errors = lambda own, f: intervals.errors(task.y[own], f)
             self._reach, _ = learn_reach(learnt, self._encoding, values, held, errors)
             self._bounds = bounds_of(task.y, LINKS[self._link].inverse(held).mean(1))
