@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.linalg
 
+from ...core import in_precision
 from ...kernels import Kernel
 from ...operators.gram import gram, gram_diag
 from ...problem import Solution
 from .task import Rows
 
 _BLOCK = 512  # Points that meet the rows at once. One size, since each is compiled anew.
-_INTERCEPT = 100.0  # Its prior variance, beside a kernel of about unit size.
+_INTERCEPT = 100.0  # Its prior variance, over the kernel's.
 
 
 class Horizon:
@@ -26,6 +27,7 @@ class Horizon:
 
     def __init__(self, kernel: Kernel, rows: Rows, noise: float) -> None:
         self.kernel, self.X, self.noise, self.noises = kernel, rows.X, noise, noise / rows.weights
+        self.intercept = _INTERCEPT * (float(self.variances(rows.X).mean()) or 1)
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -36,14 +38,15 @@ class Horizon:
         """The covariances of these points with the rows."""
         for first in range(0, len(X), _BLOCK):
             own = X[rows := slice(first, first + _BLOCK)]
-            K = gram(self.kernel, np.resize(own, (_BLOCK, X.shape[1])), self.X)
-            yield rows, np.asarray(K, float)[: len(own)] + _INTERCEPT
+            with in_precision(np.float64):
+                K = np.asarray(gram(self.kernel, np.resize(own, (_BLOCK, X.shape[1])), self.X))
+            yield rows, K[: len(own)] + self.intercept
 
     @cached_property
     def _whitener(self) -> np.ndarray:
         K = np.vstack([block for _, block in self.blocks(self.X)])
         # The last term is more than rounding can take from an eigenvalue.
-        K[np.diag_indices_from(K)] += self.noises + 1e-6 * len(K) ** 0.5 * (K.diagonal() - _INTERCEPT)
+        K[np.diag_indices_from(K)] += self.noises + 1e-15 * len(K) * K.diagonal()
         factor = scipy.linalg.cholesky(K.T, lower=True, overwrite_a=True, check_finite=False)
         return scipy.linalg.lapack.dtrtri(factor, lower=True, overwrite_c=True)[0]
 
@@ -51,10 +54,11 @@ class Horizon:
         return self._whitener.T @ self._whitener
 
     def variances(self, X: np.ndarray) -> np.ndarray:
-        return np.asarray(gram_diag(self.kernel, X), float) + _INTERCEPT
+        with in_precision(np.float64):
+            return np.asarray(gram_diag(self.kernel, X))
 
     def __call__(self, X: np.ndarray) -> np.ndarray:
-        variances = self.variances(X)
+        variances = self.variances(X) + self.intercept
         for rows, K in self.blocks(X):
             variances[rows] -= np.sum(scipy.linalg.blas.dtrmm(1, self._whitener, K.T, lower=True) ** 2, 0)
         return np.sqrt(np.maximum(variances, 0) + self.noise)

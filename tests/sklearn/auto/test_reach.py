@@ -51,6 +51,12 @@ def test_a_trend_goes_on_and_its_intervals_widen(dated):
     assert widths[0] < widths[1] < widths[2] < 2.5 * widths[0]
 
 
+def test_a_line_without_noise_goes_on_exactly():
+    x = np.column_stack([np.arange(300.0), np.random.default_rng(0).normal(size=300)])
+    model, y = AutoKernelRegressor().fit(x[:240], 2 * x[:240, 0] + 1.5), 2 * x[240:, :1] + 1.5
+    assert np.abs(model.predict_interval(x[240:]) - y).max() < 0.1
+
+
 def test_a_curve_that_has_levelled_off_stays_level():
     x = np.linspace(0, 10, 300)[:, None]
     y = 10 * np.tanh(x[:, 0]) + 0.2 * np.random.default_rng(0).normal(size=300)
