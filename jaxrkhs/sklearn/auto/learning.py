@@ -84,7 +84,8 @@ def learn(encoding: Encoding, whole: Rows, task: Task, key: Any, progress: bool 
         options |= {"weights": known.weights, "penalty": search.unit * noise / known.size}
         own = solution if centers is None else fit(kernel, known.X, task.y[known.chosen], **options)
     relevance = {j: own.effect for j, own in found.items() if j not in dropped}
-    return Learnt(solution, centers, bars, relevance, Refits(own, known, noise), units)
+    stand_ins = ~np.isin(known.chosen, sample.chosen) & (centers is not None)
+    return Learnt(solution, centers, bars, relevance, Refits(own, known, noise, stand_ins), units)
 
 
 class _Prior(NamedTuple):
@@ -172,7 +173,8 @@ def _summary(whole: Rows, sample: Rows, codes: np.ndarray) -> tuple[Rows, Any]:
     each = [np.unique(own, return_index=True, return_counts=True) for own in codes]
     lacking = [~np.isin(levels, own[sample.chosen]) for own, (levels, *_) in zip(codes, each, strict=True)]
     first, counts = np.hstack([np.array(own)[1:, new] for own, new in zip(each, lacking, strict=True)])
-    extra = first[np.argsort(-counts, kind="stable")[: EXACT - sample.size]].astype(int)
+    room = np.clip(2 * _ENTRIES // whole.size, sample.size, EXACT) - sample.size
+    extra = first[np.argsort(-counts, kind="stable")[:room]].astype(int)
     known = whole.among(np.union1d(sample.chosen, extra))
     return known, known.X
 

@@ -137,6 +137,7 @@ def learn_reach(
     usual, others = apart(learnt.refits, np.asarray(learnt.bars._fold)[chosen], learnt.units, known)
     trust, tails = backtests(learnt.refits, encoding, known, ranges)
     trials = Trials.joined([usual, others, *tails])
+    trials = trials.take(~(stand_ins := learnt.refits.stand_ins)[trials.rows])
     rows = chosen[trials.rows]
     f = held[rows] + usual.residuals[trials.rows] - trials.residuals
 
@@ -149,8 +150,8 @@ def learn_reach(
     pairs = zip(kinds.T[1:], np.repeat(list(ranges), 2), strict=True)
     sides = [Growth.beyond(trials.take(own), ratios[own], j in relevant) for own, j in pairs]
     # Where distance tells of larger errors, ordinary rows must still be covered just as often.
-    if size(near := ratios[: len(chosen)]):
-        joint.ratios[:] *= size(near / joint.at(usual.distances)) / size(near)
+    if size(near := ratios[: np.sum(~stand_ins)]):
+        joint.ratios[:] *= size(near / joint.at(usual.distances[~stand_ins])) / size(near)
     horizon = learnt.refits.horizon if joint.ratios[-1] > _NOTABLE else None
     reach = Reach(encoding, ranges, trust, horizon, [joint, *sides])
     kinds[:, 0] &= horizon is not None

@@ -73,7 +73,9 @@ class Refit(NamedTuple):
 class Refits:
     """The first axis of an array counts `rows`, and any last one counts outputs."""
 
-    def __init__(self, solution: Solution, rows: Rows, noise: float) -> None:
+    def __init__(self, solution: Solution, rows: Rows, noise: float, stand_ins: np.ndarray) -> None:
+        """`stand_ins` marks rows that each speak for a level. Leaving one out would mislead."""
+        self.stand_ins = stand_ins
         self.rows, self.horizon = rows, Horizon(solution.kernel, rows, noise)
         self.alpha = np.asarray(solution.alpha, float).reshape(rows.size, -1)
         self.precision = self.horizon.precision()
