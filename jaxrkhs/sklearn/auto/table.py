@@ -26,7 +26,7 @@ _RAN_TOGETHER = (
 
 
 class Column(NamedTuple):
-    """How one is read. The fits of version 0.2 have only the first five fields, and read as they did."""
+    """How one is read. The fits of version 0.1.0 have only the first five fields, and read as they did."""
 
     name: Hashable
     kind: str
