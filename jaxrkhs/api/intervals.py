@@ -15,6 +15,7 @@ import numpy as np
 from ..core import Batch, PyTree, callers_dtype, fetch, frozen, surely, to_device
 from ..core.checks import as_rows
 from ..core.padding import take
+from ..core.times import TIMES
 from ..fitting.between import Interval
 from ..fitting.pipeline import Fit
 from ..objectives.terms import Bounds
@@ -41,7 +42,7 @@ def _intervals(problem: Problem, arguments: Arguments) -> Iterator[tuple[int, In
         if not isinstance(own, Shortcut):
             continue
         X = numeric_columns(kernels, own.X, arguments.X)
-        first, *others = jax.tree.leaves(rows := as_rows(X, "X"))
+        first, *others = jax.tree.leaves(rows := as_rows(X, "X", TIMES))
         _, limits = fetch(frozen((bounds.low, bounds.high)))
         # Bounds that vary by row say nothing of what lies between the rows.
         level = all(

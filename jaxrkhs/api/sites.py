@@ -19,7 +19,7 @@ from ..kernels.points import concatenate
 from ..operators.observed.functionals import Weights, on_used_axes
 from ..operators.observed.jets import Sites
 from ..operators.observed.stencil import Stencil, find_stencil
-from .terms import Observe
+from .terms import NoSuchField, Observe
 
 
 class _Table:
@@ -101,12 +101,13 @@ def _of_items(name: str, X: Batch, observe: Observe, outputs: int | None) -> Blo
     try:
         with in_callers_precision():
             stencil: Stencil | None = find_stencil(observe, numbers, None, outputs)
-    except (KeyError, AttributeError):
+    except (KeyError, AttributeError, NoSuchField):
         stencil = None
     if stencil is None or set(stencil.points) != {0} or not isinstance(stencil.points[0], dict):
         raise TypeError(
-            "kernel encodes its inputs, so observe cannot look into them or differentiate f. It can pass f a "
-            "row of X, or one item of a row that lists strings or graphs."
+            "kernel encodes its inputs, as one on levels, strings or graphs does, so observe cannot look "
+            "into them or differentiate f. It can pass f a row of X, or one item of a row that lists strings "
+            "or graphs. For slopes beside levels, put their one-hot columns under Linear() instead."
         )
     sites = take_batch(X, np.asarray(stencil.points[0]["item"]).astype(int).ravel())
     return Block(name, {0: sites}, jax.tree.map(to_device, stencil.weights), n, stencil.shape)

@@ -10,7 +10,7 @@ from ..core import Batch
 from ..core.batches import has_fields, require_aligned
 from ..core.checks import as_count, first_bad_row, is_missing, make_rng
 from ..core.copies import Repeats
-from ..kernels import prepare
+from ..kernels import as_kernel, prepare
 from ..problem import Problem
 from ..problem.split import Split
 from ..tuning.holdout import as_mask, count_samples
@@ -48,7 +48,7 @@ def _drawn(count: object, share: np.ndarray, problem: Problem, arguments: Argume
         raise ValueError(f"folds is {count}, but only {len(live)} rows have any weight. Use fewer folds.")
     original = np.arange(len(live))
     if arguments.y is not None and not problem.design.is_shared:
-        ranks = Repeats.of(_points(arguments), _fields(arguments.y), share).observations()
+        ranks = Repeats.of(list(_points(arguments)), _fields(arguments.y), share).observations()
         _, first, inverse = np.unique(ranks, return_index=True, return_inverse=True)
         original = first[inverse] if len(first) > 1 else original
     originals, fold = live[np.unique(original)], np.arange(len(share)) % count
@@ -57,11 +57,16 @@ def _drawn(count: object, share: np.ndarray, problem: Problem, arguments: Argume
     return fold
 
 
-def _points(arguments: Arguments) -> Any:
-    X, kernel = arguments.X, arguments.kernel
-    if isinstance(X, np.ndarray) and X.dtype.kind in "biuf":
-        return X
-    return [prepare(k, X)[1][:2] for k in (kernel if isinstance(kernel, list | tuple) else [kernel])]
+def _points(arguments: Arguments) -> Iterator[Any]:
+    """As much of X as each kernel reads."""
+    X, kernels = arguments.X, arguments.kernel
+    for kernel in map(as_kernel, kernels if isinstance(kernels, list | tuple) else [kernels]):
+        plain = isinstance(X, np.ndarray) and X.dtype.kind in "biuf" and not kernel._encodes()
+        for part in [X] if plain else prepare(kernel, X)[1][:2]:
+            if getattr(part, "ndim", 0) == 2 and not kernel._encodes():
+                yield [np.asarray(part)[:, j] for j in sorted(kernel._positions_read(part.shape[1]))]
+            else:
+                yield part
 
 
 def _fields(y: Batch) -> list[np.ndarray]:

@@ -112,11 +112,15 @@ def _steps(f: Callable[[PyTree], Array], x: PyTree) -> Array:
     return jnp.diff(values)
 
 
+class NoSuchField(ValueError):
+    """A shortcut names a column that the points lack."""
+
+
 def _along(column: int | str, order: int, f: Callable[[PyTree], Array], x: PyTree) -> Array:
     def moved(t: Array) -> PyTree:
         if isinstance(x, dict):
             if column not in x:
-                raise ValueError(f"column is {column!r}, but each point has the fields {list(x)}. Name one.")
+                raise NoSuchField(f"column is {column!r}, but each point has the fields {list(x)}. Name one.")
             return {**x, column: x[column] + t}
         count = len(x) if isinstance(x, tuple) else jnp.size(x)
         if not isinstance(column, int | np.integer) or not -count <= column < count:

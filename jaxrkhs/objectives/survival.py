@@ -42,7 +42,7 @@ class Cox(Coupled):
             raise ValueError(
                 f"Cox() needs one number for each row, and is given {outputs}. Leave outputs out."
             )
-        xp, y = fetch(frozen(_fields(y)))
+        xp, y = fetch(frozen(read_fields(y)))
         for name, own in y.items():
             if own.shape != (n,):
                 raise ValueError(f"X has {n} rows, but y[{name!r}] has shape {own.shape}. Give each row one.")
@@ -107,7 +107,7 @@ def _risk_sets(f: Array, weight: Array, first: Array, count: Array) -> tuple[Arr
     return jax.lax.scan(halve, (jnp.full_like(f, lowest), jnp.zeros_like(f)), reaches)[0]
 
 
-def _fields(y: Batch) -> PyTree:
+def read_fields(y: Batch) -> PyTree:
     """By their names in lower case."""
     names = getattr(getattr(y, "dtype", None), "names", None) or getattr(y, "columns", None)
     names = list(y if isinstance(y, dict) else () if names is None else names)

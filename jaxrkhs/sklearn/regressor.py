@@ -17,6 +17,7 @@ from ..core.memory import densified
 from ..kernels import Kernels
 from ..objectives.losses import Loss, LossLike, Poisson, Squared
 from ..objectives.penalties import PenaltyLike
+from ..objectives.survival import Cox, read_fields
 from ..solvers.stopping import Optimiser
 from .inputs import require_present
 from .probing import result_size
@@ -106,6 +107,8 @@ class KernelRegressor(RegressorMixin, Supervised):
 
 def _as_fields(y: Batch, loss: Any) -> Any:
     """y as a dict of arrays, if it is a dict, or a table whose columns the loss reads by name."""
+    if isinstance(loss, Cox):
+        return read_fields(y)
     if isinstance(y, Mapping):
         return as_rows(y, "y")
     if isinstance(loss, Loss) or not hasattr(y, "columns"):

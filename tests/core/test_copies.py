@@ -21,3 +21,4 @@ def test_copies_tie_and_separate_draws_do_not():
     levels = np.tile(x[:30], 2).astype(str)
     assert count(levels, levels) == 60
     assert count(levels, levels, levels, levels) == 30
+    assert count(np.tile(np.random.default_rng(0).normal(size=30), 9), np.arange(270) % 3) == 30

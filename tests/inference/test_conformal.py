@@ -176,6 +176,8 @@ def test_folds_that_go_forward_put_their_errors_round_the_whole_fit():
     bars = conformal(X, y, loss=squared, folds=TimeSeriesSplit(3))
     f, half = np.asarray(bars.solution(NEW)), sorted(errors)[int(np.ceil(0.8 * (len(errors) + 1))) - 1]
     np.testing.assert_allclose(bars.interval(NEW), [f - half, f + half], atol=1e-4)
+    ends = conformal(X, y, loss=squared, folds=[(train, test)]).interval(NEW)
+    np.testing.assert_allclose(np.mean(ends, 0), f, atol=1e-4)
 
 
 def test_rows_without_weight_have_no_score():

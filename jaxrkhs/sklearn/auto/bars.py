@@ -56,7 +56,8 @@ class Intervals(NamedTuple):
 
     def __call__(self, outlook: Outlook, level: float) -> np.ndarray:
         """Those of the nearest points within the ranges, moved by the trend and widened by the distance."""
-        level, link = raised(as_level(level), self.units or len(self.conformal._fold)), self._link
+        n, link = len(self.conformal._fold), self._link
+        level = raised(as_level(level), n, self.units or n)
         ends = self.conformal._interval(outlook.features, level, self.spread.at)
         low, high = link.to_scale(np.array(ends, float))
         usual = np.quantile(self.sizes, level) * self.spread.at(outlook.f.mean(1))
@@ -82,7 +83,8 @@ def bounds_of(y: np.ndarray, predicted: np.ndarray) -> tuple[float, float]:
 
     It presses if it is that value, or would pass it if its errors had the other sign, in several rows.
     """
-    mirrored, counts = 2 * predicted - y, y.min() >= 0 and not np.any(y % 1)
+    usual, counts = np.quantile(np.abs(y - predicted), 0.9), y.min() >= 0 and not np.any(y % 1)
+    mirrored = predicted - np.clip(y - predicted, -usual, usual)
     presses = lambda sign, end: (
         np.all(sign * (y - end) <= 0)
         and (np.count_nonzero((y == end) | (sign * (mirrored - end) > 0)) >= _PRESSING)

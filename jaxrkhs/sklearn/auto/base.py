@@ -18,7 +18,7 @@ from ..inputs import read_weights
 from ..rows import Distinct
 from ..supervised import Supervised
 from .encoding import Encoding, Levels
-from .groups import is_listed, read_groups, subject_columns, subjects
+from .groups import Subjects, find_subjects, is_listed, read_groups
 from .learning import Learnt, learn
 from .reach import Outlook, Reach
 from .task import Rows, Task
@@ -26,14 +26,14 @@ from .task import Rows, Task
 if TYPE_CHECKING:
     import pandas as pd
 
-    from .cells import Cells
+    from ..tables.cells import Cells
 
 
 class AutoEstimator(Estimator):
     loss: Any
     progress: bool | None
     _reach: Reach | None = None
-    _subject: tuple[int, ...] = ()
+    _subjects: Subjects | None = None
 
     @abc.abstractmethod
     def _pose(self, y: np.ndarray) -> Task: ...
@@ -75,8 +75,8 @@ class AutoEstimator(Estimator):
         task, key = self._pose(y[merged.chosen]), self._key()
         values, labels = ([own[merged.chosen] for own in each] for each in (values, labels))
         # Subjects are one more category. So are groups that X does not show, and a new row is in a new one.
-        self._subject = subject_columns(values, order)
-        values += [subjects(values, self._subject)] if self._subject else []
+        self._subjects = find_subjects(values, order)
+        values += [self._subjects(values)] if self._subjects else []
         values += (labels := [own for own in labels if not is_listed(own, values)])
         more = range(count, len(values))
         self._encoding = Encoding(values, kinds + ["category"] * len(more), [*order, *more])
@@ -134,5 +134,5 @@ class AutoEstimator(Estimator):
                     "so it tells nothing. If they are coded or spelt another way here, convert them.",
                     UserWarning,
                 )
-        values += [subjects(values, self._subject)] if self._subject else []
+        values += [self._subjects(values)] if self._subjects else []
         return [*values, np.full(len(frame), None)]  # The last is for any groups.

@@ -6,6 +6,7 @@ import numpy as np
 
 from ...core import working_dtype
 from ...core.memory import require_room
+from .ranges import range_of
 
 _RAMPS = 12  # For each column of numbers.
 _ALL_RAMPS = 768  # A wide table has fewer for each.
@@ -83,12 +84,15 @@ class Numbers:
 class Dates(Numbers):
     """Time itself; and its place in the year, the week and the day, where the dates span more than one."""
 
+    span: float | None = None  # Without strays. In 0.1.0 it was with them.
+
     def __init__(self, values: np.ndarray, ramps: int) -> None:
         super().__init__(values[:, 0], ramps)
+        self.span = float(np.ptp(range_of(values[:, 0]))) if self.distinct > 1 else None
 
     def __call__(self, values: np.ndarray) -> list[Block]:
         blocks = super().__call__(values[:, 0])
-        for period in (period for period in _CYCLES if np.ptp(self.marks) > period):
+        for period in (period for period in _CYCLES if (self.span or np.ptp(self.marks)) > period):
             angles = np.outer(values[:, 1] % period, 2 * np.pi / period * _HARMONICS)
             waves = np.hstack([wave(angles) / _HARMONICS for wave in (np.cos, np.sin)])
             blocks.append(Block(np.nan_to_num(waves)))

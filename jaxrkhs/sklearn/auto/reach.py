@@ -13,8 +13,9 @@ from scipy.optimize import isotonic_regression
 
 from .encoding import Encoding, Numbers
 from .learning import Learnt
+from .ranges import positions, range_of
 from .refits import Horizon
-from .trends import Beyond, Ranges, positions, range_of
+from .trends import Beyond, Ranges
 from .trials import Trials, apart, backtests
 
 _COLUMNS = 12  # The most that are tried.
@@ -26,6 +27,7 @@ _HINDSIGHT = 0.5
 # Ratios of errors: the least that is worth the distance from all the rows; that chance does not give in a
 # tail; and an outlier's.
 _NOTABLE, _CLEAR, _OUTLYING = 1.15, 1.5, 2.0
+_MOST_RAISE = 0.65  # Of the misses that a level allows. With few units, one outlier would decide beyond it.
 _LEAST = 0.1  # Trials that happen to have no errors must not rule them out.
 
 Errors = Callable[[np.ndarray, np.ndarray], np.ndarray]  # Of some rows, given their predictions.
@@ -53,7 +55,7 @@ class Growth(NamedTuple):
         """Among trials that are pooled, errors go as this power of the distance."""
         knots, sizes = [], []
         for own in _bins(distances := trials.distances):
-            level = raised(_LEVEL, int(np.median(trials.units[own])))
+            level = raised(_LEVEL, len(own), float(np.median(trials.units[own])))
             knots.append(np.quantile(distances[own], [0.1, 0.9]))
             sizes.append(np.quantile(errors[own] / distances[own] ** power, level) * knots[-1] ** power)
         return cls(
@@ -130,7 +132,7 @@ def learn_reach(
     # Time may order the rows though f has no use for it.
     columns = [j for j in encoding.encoders if j in relevant or _may_be_time(values[j])]
     columns = sorted(columns, key=lambda j: (values[j].ndim == 1, -effects.get(j, 0)))[:_COLUMNS]
-    ordered = [j for j in columns if isinstance(e := encoding.encoders[j], Numbers) and e.distinct > 2]
+    ordered = [j for j in columns if isinstance(e := encoding.encoders[j], Numbers) and e.distinct > 1]
     ranges = {j: range_of(positions(values[j])) for j in ordered}
     known = {j: values[j][chosen] for j in columns}
     assert learnt.bars
@@ -142,7 +144,10 @@ def learn_reach(
     f = held[rows] + usual.residuals[trials.rows] - trials.residuals
 
     # An outlier is one at any distance, and says nothing of how errors grow.
-    ordinary, size = errors(np.arange(len(held)), held), partial(np.quantile, q=raised(_LEVEL, learnt.units))
+    ordinary, size = (
+        errors(np.arange(len(held)), held),
+        partial(np.quantile, q=raised(_LEVEL, len(held), learnt.units)),
+    )
     sizes = errors(rows, f) - np.maximum(ordinary[rows] - _OUTLYING * size(ordinary), 0)
     ratios = sizes / size(ordinary) if size(ordinary) else np.zeros(len(rows))
     kinds = trials.kinds[:, None] == np.arange(1 + trust.size)[None]
@@ -167,10 +172,11 @@ def _may_be_time(values: np.ndarray) -> bool:
     return level and len(steps) > 1 and np.mean(np.abs(steps / np.median(steps) - 1) < 0.15) > 0.9
 
 
-def raised(level: float, n: int) -> float:
-    """The level plus one standard error of the coverage, as far as n independent rows or groups allow.
+def raised(level: float, rows: int, units: float) -> float:
+    """The level plus one standard error of the coverage on so many independent units, if the rows allow.
 
     The held-out rows helped to learn the kernel, so their errors are a little too small. On a few hundred
     rows, that was measured to cost up to about this much coverage.
     """
-    return max(level, min(level + (level * (1 - level) / max(n, 1)) ** 0.5, n / (n + 1)))
+    error = min((level * (1 - level) / max(min(units, rows), 1)) ** 0.5, _MOST_RAISE * (1 - level))
+    return max(level, min(level + error, rows / (rows + 1)))

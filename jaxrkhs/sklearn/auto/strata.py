@@ -26,7 +26,7 @@ class Stratum(NamedTuple):
 
 def aim_for(level: float, units: int, rows: int) -> Level:
     """The level for a class of n rows, which has its share of the independent units."""
-    return lambda n: raised(level, n * min(units, rows) // rows)
+    return lambda n: raised(level, n, n * units / rows)
 
 
 def strata_of(trials: Far, margins: Margins, classes: np.ndarray, weights: np.ndarray) -> tuple[Stratum, ...]:

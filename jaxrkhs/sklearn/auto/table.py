@@ -12,11 +12,11 @@ from sklearn.utils import check_array
 from ...core import Batch
 from ...core.errors import TooLargeError, warn
 from ...core.memory import densified, is_sparse
-from .cells import Cells, decimal_mark
-from .dates import Calendar, in_century, placed
-from .layout import check_header
-from .quantities import Notation
-from .text import plain
+from ..tables.cells import Cells, decimal_mark
+from ..tables.dates import Calendar, in_century, placed
+from ..tables.layout import check_header
+from ..tables.quantities import Notation
+from ..tables.text import plain
 
 MOST_COLUMNS = 2000  # Measuring their relevance costs the square of their number.
 _RAN_TOGETHER = (

@@ -7,10 +7,10 @@ from sklearn.utils import column_or_1d
 from ...core import Batch
 from ...core.errors import warn
 from ..supervised import require_targets
-from .cells import Cells, decimal_mark
-from .layout import check_header, row_advice
+from ..tables.cells import Cells, decimal_mark
+from ..tables.layout import check_header, row_advice
+from ..tables.text import plain
 from .table import as_frame, as_series, has_names
-from .text import plain
 
 
 def read_target(y: Batch, frame: pd.DataFrame, estimator: object) -> tuple[Cells, np.ndarray]:

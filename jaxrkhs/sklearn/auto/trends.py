@@ -6,25 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from .encoding import Encoding
+from .ranges import positions
 
 _NEAR = 1 / 3  # Of the range: the stretch at its end whose slope must agree with that of the whole.
 _FARTHEST = 4.0  # In ranges. A value beyond this is more likely a mistake, and f stays level.
-_STRAY = 3.0  # A value lies outside the range if it is this many times as far out as the middle 98% are wide.
 
 Predictor = Callable[[np.ndarray, np.ndarray], np.ndarray]  # Of features, and the rows that they stand for.
 Ranges = dict[int, np.ndarray]  # By column, a low and a high end: one pair, or one for each row.
-
-
-def positions(values: np.ndarray) -> np.ndarray:
-    """Numbers themselves, or the instants of dates."""
-    return values[:, 0] if values.ndim > 1 else values
-
-
-def range_of(x: np.ndarray) -> np.ndarray:
-    x = x[~np.isnan(x)]
-    low, high = np.quantile(x, [0.01, 0.99])
-    kept = x[np.abs(x - np.clip(x, low, high)) <= _STRAY * (high - low)] if low < high else x
-    return np.array([kept.min(), kept.max()])
 
 
 class Beyond(NamedTuple):

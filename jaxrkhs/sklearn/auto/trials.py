@@ -1,20 +1,22 @@
 """Rows held out so that they lie far from the rest: with their subject, their neighbours, or a whole tail."""
 
+import itertools
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.optimize import lsq_linear
 
 from .encoding import Encoding
+from .ranges import positions
 from .refits import Refits
-from .trends import Beyond, Ranges, positions
+from .trends import Beyond, Ranges
 
 _FURTHER = 1.15
 _PARTS, _TIED = 5, 0.75  # Folds by a column's value, if it has at most this many values for each row.
 _BUFFERS, _BUFFERED_ROWS = (4, 16, 64), 128  # Rows that are left out round one; and how many such ones.
 _CUTS, _TAIL_ROWS = (0.6, 0.7, 0.8, 0.9), 96  # Shares of the rows to fit; and the most to predict for each.
-_STRETCHES = 20  # Neighbours in a tail err alike, so its rows count as only this many.
+_STRETCHES = 32  # Neighbours in a tail err alike, so its rows count as only this many.
 
 
 class Trials(NamedTuple):
@@ -78,9 +80,8 @@ def backtests(
     """The share of each trend that the tails bear out, by column and side; and the trials, with it."""
     if not (tails := list(_tails({j: positions(values[j]) for j in ranges}, ranges))):
         return np.zeros((len(ranges), 2)), []
-    outs, ends, sides = zip(*tails, strict=True)
+    outs, each, ends, sides = zip(*tails, strict=True)
     alphas = np.array([refits.without(out).alpha for out in outs])
-    each = [out[np.linspace(0, len(out) - 1, min(len(out), _TAIL_ROWS), dtype=int)] for out in outs]
     rows, which = np.concatenate(each), np.repeat(np.arange(len(each)), list(map(len, each)))
     seen = dict(zip(ranges, np.array(ends)[which].swapaxes(0, 1), strict=True))
     points = Beyond.of(encoding, refits.rows.X[rows], {j: values[j][rows] for j in ranges}, seen)
@@ -94,12 +95,18 @@ def backtests(
     return trust, [Trials(rows, residuals, 1 + side, points.distances(ranges)[every, side], units)]
 
 
-def _tails(x: dict[int, np.ndarray], ranges: Ranges) -> Iterator[tuple[np.ndarray, list[np.ndarray], int]]:
-    """The rows past a cut, in order; the ranges of the rest; and the number of that column's side."""
-    for side, own in enumerate(sign * column for column in x.values() for sign in (-1, 1)):
-        known = own[~np.isnan(own)]
-        for cut in np.unique(np.quantile(known, _CUTS, method="lower")) if len(known) else ():
-            if known.min() < cut < known.max():
-                out, rest = np.flatnonzero(own > cut), {j: x[j][~(own > cut)] for j in x}
-                ends = [np.clip([np.fmin.reduce(v), np.fmax.reduce(v)], *ranges[j]) for j, v in rest.items()]
-                yield out[np.argsort(own[out])], ends, side
+def _tails(x: dict[int, np.ndarray], ranges: Ranges) -> Iterator[tuple[Any, ...]]:
+    """The rows past a cut; those of them to predict; the ranges of the rest; and the number of the side."""
+    for side, (column, sign) in enumerate(itertools.product(x, (-1, 1))):
+        own = sign * x[column]
+        ends = np.sort(sign * ranges[column])
+        levels = np.unique(known := own[(ends[0] <= own) & (own <= ends[1])])
+        if len(levels) < 2 or set(np.abs(levels)) == {0, 1}:  # Nothing lies beyond true and false.
+            continue
+        cuts = np.unique(np.quantile(known, _CUTS, method="lower"))
+        for cut in cuts[(levels[0] < cuts) & (cuts < levels[-1])].tolist() or [levels[-2]]:
+            out, rest = np.flatnonzero(own > cut), {j: x[j][~(own > cut)] for j in x}
+            seen = [np.clip([np.fmin.reduce(v), np.fmax.reduce(v)], *ranges[j]) for j, v in rest.items()]
+            count = np.count_nonzero(known > cut)  # Any strays come after these.
+            places = np.linspace(0, count - 1, min(count, _TAIL_ROWS), dtype=int)
+            yield out, out[np.argsort(own[out])][places], seen, side

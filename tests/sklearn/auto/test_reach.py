@@ -16,7 +16,7 @@ from bench import later
 from jaxrkhs.sklearn import AutoKernelClassifier, AutoKernelRegressor
 from jaxrkhs.sklearn.auto import learning, task
 from jaxrkhs.sklearn.auto.bars import bounds_of
-from jaxrkhs.sklearn.auto.groups import subject_columns
+from jaxrkhs.sklearn.auto.groups import find_subjects
 from jaxrkhs.sklearn.auto.refits import Refits
 from tests.helpers import N, sample, squared
 
@@ -55,6 +55,15 @@ def test_a_trend_goes_on_and_its_intervals_widen(dated):
     assert covered(model, X[240:], y[240:]) > 0.8
     widths = np.ptp(model.predict_interval(X.iloc[[100, 250, 299]].assign(price=3)), 1)
     assert widths[0] < widths[1] < widths[2] < 2.5 * widths[0]
+
+
+def test_a_mistyped_date_keeps_the_trend_and_two_years_show_the_step_to_a_third():
+    day, noise = np.arange(300), np.random.default_rng(0).normal(size=300)
+    X, y = pd.DataFrame({"day": np.datetime64("2020-01-01") + day + 366 * (day == 5)}), day / 10 + noise
+    model = AutoKernelRegressor().fit(X[:240], y[:240])
+    assert rms(model.predict(X[240:]) - y[240:]) < 2 and covered(model, X[240:], y[240:]) > 0.8
+    X, y = 2020 + day[:, None] // 120, 5 * (day // 120) + 0.3 * noise
+    assert covered(AutoKernelRegressor().fit(X[:240], y[:240]), X[240:], y[240:]) > 0.8
 
 
 def test_a_line_without_noise_goes_on_exactly():
@@ -127,8 +136,12 @@ def test_subjects_show_in_rounded_columns_and_not_in_independent_ones():
     X, _ = patients(0, 200, 3)
     visit, shuffle = np.arange(600) % 3.0, np.random.default_rng(0).permutation
     values = [*X[["age", "weight"]].round(1).to_numpy().T, X.dose.to_numpy(), visit]
-    assert set(subject_columns(values, [0, 1, 2, 3])) == {0, 1}
-    assert subject_columns([shuffle(own.round()) for own in values], [0, 1, 2, 3]) == ()
+    assert set(find_subjects(values, [0, 1, 2, 3]).columns) == {0, 1}
+    assert find_subjects([shuffle(own.round()) for own in values], [0, 1, 2, 3]) is None
+    age, weight = np.repeat([[30, 30, 31, 35, 40, 41, 47, 60], [60, 90, 70, 95, 55, 80, 65, 85.0]], 6, 1)
+    subjects = find_subjects([age, weight := weight + visit[:48] / 7 + shuffle(48) / 100], [0, 1])
+    assert_array_equal(pd.factorize(subjects([age, weight]))[0], np.arange(48) // 6)
+    assert not set(subjects([age[:1], np.array([75.0])])) & set(subjects([age, weight]))
 
 
 @pytest.mark.parametrize("on_centres", [False, True])
@@ -163,4 +176,6 @@ def test_only_values_that_press_against_a_bound_get_one():
     rng = np.random.default_rng(0)
     shares, amounts, heights = rng.beta(0.5, 2, 99), rng.gamma(1, 50, 99), rng.normal(170, 9, 99)
     found = [bounds_of(y, y.mean()) for y in (1 - shares, amounts, heights)]
+    sales = np.linspace(40, 93, 99)
+    assert bounds_of(np.where(np.arange(99) % 25 == 20, 0, sales + shares), sales) == (0, np.inf)
     assert_array_equal(found, [(-np.inf, 1), (0, np.inf), (-np.inf, np.inf)])

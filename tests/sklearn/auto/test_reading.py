@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrkhs as rk
 from jaxrkhs.sklearn import AutoKernelClassifier, AutoKernelRegressor
-from jaxrkhs.sklearn.auto.cells import Cells
 from jaxrkhs.sklearn.auto.table import Column, as_frame, read
+from jaxrkhs.sklearn.tables.cells import Cells
 from tests.sklearn.auto.houses import houses
 
 pytestmark = pytest.mark.quick
