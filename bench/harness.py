@@ -174,7 +174,8 @@ def report(
         axes.barh([place[id(row)] for row in own], [row[value] for row in own], label=method)
     members = [[place[id(row)] for row in rows if group(row) == label] for label in groups]
     axes.set_yticks([sum(places) / len(places) for places in members], groups)
-    axes.set(xscale="log", xlabel=value, title=f"{found['device']}, {found['cpu']}, {found['cores']} cores")
+    scale = "log" if any(row[value] > 0 for row in rows) else "linear"
+    axes.set(xscale=scale, xlabel=value, title=f"{found['device']}, {found['cpu']}, {found['cores']} cores")
     axes.invert_yaxis()
     figure.legend(loc="outside lower center", ncols=min(len(methods), 5))
     figure.savefig(folder / f"{name}.png", dpi=120)

@@ -19,7 +19,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from jaxrkhs.sklearn import AutoKernelRegressor
 
 from .harness import Row, arguments, report
-from .tables import BOOSTED, model_for
+from .tables import BOOSTED, OURS, model_for
 
 MOST_ROWS = 2500
 
@@ -140,6 +140,7 @@ def run(source: Source) -> Row:
     constant = 2 * np.quantile(np.abs(misses), coverage, method="inverted_cdf")
     return {
         "table": f"{source.name}: {source.target}",
+        "method": OURS,
         "tested_on": "later rows" if source.time else "new groups",
         "coverage": float(coverage),
         "width": float(np.mean(high - low) / constant),

@@ -24,7 +24,6 @@ def read_folds(folds: Batch, problem: Problem, arguments: Arguments, rows: np.nd
     share = np.asarray(problem.loss.terms[0].share, float)[: count_samples(problem)]
     if rows is not None:
         share = share * as_mask(rows, len(share))
-    folds = list(folds) if isinstance(folds, Iterator) else folds
     if is_count(folds):
         split = _by_label(_drawn(np.asarray(folds).item(), share, problem, arguments), share)
     elif hasattr(folds, "get_n_splits") or (hasattr(folds, "split") and not np.iterable(folds)):
@@ -62,9 +61,10 @@ def _points(arguments: Arguments) -> Iterator[Any]:
     X, kernels = arguments.X, arguments.kernel
     for kernel in map(as_kernel, kernels if isinstance(kernels, list | tuple) else [kernels]):
         plain = isinstance(X, np.ndarray) and X.dtype.kind in "biuf" and not kernel._encodes()
-        for part in [X] if plain else prepare(kernel, X)[1][:2]:
+        parts: Any = [X] if plain else prepare(kernel, X)[1][:2]
+        for part in parts:
             if getattr(part, "ndim", 0) == 2 and not kernel._encodes():
-                yield [np.asarray(part)[:, j] for j in sorted(kernel._positions_read(part.shape[1]))]
+                yield [np.asarray(part)[:, j] for j in sorted(kernel._positions_read(np.shape(part)[1]))]
             else:
                 yield part
 

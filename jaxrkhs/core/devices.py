@@ -4,7 +4,7 @@ Only `mesh=` divides work. The code indexes rows freely, which JAX refuses on an
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
@@ -63,6 +63,8 @@ def on_one_device(fn: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> T:
         make_room()
+        # JAX refuses to look into a generator, such as a splitter's pairs.
+        kwargs = {key: list(arg) if isinstance(arg, Iterator) else arg for key, arg in kwargs.items()}
         with ExitStack() as stack:
             stack.enter_context(_outside_mesh())
             args, kwargs = tuple(map(gathered, args)), {key: gathered(arg) for key, arg in kwargs.items()}

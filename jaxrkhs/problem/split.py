@@ -24,7 +24,7 @@ class Split(NamedTuple):
         """Whether a row with a share is never held out, or is left unused by a fold, as when time goes on."""
         count = lambda *each: np.count_nonzero(self.whole[np.unique(np.concatenate(each))])
         unused = any(count(out) > count(held) for held, out in zip(self.held, self.unseen, strict=True))
-        return unused or count(*self.held) < np.count_nonzero(self.whole)
+        return bool(unused or count(*self.held) < np.count_nonzero(self.whole))
 
     def among(self, rows: np.ndarray) -> "Split":
         """For a problem on these rows alone, which must hold all the share."""

@@ -150,7 +150,8 @@ def assert_full_precision(jitted, *args):
 def test_fits_and_their_gradients_use_full_precision_on_cuda(options):
     X, y, _ = sample()
     options = options | {"intercept": True, "warn": False}
-    fit = lambda k: rk.fit(k, X, y > 0, penalty=rk.penalties.Norm(0.1), **options)(X).sum()
+    labels = y > 0 if "outputs" in options else np.sign(y)
+    fit = lambda k: rk.fit(k, X, labels, penalty=rk.penalties.Norm(0.1), **options)(X).sum()
     assert_full_precision(jax.jit(jax.grad(fit)), rk.RBF())
 
 

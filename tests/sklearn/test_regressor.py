@@ -158,3 +158,11 @@ def test_a_function_as_the_penalty():
     assert model.solution_.norm == pytest.approx(1, abs=1e-3)
     Phi = features(rbf(X))
     assert_close(model.predict(X), Ridge(alpha=N * float(model.solution_.lam)).fit(Phi, y).predict(Phi))
+
+
+def test_cox_takes_strata_as_text():
+    X, y, _ = sample()
+    fields = pd.DataFrame({"time": np.exp(y), "event": 1, "strata": np.where(X[:, 0] > 0, "a", "b")})
+    options = {"loss": rk.losses.Cox(), "penalty": 0.05}
+    model = KernelRegressor(rk.RBF(), intercept=False, **options).fit(X, fields)
+    np.testing.assert_allclose(model.predict(X), rk.fit(rk.RBF(), X, fields, **options)(X), atol=1e-3)

@@ -51,10 +51,10 @@ class Growth(NamedTuple):
     hindsight: float = 0.0
 
     @classmethod
-    def of(cls, trials: Trials, errors: np.ndarray, power: int) -> "Growth":
+    def of(cls, trials: Trials, errors: np.ndarray, power: int, usual: float = 0) -> "Growth":
         """Among trials that are pooled, errors go as this power of the distance."""
         knots, sizes = [], []
-        for own in _bins(distances := trials.distances):
+        for own in _bins(distances := trials.distances, usual):
             level = raised(_LEVEL, len(own), float(np.median(trials.units[own])))
             knots.append(np.quantile(distances[own], [0.1, 0.9]))
             sizes.append(np.quantile(errors[own] / distances[own] ** power, level) * knots[-1] ** power)
@@ -78,12 +78,16 @@ class Growth(NamedTuple):
         return grown + self.hindsight * distances * ratios
 
 
-def _bins(distances: np.ndarray) -> list[np.ndarray]:
-    """Nearest first. Cutting more finely would leave each with the errors of just a few subjects."""
+def _bins(distances: np.ndarray, usual: float) -> list[np.ndarray]:
+    """Nearest first. Cutting more finely would leave each with the errors of just a few subjects.
+
+    Ordinary rows, which lie within `usual`, are not pooled with trials beyond it.
+    """
     order, cuts = np.argsort(distances), [len(distances)]
     ordered = distances[order]
     while cuts[-1] >= 2 * _BIN:
-        cuts.append(int(np.searchsorted(ordered, ordered[cuts[-1] - _BIN] / _ALIKE)))
+        last = ordered[cuts[-1] - _BIN]
+        cuts.append(int(np.searchsorted(ordered, max(last / _ALIKE, usual * (last > usual)))))
     return np.split(order, [cut for cut in cuts[:0:-1] if cut >= _BIN])
 
 
@@ -151,12 +155,13 @@ def learn_reach(
     sizes = errors(rows, f) - np.maximum(ordinary[rows] - _OUTLYING * size(ordinary), 0)
     ratios = sizes / size(ordinary) if size(ordinary) else np.zeros(len(rows))
     kinds = trials.kinds[:, None] == np.arange(1 + trust.size)[None]
-    joint = Growth.of(trials.take(kinds[:, 0]), ratios[kinds[:, 0]], 1)
+    seen = usual.distances[~stand_ins]
+    joint = Growth.of(trials.take(kinds[:, 0]), ratios[kinds[:, 0]], 1, np.quantile(seen, 0.99))
     pairs = zip(kinds.T[1:], np.repeat(list(ranges), 2), strict=True)
     sides = [Growth.beyond(trials.take(own), ratios[own], j in relevant) for own, j in pairs]
     # Where distance tells of larger errors, ordinary rows must still be covered just as often.
     if size(near := ratios[: np.sum(~stand_ins)]):
-        joint.ratios[:] *= size(near / joint.at(usual.distances[~stand_ins])) / size(near)
+        joint.ratios[:] *= size(near / joint.at(seen)) / size(near)
     horizon = learnt.refits.horizon if joint.ratios[-1] > _NOTABLE else None
     reach = Reach(encoding, ranges, trust, horizon, [joint, *sides])
     kinds[:, 0] &= horizon is not None

@@ -107,6 +107,6 @@ def _tails(x: dict[int, np.ndarray], ranges: Ranges) -> Iterator[tuple[Any, ...]
         for cut in cuts[(levels[0] < cuts) & (cuts < levels[-1])].tolist() or [levels[-2]]:
             out, rest = np.flatnonzero(own > cut), {j: x[j][~(own > cut)] for j in x}
             seen = [np.clip([np.fmin.reduce(v), np.fmax.reduce(v)], *ranges[j]) for j, v in rest.items()]
-            count = np.count_nonzero(known > cut)  # Any strays come after these.
+            count = int(np.sum(known > cut))  # Any strays come after these.
             places = np.linspace(0, count - 1, min(count, _TAIL_ROWS), dtype=int)
             yield out, out[np.argsort(own[out])][places], seen, side

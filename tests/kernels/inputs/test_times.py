@@ -76,3 +76,11 @@ def test_a_picture_shows_dates():
 
     ax = rk.plot.fit(rk.Function(rk.RBF(30.0), zoned, np.ones(4)), zoned, ax=Figure().subplots())
     assert "Jul" in [label.get_text() for label in ax.get_xticklabels()]
+
+
+@pytest.mark.slow
+def test_a_constraint_holds_between_dates():
+    days = np.datetime64("2024-01-01") + np.arange(N)
+    rising = [rk.constraints.Increasing(days[::6])]
+    sol = rk.fit(rk.RBF(4.0), days, sample()[1], loss=squared, penalty=1e-2, constraints=rising)
+    assert np.diff(sol(days[:-5])).min() > -1e-3
