@@ -225,8 +225,8 @@ def test_bad_arguments_name_their_cause():
     for options, message in [
         *(({"level": level}, f"level is {level}.*between 0 and 1") for level in (0, 1, 90, -0.1, np.nan)),
         ({"level": "90%"}, "level"),
-        ({"level": 0.99}, f"at least 99 held-out rows.*X has {N}.*at most 0.9795"),
-        ({"level": 0.9, "weights": np.arange(N) < 8}, "at least 9 held-out rows.*X has 8"),
+        ({"level": 0.99}, f"at least 99 rows.*X has {N}.*at most 0.9795"),
+        ({"level": 0.9, "weights": np.arange(N) < 8}, "at least 9 rows.*X has 8"),
         ({"folds": ["a"] * N}, "no training rows"),
         ({"observe": lambda f, x: 2 * f(x)}, "observe makes y"),
         ({"loss": lambda y, f: (y - 3 * f - 1) ** 2}, "does not show how f predicts y"),

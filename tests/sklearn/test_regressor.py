@@ -161,7 +161,6 @@ def test_a_function_as_the_penalty():
 
 
 def test_cox_takes_strata_as_text():
-    X, y, _ = sample()
     fields = pd.DataFrame({"time": np.exp(y), "event": 1, "strata": np.where(X[:, 0] > 0, "a", "b")})
     options = {"loss": rk.losses.Cox(), "penalty": 0.05}
     model = KernelRegressor(rk.RBF(), intercept=False, **options).fit(X, fields)

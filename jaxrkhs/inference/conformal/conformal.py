@@ -75,6 +75,6 @@ def require_rows(level: float, n: int) -> None:
     if rank_of(level, n) > n:
         needed, most = math.ceil(level / (1 - level) * (1 - 1e-9)), math.floor(1e4 * n / (n + 1)) / 1e4
         raise ValueError(
-            f"level is {level}, which needs at least {needed} held-out rows that have any weight, and X has "
-            f"{n}. Use more rows, or a level of at most {most}."
+            f"level is {level}, which needs at least {needed} rows that have any weight and are held out, "
+            f"and X has {n}. Use more rows, or a level of at most {most}."
         )
