@@ -114,8 +114,8 @@ def least_squares(X: pd.DataFrame) -> object:
 def for_peers(X: pd.DataFrame) -> pd.DataFrame:
     """A date as a trend, a weekday and a place in the year."""
     for name in [name for name in X if name.lower().endswith("date") and X[name].dtype.kind not in "if"]:
-        dates = pd.to_datetime(X[name].astype(str).str.replace(" Q", "Q"), format="mixed")
-        angle = 2 * np.pi * dates.dt.dayofyear / 365.25
+        dates = X[name].astype(str).map(lambda text: pd.Period(text.replace(" Q", "Q")).start_time)
+        angle = 2 * np.pi * dates.dt.day_of_year / 365.25
         X = X.assign(weekday=dates.dt.day_name(), cos=np.cos(angle), sin=np.sin(angle))
         X[name] = (dates - pd.Timestamp("2000")).dt.days
     return X

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 import jax
 import numpy as np
@@ -47,11 +47,10 @@ class Supervised(KernelEstimator):
         self.solution_ = self._restore(solution, X, rows if options["centers"] is None else None)
         self._function = solution.function
 
-    def _adopt(self, solution: Solution, width: int) -> Self:
+    def _adopt(self, solution: Solution, width: int) -> None:
         """Take the solution that `fit` would find on so many columns, where other work has found it."""
         self._read(np.zeros((1, width)), None, None)
         self.solution_, self._function = solution, solution.function
-        return self
 
     def _penalty_for(self, rows: Distinct) -> Any:
         """A fixed λ would underfit large data. The cap is for many repeats of a few rows."""

@@ -20,6 +20,7 @@ from ..supervised import Supervised
 from .encoding import Encoding, Levels
 from .groups import Subjects, find_subjects, is_listed, read_groups
 from .learning import Learnt, learn
+from .ranges import without_stray_times
 from .reach import Outlook, Reach
 from .task import Rows, Task
 
@@ -74,6 +75,7 @@ class AutoEstimator(Estimator):
             raise ValueError("X has only 1 sample that has any weight, apart from copies. Give it more rows.")
         task, key = self._pose(y[merged.chosen]), self._key()
         values, labels = ([own[merged.chosen] for own in each] for each in (values, labels))
+        values = list(map(without_stray_times, values))
         # Subjects are one more category. So are groups that X does not show, and a new row is in a new one.
         self._subjects = find_subjects(values, order)
         values += [self._subjects(values)] if self._subjects else []
@@ -101,9 +103,8 @@ class AutoEstimator(Estimator):
     def _adopt(self, **options: Any) -> None:
         solution, encoding = self.solution_, self._encoding
         estimator = self._ordinary(kernel=solution.kernel, penalty=float(solution.lam))
-        self._estimator = estimator._adopt(solution, encoding.width + len(encoding.coded)).set_params(
-            **options
-        )
+        self._estimator = estimator.set_params(**options)
+        self._estimator._adopt(solution, encoding.width + len(encoding.coded))
         self._function = solution.function
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -6,12 +6,11 @@ import numpy as np
 
 from ...core import working_dtype
 from ...core.memory import require_room
-from .ranges import range_of
 
 _RAMPS = 12  # For each column of numbers.
 _ALL_RAMPS = 768  # A wide table has fewer for each.
 _LEVELS = 100  # The most of a category that have a feature each.
-_MANY_ROWS = 20
+_MANY_ROWS, _FEW_LEVELS = 20, 12
 _RANKS = 201  # Quantiles, between which a value's rank is interpolated.
 _TAIL = 1e-3  # At each end, this share of the values is held to the others' range.
 _DAY = 86400.0
@@ -84,15 +83,12 @@ class Numbers:
 class Dates(Numbers):
     """Time itself; and its place in the year, the week and the day, where the dates span more than one."""
 
-    span: float | None = None  # Without strays. In 0.1.0 it was with them.
-
     def __init__(self, values: np.ndarray, ramps: int) -> None:
         super().__init__(values[:, 0], ramps)
-        self.span = float(np.ptp(range_of(values[:, 0]))) if self.distinct > 1 else None
 
     def __call__(self, values: np.ndarray) -> list[Block]:
         blocks = super().__call__(values[:, 0])
-        for period in (period for period in _CYCLES if (self.span or np.ptp(self.marks)) > period):
+        for period in (period for period in _CYCLES if np.ptp(self.marks) > period):
             angles = np.outer(values[:, 1] % period, 2 * np.pi / period * _HARMONICS)
             waves = np.hstack([wave(angles) / _HARMONICS for wave in (np.cos, np.sin)])
             blocks.append(Block(np.nan_to_num(waves)))
@@ -130,9 +126,9 @@ class Levels:
         return [Block(self.features[self.places[self.codes(values)]], False)]
 
     def knows_none(self, values: np.ndarray) -> bool:
-        """Whether many rows, of several levels, all have new ones."""
-        levels = set(values) - {""}
-        return len(values) >= _MANY_ROWS and len(levels) > 1 and levels.isdisjoint(self.known)
+        """Whether many rows, of several levels, all have new ones. Among subjects or shops, that is usual."""
+        levels, few = set(values) - {""}, len(self.known) <= _FEW_LEVELS
+        return few and len(values) >= _MANY_ROWS and len(levels) > 1 and levels.isdisjoint(self.known)
 
 
 class Group(NamedTuple):

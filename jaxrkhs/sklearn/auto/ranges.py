@@ -2,7 +2,7 @@
 
 import numpy as np
 
-_STRAYS, _GAP = 0.01, 10.0  # Their share of the rows; and their gap, in those that come before it.
+_STRAYS, _GAP = 0.002, 10.0  # Their share of the rows; and their gap, in those that come before it.
 
 
 def positions(values: np.ndarray) -> np.ndarray:
@@ -22,3 +22,20 @@ def _end(levels: np.ndarray, counts: np.ndarray) -> float:
         if i >= 3 and gaps[i] > max(_GAP * np.mean(gaps[max(i - 10, 0) : i]), 0.05 * (levels[i] - levels[0])):
             return levels[i]
     return levels[-1]
+
+
+def may_be_time(values: np.ndarray) -> bool:
+    """Whether these are dates, or numbers in even steps that are about equally common, as years are."""
+    if values.ndim > 1 or values.dtype == object:
+        return values.ndim > 1
+    levels, counts = np.unique(values[~np.isnan(values)], return_counts=True)
+    steps, level = np.diff(levels), counts.max(initial=0) * len(counts) <= 2 * counts.sum()
+    return level and len(steps) > 1 and np.mean(np.abs(steps / np.median(steps) - 1) < 0.15) > 0.9
+
+
+def without_stray_times(values: np.ndarray) -> np.ndarray:
+    """They become blanks. Otherwise each would pull f towards its own y, just where a forecast begins."""
+    if not may_be_time(values) or np.isnan(x := positions(values)).all():
+        return values
+    low, high = range_of(x)
+    return np.where((x < low) | (x > high), np.nan, values.T).T

@@ -13,7 +13,7 @@ from scipy.optimize import isotonic_regression
 
 from .encoding import Encoding, Numbers
 from .learning import Learnt
-from .ranges import positions, range_of
+from .ranges import may_be_time, positions, range_of
 from .refits import Horizon
 from .trends import Beyond, Ranges
 from .trials import Trials, apart, backtests
@@ -52,15 +52,15 @@ class Growth(NamedTuple):
 
     @classmethod
     def of(cls, trials: Trials, errors: np.ndarray, power: int, usual: float = 0) -> "Growth":
-        """Among trials that are pooled, errors go as this power of the distance."""
-        knots, sizes = [], []
+        """Among trials that are pooled, errors go as this power of the distance. The nearest are alike."""
+        knots, sizes = list[np.ndarray](), list[np.ndarray]()
         for own in _bins(distances := trials.distances, usual):
             level = raised(_LEVEL, len(own), float(np.median(trials.units[own])))
             knots.append(np.quantile(distances[own], [0.1, 0.9]))
-            sizes.append(np.quantile(errors[own] / distances[own] ** power, level) * knots[-1] ** power)
-        return cls(
-            np.ravel(knots), np.exp(isotonic_regression(np.log(np.maximum(np.ravel(sizes), _LEAST))).x)
-        )
+            p = power if sizes else 0
+            sizes.append(np.quantile(errors[own] / distances[own] ** p, level) * knots[-1] ** p)
+        logs = isotonic_regression(np.log(np.maximum(np.ravel(sizes), _LEAST))).x
+        return cls(np.ravel(knots), np.exp(logs))
 
     @classmethod
     def beyond(cls, trials: Trials, errors: np.ndarray, relevant: bool) -> "Growth":
@@ -134,7 +134,7 @@ def learn_reach(
     chosen, effects = learnt.refits.rows.chosen, learnt.relevance
     relevant = {j for j, effect in effects.items() if effect > _RELEVANT * sum(effects.values())}
     # Time may order the rows though f has no use for it.
-    columns = [j for j in encoding.encoders if j in relevant or _may_be_time(values[j])]
+    columns = [j for j in encoding.encoders if j in relevant or may_be_time(values[j])]
     columns = sorted(columns, key=lambda j: (values[j].ndim == 1, -effects.get(j, 0)))[:_COLUMNS]
     ordered = [j for j in columns if isinstance(e := encoding.encoders[j], Numbers) and e.distinct > 1]
     ranges = {j: range_of(positions(values[j])) for j in ordered}
@@ -148,10 +148,8 @@ def learn_reach(
     f = held[rows] + usual.residuals[trials.rows] - trials.residuals
 
     # An outlier is one at any distance, and says nothing of how errors grow.
-    ordinary, size = (
-        errors(np.arange(len(held)), held),
-        partial(np.quantile, q=raised(_LEVEL, len(held), learnt.units)),
-    )
+    ordinary = errors(np.arange(len(held)), held)
+    size = partial(np.quantile, q=raised(_LEVEL, len(held), learnt.units))
     sizes = errors(rows, f) - np.maximum(ordinary[rows] - _OUTLYING * size(ordinary), 0)
     ratios = sizes / size(ordinary) if size(ordinary) else np.zeros(len(rows))
     kinds = trials.kinds[:, None] == np.arange(1 + trust.size)[None]
@@ -166,15 +164,6 @@ def learn_reach(
     reach = Reach(encoding, ranges, trust, horizon, [joint, *sides])
     kinds[:, 0] &= horizon is not None
     return reach, Far(rows, f, reach.ratios(kinds * trials.distances[:, None]), trials.units)
-
-
-def _may_be_time(values: np.ndarray) -> bool:
-    """Whether these are dates, or numbers in even steps that are about equally common, as years are."""
-    if values.ndim > 1 or values.dtype == object:
-        return values.ndim > 1
-    levels, counts = np.unique(values[~np.isnan(values)], return_counts=True)
-    steps, level = np.diff(levels), counts.max(initial=0) * len(counts) <= 2 * counts.sum()
-    return level and len(steps) > 1 and np.mean(np.abs(steps / np.median(steps) - 1) < 0.15) > 0.9
 
 
 def raised(level: float, rows: int, units: float) -> float:

@@ -21,7 +21,7 @@ from jaxrkhs.sklearn.auto.refits import Refits
 from tests.helpers import N, sample, squared
 
 rms = lambda errors: np.sqrt(np.mean(np.square(errors)))
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*none of the categories")]
+pytestmark = pytest.mark.slow
 
 
 def covered(model, X, y):
@@ -61,8 +61,7 @@ def test_a_mistyped_date_keeps_the_trend_and_two_years_show_the_step_to_a_third(
     day, noise = np.arange(300), np.random.default_rng(0).normal(size=300)
     X, y = pd.DataFrame({"day": np.datetime64("2020-01-01") + day + 366 * (day == 5)}), day / 10 + noise
     model = AutoKernelRegressor().fit(X[:240], y[:240])
-    level = np.mean(y[230:240])
-    assert rms(model.predict(X[240:]) - y[240:]) < 0.7 * rms(level - y[240:])
+    assert rms(model.predict(X[240:]) - y[240:]) < 1.5
     assert covered(model, X[240:], y[240:]) > 0.8
     X, y = 2020 + day[:, None] // 120, 5 * (day // 120) + 0.3 * noise
     assert covered(AutoKernelRegressor().fit(X[:240], y[:240]), X[240:], y[240:]) > 0.8
