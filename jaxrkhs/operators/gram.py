@@ -9,16 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import (
-    Batch,
-    PyTree,
-    count_rows,
-    epsilon,
-    jit,
-    safe_sqrt,
-    to_device,
-    working_dtype,
-)
+from ..core import Batch, PyTree, count_rows, epsilon, jit, safe_sqrt, to_device, working_dtype
 from ..core.batches import require_aligned
 from ..core.checks import as_numeric, require_finite, warn_if_underflowed
 from ..core.devices import on_one_device

@@ -141,9 +141,8 @@ def profiled(
     problem: Problem, lam: Array, excess: Array, curvature: Array, logdet: Array, level: Array
 ) -> Array:
     """The evidence of a quadratic loss whose objective at the fit lies `excess` above its floor."""
-    precision = (
-        problem.loss.share * curvature / 2
-    )  # Of each row's noise, up to the factor that is profiled out.
+    # Of each row's noise, up to the factor that is profiled out.
+    precision = problem.loss.share * curvature / 2
     rows, unit = jnp.sum(precision > 0, dtype=precision.dtype), jnp.sum(precision)
     freedom = rows - jnp.sum(problem.basis.used)
     uneven = jnp.sum(jnp.log(jnp.where(precision > 0, rows * precision / unit, 1)))

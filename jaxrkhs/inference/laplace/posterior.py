@@ -42,9 +42,8 @@ class Posterior(Module):
 
     solution: Solution
     dispersion: Array
-    _scale: Array = eqx.field(
-        repr=False
-    )  # The prior's covariance over the kernel: one, or one for each output.
+    # The prior's covariance over the kernel: one number, or one for each output.
+    _scale: Array = eqx.field(repr=False)
     _groups: tuple[Group, ...] = eqx.field(repr=False)
 
     @on_one_device

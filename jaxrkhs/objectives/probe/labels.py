@@ -27,12 +27,7 @@ def require_signed_labels(term: Any) -> None:
         for i, table in enumerate(tables)
         if table.dtype.kind in "if" and len(table) == len(share)
         for j, column in enumerate(table.T)
-        if column.min()
-        == 0
-        == column[live].min()
-        < column[live].max()
-        == column[column > 0].min()
-        == column.max()
+        if _has_two_labels(column, live)
     ]
     if not suspects:
         return
@@ -56,6 +51,12 @@ def require_signed_labels(term: Any) -> None:
                 f"loss of y * f, such as the hinge, needs the labels −1 and +1. "
                 f"Pass np.where({name} > 0, 1, -1)."
             )
+
+
+def _has_two_labels(column: np.ndarray, live: np.ndarray) -> bool:
+    """Whether it holds only 0 and one positive value, and the live rows have both."""
+    own = column[live]
+    return column.min() == 0 == own.min() < own.max() == column[column > 0].min() == column.max()
 
 
 @np.errstate(invalid="ignore")

@@ -150,8 +150,9 @@ def learn_reach(
     # An outlier is one at any distance, and says nothing of how errors grow.
     ordinary = errors(np.arange(len(held)), held)
     size = partial(np.quantile, q=raised(_LEVEL, len(held), learnt.units))
-    sizes = errors(rows, f) - np.maximum(ordinary[rows] - _OUTLYING * size(ordinary), 0)
-    ratios = sizes / size(ordinary) if size(ordinary) else np.zeros(len(rows))
+    unit = size(ordinary)
+    sizes = errors(rows, f) - np.maximum(ordinary[rows] - _OUTLYING * unit, 0)
+    ratios = sizes / unit if unit else np.zeros(len(rows))
     kinds = trials.kinds[:, None] == np.arange(1 + trust.size)[None]
     seen = usual.distances[~stand_ins]
     joint = Growth.of(trials.take(kinds[:, 0]), ratios[kinds[:, 0]], 1, np.quantile(seen, 0.99))

@@ -30,9 +30,8 @@ class Horizon:
         self.intercept = _INTERCEPT * (float(self.variances(rows.X).mean()) or 1)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in vars(self).items() if name != "_whitener"
-        }  # It has n² numbers.
+        """Without the whitener, which has n² numbers."""
+        return {name: value for name, value in vars(self).items() if name != "_whitener"}
 
     def blocks(self, X: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
         """The covariances of these points with the rows."""
