@@ -43,7 +43,8 @@ def test_each_layer_imports_only_from_those_above():
 
 def test_linear_algebra_and_losses_know_nothing_of_kernels():
     for module in (name for name in SOURCES if name.split(".")[1] in ("linalg", "objectives")):
-        assert {own.split(".")[1] for own in imports(module)} <= {"core", module.split(".")[1]}, module
+        allowed = {"core", "reading", module.split(".")[1]}
+        assert {own.split(".")[1] for own in imports(module)} <= allowed, module
 
 
 def test_there_is_no_import_cycle():

@@ -33,7 +33,7 @@ def form(program: Traced, values: bool = True) -> Hashable:
         custom = equation.primitive.name.startswith(("custom_jvp", "custom_vjp"))
         # A reduction holds its Python function beside the jaxpr of it.
         given = ((key, p) for key, p in equation.params.items() if key != "computation")
-        parameters = ((key, (_rule if custom else _parameter)(p)) for key, p in given)
+        parameters = ((key, (_rule if custom else parameter_form)(p)) for key, p in given)
         return equation.primitive, *map(name, [*equation.invars, *equation.outvars]), *parameters
 
     inputs = tuple(map(name, [*jaxpr.constvars, *jaxpr.invars]))
@@ -41,11 +41,11 @@ def form(program: Traced, values: bool = True) -> Hashable:
     return inputs, constants, tuple(map(step, jaxpr.eqns)), tuple(map(name, jaxpr.outvars))
 
 
-def _parameter(value: object) -> Hashable:
+def parameter_form(value: object) -> Hashable:
     if hasattr(value, "eqns"):
         return form(value)
     if isinstance(value, tuple | list):
-        return tuple(map(_parameter, value))
+        return tuple(map(parameter_form, value))
     if isinstance(value, float | np.floating):
         return repr(value)  # NaN differs from itself.
     return value if isinstance(value, Hashable) else id(value)

@@ -1,0 +1,1 @@
+"""What a user's function is, read from its traced program."""
