@@ -102,7 +102,7 @@ def _require_smooth(diagnosis: Diagnosis, z: np.ndarray, fitted: bool) -> None:
     if (
         diagnosis.kind >= Kind.NONSMOOTH
         or any(
-            each.has_tied_kinks or has_kinks(term, own, each.own.survey.distance)
+            each.has_tied_kinks or (each.own.may_be_kinked and has_kinks(term, own, each.own.survey.distance))
             for each, (term, own) in pairs
         )
         or (fitted and is_at_an_edge(diagnosis.loss, z, diagnosis.survey.distance))

@@ -64,6 +64,7 @@ def report(fit: Fit, Q: Penalty, settings: Settings, design: Design, extras: boo
             history=History(to_device(table[:, 0], np.int32), objectives, gaps),
             _status=to_device(status, np.int32),
             _extras=Extras(model.trend, model.observed, fit.violation) if extras else None,
+            _proved=to_device(outcome.facts.proved if outcome.facts else False, bool),
         )
 
 

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import jax
 import numpy as np
+import optax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from .aliases import Tensor
@@ -14,6 +15,7 @@ from .tracing import is_traced
 
 Atom = Any  # A `Var` or a `Literal`.
 Traced = Any  # A `Jaxpr`, or a closed one. Recent JAX has one class for both.
+_LIBRARIES = [module.__path__[0] + os.sep for module in (jax, optax)]
 
 
 def opened(program: Traced) -> Traced:
@@ -53,21 +55,21 @@ def parameter_form(value: object) -> Hashable:
 
 def _rule(value: object) -> Hashable:
     """A custom derivative's rule is a new object at each trace, so it is known by its place in the source."""
-    return _source(value), hasattr(value, "eqns") and form(value)
+    return source(value), hasattr(value, "eqns") and form(value)
 
 
-def _source(value: object) -> str | None:
+def source(value: object) -> str | None:
     return getattr(getattr(opened(value), "debug_info", None), "func_src_info", None)
 
 
 def rule(equation: JaxprEqn) -> str | None:
-    """The equation's kind of custom derivative, if any: "vjp", "jvp", or "jax" for JAX's own jvp."""
+    """The equation's kind of custom derivative, if any: "vjp", "jvp", or "jax" for a library's jvp."""
     if equation.primitive.name.startswith("custom_vjp"):
         return "vjp"
     if not equation.primitive.name.startswith("custom_jvp"):
         return None
-    sources = filter(None, map(_source, jax.tree.leaves(list(equation.params.values()))))
-    return "jax" if all(jax.__path__[0] + os.sep in source for source in sources) else "jvp"
+    sources = filter(None, map(source, jax.tree.leaves(list(equation.params.values()))))
+    return "jax" if all(any(home in own for home in _LIBRARIES) for own in sources) else "jvp"
 
 
 def value_of(atom: Atom, known: dict[Atom, Any]) -> Any:

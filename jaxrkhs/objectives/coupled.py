@@ -94,6 +94,9 @@ class CoupledTerm(DataTerm):
         value, slope, _ = self._derivatives(f, jnp.zeros_like(f))
         return Derivatives(jnp.where(self.share > 0, value, 0), slope, jnp.zeros_like(f))
 
+    def value(self, f: Array) -> Array:
+        return self._derivatives(f, f)[0]
+
     def bend(self, f: Array, v: Array) -> Array:
         """The change in the slopes as f moves along v."""
         return self._derivatives(f, v)[2]

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core import TINY, Module, PyTree, by_row, jit_pass, namespace, show, take_rows
+from ..core import TINY, Module, PyTree, by_row, fetch, jit_pass, namespace, show, take_rows, to_device
 from ..core.capture import Captured, Program
 from ..core.padding import idle_rows, rearrange, take
 
@@ -84,6 +84,11 @@ class RowTerm(DataTerm):
     def replace_rows(self, share: Array, pick: Callable[[PyTree], PyTree]) -> Self:
         """The same losses on the rows that `pick` takes from a tree of columns."""
         return dataclasses.replace(self, share=share, y=pick(self.y), context=pick(self.context))
+
+    def on_rows(self, index: Any) -> Self:
+        """The mean loss of those rows."""
+        xp, share = fetch(take(self.share, index))
+        return self.replace_rows(to_device(share / xp.sum(share)), lambda tree: take(tree, index))
 
     def with_idle_rows(self, count: int, at: int) -> Self:
         if not count:

@@ -94,6 +94,7 @@ class Solution(Module):
     _status: Array = eqx.field(repr=False)
     tuning: Tuning | None = None
     _extras: Extras | None = eqx.field(default=None, repr=False)
+    _proved: Array | None = eqx.field(default=None, repr=False)
 
     def __call__(self, X: Batch) -> Array:
         if isinstance(X, np.memmap) and X.size and len(parts := slices(X)) > 1:
@@ -130,6 +131,11 @@ class Solution(Module):
     def violation(self) -> Array:
         """The most by which a constraint is missed."""
         return self._extras.violation if self._extras else to_device(np.zeros(self.norm.shape))
+
+    @property
+    def proved(self) -> Array:
+        """Whether the loss's formula shows that it is convex. Otherwise any gap rests on samples of it."""
+        return to_device(np.zeros(self.norm.shape), bool) if self._proved is None else self._proved
 
     @property
     def kernel(self) -> Any:

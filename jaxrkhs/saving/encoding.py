@@ -208,12 +208,12 @@ def _trend(formula: Formula, like: Points, beta: Array) -> Trend:
     return Trend(kernel, like, beta)
 
 
-def _solution(status: Array, extras: Extras | None = None, **fields: Any) -> Solution:
-    """Format 1 has no `extras`."""
-    solution = Solution(_status=status, _extras=extras, **fields)
+def _solution(status: Array, extras: Extras | None = None, proved: Any = None, **fields: Any) -> Solution:
+    """Format 1 has no `extras`, and formats 1 and 2 have no `proved`."""
+    solution = Solution(_status=status, _extras=extras, _proved=proved, **fields)
     single = (getattr(solution, name) for name in ("lam", "norm", "objective", "gap", "converged", "steps"))
     outputs = {solution.intercept.shape, solution.function.alpha.shape[1:], solution.beta.shape[1:]}
-    if any(leaf.shape for leaf in (status, *single)) or len(outputs) > 1:
+    if any(leaf.shape for leaf in (status, solution.proved, *single)) or len(outputs) > 1:
         raise Damaged("its fields do not fit together")
     Status(int(status))
     require_finite(np.asarray(solution.intercept)[None], "intercept")

@@ -88,8 +88,9 @@ class Solver:
 
         outcome = fit_by_surrogates(ridge, Q, minimise) if kind == Kind.DISCONTINUOUS else minimise(ridge)
         z: Any = ridge.problem.predictions(outcome.best.Ka, outcome.best.beta)
+        facts = Facts(kind, searched=lam is None, proved=ridge.diagnosis.proved)
         if is_traced(outcome):
-            return _nan_unless_valid(_as_promised(outcome, Facts(kind, searched=lam is None)), ridge, Q, z)
+            return _nan_unless_valid(_as_promised(outcome, facts), ridge, Q, z)
         for term, undefined, own in each_term(ridge.problem.loss, _spread(outcome.best.undefined, z), z):
             require_defined(term, undefined, own)
         # The probes can miss a kink, and Newton's method then stalls far above the level of rounding.
@@ -102,8 +103,8 @@ class Solver:
         elif self._rediagnose(z):
             return self._solve(Q, start, progress)
         else:
-            kind, heuristic = Kind.NONCONVEX, True
-        return _as_promised(outcome, Facts(kind, heuristic=heuristic, searched=lam is None))
+            kind, heuristic, facts = Kind.NONCONVEX, True, facts._replace(proved=False)
+        return _as_promised(outcome, facts._replace(kind=kind, heuristic=heuristic))
 
     def _rediagnose(self, z: Any) -> bool:
         """Probe the loss round these predictions too. Whether that has changed its kind."""

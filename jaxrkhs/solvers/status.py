@@ -63,6 +63,7 @@ class Facts(NamedTuple):
     holds: Scalar = True  # Whether the model that is returned is within tol, as the solver's was.
     negligible: bool = False  # Whether the gap is too small for the caller's precision to show.
     restricted: bool = False  # Whether there are centres.
+    proved: Scalar = False  # Whether the loss's formula shows that it is convex.
 
 
 def final_status(status: Scalar, facts: Facts) -> Array:

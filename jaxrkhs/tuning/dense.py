@@ -13,7 +13,7 @@ from ..inference.derivative import attach, examine
 from ..inference.optimum import Fitted, Optimum
 from ..objectives.penalties import Ridge
 from ..objectives.probe.diagnosis import Kind
-from ..objectives.probe.quadratic import is_quadratic
+from ..objectives.probe.reading import is_quadratic
 from ..objectives.term import DataTerm, ScalarTerm, mean_loss
 from ..operators.layout import exchange
 from ..problem import Problem, Status
@@ -91,9 +91,8 @@ class Evidence(_Smooth):
 
     def __init__(self, setup: Setup, prior: Prior) -> None:
         super().__init__(setup)
-        loss, _, survey, *_ = self.fitter.diagnosis
         self._prior = prior
-        self._fn = _gaussian if is_quadratic(loss, survey) else _laplace
+        self._fn = _gaussian if is_quadratic(self.fitter.diagnosis.loss) else _laplace
         self._count: float = self.rows if self._fn is _gaussian else setup.weight
         if self._count < self.rows / 2:
             refuse(

@@ -9,8 +9,7 @@ from jax import Array
 
 from ..core import PyTree, dot, epsilon, safe_sqrt, to_device
 from ..objectives.penalties import Ridge
-from ..objectives.probe.examine import examine_loss
-from ..objectives.probe.quadratic import is_quadratic
+from ..objectives.probe.reading import is_quadratic
 from ..objectives.term import RowTerm, row_derivatives
 from ..operators.design import Design
 from ..problem import Problem, Status
@@ -35,9 +34,9 @@ class SharedEvidence(Criterion):
         if type(design) is not Design or design.centers or design.layout or len(design.kernels) > 1:
             refuse("evidence", "a single output; or several that share one kernel, without centers or a mesh")
         _, slope, H = map(np.asarray, row_derivatives(loss, to_device(np.zeros(loss.shape))))
-        h, survey = H[:, 0, 0], examine_loss(loss, problem.intercept).survey
+        h = H[:, 0, 0]
         spherical = np.allclose(H, h[:, None, None] * np.eye(H.shape[1]), 1e-5, 0) and h.min() >= 0
-        if not (spherical and is_quadratic(loss, survey)):
+        if not (spherical and is_quadratic(loss)):
             refuse("evidence", "a single output; or for several, the plain sum of their squared errors")
         self._data = tuple(map(to_device, (-slope / np.where(h > 0, h, 1)[:, None], h)))
         self._prior = prior

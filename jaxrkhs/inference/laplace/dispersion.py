@@ -9,7 +9,7 @@ from scipy.sparse.csgraph import connected_components
 from ...core import to_device
 from ...core.errors import warn
 from ...objectives.probe.diagnosis import Diagnosis
-from ...objectives.probe.quadratic import is_quadratic
+from ...objectives.probe.reading import is_quadratic
 from ...objectives.term import DataTerm, RowTerm, row_derivatives
 from ...objectives.terms import each_term
 from ...operators.design import Design
@@ -66,10 +66,9 @@ def default_dispersion(
     weight: float,
 ) -> np.ndarray:
     """For each output, an estimate if its loss is quadratic, and else 1. `costs` sum to the penalty's."""
-    is_estimated = lambda own: is_quadratic(own.loss, own.survey) and np.isfinite(float(own.survey.floor))
-    quadratic = np.array([is_estimated(diagnosis)])
+    quadratic = np.array([is_quadratic(diagnosis.loss) and np.isfinite(float(diagnosis.survey.floor))])
     if not quadratic.all() and any(part.survey.quadratic for part in diagnosis.parts):
-        quadratic = np.array(list(map(is_estimated, diagnosis.parts)))
+        quadratic = np.array(list(map(_is_a_square, diagnosis.parts)))
     _warn_if_unfit(diagnosis.loss, z, quadratic, ties)
     if not quadratic.any():
         return np.ones(())
@@ -106,6 +105,16 @@ def _above_floor(loss: DataTerm, z: np.ndarray) -> np.ndarray:
         g, inverse = g / size, np.linalg.pinv(H / size[:, None] / size[..., None], 1e-6, hermitian=True)
         parts.append(np.einsum("i,ia,iab,ib->ia", share, g, inverse, g).ravel() / 2)
     return np.concatenate(parts)
+
+
+def _is_a_square(part: Diagnosis) -> bool:
+    """One formula may treat its outputs differently, so an output goes by its curvature, near and far."""
+    reach, shape = 1e3 * float(part.survey.distance), part.loss.shape
+    near, *far = (
+        row_derivatives(part.loss, to_device(np.full(shape, f))).curvature for f in (0, -reach, reach)
+    )
+    level = np.allclose(far, near, 256 * np.finfo(near.dtype).eps, 0)
+    return bool(part.survey.quadratic) and level and np.isfinite(float(part.survey.floor))
 
 
 def _warn_if_unfit(loss: DataTerm, z: np.ndarray, quadratic: np.ndarray, ties: Ties) -> None:

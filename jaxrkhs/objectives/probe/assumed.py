@@ -1,5 +1,9 @@
 """A loss whose values are traced. Its kind cannot steer the program, so it is assumed and then checked."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,17 +22,22 @@ from .diagnosis import (
     survey_coupled,
     survey_kinked,
 )
+from .reading import Reading, read_loss, row_places
 from .survey import survey
 
 
-def assume_convex(loss: DataTerm, intercept: bool, visited: object = ()) -> Diagnosis:
+def assume_convex(
+    loss: DataTerm, intercept: bool, visited: object = (), reading: Reading | None = None
+) -> Diagnosis:
+    reading = reading or read_loss(loss)
     if isinstance(loss, ScalarTerm):
-        return Diagnosis(loss, Kind.CONVEX, survey(loss, intercept))
+        return Diagnosis(loss, Kind.CONVEX, survey(loss, intercept, reading.has_kinks), reading=reading)
     assert isinstance(loss, VectorTerm)
-    likely = _likely(loss)
-    if not likely.coupled:
-        return diagnose_separable(loss, intercept, (), assume_convex)
-    return Diagnosis(loss, Kind.CONVEX, (survey_kinked if likely.kinked else survey_coupled)(loss, intercept))
+    if not (likely := _likely(loss)).coupled:
+        found = diagnose_separable(loss, intercept, (), partial(assume_convex, reading=reading.of_a_part()))
+        return found._replace(reading=reading)
+    measure = survey_kinked if likely.kinked or reading.has_kinks else survey_coupled
+    return Diagnosis(loss, Kind.CONVEX, measure(loss, intercept), reading=reading)
 
 
 @eagerly
@@ -49,15 +58,30 @@ def _invented(loss: T) -> T:
 
 
 def holds(diagnosis: Diagnosis, z: Array) -> Array:
-    """Whether the diagnosis passes the probes, in the usual places and round the predictions z."""
+    """Whether the diagnosis is proved, or passes the probes round the predictions z and elsewhere."""
     loss, kind, survey, _, parts, *_ = diagnosis
     usable = jnp.isfinite(survey.start) & jnp.all(loss.share >= 0)
-    if isinstance(loss, ScalarTerm):
-        if kind != Kind.CONVEX:
-            return usable
-        return usable & ~jnp.any(jax.lax.map(lambda at: faults(loss, at)[0], jnp.stack([*centres(loss), z])))
-    assert isinstance(loss, VectorTerm)
-    found = probe_outputs(loss, z)
     if parts:
-        return usable & ~found.coupled & jnp.all(jnp.stack(list(map(holds, parts, z.T))))
-    return usable & ~(found.nonconvex | ~found.sloped) if kind == Kind.CONVEX else usable
+        assert isinstance(loss, VectorTerm)
+        return usable & ~probe_outputs(loss, z).coupled & jnp.all(jnp.stack(list(map(holds, parts, z.T))))
+    return usable & (kind != Kind.CONVEX or unless_proved(diagnosis, partial(_passes, loss, z)))
+
+
+def unless_proved(diagnosis: Diagnosis, sample: Callable[[], Any]) -> Any:
+    proved = diagnosis.proved
+    return jax.lax.cond(proved, lambda: True, sample) if is_traced(proved) else proved or sample()
+
+
+def _passes(loss: Any, z: Array) -> Array:
+    def passes(rows: Array, centre: Array) -> Array:
+        if isinstance(own := loss.on_rows(rows), ScalarTerm):
+            return ~jnp.any(faults(own, centre)[0])
+        found = probe_outputs(own, centre)
+        return found.sloped & ~found.nonconvex
+
+    usual = jnp.stack([*(centres(loss) if isinstance(loss, ScalarTerm) else []), z])
+    rows, places = row_places(loss)
+    every = np.tile(np.arange(len(z), dtype=np.int32), (len(usual), 1))
+    return jax.lax.map(
+        lambda pair: passes(*pair), (jnp.vstack([every, rows]), jnp.concatenate([usual, places]))
+    ).all()

@@ -14,6 +14,7 @@ from ...core.devices import default_device
 from ...core.padding import take
 from ..term import RowTerm, ScalarTerm, Section, nudge, row_values, sides
 from .copies import LONG, distinct, merged
+from .reading import row_places
 
 _DISTANCES = 1.0471 * 2.0 ** np.arange(-40, 40, 0.5)
 _DENT, _HOLE = 1, 2
@@ -55,8 +56,7 @@ def centres(loss: ScalarTerm) -> list[np.ndarray]:
 
 def is_convex(loss: ScalarTerm, centre: np.ndarray | Array) -> bool:
     """Walk each row's loss from far below `centre` to far above it, to find a falling slope or a jump."""
-    long = len(centre) > _BLOCK and default_device().platform == "cpu"
-    fault, where = _long_faults(loss, centre) if long else jax.device_get(faults(loss, centre))
+    fault, where = _all_faults(loss, centre)
     if (row := first_bad_row(fault == _HOLE)) is not None:
         raise ValueError(
             f"loss returned nan or inf just below {loss.describe(row, where[row])}, between finite values. "
@@ -65,8 +65,15 @@ def is_convex(loss: ScalarTerm, centre: np.ndarray | Array) -> bool:
     return not fault.any()
 
 
-def _long_faults(loss: ScalarTerm, centre: Tensor) -> tuple[np.ndarray, np.ndarray]:
+def is_convex_at_its_places(loss: ScalarTerm) -> bool:
+    batches = zip(*row_places(loss), strict=True)
+    return not any(_all_faults(loss.on_rows(rows), centre)[0].any() for rows, centre in batches)
+
+
+def _all_faults(loss: ScalarTerm, centre: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """`faults`, in blocks that stay in a CPU's cache. Of equal rows, as labels give, only the first walks."""
+    if len(centre) <= _BLOCK or default_device().platform != "cpu":
+        return jax.device_get(faults(loss, centre))
     (*data, centre), live = fetch((loss.y, loss.context, centre))[1], np.flatnonzero(loss.share)
     repeats = len(distinct(live[:_BLOCK], (data, centre))[0]) < _BLOCK / 2
     rows = np.sort(distinct(live, (data, centre))[0]) if repeats else live

@@ -1,7 +1,9 @@
 """What kind of loss the user has written, which decides the method."""
 
 import enum
+import operator
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -11,12 +13,14 @@ from jax import Array
 from ...core import eagerly, fetch, namespace, rehearsal, to_device
 from ...core.checks import first_bad_row
 from ...core.padding import take
+from ...reading.rules import NO
 from ..prox import shift_line
 from ..search import line_search
 from ..term import DataTerm, RowTerm, ScalarTerm, VectorTerm, mean_loss, row_values, sides
-from .convexity import NotFiniteAtZero, centres, faults, is_convex, require_usable
+from .convexity import NotFiniteAtZero, centres, faults, is_convex, is_convex_at_its_places, require_usable
 from .coupling import Findings, probe_outputs
 from .minimum import best_constant, kinked_scales, lowest_mean, scales, typical_move
+from .reading import Reading, read_loss, row_places
 from .survey import Survey, lowest_points, survey
 from .valleys import Valleys, explore
 
@@ -38,17 +42,40 @@ class Diagnosis(NamedTuple):
     parts: tuple["Diagnosis", ...] = ()  # One for each output, if the loss is a sum over them.
     terms: tuple[Any, ...] = ()  # One for each of the survey's pieces; None for a constraint.
     intercept: bool = False  # Whether the survey allowed for one.
+    reading: Reading = Reading()
+
+    @property
+    def proved(self) -> Any:
+        """Whether the loss's formula shows that it is convex."""
+        each = [term.own.reading.proved for term in self.terms if term] or [self.reading.proved]
+        return self.kind == Kind.CONVEX and reduce(operator.and_, each)
+
+    @property
+    def may_be_kinked(self) -> bool:
+        """A smooth formula may turn so sharply that it acts as a kink."""
+        return self.reading.kinked != NO or bool(self.survey.sharp)
 
 
 @eagerly
-def diagnose(loss: DataTerm, intercept: bool, visited: tuple[np.ndarray, ...] = ()) -> Diagnosis:
-    """Probe the loss in the usual places, and round any predictions that a fit has `visited`."""
-    if isinstance(loss, VectorTerm):
-        return _diagnose_vector(loss, intercept, visited)
-    assert isinstance(loss, ScalarTerm)
-    _compile_probes(loss)
+def diagnose(
+    loss: DataTerm, intercept: bool, visited: tuple[np.ndarray, ...] = (), reading: Reading | None = None
+) -> Diagnosis:
+    """Without a proof, sample the loss in the usual places, at its own, and wherever a fit has `visited`."""
+    reading = reading or read_loss(loss)
+    examine: Any = _diagnose_vector if isinstance(loss, VectorTerm) else _diagnose_scalar
+    return examine(loss, intercept, visited, reading)._replace(reading=reading)
+
+
+def _diagnose_scalar(
+    loss: ScalarTerm, intercept: bool, visited: tuple[np.ndarray, ...], reading: Reading
+) -> Diagnosis:
+    _compile_probes(loss, sampled=not reading.proved)
     require_usable(loss)
-    if all(is_convex(loss, centre) for centre in [*centres(loss), *visited]):
+    if reading.proved:
+        return Diagnosis(loss, Kind.CONVEX, survey(loss, intercept, reading.has_kinks))
+    if all(is_convex(loss, centre) for centre in [*centres(loss), *visited]) and is_convex_at_its_places(
+        loss
+    ):
         found = survey(loss, intercept)
         # A loss that looks flat may have valleys too narrow for the first probe.
         if not found.trivial or not (terrain := explore(loss, intercept)).stepped:
@@ -60,16 +87,19 @@ def diagnose(loss: DataTerm, intercept: bool, visited: tuple[np.ndarray, ...] = 
 
 
 @rehearsal
-def _compile_probes(loss: ScalarTerm) -> None:
+def _compile_probes(loss: ScalarTerm, *, sampled: bool) -> None:
     column, number = loss.share, loss.share[0]
     line_search(loss, column, column, column, number, shift_line(column, number))
-    faults(loss, column)
+    if sampled:
+        faults(loss, column)
     sides(loss, column, column)
 
 
 def is_confirmed(diagnosis: Diagnosis, z: np.ndarray) -> bool:
     """Whether what was assumed of the loss also holds round the predictions z."""
     loss, kind, _, _, parts, *_ = diagnosis
+    if diagnosis.proved and not parts:
+        return True
     if isinstance(loss, ScalarTerm):
         return kind != Kind.CONVEX or is_convex(loss, z)
     assert isinstance(loss, VectorTerm)
@@ -116,7 +146,9 @@ def probe_everywhere(loss: VectorTerm, visited: tuple[np.ndarray, ...] = ()) -> 
     return Findings(*np.any([probe_outputs(loss, centre, True) for centre in around], 0))
 
 
-def _diagnose_vector(loss: VectorTerm, intercept: bool, visited: tuple[np.ndarray, ...]) -> Diagnosis:
+def _diagnose_vector(
+    loss: VectorTerm, intercept: bool, visited: tuple[np.ndarray, ...], reading: Reading
+) -> Diagnosis:
     n, c = len(loss.share), loss.outputs
     everywhere = lambda constant: to_device(np.broadcast_to(constant, (n, c)))
     directions = list(map(to_device, np.eye(c)))
@@ -126,8 +158,14 @@ def _diagnose_vector(loss: VectorTerm, intercept: bool, visited: tuple[np.ndarra
     for direction in directions:
         require_usable(loss.section(origin, direction))
     coupled, nonconvex, kinked, walled, sloped = probe_everywhere(loss, visited)
+    if reading.proved:
+        nonconvex, kinked = False, kinked or reading.has_kinks
+    elif not (coupled and nonconvex):
+        for rows, centre in zip(*row_places(loss), strict=True):
+            there = probe_outputs(loss.on_rows(rows), to_device(centre))
+            coupled, nonconvex = coupled or there.coupled, nonconvex or there.nonconvex
     if not coupled:
-        return diagnose_separable(loss, intercept, visited, diagnose)
+        return diagnose_separable(loss, intercept, visited, partial(diagnose, reading=reading.of_a_part()))
 
     if sloped and not (nonconvex or walled):
         return Diagnosis(loss, Kind.CONVEX, (survey_kinked if kinked else survey_coupled)(loss, intercept))
@@ -209,8 +247,7 @@ def _sample(loss: VectorTerm, base: Array) -> tuple[VectorTerm, Array]:
     if len(share) <= 512:
         return loss, base
     rows = np.random.default_rng(0).choice(len(share), 512, p=share / share.sum())
-    few = loss.replace_rows(to_device(np.full(512, 1 / 512)), lambda tree: take(tree, rows))
-    return few, take(base, rows)
+    return loss.on_rows(rows).with_share(to_device(np.full(512, 1 / 512))), take(base, rows)
 
 
 def _one_against_all(loss: VectorTerm) -> tuple[Valleys, Array]:

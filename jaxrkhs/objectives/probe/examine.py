@@ -5,6 +5,7 @@ other loss gets a piece for each of its terms.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,10 +18,11 @@ from ..term import DataTerm, RowTerm
 from ..terms import Bounds, Terms, each_term
 from .anchors import find_anchors
 from .assembly import Examined, assemble
-from .assumed import assume_convex, holds, seems_finite_at_zero
+from .assumed import assume_convex, holds, seems_finite_at_zero, unless_proved
 from .convexity import NotFiniteAtZero, require_dependence
 from .diagnosis import Diagnosis, Kind, diagnose, is_confirmed, survey_kinked
 from .labels import require_signed_labels
+from .reading import read_loss
 from .whole import seems_convex, survey_whole
 
 Visited = tuple[Any, ...]  # Predictions that a fit has reached, round which to probe too.
@@ -55,7 +57,7 @@ def _examine_term(term: Any, intercept: bool, visited: Visited, needed: bool) ->
     if not is_traced(term):
         return _probe(term, intercept, visited, needed)
     if isinstance(term, CoupledTerm):
-        return Examined(Diagnosis(term, Kind.CONVEX, survey_whole(term, intercept)))
+        return Examined(Diagnosis(term, Kind.CONVEX, survey_whole(term, intercept), reading=read_loss(term)))
     anchor = None if seems_finite_at_zero(term) else find_anchors(term)
     return Examined(assume_convex(term.about(anchor), intercept), anchor)
 
@@ -64,10 +66,10 @@ def _examine_term(term: Any, intercept: bool, visited: Visited, needed: bool) ->
 def _probe(term: Any, intercept: bool, visited: Visited, needed: bool) -> Examined:
     require_signed_labels(term)
     if isinstance(term, CoupledTerm):
-        survey = survey_whole(term, intercept)
+        survey, reading = survey_whole(term, intercept), read_loss(term)
         places = [np.broadcast_to(survey.constant, term.shape), *visited]
-        convex = all(seems_convex(term, to_device(z), survey.distance) for z in places)
-        return Examined(Diagnosis(term, Kind.CONVEX if convex else Kind.NONCONVEX, survey))
+        convex = reading.proved or all(seems_convex(term, to_device(z), survey.distance) for z in places)
+        return Examined(Diagnosis(term, Kind.CONVEX if convex else Kind.NONCONVEX, survey, reading=reading))
     try:
         found = Examined(diagnose(term, intercept, visited))
     except NotFiniteAtZero:
@@ -107,7 +109,8 @@ def with_kinks(diagnosis: Diagnosis) -> Diagnosis | None:
 def _checks(diagnosis: Diagnosis, z: Array, check: Callable[[Diagnosis, Any], Any]) -> list[Any]:
     def passes(own: Diagnosis, anchor: Array | None, z: Array) -> Any:
         if isinstance(own.loss, CoupledTerm):
-            return own.kind != Kind.CONVEX or seems_convex(own.loss, to_device(z), own.survey.distance)
+            sample = partial(seems_convex, own.loss, to_device(z), own.survey.distance)
+            return own.kind != Kind.CONVEX or unless_proved(own, sample)
         return check(own, z if anchor is None else z - fetch(anchor)[1])
 
     pairs = zip(examined_terms(diagnosis), each_term(diagnosis.loss, z), strict=True)

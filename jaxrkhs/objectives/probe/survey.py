@@ -47,7 +47,7 @@ class Survey(NamedTuple):
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def survey(loss: ScalarTerm, intercept: bool) -> Survey:
+def survey(loss: ScalarTerm, intercept: bool, kinked: bool = False) -> Survey:
     """Measure a convex loss by asking where its slope takes a few chosen values."""
     loss = merged(loss) or loss
     xp, dtype = namespace(loss), loss.share.dtype
@@ -98,7 +98,7 @@ def survey(loss: ScalarTerm, intercept: bool) -> Survey:
     least = 4 * eps * xp.abs(constant)
     distance, typical = either(xp.maximum(distance, least), 1), either(typical, 1)
     steep = 30 * xp.maximum(typical, xp.abs(slope)) / distance
-    sharp = xp.any(xp.stack([(cut.curvature > steep) & _is_real(cut, far) for cut in cuts]))
+    sharp = kinked | xp.any(xp.stack([(cut.curvature > steep) & _is_real(cut, far) for cut in cuts]))
     # Such a loss does not follow outliers, so they should not set its scale.
     distance = xp.where(sharp, either(xp.maximum(trimmed, least), distance), distance)
     trivial = xp.all((xp.abs(lowest.point - constant) <= 2 * lowest.width) | (share == 0))

@@ -5,14 +5,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ...core import PyTree, by_row, dot, epsilon, fetch, jit_briefly, norm, safe_divide, surely, to_device
+from ...core import (
+    TINY,
+    PyTree,
+    by_row,
+    dot,
+    epsilon,
+    fetch,
+    jit_briefly,
+    norm,
+    safe_divide,
+    surely,
+    to_device,
+)
 from ..coupled import CoupledTerm
 from ..term import nudge
 from .minimum import minimise
+from .reading import line_places
 from .survey import Survey
 
 _SCALES = 4.0 ** np.arange(-3, 4)  # Of the moves, in units of the survey's distance.
 _LANCZOS_STEPS = 20
+_PLACES = 8
+_FAR, _NEAR = (np.append(-side[::-1], side) for side in (2.0 ** np.arange(-4, 8), 3.0 ** np.arange(-12, 0)))
 
 
 def survey_whole(loss: CoupledTerm, intercept: bool) -> Survey:
@@ -78,28 +93,56 @@ def _scales(loss: CoupledTerm, *, intercept: bool) -> tuple[Array, ...]:
     )
 
 
-def seems_convex(loss: CoupledTerm, centre: Array, distance: Array) -> Array | bool:
-    return loss.floor is not None or _passes(loss, centre, distance)
+def seems_convex(loss: CoupledTerm, centre: Array, distance: Array) -> Array:
+    """It is also sampled along lines that move all the rows together: by a constant, and towards y."""
+    xp, (z, unit, fields) = fetch((centre, distance, jax.tree.leaves(loss.y)))
+    target = next((own - z for own in fields if own.shape == z.shape), z)
+    directions = xp.stack([xp.ones_like(z), target / xp.maximum(xp.mean(xp.abs(target)), TINY)])
+    directions = to_device(directions * unit[None, None])
+    return _passes(loss, centre, distance, directions, line_places(loss, centre, directions, _PLACES))
 
 
 @jit_briefly
-def _passes(loss: CoupledTerm, centre: Array, distance: Array) -> Array:
+def _passes(loss: CoupledTerm, centre: Array, distance: Array, directions: Array, places: Array) -> Array:
     """Round `centre`, no Hessian has a negative eigenvalue, and no tangent passes above the loss."""
     eps, live = epsilon(centre), by_row(loss.share > 0, centre)
+    draw = lambda key: live[None] * jax.random.normal(key, (2, *centre.shape), centre.dtype)
 
     def probe(key: Array, scale: Array) -> PyTree:
-        u, v, start = live[None] * jax.random.normal(key, (3, *centre.shape), centre.dtype)
-        u, v = (centre + scale * distance[None] * own for own in (u, v))
-        (here, gradient), (there, _) = _mean(loss, u), _mean(loss, v)
-        rounding = eps**0.5 * (jnp.abs(here) + jnp.abs(there) + jnp.sum(jnp.abs(gradient * (v - u))))
-        root = by_row(jnp.sqrt(loss.share), u)
-        bend = lambda w: root * loss.bend(u + nudge(u), safe_divide(w, root))
-        return *_extremes(bend, start), here + jnp.sum(gradient * (v - u)) > there + rounding
+        move, start = draw(key)
+        u, root = centre + scale * distance[None] * move, by_row(jnp.sqrt(loss.share), centre)
+        return _extremes(lambda w: root * loss.bend(u + nudge(u), safe_divide(w, root)), start)
 
     scales = np.append(0, _SCALES).astype(centre.dtype)
     keys = jax.random.split(jax.random.key(0, impl="rbg"), len(scales))
-    lowest, highest, above = jax.lax.map(lambda pair: probe(*pair), (keys, scales))
-    return ~jnp.any(above | (lowest < -(eps**0.5) * jnp.fmax(highest, jnp.nanmedian(highest))))
+    lowest, highest = jax.lax.map(lambda pair: probe(*pair), (keys, scales))
+
+    def walk(i: Array, dented: Array) -> Array:
+        """The first line is random, the next two are the `directions`, and the rest are those, at a place."""
+        aside, across = distance[None, None] * draw(keys[0])
+        which, place = jnp.where(i < 3, jnp.array([i - 1, 0]), places[jnp.maximum(i - 3, 0)])
+        direction = jnp.where(i == 0, across, directions[which.astype(int)])
+        t = place + jnp.where(i < 3, _FAR.astype(centre.dtype), _NEAR.astype(centre.dtype))
+
+        def at(t: Array) -> PyTree:
+            value, gradient = _mean(loss, f := centre + (i == 0) * aside + t * direction)
+            terms = gradient * direction
+            return (
+                value,
+                jnp.sum(terms),
+                jnp.sum(jnp.abs(terms)),
+                jnp.abs(value) + jnp.sum(jnp.abs(gradient * f)),
+            )
+
+        value, slope, steep, size = jax.lax.map(at, t)
+        step, rise, both = jnp.diff(t), jnp.diff(value), lambda own: own[1:] + own[:-1]
+        above = jnp.maximum(slope[:-1] * step - rise, rise - slope[1:] * step)
+        rounding = both(size) + both(steep) * step + size[len(t) // 2]
+        falls = jnp.diff(slope) < -(eps**0.5) * (both(steep) + jnp.nanmedian(steep))
+        return dented | jnp.any(above > jnp.where(falls, 32 * eps, eps**0.5) * rounding)
+
+    dented = jax.lax.fori_loop(0, 3 + jnp.sum(~jnp.isnan(places[:, 0])), walk, False)
+    return ~dented & ~jnp.any(lowest < -(eps**0.5) * jnp.fmax(highest, jnp.nanmedian(highest)))
 
 
 def _extremes(A: PyTree, start: Array) -> tuple[Array, Array]:

@@ -1,7 +1,8 @@
 """A test that a kernel has the derivatives that are asked of it.
 
 Functions of its space have derivatives of order k if those of the kernel are continuous at x = z, up to order
-k in each argument. Autodiff cannot see a kink there, and would return any number.
+k in each argument. Autodiff cannot see a kink there, and would return any number. The test is also made wherever
+the user's own code switches from one formula to another.
 """
 
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from ...core import PyTree, count_rows, epsilon, fetch, jit_briefly, surely, tak
 from ...kernels import Kernel, Points
 from ...kernels.points import resolve
 from .functionals import Functionals
+from .switches import switching_points
 
 _SITES = 8  # That are tested, for each order.
 _STEP = 16  # In roundings of the points.
@@ -27,34 +29,41 @@ def check_smoothness(kernels: tuple[Kernel, ...], L: Functionals) -> Any:
     """Raise if a kernel is too rough. If that is traced, return whether they all are smooth enough."""
     valid: Any = True
     for j, (kernel, sites) in enumerate(zip(kernels, L.sites, strict=True)):
-        for order in sorted(k for k in sites.points if k >= kernel._smoothness()):
-            xp, weights = fetch([own for k, _, _, own in L.weights.parts() if k == order])
-            used = xp.stack(
-                [xp.split(own != 0, len(kernels), 3)[j].any((0, 1, 2, 3)) for own in weights]
-            ).any(0)
-            used = used.reshape((sites.width,) * order)
-            used = xp.stack(
-                [xp.moveaxis(used, i, 0).reshape(sites.width, -1).any(1) for i in range(order)]
-            ).any(0)
-            rough = (
-                used & ~fetch(_is_continuous(kernel, sites.points[order], sites.directions, order=order))[1]
-            ).any()
-            if surely(rough):
-                raise ValueError(
-                    f"kernel is too rough for a derivative of order {order}, which observe or a constraint "
-                    f"takes: the derivatives of {kernel!r} jump, or are nan, at x = z. Use a smoother one: "
-                    "Matern has order 1 with nu=1.5 and order 2 with nu=2.5, and RBF has all. In a kernel of "
-                    "your own, avoid a root or an absolute value of the distance."
-                )
-            valid &= ~rough
+        for order in sorted(sites.points.keys() - {0}):
+            points = sites.points[order]
+            tests: dict[str, PyTree] = {"at x = z": None} if order >= kernel._smoothness() else {}
+            if (places := switching_points(kernel, points.fullest, sites.directions)) is not None:
+                tests["where a map or a formula of your own switches"] = places
+            for where, own in tests.items():
+                smooth = fetch(_is_continuous(kernel, points, own, sites.directions, order=order))[1]
+                if surely(rough := (_used(L, j, order) & ~smooth).any()):
+                    raise ValueError(
+                        f"kernel is too rough for a derivative of order {order}, which observe or a "
+                        f"constraint takes: the derivatives of {kernel!r} jump, or are nan, {where}. Use a "
+                        "smoother one: Matern has order 1 with nu=1.5 and order 2 with nu=2.5, and RBF has "
+                        "all. In a kernel or a map of your own, avoid roots, abs, relu and floor."
+                    )
+                valid &= ~rough
     return valid
 
 
+def _used(L: Functionals, j: int, order: int) -> Any:
+    """Along which directions kernel j is differentiated to that order."""
+    width, (xp, weights) = L.sites[j].width, fetch([own for k, _, _, own in L.weights.parts() if k == order])
+    used = xp.stack([xp.split(own != 0, len(L.sites), 3)[j].any((0, 1, 2, 3)) for own in weights]).any(0)
+    used = used.reshape((width,) * order)
+    return xp.stack([xp.moveaxis(used, i, 0).reshape(width, -1).any(1) for i in range(order)]).any(0)
+
+
 @jit_briefly
-def _is_continuous(kernel: Kernel, points: Points, directions: PyTree, *, order: int) -> Array:
-    """Along each direction."""
+def _is_continuous(
+    kernel: Kernel, points: Points, places: PyTree, directions: PyTree, *, order: int
+) -> Array:
+    """Along each direction, at the `places` that are not NaN; or with None, at a few of the points."""
     X = resolve(kernel, points, points)
-    few = take_rows(X, np.linspace(0, count_rows(X) - 1, _SITES).astype(np.int32))
+    few = (
+        take_rows(X, np.linspace(0, count_rows(X) - 1, _SITES).astype(np.int32)) if places is None else places
+    )
 
     def along(v: PyTree, x: PyTree) -> Array:
         at = lambda t: jax.tree.map(lambda own, v: own + t * v, x, v)
@@ -71,7 +80,10 @@ def _is_continuous(kernel: Kernel, points: Points, directions: PyTree, *, order:
         # Each of the others may change as the next one says, and by its rounding.
         smooth = 4 * steps[2] * jnp.max(jnp.abs(table[1:]), 1) + epsilon(size) ** 0.5 * scale[:-1]
         allowed = jnp.append(smooth, _JUMP * scale[-1]) + epsilon(size) * jnp.max(scale)
-        return jnp.all(jnp.abs(table - table[:, :1]) <= allowed[:, None])
+        return (
+            jnp.all(jnp.abs(table - table[:, :1]) <= allowed[:, None])
+            | jnp.isnan(jax.tree.leaves(x)[0]).all()
+        )
 
     return jax.lax.map(lambda v: jax.vmap(partial(along, v))(few).all(), directions)
 

@@ -38,11 +38,18 @@ from ...core.named import Columns, call_on_rows
 from ...core.padding import crop, repeat_rows, size_for
 from ...core.tracing import eagerly
 from ...core.userfunction import explain_tracing, with_fewest_integers
+from ...reading.formula import TRACED, VARIABLE, Formula
+from ...reading.graph import Node
+from ...reading.interpreter import degree
 
 MOST_ORDER = 4  # Each order makes K's formula four times as long.
 _MARK = "jaxrkhs.derivative."
 _NEARLY = 1e-4  # Of its terms, by how much an observation may differ from its linear form.
 _TRIALS = 1, -1, 1e-3, -1e4  # Multiples of a random f, at which an observation must be linear.
+_REMEDY = (
+    "Observe the linear parts as a vector, such as jnp.array([f(x), jax.grad(f)(x)]), and combine them in the "
+    "loss."
+)
 
 Visit = Callable[[int, Array], Array]  # From a mark's order and points, to that derivative at each.
 
@@ -98,10 +105,7 @@ def find_stencil(observe: Callable[..., Any], rows: PyTree, columns: Columns, ou
             f"observe gives nan or inf in row {row}. Look for a division by 0 or a root of a negative number."
         )
     if (row := first_bad_row(~linear)) is not None:
-        raise ValueError(
-            f"observe is not linear in f, in row {row}. Observe the linear parts as a vector, such as "
-            "jnp.array([f(x), jax.grad(f)(x)]), and combine them in the loss. A constant belongs in y."
-        )
+        raise ValueError(f"observe is not linear in f, in row {row}. {_REMEDY} A constant belongs in y.")
     return Stencil(
         points, {k: poisoned(own, ~(finite & linear).all()) for k, own in weights.items()}, value.shape[1:]
     )
@@ -134,6 +138,10 @@ def _record(observe: Callable[..., Any], columns: Columns, outputs: int | None, 
             raise ValueError(
                 f"observe calls f on points of the shapes {list(unravels)}. f takes one point; for "
                 "many, use jax.vmap(f)."
+            )
+        if _is_bent(closed, row):
+            raise ValueError(
+                f"observe is not linear in f: it clips, compares or bends a value of f. {_REMEDY}"
             )
         run = lambda visit: _run(closed.jaxpr, [*closed.consts, *jax.tree.leaves(row)], visit)[0]
         points, *rest = _linearise(run, outputs or 1)
@@ -182,6 +190,22 @@ def _is_mark(equation: Any) -> bool:
 
 def _has_mark(equation: Any) -> bool:
     return _is_mark(equation) or any(_has_mark(own) for part in inner_programs(equation) for own in part.eqns)
+
+
+class _Marked(Formula):
+    """Its variables are the values at the marks."""
+
+    def step(self, jaxpr: Traced, equation: Any, operands: list[Node]) -> list[Node]:
+        if not _is_mark(equation):
+            return super().step(jaxpr, equation, operands)
+        return [self.op("add", self.fresh(VARIABLE, operands[0]), operands[0])]
+
+
+def _is_bent(closed: Traced, row: PyTree) -> bool:
+    """Whether the program is plainly no polynomial in f. Trials tell a polynomial's degree, wherever made."""
+    formula = _Marked()
+    outputs = formula.call(closed, [formula.fresh(TRACED, leaf) for leaf in jax.tree.leaves(row)])
+    return degree(outputs[0]) == np.inf
 
 
 def _run(jaxpr: Traced, args: list[Array], visit: Visit) -> list[Array]:

@@ -13,7 +13,7 @@ from ...inference.conformal.meaning import Probe
 from ...kernels import Kernel, Linear
 from ...objectives.probe.diagnosis import Kind
 from ...objectives.probe.examine import examine_loss
-from ...objectives.probe.quadratic import is_quadratic
+from ...objectives.probe.reading import is_quadratic
 from .task import Rows, Task
 
 # Folds, and factors on the evidence's λ. Least squares has all its fits from one factorisation. It tries no
@@ -39,7 +39,7 @@ class PenaltySearch:
         # λ has the units of the loss's curvature. The survey puts the squared loss's at 4.
         self.unit = float(np.mean(jax.device_get(diagnosis.survey).curvature)) / 4
         convex = diagnosis.kind == Kind.CONVEX
-        quadratic = convex and is_quadratic(self._loss, diagnosis.survey)
+        quadratic = convex and is_quadratic(self._loss)
         self._plan: tuple[int, np.ndarray] = _QUADRATIC if quadratic else _CONVEX if convex else _NOT_CONVEX
 
     @in_float64_unless_traced

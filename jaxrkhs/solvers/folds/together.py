@@ -10,7 +10,7 @@ from ...core import Tensor, to_device
 from ...core.memory import available_bytes
 from ...objectives.probe.diagnosis import Diagnosis, Kind
 from ...objectives.probe.examine import confirm
-from ...objectives.probe.quadratic import is_quadratic
+from ...objectives.probe.reading import is_quadratic
 from ...objectives.probe.survey import survey
 from ...objectives.term import ScalarTerm
 from ...operators.factors import SMALL, Factors
@@ -60,7 +60,7 @@ def solve_folds(
     )
     fits = min(available_bytes(), settings.memory or np.inf) >= _SPECTRUM_COPIES * 8 * n * n
     pays = n <= max(SMALL, _ROWS_PER_FIT * len(held) * len(order)) and isinstance(first.span, Stored)
-    if fits and pays and is_quadratic(loss, diagnosis.survey) and (spectrum := Spectrum.of(problem)):
+    if fits and pays and is_quadratic(loss) and (spectrum := Spectrum.of(problem)):
         for i, lam in order:
             for group in spectrum.solve(lam, held, TOL if settings.tol is None else settings.tol):
                 each = zip(*group, strict=True)
