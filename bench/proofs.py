@@ -20,7 +20,9 @@ from jaxrkhs.objectives.recording import record_loss
 Formula = Callable[[Any, Any, Any], Any]  # Of NumPy or jax.numpy, a target and a prediction.
 
 TARGETS = np.array([-1.5, 0.25, 2.0])
-_SIDE = np.concatenate([np.geomspace(1e-4, 0.01, 50), np.linspace(0.011, 8, 2000), np.geomspace(8.1, 1e4, 300)])
+_SIDE = np.concatenate(
+    [np.geomspace(1e-4, 0.01, 50), np.linspace(0.011, 8, 2000), np.geomspace(8.1, 1e4, 300)]
+)
 GRID = np.concatenate([-_SIDE[::-1], [0], _SIDE]).astype(np.longdouble)
 
 CURVES: list[Callable[[Any, Any, float], Any]] = [
@@ -84,12 +86,23 @@ def draw(rng: np.random.Generator, depth: int, leaf: Formula) -> Formula:
         curve = pick(CURVES)
         return lambda xp, y, f: curve(xp, u(xp, y, f), c)
     if kind < 0.75:
-        v, pair = draw(rng, int(rng.integers(depth)), pick([leaf, pick(LEAVES)]) if leaf in LEAVES else leaf), pick(PAIRS)
+        v, pair = (
+            draw(rng, int(rng.integers(depth)), pick([leaf, pick(LEAVES)]) if leaf in LEAVES else leaf),
+            pick(PAIRS),
+        )
         return lambda xp, y, f: pair(xp, u(xp, y, f), v(xp, y, f))
     # Two parabolas that meet at c: smoothly, with a kink either way, or with a small jump.
-    a, b, slope, turn, jump = abs(number()), number(), number(), pick([0, 0, 1, 2**-10, -(2**-10)]), pick([0] * 7 + [2**-10])
+    a, b, slope, turn, jump = (
+        abs(number()),
+        number(),
+        number(),
+        pick([0, 0, 1, 2**-10, -(2**-10)]),
+        pick([0] * 7 + [2**-10]),
+    )
     piece = lambda t, bend, slope: bend * (t - c) ** 2 + slope * (t - c)
-    return lambda xp, y, f: xp.where((t := u(xp, y, f)) < c, piece(t, a, slope), piece(t, b, slope + turn) + jump)
+    return lambda xp, y, f: xp.where(
+        (t := u(xp, y, f)) < c, piece(t, a, slope), piece(t, b, slope + turn) + jump
+    )
 
 
 def random_loss(seed: int) -> tuple[Formula, int | None]:
@@ -106,17 +119,22 @@ def random_loss(seed: int) -> tuple[Formula, int | None]:
 def is_convex(formula: Formula, outputs: int | None) -> bool:
     """On the grid, in extended precision, wherever it is defined. Several outputs are tried along lines."""
     rng = np.random.default_rng(0)
-    lines = [own[0] + GRID[:, None] * own[1] for own in rng.normal(size=(4, 2, outputs))] if outputs else [GRID]
+    lines = (
+        [own[0] + GRID[:, None] * own[1] for own in rng.normal(size=(4, 2, outputs))] if outputs else [GRID]
+    )
     for y, f in ((y, f) for y in TARGETS for f in lines):
-        values = formula(np, np.longdouble(y), f)
+        values, rough = formula(np, np.longdouble(y), f), formula(np, y, f.astype(float))
         # Beyond that, an inner value has overflowed or underflowed.
-        inside = np.flatnonzero(np.abs(values) < 1e100)
+        inside = np.flatnonzero((np.abs(values) < 1e100) & np.isfinite(rough))
         t, v = GRID[inside], values[inside]
+        # Where terms cancel, as in 1 − sigmoid(f), float64 loses 2,048 times as much as the values do.
+        lost = np.abs(v - rough[inside]) / 16
         if inside.size and np.any(values[inside[0] : inside[-1]] == np.inf):
             return False
         weight = (t[1:-1] - t[:-2]) / (t[2:] - t[:-2])
         excess = v[1:-1] - (1 - weight) * v[:-2] - weight * v[2:]
-        if np.any(excess > 1e-13 * (1 + np.abs(t[1:-1]) + np.abs(v[2:]) + np.abs(v[:-2]))):
+        rounding = 1e-13 * (1 + np.abs(t[1:-1]) + np.abs(v[2:]) + np.abs(v[:-2]))
+        if np.any(excess > rounding + lost[:-2] + lost[1:-1] + lost[2:]):
             return False
     return True
 
@@ -154,7 +172,9 @@ def fit_with_dip(seed: int) -> rk.Solution:
     loss = lambda y, f: base(f - y) - depth * dip((f - follows * y - place) / width)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", rk.ConvergenceWarning)
-        return rk.fit(rk.RBF(), X, np.sin(X) + 0.1 * rng.normal(size=40), loss=loss, penalty=1e-3, max_steps=3)
+        return rk.fit(
+            rk.RBF(), X, np.sin(X) + 0.1 * rng.normal(size=40), loss=loss, penalty=1e-3, max_steps=3
+        )
 
 
 def main() -> None:
@@ -168,7 +188,10 @@ def main() -> None:
             jax.clear_caches()
     false = [seed for seed, own in enumerate(verdicts) if own.proved and not own.convex]
     convex, proved = (sum(getattr(own, name) for own in verdicts) for name in ("convex", "proved"))
-    print(f"{len(verdicts)} formulas: {convex} convex on the grid, {proved} proved, false proofs: {false}", flush=True)
+    print(
+        f"{len(verdicts)} formulas: {convex} convex on the grid, {proved} proved, false proofs: {false}",
+        flush=True,
+    )
     missed = [seed for seed in range(given.dips) if not np.isnan(fit_with_dip(seed).gap)]
     print(f"{given.dips} planted dips; with a gap: {missed}")
     sys.exit(bool(false or missed))

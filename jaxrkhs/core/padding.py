@@ -56,6 +56,8 @@ def idle_rows(n: int, count: int, at: int) -> np.ndarray:
 
 
 def take(tree: PyTree, index: Index) -> PyTree:
+    if is_traced(index):
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[index], tree)
     return jax.tree.map(lambda leaf: rearrange(lambda xp, a: a[index], leaf), tree)
 
 
