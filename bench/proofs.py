@@ -161,7 +161,7 @@ DIPS = [
 
 
 def fit_with_dip(seed: int) -> rk.Solution:
-    """The dip is from 1e-4 to 1 wide, up to 100 from y or from 0, and 1% to 200% as deep as the loss is high."""
+    """It is 1e-4 to 1 wide, up to 100 from y or from 0, and 1% to 200% as deep as the loss is high."""
     rng = np.random.default_rng(seed)
     X = rng.uniform(-2, 2, 40)
     base, dip, follows = BASES[seed % len(BASES)], DIPS[seed % len(DIPS)], float(rng.random() < 0.5)

@@ -193,12 +193,12 @@ def _is_norm(node: Node) -> bool:
 
 
 def _subtract(op: Callable[..., Node], a: Node, b: Node) -> Node:
-    """a − n/(c + e) is a − n/c + (n/c)/(1 + c/e). So 1 − sigmoid(f) has a logarithm that is plainly concave."""
+    """a − n/(c + e) is a − n/c + (n/c)/(1 + c/e). So log(1 − sigmoid(f)) is plainly concave."""
     *top, inverse = sorted(b.operands, key=varies) if b.op == "mul" else [b]
     if inverse.op == "pow" and number(inverse.operands[1]) == -1 and inverse.operands[0].op == "add":
         c, e = sorted(inverse.operands[0].operands, key=varies)
         if e.op == "exp" and varies(e) and not any(map(varies, (a, c, *top))):
-            height, flipped = op("div", *top or [1], c), op("exp", op("neg", e.operands[0]))
+            height, flipped = op("div", top[0] if top else 1, c), op("exp", op("neg", e.operands[0]))
             return op("add", op("sub", a, height), op("div", height, op("add", 1, op("mul", c, flipped))))
     return op("add", a, op("neg", b))
 

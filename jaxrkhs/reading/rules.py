@@ -163,7 +163,7 @@ def _neg(_: Node, u: Traits) -> Traits:
     return u._replace(value=-u.value, slope=-u.slope, bend=-u.bend)
 
 
-def _worst(u: Traits, v: Traits) -> tuple[Any, ...]:
+def _worst(u: Traits, v: Traits) -> tuple[Any, Any, Any]:
     return np.maximum(u.degree, v.degree), np.maximum(u.kinked, v.kinked), np.maximum(u.nan, v.nan)
 
 
@@ -175,9 +175,8 @@ def _order_of_sum(u: Traits, v: Traits) -> Any:
 
 def _add(_: Node, u: Traits, v: Traits) -> Traits:
     log_concave = (u.value.is_zero & v.log_concave) | (v.value.is_zero & u.log_concave)
-    return Traits(
-        u.value + v.value, u.slope + v.slope, u.bend + v.bend, *_worst(u, v), _order_of_sum(u, v), log_concave
-    )
+    sums = u.value + v.value, u.slope + v.slope, u.bend + v.bend
+    return Traits(*sums, *_worst(u, v), _order_of_sum(u, v), log_concave)
 
 
 def _mul(_: Node, u: Traits, v: Traits) -> Traits:
@@ -199,21 +198,16 @@ def _mul(_: Node, u: Traits, v: Traits) -> Traits:
 def _hull(u: Traits, v: Traits) -> Traits:
     """Either of the two, by a choice that does not vary."""
     degree, kinked, _ = _worst(u, v)
-    nan, shapes = (
-        np.where(u.nan == v.nan, u.nan, PERHAPS),
-        (np.minimum(u.order, v.order), u.log_concave & v.log_concave),
-    )
+    nan = np.where(u.nan == v.nan, u.nan, PERHAPS)
+    shapes = np.minimum(u.order, v.order), u.log_concave & v.log_concave
     return Traits(u.value | v.value, u.slope | v.slope, u.bend | v.bend, degree, kinked, nan, *shapes)
 
 
 def _max(_: Node, u: Traits, v: Traits) -> Traits:
-    value, both = (
-        Interval(np.maximum(u.value.lo, v.value.lo), np.maximum(u.value.hi, v.value.hi)),
-        _hull(u, v),
-    )
-    g = Traits(
-        value, both.slope, both.bend + POSITIVE, np.inf, YES, NO, either(both.value.lo >= 0, both.order, 0)
-    )
+    both = _hull(u, v)
+    value = Interval(np.maximum(u.value.lo, v.value.lo), both.value.hi)
+    order = either(both.value.lo >= 0, both.order, 0)
+    g = Traits(value, both.slope, both.bend + POSITIVE, np.inf, YES, NO, order)
     g = choose(u.value.lo >= v.value.hi, u, choose(v.value.lo >= u.value.hi, v, g))
     return g._replace(nan=np.maximum(u.nan, v.nan))
 

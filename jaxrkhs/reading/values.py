@@ -1,10 +1,10 @@
 """A graph's values, in NumPy, so that nothing is compiled.
 
-Each array has a leading axis of cases, which may have length 1. With no other axis, it fills its node's shape.
+Each array has a leading axis of cases, perhaps of length 1. With no other axis, it fills its node's shape.
 """
 
 from collections.abc import Callable, Iterable
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import jax
@@ -26,9 +26,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{op: getattr(np, name) for op, name in (_RENAMED | {op: op for op in _SAME.split()}).items()},
     **{op: getattr(special, op) for op in ("erf", "erfc", "log_ndtr")},
     "lgamma": special.gammaln,
-    "select_n": lambda i, *cases: reduce(
-        lambda out, k: np.where(i == k, cases[k], out), range(len(cases)), 0
-    ),
+    "select_n": lambda i, *cases: np.select([i == k for k in range(len(cases))], cases),
     "copy": lambda u: u,  # Of one number, into any shape.
     "custom": lambda u: u,  # With a derivative of the user's own.
 }

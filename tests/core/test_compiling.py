@@ -142,7 +142,8 @@ def test_only_short_arrays_forgo_the_optimiser(monkeypatch, tmp_path, users_effo
 
 @pytest.mark.quick
 def test_what_is_compiled_ahead_is_not_compiled_again(compilations):
-    rk.fit(rk.RBF(), *sample(n=9)[:2], loss=lambda y, f: jnp.abs(jnp.sinh(y) - f), penalty=0.1, memory=10**4)
+    unproved = lambda y, f: jnp.abs(y - f) + (y - f) * jnp.arctan(y - f)
+    rk.fit(rk.RBF(), *sample(n=9)[:2], loss=unproved, penalty=0.1, memory=10**4)
     own = [name for name in compilations if name != "jit(<lambda>)"]
     assert len(own) == len(set(own)) and {"jit(search)", "jit(faults)", "jit(adapt)"} <= set(own)
 

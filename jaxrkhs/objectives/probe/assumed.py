@@ -22,7 +22,8 @@ from .diagnosis import (
     survey_coupled,
     survey_kinked,
 )
-from .reading import Reading, read_loss, row_places
+from .places import row_places
+from .reading import Reading, read_loss
 from .survey import survey
 
 

@@ -14,7 +14,7 @@ from ...core.devices import default_device
 from ...core.padding import take
 from ..term import RowTerm, ScalarTerm, Section, nudge, row_values, sides
 from .copies import LONG, distinct, merged
-from .reading import row_places
+from .places import row_places
 
 _DISTANCES = 1.0471 * 2.0 ** np.arange(-40, 40, 0.5)
 _DENT, _HOLE = 1, 2

@@ -20,7 +20,8 @@ from ..term import DataTerm, RowTerm, ScalarTerm, VectorTerm, mean_loss, row_val
 from .convexity import NotFiniteAtZero, centres, faults, is_convex, is_convex_at_its_places, require_usable
 from .coupling import Findings, probe_outputs
 from .minimum import best_constant, kinked_scales, lowest_mean, scales, typical_move
-from .reading import Reading, read_loss, row_places
+from .places import row_places
+from .reading import Reading, read_loss
 from .survey import Survey, lowest_points, survey
 from .valleys import Valleys, explore
 
@@ -73,9 +74,8 @@ def _diagnose_scalar(
     require_usable(loss)
     if reading.proved:
         return Diagnosis(loss, Kind.CONVEX, survey(loss, intercept, reading.has_kinks))
-    if all(is_convex(loss, centre) for centre in [*centres(loss), *visited]) and is_convex_at_its_places(
-        loss
-    ):
+    usual = [*centres(loss), *visited]
+    if all(is_convex(loss, centre) for centre in usual) and is_convex_at_its_places(loss):
         found = survey(loss, intercept)
         # A loss that looks flat may have valleys too narrow for the first probe.
         if not found.trivial or not (terrain := explore(loss, intercept)).stepped:

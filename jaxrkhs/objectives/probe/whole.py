@@ -21,7 +21,7 @@ from ...core import (
 from ..coupled import CoupledTerm
 from ..term import nudge
 from .minimum import minimise
-from .reading import line_places
+from .places import line_places
 from .survey import Survey
 
 _SCALES = 4.0 ** np.arange(-3, 4)  # Of the moves, in units of the survey's distance.

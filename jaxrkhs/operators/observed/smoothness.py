@@ -1,8 +1,8 @@
 """A test that a kernel has the derivatives that are asked of it.
 
 Functions of its space have derivatives of order k if those of the kernel are continuous at x = z, up to order
-k in each argument. Autodiff cannot see a kink there, and would return any number. The test is also made wherever
-the user's own code switches from one formula to another.
+k in each argument. Autodiff cannot see a kink there, and would return any number. The test is also made
+wherever the user's own code switches from one formula to another.
 """
 
 from collections.abc import Callable

@@ -47,8 +47,8 @@ _MARK = "jaxrkhs.derivative."
 _NEARLY = 1e-4  # Of its terms, by how much an observation may differ from its linear form.
 _TRIALS = 1, -1, 1e-3, -1e4  # Multiples of a random f, at which an observation must be linear.
 _REMEDY = (
-    "Observe the linear parts as a vector, such as jnp.array([f(x), jax.grad(f)(x)]), and combine them in the "
-    "loss."
+    "Observe the linear parts as a vector, such as jnp.array([f(x), jax.grad(f)(x)]), and combine them in "
+    "the loss."
 )
 
 Visit = Callable[[int, Array], Array]  # From a mark's order and points, to that derivative at each.

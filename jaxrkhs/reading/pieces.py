@@ -1,0 +1,173 @@
+"""A part of a formula as a function of one inner value, its root, between the places where it switches.
+
+It is convex if each piece is, if the pieces meet, and if its slope does not fall where they do.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .formula import COMPARISONS, varies
+from .graph import Node, cone
+from .intervals import ONE, ZERO, Interval, either, spanning
+from .places import find_places, is_curved, is_switch
+from .rules import NO, PERHAPS, YES, Traits, apply, chain, choose, constant, variable
+from .values import ELEMENTWISE
+
+_MOST_NODES = 100  # Between a node and its root.
+_MARGIN = 64 * np.finfo(float).eps  # Relative, between a piece and the cut where it ends.
+_NOTHING = 1e-30
+
+
+class _Cuts(NamedTuple):
+    """Each field has a row for each cut. The lists hold what lies just below it, at it, and just above."""
+
+    place: np.ndarray  # NaN for a cut that a case lacks.
+    whole: list[Traits]
+    values: list[Interval]  # Of the summands that may switch.
+    slopes: list[Interval]
+
+
+def by_pieces(node: Node, traits: dict[Node, Traits], eps: float) -> Traits | None:
+    if not (root := _root(node)):
+        return None
+    others = tuple(u for own in _part(node, root) for u in own.operands if not varies(u))
+    ranges = (
+        np.broadcast_arrays(g.value.lo, g.value.hi, g.nan) for g in map(traits.__getitem__, (root, *others))
+    )
+    table = np.array(np.broadcast_arrays(*(np.reshape(own, (3, -1)) for own in ranges)), float)
+    return chain(traits[root], _of_its_root(node, root, others, table.tobytes(), eps))
+
+
+@functools.lru_cache(4096)
+def _ancestors(node: Node) -> tuple[Node, ...]:
+    """Itself, and then each node through whose elements alone its own depend on the variable."""
+    if node.op not in ELEMENTWISE or not varies(node):
+        return (node,)
+    first, *others = (_ancestors(u) for u in node.operands if varies(u))
+    return node, *(u for u in first[:_MOST_NODES] if all(u in own for own in others))
+
+
+def _part(node: Node, root: Node) -> list[Node]:
+    return list(filter(varies, cone([node], [root])))
+
+
+@functools.lru_cache(4096)
+def _root(node: Node) -> Node | None:
+    """The nearest of those that comes before every switch, if pieces can tell more than the rules."""
+    _, *above = _ancestors(node)
+    if not above or node.op in (*COMPARISONS, "neg", "copy", "custom"):
+        return None
+    part = _part(node, above[-1])
+    root = next((u for u in above if not any(map(is_switch, _part(u, above[-1])))), above[-1])
+    return root if len(part) <= _MOST_NODES and any(map(is_curved, _part(node, root))) else None
+
+
+def _cuts(nodes: list[Node], root: Node, given: dict[Node, Traits], span: Interval) -> np.ndarray:
+    """For each case, a sorted column that is filled up with ∞. A wrong or missing one only loses a proof."""
+    cases = len(span.lo)
+    typical = {u: np.clip(0.5, own.value.lo, own.value.hi) for u, own in given.items()}
+    along = lambda line, t: {u: own[line] for u, own in typical.items()} | {root: t}
+    watched = [own for own in nodes if is_switch(own) or (is_curved(own) and own.op == "mul")]
+    line, t = find_places(watched, along, cases, peaks=False)
+    repeated = np.append(False, (np.diff(line) == 0) & (np.diff(t) <= 4 * _MARGIN * np.abs(t[1:])))[: len(t)]
+    line, t = (own[~repeated & (span.lo[line] < t) & (t < span.hi[line])] for own in (line, t))
+    rank = np.arange(len(line)) - np.searchsorted(line, line)
+    cuts = np.full((rank.max(initial=0) + 1, cases), np.inf)
+    cuts[rank, line] = t
+    return cuts
+
+
+def _summands(node: Node, root: Node, sign: int = 1) -> Iterator[tuple[Node, int]]:
+    """Those that may switch. The others are the same on both sides of a cut, even if they are not known."""
+    if node is root or not any(map(is_switch, _part(node, root))):
+        return
+    if node.op in ("add", "neg"):
+        for u in node.operands:
+            yield from _summands(u, root, -sign if node.op == "neg" else sign)
+    else:
+        yield node, sign
+
+
+@functools.lru_cache(256)
+def _of_its_root(node: Node, root: Node, others: tuple[Node, ...], table: bytes, eps: float) -> Traits:
+    """The pieces, and the three points at each cut, go through the rules together, as rows."""
+    (lo, hi, _), *ranges = np.frombuffer(table).reshape(len(others) + 1, 3, -1)
+    traits = {u: constant(Interval(*own[:2]), own[2]) for u, own in zip(others, ranges, strict=True)}
+    cuts = _cuts(nodes := _part(node, root), root, traits, Interval(lo, hi))
+    real, k = cuts < np.inf, len(cuts)
+    at = np.where(real, cuts, 0)
+    below, _, above = points = [at + side * (_MARGIN * np.abs(at) + 1e-100) for side in (-1, 0, 1)]
+    # A piece that a case lacks repeats its last one.
+    starts = np.maximum.accumulate(np.vstack([lo, np.where(real, above, -np.inf)]))
+    ends = np.vstack([np.where(real, below, hi), hi])
+    traits[root] = variable(Interval(np.vstack([starts, *points]), np.vstack([ends, *points])), ONE)
+    for own in nodes:
+        traits[own] = apply(own, [traits[u] for u in own.operands])
+
+    def rows(found: Any, start: int, end: int) -> Any:
+        if isinstance(found, Traits | Interval):
+            fields = found if isinstance(found, Traits) else (found.lo, found.hi)
+            return type(found)(*(rows(own, start, end) for own in fields))
+        return np.broadcast_to(found, (4 * k + 1, len(lo)))[start:end]
+
+    sides = lambda found: [rows(found, j * k + 1, (j + 1) * k + 1) for j in (1, 2, 3)]
+    value = slope = ZERO
+    for u, sign in _summands(node, root):
+        value, slope = value + spanning(sign) * traits[u].value, slope + spanning(sign) * traits[u].slope
+    found = _Cuts(np.where(real, at, np.nan), sides(traits[node]), sides(value), sides(slope))
+    pieces, tol = rows(traits[node], 0, k + 1), 8 * eps + 16 * _MARGIN
+    return choose(_is_broken(pieces, found, tol), Traits(degree=np.inf), _joined(pieces, found, tol))
+
+
+def _is_live(g: Traits) -> Any:
+    """NaN and ∞ may end the domain."""
+    return (g.nan != YES) & (g.value.lo < np.inf)
+
+
+def _least(own: Interval) -> Any:
+    return abs(own).lo
+
+
+def _is_broken(pieces: Traits, cuts: _Cuts, tol: float) -> Any:
+    """Whether it jumps, or its domain is not one interval. At an end of the domain it may jump up."""
+    (place, whole, values, slopes), live = cuts, _is_live(pieces)
+    before, after, there = (own & ~np.isnan(place) for own in (live[:-1], live[1:], _is_live(whole[1])))
+    inner = before & after
+    steep = np.maximum(before * _least(whole[0].slope), after * _least(whole[2].slope))
+    steep = np.fmax(steep, np.where(inner, np.maximum(_least(slopes[0]), _least(slopes[2])), 0))
+    size = np.fmax(_least(values[1]), _least(whole[1].value)) + np.nan_to_num(steep * np.abs(place), posinf=0)
+    slack = tol * np.nan_to_num(size, posinf=0) + _NOTHING
+    broken = (inner & ~there) | (there & ~before & ~after)
+    for side, value in zip((before, after), values[::2], strict=True):
+        step = values[1] - value
+        broken |= side & there & ((step.lo < -slack) | (inner & (step.hi > slack)))
+    stretches = live[0] + np.sum(live[1:] & ~live[:-1], 0)
+    return broken.any(0) | (stretches != 1) | (pieces.value.hi == -np.inf).any(0)
+
+
+def _joined(pieces: Traits, cuts: _Cuts, tol: float) -> Traits:
+    (place, whole, _, slopes), live = cuts, _is_live(pieces)
+    real, walled = ~np.isnan(place), ~live.all(0)
+    inner, turn = real & live[:-1] & live[1:], slopes[2] - slopes[0]
+    slack = tol * np.nan_to_num(_least(slopes[0]) + _least(slopes[2]), posinf=0) + _NOTHING
+    rises, falls = (inner & (turn.hi > slack)).any(0), (inner & (turn.lo < -slack)).any(0)
+    curving = 4 * (_MARGIN * np.abs(place) + 1e-100) * (_least(whole[0].bend) + _least(whole[2].bend))
+    kinked = np.where(inner & (abs(turn).hi > slack + curving), np.where(_least(turn) > 0, YES, PERHAPS), NO)
+
+    def overall(own: Interval, down: Any, up: Any) -> Interval:
+        lo, hi = own.lo.min(0, where=live, initial=np.inf), own.hi.max(0, where=live, initial=-np.inf)
+        return Interval(either(down, -np.inf, lo), either(up, np.inf, hi))
+
+    bend, slope = overall(pieces.bend, falls, rises | walled), overall(pieces.slope, ~live[0], ~live[-1])
+    polynomial = (bend.lo == bend.hi) & np.isfinite(bend.lo)
+    return Traits(
+        overall(pieces.value, False, walled),
+        slope,
+        bend,
+        np.where(polynomial, np.where(bend.lo != 0, 2, ~slope.is_zero), np.inf),
+        np.maximum(np.maximum(kinked.max(0), pieces.kinked.max(0, where=live, initial=NO)), walled),
+        np.minimum(np.maximum(pieces.nan.max(0), np.where(real, whole[1].nan, NO).max(0)), PERHAPS),
+    )
