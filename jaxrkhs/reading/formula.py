@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core import is_traced
-from ..core.jaxprs import Traced, called_program, form, inner_programs, rule, source
+from ..core.jaxprs import Traced, called_program, form, inner_programs, opened, rule, source
 from .graph import Builder, Node, cone
 from .values import ELEMENTWISE, MOVING, evaluate, filled
 
@@ -137,7 +137,7 @@ def _special(equation: Any) -> str | None:
     """The name of a function of JAX's whose guards against overflow would hide its shape."""
     name = (source(called := called_program(equation)) or "").partition(" at ")[0]
     if name == "hypot" and len(equation.invars) == 2:  # The parts of its derivative have that name too.
-        model = jax.make_jaxpr(jnp.hypot)(*(own.aval for own in equation.invars)).eqns[-1]
+        model = jax.make_jaxpr(jnp.hypot)(*(own.aval for own in opened(called).invars)).eqns[-1]
         return name if form(called) == form(called_program(model)) else None
     return name if name in ("logaddexp", "log_ndtr") and rule(equation) == "jax" else None
 

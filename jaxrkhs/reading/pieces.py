@@ -104,21 +104,27 @@ def _of_its_root(node: Node, root: Node, others: tuple[Node, ...], table: bytes,
     starts = np.maximum.accumulate(np.vstack([lo, np.where(real, above, -np.inf)]))
     ends = np.vstack([np.where(real, below, hi), hi])
     traits[root] = variable(Interval(np.vstack([starts, *points]), np.vstack([ends, *points])), ONE)
-    for own in nodes:
-        traits[own] = apply(own, [traits[u] for u in own.operands])
 
-    def rows(found: Any, start: int, end: int) -> Any:
+    def rows(found: Any, index: Any) -> Any:
         if isinstance(found, Traits | Interval):
             fields = found if isinstance(found, Traits) else (found.lo, found.hi)
-            return type(found)(*(rows(own, start, end) for own in fields))
-        return np.broadcast_to(found, (4 * k + 1, len(lo)))[start:end]
+            return type(found)(*(rows(own, index) for own in fields))
+        return np.broadcast_to(found, (4 * k + 1, len(lo)))[index]
 
-    sides = lambda found: [rows(found, j * k + 1, (j + 1) * k + 1) for j in (1, 2, 3)]
+    # Beside a cut, rounding may tie two branches. So a switch there goes the way that it does on that piece.
+    deciding = np.r_[: k + 1, :k, 2 * k + 1 : 3 * k + 1, 1 : k + 1]
+    for own in nodes:
+        traits[own] = here = apply(own, operands := [traits[u] for u in own.operands])
+        if own.op in ("abs", "max", *COMPARISONS):
+            decided = apply(own, [g._replace(value=rows(g.value, deciding)) for g in operands])
+            traits[own] = decided if own.op in COMPARISONS else decided._replace(value=here.value)
+
+    sides = lambda found: [rows(found, slice(j * k + 1, (j + 1) * k + 1)) for j in (1, 2, 3)]
     value = slope = ZERO
     for u, sign in _summands(node, root):
         value, slope = value + spanning(sign) * traits[u].value, slope + spanning(sign) * traits[u].slope
     found = _Cuts(np.where(real, at, np.nan), sides(traits[node]), sides(value), sides(slope))
-    pieces, tol = rows(traits[node], 0, k + 1), 8 * eps + 16 * _MARGIN
+    pieces, tol = rows(traits[node], slice(k + 1)), 8 * eps + 16 * _MARGIN
     return choose(_is_broken(pieces, found, tol), Traits(degree=np.inf), _joined(pieces, found, tol))
 
 

@@ -61,9 +61,8 @@ def _is_continuous(
 ) -> Array:
     """Along each direction, at the `places` that are not NaN; or with None, at a few of the points."""
     X = resolve(kernel, points, points)
-    few = (
-        take_rows(X, np.linspace(0, count_rows(X) - 1, _SITES).astype(np.int32)) if places is None else places
-    )
+    if places is None:
+        places = take_rows(X, np.linspace(0, count_rows(X) - 1, _SITES).astype(np.int32))
 
     def along(v: PyTree, x: PyTree) -> Array:
         at = lambda t: jax.tree.map(lambda own, v: own + t * v, x, v)
@@ -80,12 +79,10 @@ def _is_continuous(
         # Each of the others may change as the next one says, and by its rounding.
         smooth = 4 * steps[2] * jnp.max(jnp.abs(table[1:]), 1) + epsilon(size) ** 0.5 * scale[:-1]
         allowed = jnp.append(smooth, _JUMP * scale[-1]) + epsilon(size) * jnp.max(scale)
-        return (
-            jnp.all(jnp.abs(table - table[:, :1]) <= allowed[:, None])
-            | jnp.isnan(jax.tree.leaves(x)[0]).all()
-        )
+        absent = jnp.isnan(jax.tree.leaves(x)[0]).all()
+        return absent | jnp.all(jnp.abs(table - table[:, :1]) <= allowed[:, None])
 
-    return jax.lax.map(lambda v: jax.vmap(partial(along, v))(few).all(), directions)
+    return jax.lax.map(lambda v: jax.vmap(partial(along, v))(places).all(), directions)
 
 
 def _slope(fn: Callable[[Array, Array], Array], second: int, s: Array, t: Array) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from ...core import PyTree, is_traced, row_spec, to_device, working_dtype
 from ...kernels import Kernel
 from ...kernels.transforms import After
-from ...reading.formula import Formula
+from ...reading.formula import Formula, number
 from ...reading.graph import Graph, Node, by_shapes
 from ...reading.places import find_places, is_switch, on_the_host
 
@@ -25,7 +25,14 @@ def _holds_code(kernel: Kernel) -> bool:
 def _switches(kernel: Kernel, x: PyTree) -> tuple[Graph, list[Node]]:
     """In k(x, x), where all that depends on x − z alone is constant."""
     graph = (formula := Formula()).graph(lambda kernel, _, x: kernel.evaluate(x, x), kernel, None, x)
-    return graph, [node for node in formula.nodes.values() if is_switch(node, odd_powers=False)]
+    found = (node for node in formula.nodes.values() if is_switch(node, odd_powers=False))
+    return graph, [node for node in found if not _is_guarded(node)]
+
+
+def _is_guarded(node: Node) -> bool:
+    """As sin(x)/x is at 0. Beside such a point, autodiff gives only noise."""
+    quotient = node.op == "pow" and number(node.operands[1]) == -1
+    return node.op == "eq" or (quotient and node.operands[0].op == "select_n")
 
 
 def switching_points(kernel: Kernel, X: PyTree, axes: PyTree) -> PyTree | None:
