@@ -7,10 +7,12 @@ import numpy as np
 from .formula import is_known, varies
 from .graph import Node, cone
 from .intervals import LINE, ONE, Interval, either
-from .pieces import by_pieces
+from .pieces import by_pieces, part_of
 from .places import is_curved
 from .rules import NO, PERHAPS, YES, Traits, apply, choose, constant, variable
 from .values import evaluate
+
+_PATIENCE = 400  # Nodes that may be read in vain piece by piece.
 
 
 def frontier(outputs: Sequence[Node]) -> list[Node]:
@@ -32,15 +34,21 @@ def known_traits(values: np.ndarray, by_case: bool = False) -> Traits:
 @np.errstate(all="ignore")
 def interpret(outputs: Sequence[Node], given: dict[Node, Traits], eps: float) -> list[Traits]:
     """Pieces must meet to within a few of the roundings `eps` of the formula's constants."""
-    traits = dict(given)
+    traits, patience = dict(given), _PATIENCE
     for node in cone(outputs, given):
         traits[node] = found = apply(node, [traits[u] for u in node.operands])
         # A kink that the rules suspect may cancel, as in |u|·u. That of a lone `abs` or `max` cannot.
         doubtful = np.any(found.kinked) and is_curved(node) and node.op not in ("abs", "max")
-        if (doubtful or not np.all(found.convex | found.concave)) and (new := by_pieces(node, traits, eps)):
-            degree = np.minimum(new.degree, found.degree)
+        if (
+            patience > 0
+            and (doubtful or not np.all(found.convex | found.concave))
+            and (part := part_of(node))
+        ):
+            new = by_pieces(part, traits, eps)
+            degree, better = np.minimum(new.degree, found.degree), new.convex | new.concave
             new = new._replace(order=found.order, log_concave=found.log_concave, degree=degree)
-            traits[node] = choose(new.convex | new.concave, new, found)
+            traits[node] = choose(better, new, found)
+            patience -= 0 if np.all(better) else len(part)
     return [traits[node] for node in outputs]
 
 

@@ -4,13 +4,13 @@ It is convex if each piece is, if the pieces meet, and if its slope does not fal
 """
 
 import functools
-from collections.abc import Iterator
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .formula import COMPARISONS, varies
-from .graph import Node, cone
+from .graph import Node
 from .intervals import ONE, ZERO, Interval, either, spanning
 from .places import find_places, is_curved, is_switch
 from .rules import NO, PERHAPS, YES, Traits, apply, chain, choose, constant, variable
@@ -30,39 +30,29 @@ class _Cuts(NamedTuple):
     slopes: list[Interval]
 
 
-def by_pieces(node: Node, traits: dict[Node, Traits], eps: float) -> Traits | None:
-    if not (root := _root(node)):
-        return None
-    others = tuple(u for own in _part(node, root) for u in own.operands if not varies(u))
-    ranges = (
-        np.broadcast_arrays(g.value.lo, g.value.hi, g.nan) for g in map(traits.__getitem__, (root, *others))
-    )
-    table = np.array(np.broadcast_arrays(*(np.reshape(own, (3, -1)) for own in ranges)), float)
-    return chain(traits[root], _of_its_root(node, root, others, table.tobytes(), eps))
+def part_of(node: Node) -> tuple[Node, ...]:
+    """Its root and then the nodes up to it, if pieces can tell more than the rules.
+
+    Its elements depend on the variable through the root's alone. Of such nodes, the root is the nearest that
+    comes before every switch.
+    """
+    if node.op in (*COMPARISONS, "neg", "copy", "custom") or not varies(node):
+        return ()
+    front, passed, part, switched = {node}, list[Node](), tuple[Node, ...](), True
+    while len(passed) < _MOST_NODES and (last := max(front, key=lambda own: own.number)).op in ELEMENTWISE:
+        passed.append(last)
+        front, switched = front - {last} | set(filter(varies, last.operands)), switched or is_switch(last)
+        if switched and len(front) == 1:
+            part, switched = (*front, *passed[::-1]), False
+    return part if any(map(is_curved, part[1:])) else ()
 
 
-@functools.lru_cache(4096)
-def _ancestors(node: Node) -> tuple[Node, ...]:
-    """Itself, and then each node through whose elements alone its own depend on the variable."""
-    if node.op not in ELEMENTWISE or not varies(node):
-        return (node,)
-    first, *others = (_ancestors(u) for u in node.operands if varies(u))
-    return node, *(u for u in first[:_MOST_NODES] if all(u in own for own in others))
-
-
-def _part(node: Node, root: Node) -> list[Node]:
-    return list(filter(varies, cone([node], [root])))
-
-
-@functools.lru_cache(4096)
-def _root(node: Node) -> Node | None:
-    """The nearest of those that comes before every switch, if pieces can tell more than the rules."""
-    _, *above = _ancestors(node)
-    if not above or node.op in (*COMPARISONS, "neg", "copy", "custom"):
-        return None
-    part = _part(node, above[-1])
-    root = next((u for u in above if not any(map(is_switch, _part(u, above[-1])))), above[-1])
-    return root if len(part) <= _MOST_NODES and any(map(is_curved, _part(node, root))) else None
+def by_pieces(part: tuple[Node, ...], traits: dict[Node, Traits], eps: float) -> Traits:
+    others = tuple(u for own in part[1:] for u in own.operands if not varies(u))
+    given = (traits[u] for u in (part[0], *others))
+    ranges = (np.reshape(np.broadcast_arrays(g.value.lo, g.value.hi, g.nan), (3, -1)) for g in given)
+    table = np.array(np.broadcast_arrays(*ranges), float)
+    return chain(traits[part[0]], _of_its_root(part, others, table.tobytes(), eps))
 
 
 def _cuts(nodes: list[Node], root: Node, given: dict[Node, Traits], span: Interval) -> np.ndarray:
@@ -80,23 +70,27 @@ def _cuts(nodes: list[Node], root: Node, given: dict[Node, Traits], span: Interv
     return cuts
 
 
-def _summands(node: Node, root: Node, sign: int = 1) -> Iterator[tuple[Node, int]]:
-    """Those that may switch. The others are the same on both sides of a cut, even if they are not known."""
-    if node is root or not any(map(is_switch, _part(node, root))):
-        return
-    if node.op in ("add", "neg"):
-        for u in node.operands:
-            yield from _summands(u, root, -sign if node.op == "neg" else sign)
-    else:
-        yield node, sign
+def _summands(nodes: list[Node]) -> dict[Node, float]:
+    """Those of the last that may switch, with their factors. The others are equal on both sides of a cut."""
+    switching, factors = set[Node](), defaultdict(float, {nodes[-1]: 1.0})
+    for node in nodes:
+        if is_switch(node) or switching.intersection(node.operands):
+            switching.add(node)
+    for node in nodes[::-1]:
+        if node.op in ("add", "neg"):
+            factor = factors.pop(node, 0) * (-1 if node.op == "neg" else 1)
+            for u in node.operands:
+                factors[u] += factor
+    return {node: factor for node, factor in factors.items() if factor and node in switching}
 
 
 @functools.lru_cache(256)
-def _of_its_root(node: Node, root: Node, others: tuple[Node, ...], table: bytes, eps: float) -> Traits:
+def _of_its_root(part: tuple[Node, ...], others: tuple[Node, ...], table: bytes, eps: float) -> Traits:
     """The pieces, and the three points at each cut, go through the rules together, as rows."""
     (lo, hi, _), *ranges = np.frombuffer(table).reshape(len(others) + 1, 3, -1)
     traits = {u: constant(Interval(*own[:2]), own[2]) for u, own in zip(others, ranges, strict=True)}
-    cuts = _cuts(nodes := _part(node, root), root, traits, Interval(lo, hi))
+    (root, *nodes), node = part, part[-1]
+    cuts = _cuts(nodes, root, traits, Interval(lo, hi))
     real, k = cuts < np.inf, len(cuts)
     at = np.where(real, cuts, 0)
     below, _, above = points = [at + side * (_MARGIN * np.abs(at) + 1e-100) for side in (-1, 0, 1)]
@@ -121,8 +115,8 @@ def _of_its_root(node: Node, root: Node, others: tuple[Node, ...], table: bytes,
 
     sides = lambda found: [rows(found, slice(j * k + 1, (j + 1) * k + 1)) for j in (1, 2, 3)]
     value = slope = ZERO
-    for u, sign in _summands(node, root):
-        value, slope = value + spanning(sign) * traits[u].value, slope + spanning(sign) * traits[u].slope
+    for u, factor in _summands(nodes).items():
+        value, slope = value + spanning(factor) * traits[u].value, slope + spanning(factor) * traits[u].slope
     found = _Cuts(np.where(real, at, np.nan), sides(traits[node]), sides(value), sides(slope))
     pieces, tol = rows(traits[node], slice(k + 1)), 8 * eps + 16 * _MARGIN
     return choose(_is_broken(pieces, found, tol), Traits(degree=np.inf), _joined(pieces, found, tol))

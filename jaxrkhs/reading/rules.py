@@ -195,7 +195,7 @@ def _mul(_: Node, u: Traits, v: Traits) -> Traits:
     )
 
 
-def _hull(u: Traits, v: Traits) -> Traits:
+def hull(u: Traits, v: Traits) -> Traits:
     """Either of the two, by a choice that does not vary."""
     degree, kinked, _ = _worst(u, v)
     nan = np.where(u.nan == v.nan, u.nan, PERHAPS)
@@ -204,7 +204,7 @@ def _hull(u: Traits, v: Traits) -> Traits:
 
 
 def _max(_: Node, u: Traits, v: Traits) -> Traits:
-    both = _hull(u, v)
+    both = hull(u, v)
     value = Interval(np.maximum(u.value.lo, v.value.lo), both.value.hi)
     order = either(both.value.lo >= 0, both.order, 0)
     g = Traits(value, both.slope, both.bend + POSITIVE, np.inf, YES, NO, order)
@@ -225,7 +225,7 @@ def _compare(node: Node, u: Traits, _: Traits) -> Traits:
 def _select(_: Node, which: Traits, *cases: Traits) -> Traits:
     found, first, last = cases[0], np.minimum(which.value.lo, len(cases) - 1), which.value.hi
     for k, case in enumerate(cases[1:], 1):
-        found = choose(first >= k, case, choose(last >= k, _hull(found, case), found))
+        found = choose(first >= k, case, choose(last >= k, hull(found, case), found))
     jumps = Traits(found.value, degree=np.maximum(which.degree, found.degree), nan=found.nan)
     return choose(which.degree == 0, found, jumps)
 
@@ -234,7 +234,7 @@ def _moved(node: Node, *operands: Traits, data: slice = slice(None)) -> Traits:
     """Each element is one of those of the `data`. The other operands say which."""
     indices = [u.degree == 0 for i, u in enumerate(operands) if i not in range(len(operands))[data]]
     return choose(
-        reduce(np.logical_and, indices, True), reduce(_hull, operands[data]), _unknown(node, *operands)
+        reduce(np.logical_and, indices, True), reduce(hull, operands[data]), _unknown(node, *operands)
     )
 
 

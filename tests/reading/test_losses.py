@@ -220,6 +220,28 @@ def test_only_polynomials_of_degree_two_are_quadratic():
     assert not any(is_quadratic(term(loss)) for loss in others)
 
 
+def test_a_long_formula_is_read_in_one_pass():
+    def doubled(y, f):
+        u = abs(y - f)
+        for _ in range(40):
+            u = u + u
+        return u - 2.0**39 * abs(y - f)
+
+    def nested(y, f):
+        u = y - f
+        for i in range(150):
+            u = maximum(u, 0.5 * u - i)
+        return jnp.sin(u)
+
+    assert read_loss(term(doubled)).proved and not read_loss(term(nested)).proved
+
+
+def test_every_block_of_rows_is_read(monkeypatch):
+    monkeypatch.setattr("jaxrkhs.objectives.probe.formula._BLOCK", 8)
+    read = lambda y: read_loss(record_loss(lambda y, f: y * f**2, y, None, len(y), None)).proved
+    assert read(np.arange(30.0)) and not read(np.append(np.arange(29.0), -1))
+
+
 def test_no_proof_of_a_random_formula_is_false():
     verdicts = [proofs.check(seed) for seed in range(120)]
     assert not any(own.proved and not own.convex for own in verdicts)

@@ -1,6 +1,7 @@
 """A data term as a formula in f: that of one row, or of them all if it couples them."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from ...reading.interpreter import frontier
 from ...reading.values import Values, evaluate, to_host
 from ..term import DataTerm, RowTerm
 
+_BLOCK = 2**22  # Numbers.
+
 
 class LossFormula(NamedTuple):
     inputs: list[Node]  # One for each of the term's leaves.
@@ -22,16 +25,31 @@ class LossFormula(NamedTuple):
     loss: Node
     known: list[Node]  # What the rest reads of the concrete leaves.
 
-    def values(self, leaves: list[Any], share: Any, exact: bool = True) -> tuple[Values, np.ndarray]:
-        """Of the known nodes, on the rows that count; and those rows."""
-        live = np.arange(len(share)) if is_traced(share) else np.flatnonzero(np.asarray(share))
+    def values(self, leaves: list[Any], rows: np.ndarray, exact: bool = True) -> Values:
+        """Of the known nodes, on those rows."""
         given = {
-            node: to_host(leaf)[None if i < self.shared else live]
+            node: to_host(leaf)[None if i < self.shared else rows]
             for i, (node, leaf) in enumerate(zip(self.inputs, leaves, strict=True))
             if not is_traced(leaf)
         }
         found = evaluate(cone(self.known, given), given, exact)
-        return {node: found[node] for node in self.known}, live
+        return {node: found[node] for node in self.known}
+
+    def blocks(self, rows: np.ndarray) -> list[np.ndarray]:
+        """Of few enough rows that their known values take little memory."""
+        if self.shared == len(self.inputs):
+            return [rows[:1]]
+        size = max(_BLOCK // sum(math.prod(node.shape) for node in cone([self.f, *self.known])), 1)
+        return np.split(rows, range(size, len(rows), size))
+
+    def columns(self, leaves: list[Any]) -> list[np.ndarray]:
+        """The concrete numbers that differ by row."""
+        own = (to_host(leaf) for leaf in leaves[self.shared :] if not is_traced(leaf))
+        return [leaf for leaf in own if isinstance(leaf, np.ndarray) and leaf.size]
+
+
+def live_rows(share: Any) -> np.ndarray:
+    return np.arange(len(share)) if is_traced(share) else np.flatnonzero(np.asarray(share))
 
 
 def formula_of(term: DataTerm, is_unknown: Callable[[Any], bool]) -> tuple[LossFormula, list[Any]]:
@@ -46,10 +64,6 @@ def formula_of(term: DataTerm, is_unknown: Callable[[Any], bool]) -> tuple[LossF
     row = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), rows)
     f = jax.ShapeDtypeStruct(term.shape[by_rows:], term.share.dtype)
     return _builder(tuple(map(is_unknown, leaves)))(shared, row, f), leaves
-
-
-def on_rows(values: Values, rows: Any) -> Values:
-    return {node: own[rows] if len(own) > 1 else own for node, own in values.items()}
 
 
 @functools.lru_cache(64)

@@ -1,7 +1,7 @@
 """What a loss's formula says of it: whether it is convex, whether it has kinks, and its degree."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -11,16 +11,15 @@ from ...core import frozen, is_traced
 from ...reading.graph import Node
 from ...reading.interpreter import interpret, known_traits
 from ...reading.intervals import LINE, ONE, Interval, spanning
-from ...reading.rules import NO, PERHAPS, YES, Traits, constant, variable
-from ...reading.values import Values
+from ...reading.rules import NO, PERHAPS, YES, Traits, constant, hull, variable
 from ..coupled import CoupledTerm
 from ..term import DataTerm, RowTerm
 from .copies import LONG, distinct
-from .formula import formula_of, on_rows
+from .formula import formula_of, live_rows
 
 _GUESSES = spanning(0.0, 1.0), spanning(0.0, 1e30), LINE  # For traced numbers, from the narrowest.
 
-Ranges = dict[Node, Interval]
+Known, Ranges = dict[Node, Traits], dict[Node, Interval]
 
 
 class Reading(NamedTuple):
@@ -42,26 +41,27 @@ def read_loss(term: DataTerm) -> Reading:
     if isinstance(term, CoupledTerm) and term.floor is not None:  # A built-in one, which is a loop.
         return Reading(True, NO)
     formula, leaves = formula_of(term, is_traced)
-    values, live = formula.values(leaves, term.share)
     traced = {node: leaf for node, leaf in zip(formula.inputs, leaves, strict=True) if is_traced(leaf)}
     f, eps = variable(LINE, -ONE | ONE if formula.f.shape else ONE), float(np.finfo(term.share.dtype).eps)
 
-    def traits(values: Values, ranges: Ranges, by_row: bool = False) -> Traits:
-        given = {node: known_traits(own, by_row) for node, own in values.items()}
-        given |= {node: constant(own) for node, own in ranges.items()} | {formula.f: f}
+    def known(rows: np.ndarray, by_row: bool = False) -> Known:
+        return {node: known_traits(own, by_row) for node, own in formula.values(leaves, rows).items()}
+
+    def traits(known: Known, ranges: Ranges) -> Traits:
+        given = known | {node: constant(own) for node, own in ranges.items()} | {formula.f: f}
         return interpret([formula.loss], given, eps)[0]
 
-    found, columns = (
-        traits(values, dict.fromkeys(traced, LINE)),
-        [own for own in values.values() if len(own) > 1],
-    )
+    blocks = list(map(known, formula.blocks(live := live_rows(term.share))))
+    overall = {node: reduce(hull, (block[node] for block in blocks)) for node in formula.known}
+    found, columns = traits(overall, dict.fromkeys(traced, LINE)), formula.columns(leaves)
     degree = float(np.max(found.degree))
     proved: Any = _is_convex(found)
     if not proved and traced:
-        found, proved = _on_condition(partial(traits, values), traced)
-    elif not proved and columns and _is_convex(traits(on_rows(values, slice(2)), {}, True)):
-        rows = distinct(np.arange(len(live)), columns)[0]
-        proved = len(rows) <= LONG and _is_convex(found := traits(on_rows(values, rows), {}, True))
+        found, proved = _on_condition(partial(traits, overall), traced)
+    elif not proved and columns and len(distinct(live[: 2 * LONG], columns)[0]) <= LONG:
+        each = lambda rows: traits(known(rows, by_row=True), {})
+        if _is_convex(each(live[:2])) and len(rows := distinct(live, columns)[0]) <= LONG:
+            proved = _is_convex(found := each(rows))
     return Reading(proved, int(np.max(found.kinked)), degree)
 
 
