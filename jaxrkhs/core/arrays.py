@@ -32,7 +32,9 @@ def count_rows(tree: PyTree) -> int:
 
 
 def take_rows(tree: PyTree, index: Index) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf[index], tree)
+    return jax.tree.map(
+        lambda leaf: (jnp.asarray(leaf) if isinstance(index, jax.core.Tracer) else leaf)[index], tree
+    )
 
 
 def with_leaves(tree: PyTree, positions: Sequence[int], values: Sequence[PyTree]) -> PyTree:

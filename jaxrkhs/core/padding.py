@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from .aliases import Index, PyTree, Tensor
-from .arrays import count_rows, is_placed, to_device
+from .arrays import count_rows, is_placed, take_rows, to_device
 from .tracing import is_eager, is_traced
 
 # In numbers. Work on this many takes under a millisecond; a copy of this many is no longer negligible.
@@ -57,7 +57,7 @@ def idle_rows(n: int, count: int, at: int) -> np.ndarray:
 
 def take(tree: PyTree, index: Index) -> PyTree:
     if is_traced(index):
-        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[index], tree)
+        return take_rows(tree, index)
     return jax.tree.map(lambda leaf: rearrange(lambda xp, a: a[index], leaf), tree)
 
 

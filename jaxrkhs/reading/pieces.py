@@ -62,6 +62,8 @@ def _cuts(nodes: list[Node], root: Node, given: dict[Node, Traits], span: Interv
     along = lambda line, t: {u: own[line] for u, own in typical.items()} | {root: t}
     watched = [own for own in nodes if is_switch(own) or (is_curved(own) and own.op == "mul")]
     line, t = find_places(watched, along, cases, peaks=False)
+    order = np.lexsort((t, line))
+    line, t = line[order], t[order]
     repeated = np.append(False, (np.diff(line) == 0) & (np.diff(t) <= 4 * _MARGIN * np.abs(t[1:])))[: len(t)]
     line, t = (own[~repeated & (span.lo[line] < t) & (t < span.hi[line])] for own in (line, t))
     rank = np.arange(len(line)) - np.searchsorted(line, line)

@@ -1,4 +1,4 @@
-"""A graph's values, in NumPy, so that nothing is compiled.
+"""A graph's values, in NumPy unless they are traced, so that nothing is compiled.
 
 Each array has a leading axis of cases, perhaps of length 1. With no other axis, it fills its node's shape.
 """
@@ -8,10 +8,11 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from scipy import special
+import scipy.special
 
-from ..core import eagerly
+from ..core import eagerly, is_traced, namespace
 from ..core.jaxprs import alone
 from .graph import Node
 
@@ -22,14 +23,20 @@ _RENAMED |= {"max": "maximum", "min": "minimum", "gt": "greater", "ge": "greater
 _RENAMED |= {"lt": "less", "le": "less_equal", "ne": "not_equal", "rem": "fmod", "atan": "arctan"}
 _RENAMED |= {"and": "bitwise_and", "or": "bitwise_or", "not": "invert", "asinh": "arcsinh"}
 _SAME = "add abs exp expm1 log log1p sqrt square sign floor ceil sin cos tan tanh sinh"
-ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    **{op: getattr(np, name) for op, name in (_RENAMED | {op: op for op in _SAME.split()}).items()},
-    **{op: getattr(special, op) for op in ("erf", "erfc", "log_ndtr")},
-    "lgamma": special.gammaln,
-    "select_n": lambda i, *cases: np.select([i == k for k in range(len(cases))], cases),
-    "copy": lambda u: u,  # Of one number, into any shape.
-    "custom": lambda u: u,  # With a derivative of the user's own.
-}
+_SPECIAL = {"lgamma": "gammaln"} | {op: op for op in ("erf", "erfc", "log_ndtr")}
+
+
+def _elementwise(xp: Any, special: Any) -> dict[str, Callable[..., Any]]:
+    return {
+        **{op: getattr(xp, name) for op, name in (_RENAMED | {op: op for op in _SAME.split()}).items()},
+        **{op: getattr(special, name) for op, name in _SPECIAL.items()},
+        "select_n": lambda i, *cases: xp.select([i == k for k in range(len(cases))], list(cases)),
+        "copy": lambda u: u,  # Of one number, into any shape.
+        "custom": lambda u: u,  # With a derivative of the user's own.
+    }
+
+
+ELEMENTWISE, _TRACED = _elementwise(np, scipy.special), _elementwise(jnp, jax.scipy.special)
 
 
 def _shifted(axes: Iterable[int]) -> tuple[int, ...]:
@@ -82,20 +89,25 @@ def evaluate(nodes: Iterable[Node], given: Values, exact: bool = False) -> Value
     """If `exact`, each node keeps its dtype, and JAX runs what NumPy cannot. Otherwise that gives NaN."""
     known = dict(given)
     for node in nodes:
-        operands = [known[own] for own in node.operands]
-        if node.op in ELEMENTWISE and not (node.op == "div" and node.dtype.kind != "f"):
+        traced = is_traced(operands := [known[own] for own in node.operands])
+        own = jax.dtypes.canonicalize_dtype(node.dtype) if traced and _is_numeric(node) else node.dtype
+        fn = _is_numeric(node) and (MOVING.get(node.op) or _OTHERS.get(node.op))
+        if node.op in ELEMENTWISE and _is_numeric(node) and not (node.op == "div" and own.kind != "f"):
             operands = [u.ravel() for u in operands] if node.op == "copy" else operands
-            if node.dtype.kind == "f":
-                operands = [u.astype(node.dtype if exact else float, copy=False) for u in operands]
+            if own.kind == "f":
+                operands = [u.astype(own if exact else float, copy=False) for u in operands]
             rank = max(u.ndim for u in operands)
-            found = ELEMENTWISE[node.op](*(u.reshape(*u.shape, *[1] * (rank - u.ndim)) for u in operands))
-        elif (fn := MOVING.get(node.op) or _OTHERS.get(node.op)) and _is_numeric(node):
+            aligned = (u.reshape(*u.shape, *[1] * (rank - u.ndim)) for u in operands)
+            found = (_TRACED if traced else ELEMENTWISE)[node.op](*aligned)
+        elif fn and not (traced and node.source):
             cases = max(map(len, operands), default=1)
             full = map(partial(filled, cases=cases), operands, node.operands)
             found = fn(*full, **node.params | {"shape": node.shape})
+        elif exact or fn:
+            found = _in_jax(node, operands) if traced else to_host(eagerly(_in_jax)(node, operands))
         else:
-            found = _in_jax(node, operands) if exact else np.full(1, np.nan)
-        known[node] = found.astype(node.dtype, copy=False) if exact and _is_numeric(node) else found
+            found = np.full(1, np.nan)
+        known[node] = found.astype(own, copy=False) if exact and _is_numeric(node) else found
     return known
 
 
@@ -105,26 +117,22 @@ def _is_numeric(node: Node) -> bool:
 
 
 def to_host(leaf: Any) -> Any:
-    return np.asarray(leaf) if isinstance(leaf.dtype, np.dtype) else leaf
+    return np.asarray(leaf) if isinstance(leaf.dtype, np.dtype) and not is_traced(leaf) else leaf
 
 
 def filled(values: np.ndarray, node: Node, cases: int | None = None) -> np.ndarray:
     padded = values.reshape(*values.shape, *[1] * (len(node.shape) + 1 - values.ndim))
-    return np.broadcast_to(padded, (cases or len(values), *node.shape))
+    return namespace(values).broadcast_to(padded, (cases or len(values), *node.shape))
 
 
-@eagerly
 def _in_jax(node: Node, operands: list[Any]) -> Any:
     if node.op == "constant":
         return node.params["value"][None]
     assert node.source
     fn = lambda *args: jax.core.eval_jaxpr(alone(*node.source), [], *args)[node.params.get("output", 0)]
     full = [
-        filled(u, own) if isinstance(u, np.ndarray) else u
-        for u, own in zip(operands, node.operands, strict=True)
+        filled(u, own).astype(atom.aval.dtype) if isinstance(u.dtype, np.dtype) else u
+        for u, own, atom in zip(operands, node.operands, node.source[1].invars, strict=True)
     ]
-    axes = [0 if len(u) > 1 else None for u in full]
-    found = jax.vmap(fn, axes, axis_size=max(map(len, full), default=1))(
-        *(u if len(u) > 1 else u[0] for u in full)
-    )
-    return np.asarray(found) if isinstance(node.dtype, np.dtype) else found
+    axes, cases = [0 if len(u) > 1 else None for u in full], max(map(len, full), default=1)
+    return jax.vmap(fn, axes, axis_size=cases)(*(u if len(u) > 1 else u[0] for u in full))

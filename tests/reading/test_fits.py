@@ -7,6 +7,8 @@ import pytest
 
 import jaxrkhs as rk
 from bench import proofs
+from jaxrkhs.objectives.probe.places import row_places
+from jaxrkhs.objectives.recording import record_loss
 
 from ..helpers import CASES, fit_quietly, jit, sample, squared
 
@@ -94,3 +96,12 @@ def test_a_rough_map_under_a_derivative_is_refused(transform, constraint):
 )
 def test_a_map_need_be_smooth_only_as_far_as_it_is_used(transform, start):
     assert shaped(transform, rk.constraints.Increasing, np.linspace(start, 2.3, 24)).converged
+
+
+def test_traced_arguments_give_the_same_places():
+    def places(y):
+        rows, points = row_places(record_loss(mixture, y, None, len(y), None))
+        return points - jnp.asarray(y)[rows]
+
+    for found in (places(Y), jit(places)(Y), jit(jax.vmap(places))(np.stack([Y, -Y]))[1]):
+        assert np.sum(np.abs(found - 10) < 1e-4) >= 16

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ...core import PyTree, is_traced
-from ...reading.formula import Formula
+from ...core import PyTree, is_traced, take_rows
+from ...reading.formula import Formula, is_known
 from ...reading.graph import Node, by_shapes, cone
 from ...reading.interpreter import frontier
 from ...reading.values import Values, evaluate, to_host
@@ -25,14 +25,14 @@ class LossFormula(NamedTuple):
     loss: Node
     known: list[Node]  # What the rest reads of the concrete leaves.
 
-    def values(self, leaves: list[Any], rows: np.ndarray, exact: bool = True) -> Values:
+    def values(self, leaves: list[Any], rows: Any) -> Values:
         """Of the known nodes, on those rows."""
         given = {
-            node: to_host(leaf)[None if i < self.shared else rows]
+            node: take_rows(to_host(leaf), None if i < self.shared else rows)
             for i, (node, leaf) in enumerate(zip(self.inputs, leaves, strict=True))
-            if not is_traced(leaf)
+            if is_known(node)
         }
-        found = evaluate(cone(self.known, given), given, exact)
+        found = evaluate(cone(self.known, given), given, exact=True)
         return {node: found[node] for node in self.known}
 
     def blocks(self, rows: np.ndarray) -> list[np.ndarray]:
@@ -42,10 +42,14 @@ class LossFormula(NamedTuple):
         size = max(_BLOCK // sum(math.prod(node.shape) for node in cone([self.f, *self.known])), 1)
         return np.split(rows, range(size, len(rows), size))
 
-    def columns(self, leaves: list[Any]) -> list[np.ndarray]:
-        """The concrete numbers that differ by row."""
-        own = (to_host(leaf) for leaf in leaves[self.shared :] if not is_traced(leaf))
-        return [leaf for leaf in own if isinstance(leaf, np.ndarray) and leaf.size]
+    def columns(self, leaves: list[Any]) -> list[Any]:
+        """The known numbers that differ by row."""
+        pairs = list(zip(self.inputs, leaves, strict=True))[self.shared :]
+        return [
+            to_host(leaf)
+            for node, leaf in pairs
+            if is_known(node) and isinstance(node.dtype, np.dtype) and leaf.size
+        ]
 
 
 def live_rows(share: Any) -> np.ndarray:

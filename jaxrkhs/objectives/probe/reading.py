@@ -19,7 +19,8 @@ from .formula import formula_of, live_rows
 
 _GUESSES = spanning(0.0, 1.0), spanning(0.0, 1e30), LINE  # For traced numbers, from the narrowest.
 
-Known, Ranges = dict[Node, Traits], dict[Node, Interval]
+Known = dict[Node, Traits]
+Ranges = dict[Node, Interval]
 
 
 class Reading(NamedTuple):

@@ -13,6 +13,7 @@ from ...core import (
     epsilon,
     fetch,
     jit_briefly,
+    namespace,
     norm,
     safe_divide,
     surely,
@@ -26,7 +27,7 @@ from .survey import Survey
 
 _SCALES = 4.0 ** np.arange(-3, 4)  # Of the moves, in units of the survey's distance.
 _LANCZOS_STEPS = 20
-_PLACES = 8
+_PLACES = 4  # On each of those lines that move all the rows together.
 _FAR, _NEAR = (np.append(-side[::-1], side) for side in (2.0 ** np.arange(-4, 8), 3.0 ** np.arange(-12, 0)))
 
 
@@ -98,8 +99,11 @@ def seems_convex(loss: CoupledTerm, centre: Array, distance: Array) -> Array:
     xp, (z, unit, fields) = fetch((centre, distance, jax.tree.leaves(loss.y)))
     target = next((own - z for own in fields if own.shape == z.shape), z)
     directions = xp.stack([xp.ones_like(z), target / xp.maximum(xp.mean(xp.abs(target)), TINY)])
-    directions = to_device(directions * unit[None, None])
-    return _passes(loss, centre, distance, directions, line_places(loss, centre, directions, _PLACES))
+    directions = (directions * unit[None, None]).astype(z.dtype)
+    places = [line_places(loss, centre, own, _PLACES) for own in directions]
+    xp = namespace(places)
+    pairs = xp.stack([np.repeat([0, 1], _PLACES), xp.concatenate(places)], 1)
+    return _passes(loss, centre, distance, to_device(directions), to_device(pairs[xp.argsort(pairs[:, 1])]))
 
 
 @jit_briefly

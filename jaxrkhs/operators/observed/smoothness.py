@@ -59,7 +59,7 @@ def _used(L: Functionals, j: int, order: int) -> Any:
 def _is_continuous(
     kernel: Kernel, points: Points, places: PyTree, directions: PyTree, *, order: int
 ) -> Array:
-    """Along each direction, at the `places` that are not NaN; or with None, at a few of the points."""
+    """Along each direction, at the `places`; or with None, at a few of the points."""
     X = resolve(kernel, points, points)
     if places is None:
         places = take_rows(X, np.linspace(0, count_rows(X) - 1, _SITES).astype(np.int32))
@@ -79,8 +79,7 @@ def _is_continuous(
         # Each of the others may change as the next one says, and by its rounding.
         smooth = 4 * steps[2] * jnp.max(jnp.abs(table[1:]), 1) + epsilon(size) ** 0.5 * scale[:-1]
         allowed = jnp.append(smooth, _JUMP * scale[-1]) + epsilon(size) * jnp.max(scale)
-        absent = jnp.isnan(jax.tree.leaves(x)[0]).all()
-        return absent | jnp.all(jnp.abs(table - table[:, :1]) <= allowed[:, None])
+        return jnp.all(jnp.abs(table - table[:, :1]) <= allowed[:, None])
 
     return jax.lax.map(lambda v: jax.vmap(partial(along, v))(places).all(), directions)
 

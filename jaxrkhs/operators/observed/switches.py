@@ -5,12 +5,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from ...core import PyTree, is_traced, row_spec, to_device, working_dtype
+from ...core import PyTree, fetch, frozen, namespace, row_spec, take_rows, to_device, working_dtype
 from ...kernels import Kernel
 from ...kernels.transforms import After
 from ...reading.formula import Formula, number
 from ...reading.graph import Graph, Node, by_shapes
-from ...reading.places import find_places, is_switch, on_the_host
+from ...reading.places import find_places, is_switch
+from ...reading.values import to_host
 
 _PLACES = 32
 _LINES = 4  # In each direction.
@@ -36,32 +37,42 @@ def _is_guarded(node: Node) -> bool:
 
 
 def switching_points(kernel: Kernel, X: PyTree, axes: PyTree) -> PyTree | None:
-    """Points on both sides of such places, along the axes. If traced, they are NaN where there are none."""
+    """Points on both sides of such places, along the axes."""
     if not _holds_code(kernel) or not (found := _switches(kernel, row_spec(X)))[1]:
         return None
     (graph, nodes), (leaves, structure) = found, jax.tree.flatten(X)
-    shapes = [jax.ShapeDtypeStruct((2 * _PLACES, *leaf.shape[1:]), leaf.dtype) for leaf in leaves]
-    eps, ends = np.finfo(working_dtype()).eps, np.cumsum([own.size // own.shape[0] for own in shapes])
-    joined = lambda leaves: np.hstack([leaf.reshape(len(leaf), -1) for leaf in leaves]).astype(float)
+    ends = np.cumsum([leaf.size // len(leaf) for leaf in leaves])
 
-    def split(table: np.ndarray) -> list[np.ndarray]:
-        parts = zip(np.split(table, ends[:-1], 1), shapes, strict=True)
+    def joined(tree: PyTree) -> Any:
+        xp, own = fetch(jax.tree.leaves(frozen(tree)))
+        return xp.hstack([leaf.reshape(len(leaf), -1) for leaf in own]).astype(float)
+
+    def split(table: Any) -> list[Any]:
+        parts = zip(namespace(table).split(table, ends[:-1], 1), leaves, strict=True)
         return [own.reshape(-1, *like.shape[1:]) for own, like in parts]
 
-    def search(parameters: list[Any], X: list[Any], axes: list[Any]) -> list[Any]:
-        table, V = joined(X), np.tile(joined(axes), (_LINES, 1))
-        through = np.repeat(table[np.linspace(0, len(table) - 1, _LINES).astype(int)], len(axes[0]), 0)
-        at = lambda line, t: np.where(V[line], table.min(0) + t[:, None] * np.ptp(table, 0), through[line])
-        given = lambda line, t: [*(own[None] for own in parameters), *split(at(line, t))]
-        along = lambda line, t: dict(zip(graph.inputs, given(line, t), strict=True))
-        line, t = find_places(nodes, along, len(V), _GRID, peaks=False)
-        if not line.size:
-            return split(np.full((2 * _PLACES, V.shape[1]), np.nan))
-        few = np.random.default_rng(0).permutation(len(line))[np.arange(_PLACES) % len(line)]
-        places, aside = at(line[few], t[few]), 4 * eps * np.abs(table).max(0) * V[line[few]]
-        return split(np.vstack([places - aside, places + aside]))
+    parameters, table, V = (
+        [to_host(own)[None] for own in jax.tree.leaves(frozen(kernel))],
+        joined(X),
+        joined(axes),
+    )
+    through = table[np.linspace(0, len(table) - 1, _LINES).astype(int).repeat(len(V))]
+    V, low, high = V[np.tile(np.arange(len(V)), _LINES)], table.min(0)[None], table.max(0)[None]
 
-    places = on_the_host(search, shapes, *map(jax.tree.leaves, (kernel, X, axes)))
-    if not is_traced(places) and np.isnan(places[0]).all():
+    def at(line: Any, t: Any) -> Any:
+        moving, start = take_rows((V, through), line)
+        return namespace(t, V, table).where(moving != 0, low + t[:, None] * (high - low), start)
+
+    along = lambda line, t: dict(zip(graph.inputs, [*parameters, *split(at(line, t))], strict=True))
+    line, t = find_places(nodes, along, len(V), _GRID, peaks=False, size=_PLACES)
+    if not line.size:
         return None
-    return jax.tree.unflatten(structure, list(map(to_device, places)))
+    line, t = take_rows((line, t), np.resize(np.random.default_rng(0).permutation(len(line)), _PLACES))
+    places, aside = (
+        at(line, t),
+        4 * np.finfo(working_dtype()).eps * abs(table).max(0)[None] * take_rows(V, line),
+    )
+    both = split(namespace(places, aside).vstack([places - aside, places + aside]))
+    return jax.tree.unflatten(
+        structure, [to_device(own, like.dtype) for own, like in zip(both, leaves, strict=True)]
+    )
