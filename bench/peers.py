@@ -5,6 +5,7 @@ Z is None for the matrix of X with itself, and v is None for the matrix itself.
 """
 
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -26,10 +27,19 @@ class Peer(NamedTuple):
     memory: Callable[[], int] | None = None
 
 
-def ours(X: np.ndarray, Z: Maybe, v: Maybe, lengthscale: float) -> Peer:
-    k, (x, z, u) = rk.RBF(lengthscale), jax.device_put((X, Z, v))
+def _with_kernel(name: str, k: rk.Kernel, X: np.ndarray, Z: Maybe, v: Maybe) -> Peer:
+    x, z, u = jax.device_put((X, Z, v))
     call = (lambda: rk.gram(k, x, z)) if v is None else (lambda: rk.gram_matvec(k, x, z, u))
-    return Peer("jaxrkhs", [call], jax_memory())
+    return Peer(name, [call], jax_memory())
+
+
+def ours(X: np.ndarray, Z: Maybe, v: Maybe, lengthscale: float) -> Peer:
+    return _with_kernel("jaxrkhs", rk.RBF(lengthscale), X, Z, v)
+
+
+def our_lambda(X: np.ndarray, Z: Maybe, v: Maybe, lengthscale: float) -> Peer:
+    k = rk.kernel(lambda x, z, scale: jnp.exp(-jnp.sum(((x - z) / scale) ** 2) / 2), scale=lengthscale)
+    return _with_kernel("jaxrkhs, lambda", k, X, Z, v)
 
 
 def nested_vmap(X: np.ndarray, Z: Maybe, v: Maybe, lengthscale: float) -> Peer | None:
@@ -54,7 +64,7 @@ def scikit_learn(X: np.ndarray, Z: Maybe, v: Maybe, lengthscale: float) -> Peer 
     return Peer("scikit-learn", [lambda: rbf_kernel(X, Z, gamma=0.5 / lengthscale**2)])
 
 
-def pytorch(X: np.ndarray, Z: Maybe, v: Maybe, lengthscale: float) -> Peer | None:
+def pytorch(X: np.ndarray, Z: Maybe, v: Maybe, lengthscale: float, cdist: bool = False) -> Peer | None:
     if not find_spec("torch"):
         return None
     import torch
@@ -69,6 +79,8 @@ def pytorch(X: np.ndarray, Z: Maybe, v: Maybe, lengthscale: float) -> Peer | Non
         a, b = x / lengthscale, z / lengthscale
         left, right = -0.5 * (a * a).sum(1), -0.5 * (b * b).sum(1)
         block = lambda i: torch.addmm(right[None], a[i : i + rows], b.T).add_(left[i : i + rows, None]).exp_()
+        if cdist:
+            block = lambda i: torch.cdist(a[i : i + rows], b).square_().mul_(-0.5).exp_()
         result = block(0) if u is None else torch.cat([block(i) @ u for i in range(0, len(a), rows)])
         if cuda:
             torch.cuda.synchronize()
@@ -76,7 +88,7 @@ def pytorch(X: np.ndarray, Z: Maybe, v: Maybe, lengthscale: float) -> Peer | Non
 
     sizes = [len(X)] if v is None else [2048, 8192] if cuda else [256, 1024]
     return Peer(
-        "PyTorch",
+        "PyTorch, cdist" if cdist else "PyTorch",
         [lambda rows=rows: call(rows) for rows in sizes],
         torch.cuda.memory_allocated if cuda else None,
     )
@@ -96,4 +108,12 @@ def keops(X: np.ndarray, Z: Maybe, v: Maybe, lengthscale: float) -> Peer | None:
     return Peer("KeOps", [call])
 
 
-ALL = {"jaxrkhs": ours, "vmap": nested_vmap, "sklearn": scikit_learn, "torch": pytorch, "keops": keops}
+ALL = {
+    "jaxrkhs": ours,
+    "lambda": our_lambda,
+    "vmap": nested_vmap,
+    "sklearn": scikit_learn,
+    "torch": pytorch,
+    "cdist": partial(pytorch, cdist=True),
+    "keops": keops,
+}

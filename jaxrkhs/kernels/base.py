@@ -107,6 +107,10 @@ class Kernel(Module):
         """Whether k is positive semidefinite by construction, so that a fit need not test it."""
         return self._built_in() and all(part._proven() for part in self._parts())
 
+    def _symmetric(self) -> bool:
+        """Whether k(x, z) = k(z, x) by its form, so that one triangle of its matrix will do."""
+        return self._built_in() and all(part._symmetric() for part in self._parts())
+
     def _encodes(self) -> bool:
         """Whether `encode` changes the inputs."""
         return type(self).encode is not Kernel.encode

@@ -11,9 +11,15 @@ from .base import Kernel
 @if_concrete
 def overflows(kernel: Kernel, result: PyTree) -> bool:
     """Whether a result holds inf or nan. That of a bounded kernel is not read, so nothing waits for it."""
+    if kernel._stationary() and kernel._proven():
+        return False
+    # The sum of squares is the quickest pass over a result, but it may overflow by itself.
+    suspect = lambda xp, a: ~xp.isfinite(xp.vdot(a, a))
     # Both extremes are nan if any entry is, and finding them needs no array as large as the result.
     beyond = lambda xp, a: ~(xp.isfinite(a.min(initial=0)) & xp.isfinite(a.max(initial=0)))
-    return not kernel._stationary() and any(surely(rearrange(beyond, a)) for a in jax.tree.leaves(result))
+    return any(
+        surely(rearrange(suspect, a)) and surely(rearrange(beyond, a)) for a in jax.tree.leaves(result)
+    )
 
 
 def warn_if_overflowed(kernel: Kernel, result: PyTree) -> None:

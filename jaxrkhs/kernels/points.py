@@ -40,6 +40,11 @@ class Wide(Source):
     """Marks points that float32 would distort, and those of a model that keeps float64."""
 
 
+@jax.tree_util.register_static
+class Unkept(Source):
+    """Marks points that no model will keep."""
+
+
 class Points(NamedTuple):
     values: PyTree
     remainder: PyTree | None  # What the cast dropped; None if the inputs' type could lose nothing.
@@ -69,14 +74,14 @@ class Points(NamedTuple):
         return jax.tree.map(whole, self.values, *[self.remainder] * (self.remainder is not None))
 
 
-def make_points(rows: PyTree, dtypes: PyTree, columns: Columns) -> Points:
+def make_points(rows: PyTree, dtypes: PyTree, columns: Columns, mark: type[Source] = Source) -> Points:
     values = jax.tree.map(to_device, rows, dtypes)
     pairs = list(zip(jax.tree.leaves(rows), jax.tree.leaves(dtypes), strict=True))
     if not any(_can_round(*pair) for pair in pairs):
-        return Points(values, None, Source(columns))
+        return Points(values, None, mark(columns))
     remainder = jax.tree.map(_dropped, rows, dtypes)
     delicate = any(_can_round(leaf, dtype) and is_coarse(leaf) for leaf, dtype in pairs)
-    return Points(values, jax.tree.map(to_device, remainder), Source(columns, delicate))
+    return Points(values, jax.tree.map(to_device, remainder), mark(columns, delicate))
 
 
 def _can_round(leaf: Tensor, dtype: np.dtype) -> bool:
@@ -108,10 +113,15 @@ def concatenate(first: Points, second: Points) -> Points:
     return Points(join(first.values, second.values), join(*remainders), source)
 
 
+def _moves_origin(kernel: Kernel, points: Points) -> bool:
+    """Whether `resolve` may. A model with a user's kernel was fitted without, and α would magnify the change."""
+    return (kernel._proven() or isinstance(points.source, Unkept)) and kernel._stationary()
+
+
 def widened(kernel: Kernel, points: Points) -> Points:
     """float32 points that were promoted to float64, as if they had been made there."""
     values, remainder, source = points
-    if remainder is not None and (kernel._stationary() or points.is_wide):  # No others have used it.
+    if remainder is not None and (_moves_origin(kernel, points) or points.is_wide):  # No others have used it.
         values = jax.tree.map(lambda a, b: to_device(np.asarray(a) + np.asarray(b)), values, remainder)
     return Points(values, None, Source(source.columns))
 
@@ -123,7 +133,9 @@ def resolve(kernel: Kernel, points: Points, reference: Points) -> PyTree:
     digits that the cast dropped, such as the seconds of a timestamp.
     """
     rest = jax.tree.leaves((points.remainder, reference.remainder))
-    if not kernel._stationary() or all(leaf.dtype.itemsize < working_dtype().itemsize for leaf in rest):
+    if not _moves_origin(kernel, reference) or all(
+        leaf.dtype.itemsize < working_dtype().itemsize for leaf in rest
+    ):
         return points.fullest
 
     def shift(values: Array, among: Array) -> Array:
@@ -147,7 +159,7 @@ def is_distorted(kernel: Kernel, points: Points, reference: Points) -> bool:
     """Whether rounding matters, beside the spread of the points or to the kernel."""
     if points.remainder is None:
         return reference.source.delicate  # These were rounded before they came here.
-    if points.source.delicate and not kernel._stationary():
+    if points.source.delicate and not _moves_origin(kernel, reference):
         return True
     if is_traced(points) or not any(np.asarray(leaf).any() for leaf in jax.tree.leaves(points.remainder)):
         return False

@@ -13,11 +13,12 @@ from ..core import Batch, Numbers, PyTree, dot, epsilon, safe_sqrt
 from ..core.checks import as_count, as_parameter, first_bad_row
 from ..core.times import DURATION
 from .base import MOST_POWER, NONNEGATIVE, POSITIVE, Kernel, flatten
+from .distances import sum_differences
 from .inputs.prepare import prepare
 from .lengthscales import Lengthscales
 from .monomials import monomials
 from .overflow import warn_if_overflowed
-from .stationary import Radial, Stationary, sum_differences
+from .stationary import Radial, Stationary
 
 
 class RBF(Radial):

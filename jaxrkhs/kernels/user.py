@@ -1,5 +1,6 @@
 """Kernels that users supply: a function of one pair, or a finished matrix."""
 
+import abc
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -10,13 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..core import Batch, Numbers, PyTree, show, show_shapes, to_device
-from ..core.capture import Captured
+from ..core import Batch, Numbers, PyTree, row_spec, show, show_shapes, to_device, working_dtype
+from ..core.capture import Captured, Program
 from ..core.checks import as_numeric, as_parameter, first_bad_row, require_finite, warn_if_underflowed
 from ..core.named import Columns, call_on_rows
 from ..core.retracing import capture_for_keeps
 from ..core.userfunction import UserFunction, explain_tracing, filled, outline, require_instance
-from .base import Kernel, flatten
+from ..reading.forms import read_form
+from ..reading.graph import by_shapes
+from .base import Kernel, Skip, flatten
+from .formula import Formula
 
 
 def _one_number(result: Numbers, x: PyTree) -> Array:
@@ -29,15 +33,80 @@ def _one_number(result: Numbers, x: PyTree) -> Array:
     return value.reshape(()).astype(float)
 
 
-class UserKernel(Kernel):
+class _Written(Kernel):
+    """A kernel in a user's code. Once that is frozen, its `Formula` gives it the built-in kernels' paths."""
+
+    @abc.abstractmethod
+    def _as_written(self, x: PyTree, z: PyTree) -> Array: ...
+
+    @abc.abstractmethod
+    def _frozen(self) -> tuple[Program, PyTree] | None:
+        """The program, and the shapes of a point."""
+
+    def evaluate(self, x: PyTree, z: PyTree) -> Array:
+        formula = self._formula(x, z)
+        return formula.evaluate(jax.tree.leaves(self), x, z) if formula else self._as_written(x, z)
+
+    def _formula(self, *points: PyTree) -> Formula | None:
+        """None for points of other shapes too, which the program itself refuses."""
+        if (frozen := self._frozen()) is None:
+            return None
+        program, point = frozen
+        # Equal programs would share a formula, though their rules and callbacks may differ.
+        if program.rules - {"jax"} or program.calls_back:
+            return None
+        if any(show_shapes(own) != show_shapes(point) for own in points):
+            return None
+        working = lambda leaf: leaf.update(dtype=working_dtype()) if leaf.dtype.kind == "f" else leaf
+        return _read(self, jax.tree.map(working, point))
+
+    def _proven(self) -> bool:
+        return False
+
+    def _symmetric(self) -> bool:
+        return bool((formula := self._formula()) and formula.form.symmetric)
+
+    def _stationary(self) -> bool:
+        return bool((formula := self._formula()) and formula.form.stationary)
+
+    def _features(self, X: PyTree, reference: PyTree) -> PyTree:
+        if formula := self._formula(row_spec(X)):
+            return formula.features(jax.tree.leaves(self), X, reference)
+        if self._formula():
+            jax.vmap(self._as_written)(X, X)  # It raises.
+        return X
+
+    def _matrix(self, A: PyTree, B: PyTree, careful: bool) -> Array:
+        if formula := self._formula():
+            return formula.matrix(jax.tree.leaves(self), A, B, careful)
+        return super()._matrix(A, B, careful)
+
+    def _cancels(self, A: PyTree, B: PyTree, skip: Skip) -> Array | None:
+        return formula.cancels(A, B, skip) if (formula := self._formula()) else None
+
+    def _width(self, features: PyTree) -> int:
+        return formula.form.width if (formula := self._formula()) else super()._width(features)
+
+
+@by_shapes
+def _read(kernel: _Written, point: PyTree) -> Formula | None:
+    form = read_form(type(kernel)._as_written, kernel, point)
+    return Formula(form) if form else None
+
+
+class UserKernel(_Written):
     """k(x, z) = fn(x, z, **params). Each parameter is also an attribute."""
 
     fn: UserFunction
     positive: dict[str, Array] = eqx.field(metadata={"sign": "positive", "inline": True})
     free: dict[str, PyTree] = eqx.field(metadata={"inline": True})
 
-    def evaluate(self, x: PyTree, z: PyTree) -> Array:
+    def _as_written(self, x: PyTree, z: PyTree) -> Array:
         return _one_number(self.fn(x, z, **self.positive, **self.free), x)
+
+    def _frozen(self) -> tuple[Program, PyTree] | None:
+        captured = self.fn.captured
+        return None if captured is None else (captured.program, captured.program.inputs[1][0])
 
     def __getattr__(self, name: str) -> Any:
         for group in ("positive", "free"):
@@ -48,9 +117,6 @@ class UserKernel(Kernel):
     def __repr__(self) -> str:
         params = (f", {name}={show(value)}" for name, value in (self.positive | self.free).items())
         return f"kernel({self.fn!r}{''.join(params)})"
-
-    def _proven(self) -> bool:
-        return False
 
     def _bind(self, point: PyTree, columns: Columns) -> Kernel:
         fn = self.fn.frozen(columns, point, point, **self.positive, **self.free)
@@ -89,7 +155,7 @@ def _evaluate(like: Kernel, columns: Columns, leaves: list[Array], x: PyTree, z:
     return _one_number(call_on_rows(filled(like, leaves).evaluate, columns, x, z), x)
 
 
-class Subclassed(Kernel):
+class Subclassed(_Written):
     """An instance of a user's subclass, with its `evaluate` frozen. It has the instance's attributes."""
 
     instance: Kernel = eqx.field(metadata={"inline": True})
@@ -101,8 +167,11 @@ class Subclassed(Kernel):
         with explain_tracing("kernel"):
             self.captured = capture_for_keeps(evaluate, jax.tree.leaves(self.instance), point, point)
 
-    def evaluate(self, x: PyTree, z: PyTree) -> Array:
+    def _as_written(self, x: PyTree, z: PyTree) -> Array:
         return self.captured(jax.tree.leaves(self.instance), x, z)
+
+    def _frozen(self) -> tuple[Program, PyTree]:
+        return self.captured.program, self.captured.program.inputs[1]
 
     def encode(self, X: Batch) -> Any:
         return self.instance.encode(X)
@@ -117,9 +186,6 @@ class Subclassed(Kernel):
 
     def _encodes(self) -> bool:
         return self.instance._encodes()
-
-    def _proven(self) -> bool:
-        return False
 
 
 class Precomputed(Kernel):
@@ -145,6 +211,9 @@ class Precomputed(Kernel):
         return self.K.at[i, j].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
 
     def _proven(self) -> bool:
+        return False
+
+    def _symmetric(self) -> bool:
         return False
 
     def _bind(self, point: PyTree, columns: Columns) -> Kernel:

@@ -21,7 +21,7 @@ from ..core.tracing import if_concrete, is_traced, surely
 from ..kernels import Kernel, KernelLike, Points, prepare, prepare_like
 from ..kernels.inputs.tables import in_order_of
 from ..kernels.overflow import overflows, warn_if_overflowed
-from ..kernels.points import resolve, resolve_pair
+from ..kernels.points import Unkept, resolve, resolve_pair
 from ..kernels.standard import DotProduct
 from .grid import make_grid
 from .matrix import matrix
@@ -49,7 +49,7 @@ def gram(kernel: KernelLike, X: Batch, Z: Batch = None) -> Array:
 @keeping_times
 def gram_diag(kernel: KernelLike, X: Batch) -> Array:
     """The vector k(X[i], X[i])."""
-    kernel, points = prepare(kernel, X)
+    kernel, points = prepare(kernel, X, mark=Unkept)
     _check_diagonal(kernel, points, own := diagonal(kernel, points))
     return own
 
@@ -110,9 +110,9 @@ def _prepare(kernel: KernelLike, X: Batch, Z: Batch, copies: int = 0) -> tuple[K
     """There must be room for that many copies of the matrix: by the inputs' shapes, and once encoded."""
     _require_room(apparent_rows(X), apparent_rows(X if Z is None else Z), copies)
     if Z is None or Z is X:
-        (kernel, rows), columns = prepare(kernel, X), None
+        (kernel, rows), columns = prepare(kernel, X, mark=Unkept), None
     else:
-        kernel, columns = prepare(kernel, in_order_of(Z, X), "Z")
+        kernel, columns = prepare(kernel, in_order_of(Z, X), "Z", Unkept)
         rows = prepare_like(kernel, X, columns, "X", "Z")
     _require_room(*_shape(rows, columns), copies)
     return kernel, rows, columns

@@ -65,11 +65,11 @@ def block(grid: Grid, index: Array, finish: Callable[[Array], PyTree] = lambda K
     def careful() -> Any:
         return finish(kernel._matrix(A, B, careful=True))
 
-    cancels = jax.lax.stop_gradient(kernel)._cancels(*jax.lax.stop_gradient((A, B)), on_diagonal)
     work = count_rows(grid.rows) * sum(leaf.size for leaf in jax.tree.leaves(B))
-    if cancels is None or (grid.offset is None and work <= _LITTLE_WORK):
+    if grid.offset is None and work <= _LITTLE_WORK:
         return careful()
-    return jax.lax.cond(cancels, careful, fast)
+    cancels = jax.lax.stop_gradient(kernel)._cancels(*jax.lax.stop_gradient((A, B)), on_diagonal)
+    return careful() if cancels is None else jax.lax.cond(cancels, careful, fast)
 
 
 def block_rows(grid: Grid) -> int:

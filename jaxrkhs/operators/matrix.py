@@ -35,7 +35,7 @@ def is_large(kernel: Kernel, X: Points, Z: Points | None) -> bool:
 def dense(grid: Grid) -> Array:
     """The matrix of a concrete grid."""
     size = math.prod(map(count_rows, (grid.rows, grid.columns))) * working_dtype().itemsize
-    plain = grid.kernel._proven() and grid.kernel._width(grid.columns) == 1 and not is_mirrored(grid)
+    plain = grid.kernel._symmetric() and grid.kernel._width(grid.columns) == 1 and not is_mirrored(grid)
     # To compile a product for a GPU, XLA times candidates on a result of its own.
     if not plain or 2 * size > available_bytes() or _may_cancel(grid):
         return _in_blocks(grid)

@@ -59,8 +59,8 @@ def product(grid: Grid, v: Array) -> Array:
 
 
 def _tile_size(grid: Grid) -> int:
-    """0 if symmetry is no help. A user's kernel is computed in full, so that tests can see any asymmetry."""
-    if grid.diagonal is None or grid.offset is not None or not grid.kernel._proven():
+    """0 if symmetry is no help. A kernel that may lack it is computed in full, so that tests can see that."""
+    if grid.diagonal is None or grid.offset is not None or not grid.kernel._symmetric():
         return 0
     n = count_rows(grid.rows)
     count = math.ceil(n / max(math.isqrt(block_entries() // (2 * grid.kernel._width(grid.rows))), 1))

@@ -106,7 +106,7 @@ def by_shapes(fn: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(fn)
     def call(*args: PyTree) -> Any:
         leaves, structure = jax.tree.flatten(args)
-        shapes = tuple((leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf in leaves)
+        shapes = tuple((leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype, True)) for leaf in leaves)
         return remembered(structure, shapes, working_dtype())
 
     return call

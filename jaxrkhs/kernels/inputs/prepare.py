@@ -18,7 +18,7 @@ from ...core.userfunction import with_fewest_integers
 from ..base import Kernel, KernelLike, encoded_rows
 from ..overflow import warn_if_overflowed
 from ..parameters import check_parameters
-from ..points import Points, is_distorted, make_points, resolve_pair
+from ..points import Points, Source, Unkept, is_distorted, make_points, resolve_pair
 from ..transforms import On
 from ..user import Subclassed, as_kernel
 from .levels import Categorical
@@ -27,7 +27,9 @@ from .tables import column_names, in_form_of, matched, named_columns, require_pl
 
 
 @in_callers_precision()
-def prepare(kernel: KernelLike, X: Batch, name: str = "X") -> tuple[Kernel, Points]:
+def prepare(
+    kernel: KernelLike, X: Batch, name: str = "X", mark: type[Source] = Source
+) -> tuple[Kernel, Points]:
     """Check a kernel and its inputs, and freeze the variables that the kernel's functions read."""
     kernel = jax.tree.map(_in_working_precision, as_kernel(kernel))
     check_parameters(kernel)
@@ -37,7 +39,7 @@ def prepare(kernel: KernelLike, X: Batch, name: str = "X") -> tuple[Kernel, Poin
     rows = encoded_rows(kernel, X, name)
     warn_if_underflowed(rows, name)
     bound, dtypes = with_fewest_integers(lambda point: kernel._bound(point, column_names(X)), rows)
-    points = _to_points(kernel, X, rows, dtypes, name)
+    points = _to_points(kernel, X, rows, dtypes, name, mark)
     return bound, _checked(bound, rows, points, points, name)
 
 
@@ -58,7 +60,8 @@ def prepare_like(kernel: Kernel, X: Batch, like: Points, name: str, other: str) 
         )
     # A loaded model has its own class in place of a user's named tuple.
     rows = jax.tree.unflatten(jax.tree.structure(like.values), jax.tree.leaves(rows))
-    points = _to_points(kernel, X, rows, jax.tree.map(lambda leaf: leaf.dtype, like.values), name)
+    mark = Unkept if isinstance(like.source, Unkept) else Source
+    points = _to_points(kernel, X, rows, jax.tree.map(lambda leaf: leaf.dtype, like.values), name, mark)
     return _checked(kernel, rows, points, like, name)
 
 
@@ -91,7 +94,7 @@ def as_batch(kernel: Kernel, x: Batch) -> Any:
 
 
 def evaluate_pair(kernel: Kernel, x: Batch, z: Batch) -> Array:
-    kernel, left = prepare(kernel, as_batch(kernel, x), "x")
+    kernel, left = prepare(kernel, as_batch(kernel, x), "x", Unkept)
     right = prepare_like(kernel, as_batch(kernel, z), left, "z", "x")
     warn_if_overflowed(kernel, value := _evaluate_pair(kernel, left, right))
     return value
@@ -106,16 +109,18 @@ def _in_working_precision(leaf: Tensor) -> Any:
     return to_device(leaf) if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) else leaf
 
 
-def _to_points(kernel: Kernel, X: Batch, rows: PyTree, dtypes: PyTree, name: str) -> Points:
+def _to_points(
+    kernel: Kernel, X: Batch, rows: PyTree, dtypes: PyTree, name: str, mark: type[Source]
+) -> Points:
     if isinstance(X, jax.Array) and not kernel._encodes() and X.ndim > 1 and X.dtype == dtypes:
-        return make_points(X, dtypes, None)  # Already on the device: spare the copy.
+        return make_points(X, dtypes, None, mark)  # Already on the device: spare the copy.
     for leaf, dtype in zip(jax.tree.leaves(rows), jax.tree.leaves(dtypes), strict=True):
         if dtype.kind != "f" and (row := first_bad_row(leaf.astype(dtype) != leaf)) is not None:
             raise ValueError(
                 f"{name} has {leaf[row]} in row {row}, but the kernel needs {dtype} there. Pass values of "
                 "that type, and keep real-valued features in a separate field of a dict."
             )
-    return make_points(rows, dtypes, column_names(X))
+    return make_points(rows, dtypes, column_names(X), mark)
 
 
 def _checked(kernel: Kernel, rows: PyTree, points: Points, reference: Points, name: str) -> Points:
