@@ -24,13 +24,12 @@ from .pairs import (
     scaled,
 )
 
-# How each reduction combines two terms, and the term that changes nothing.
+# How each reduction combines two terms, and the term that changes nothing. A maximum is left out, since taken
+# two at a time it would share its derivative otherwise among ties.
 REDUCTIONS: dict[str, tuple[Any, Any]] = {
     "reduce_sum": (jnp.add, 0),
     "dot_general": (jnp.add, 0),
     "reduce_prod": (jnp.multiply, 1),
-    "reduce_max": (jnp.maximum, -math.inf),
-    "reduce_min": (jnp.minimum, math.inf),
     "reduce_and": (jnp.logical_and, True),
     "reduce_or": (jnp.logical_or, False),
 }

@@ -129,6 +129,8 @@ class PairBuilder(Builder):
             return self.make("square", first)
         if (op == "mul" and first is last) or (op == "pow" and number(last) == 2 and not last.shape):
             return self.make("square", first)
+        if op == "mul" and self.are_twins(operands) and self.is_difference(first):
+            return self.make("neg", self.make("square", first))
         if op == "square":
             return self.make("square", *first.operands) if _is_size(first) else self._under_root(first)
         if op in ("sqrt", "pow") and first in self.vanishing:
@@ -137,8 +139,14 @@ class PairBuilder(Builder):
             return self._subtracted_first(first)
         if op in ("add", "sub") and not like.shape:
             return self._unexpanded([*_multiples(first, 1), *_multiples(last, 1 if op == "add" else -1)])
-        if is_inner(op, operands, like) and any(map(is_pair, operands)):  # A batch of these is slow.
-            return self._total(self.make("mul", first, last))
+        if op == "dot_general" and len(like.shape) == 1 and first.shape == last.shape == like.shape:
+            return self.make("mul", first, last)  # It sums nothing.
+        if is_inner(op, operands, like):
+            if any(map(is_pair, operands)):  # A batch of these is slow.
+                return self._total(self.make("mul", first, last))
+            for u, twin in (operands, operands[::-1]):  # 2 * x @ z is (2 x)·z.
+                if (parts := scaled(u)) and not parts[1].shape and self.twins[parts[0]] is twin:
+                    return self.make(u.op, self.add(op, [parts[0], twin], like, source, **params), parts[1])
         if op in SELECTIONS and first.op in ENTRYWISE and first.shape:
             return self._selected_first(
                 first, like, lambda n, like: self.add(op, [n], like, source, **params)
