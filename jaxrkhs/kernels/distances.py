@@ -18,7 +18,7 @@ _ONE_PASS, _CHUNK = 12, 8
 FEW_FEATURES = 4
 
 
-class Centred(NamedTuple):
+class Normed(NamedTuple):
     points: Array  # In lengthscales.
     norm2: Array
 
@@ -27,12 +27,12 @@ def about_centre(X: Array, reference: Array) -> Array:
     return X - jax.lax.stop_gradient(reference.mean(0, keepdims=True))
 
 
-def expanded(A: Centred, B: Centred, least: Scalar = 0.0) -> Array:
+def expanded(A: Normed, B: Normed, least: Scalar = 0.0) -> Array:
     """r², as ‖x‖² + ‖z‖² − 2 x·z."""
     return _clamp(_expand(A, B), least)
 
 
-def cancels(A: Centred, B: Centred, steepness: Scalar, skip: Skip) -> Array:
+def cancels(A: Normed, B: Normed, steepness: Scalar, skip: Skip) -> Array:
     """`Kernel._cancels`, for a profile of `expanded` with this bound on |dk/dr²|."""
     # The expansion errs by about eps · (‖x‖² + ‖z‖²). That is harmless if the points are near the
     # centre, and also if they are far from each other, since the error is then small beside r².
@@ -53,7 +53,7 @@ def cancels(A: Centred, B: Centred, steepness: Scalar, skip: Skip) -> Array:
     return jax.lax.cond(safe, lambda: jnp.bool(False), has_close_pair)
 
 
-def _expand(A: Centred, B: Centred) -> Array:
+def _expand(A: Normed, B: Normed) -> Array:
     return (A.norm2[:, None] + B.norm2[None, :]) + dot(-2 * A.points, B.points.T)
 
 

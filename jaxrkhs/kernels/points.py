@@ -114,7 +114,7 @@ def concatenate(first: Points, second: Points) -> Points:
 
 
 def _moves_origin(kernel: Kernel, points: Points) -> bool:
-    """Whether `resolve` may. A model with a user's kernel was fitted without, and α would magnify the change."""
+    """Whether `resolve` may. Not in a model with a user's kernel: a saved α would magnify the change."""
     return (kernel._proven() or isinstance(points.source, Unkept)) and kernel._stationary()
 
 

@@ -11,7 +11,7 @@ from jax import Array
 from ..core import PyTree
 from ..core.named import Columns
 from .base import POSITIVE, Kernel, Skip, flatten
-from .distances import FEW_FEATURES, Centred, about_centre, cancels, expanded, sum_differences
+from .distances import FEW_FEATURES, Normed, about_centre, cancels, expanded, sum_differences
 from .lengthscales import Lengthscales, arranged, as_lengthscale, as_vector, require_plain_order
 
 
@@ -57,15 +57,15 @@ class Radial(Stationary):
         """A bound on |dk/dr²|."""
         return float("inf")
 
-    def _features(self, X: PyTree, reference: PyTree) -> tuple[Array, Centred]:
+    def _features(self, X: PyTree, reference: PyTree) -> tuple[Array, Normed]:
         raw = jax.vmap(self._embed)(X)
         centred = about_centre(raw, jax.vmap(self._embed)(reference)) * self._scale()[None]
-        return raw, Centred(centred, jnp.sum(centred**2, 1))
+        return raw, Normed(centred, jnp.sum(centred**2, 1))
 
-    def _matrix(self, A: tuple[Array, Centred], B: tuple[Array, Centred], careful: bool) -> Array:
+    def _matrix(self, A: tuple[Array, Normed], B: tuple[Array, Normed], careful: bool) -> Array:
         if careful or A[0].shape[1] <= FEW_FEATURES:
             return self.profile(sum_differences(jnp.square, A[0], B[0], self._scale()))
         return self.profile(expanded(A[1], B[1]))
 
-    def _cancels(self, A: tuple[Array, Centred], B: tuple[Array, Centred], skip: Skip) -> Array | None:
+    def _cancels(self, A: tuple[Array, Normed], B: tuple[Array, Normed], skip: Skip) -> Array | None:
         return None if A[0].shape[1] <= FEW_FEATURES else cancels(A[1], B[1], self._steepness(), skip)

@@ -20,7 +20,7 @@ from ..core.userfunction import UserFunction, explain_tracing, filled, outline, 
 from ..reading.forms import read_form
 from ..reading.graph import by_shapes
 from .base import Kernel, Skip, flatten
-from .formula import Formula
+from .evaluator import Evaluator
 
 
 def _one_number(result: Numbers, x: PyTree) -> Array:
@@ -34,7 +34,7 @@ def _one_number(result: Numbers, x: PyTree) -> Array:
 
 
 class _Written(Kernel):
-    """A kernel in a user's code. Once that is frozen, its `Formula` gives it the built-in kernels' paths."""
+    """A kernel in a user's code. Once frozen, its `Evaluator` gives it the built-in kernels' paths."""
 
     @abc.abstractmethod
     def _as_written(self, x: PyTree, z: PyTree) -> Array: ...
@@ -44,15 +44,15 @@ class _Written(Kernel):
         """The program, and the shapes of a point."""
 
     def evaluate(self, x: PyTree, z: PyTree) -> Array:
-        formula = self._formula(x, z)
-        return formula.evaluate(jax.tree.leaves(self), x, z) if formula else self._as_written(x, z)
+        evaluator = self._evaluator(x, z)
+        return evaluator.evaluate(jax.tree.leaves(self), x, z) if evaluator else self._as_written(x, z)
 
-    def _formula(self, *points: PyTree) -> Formula | None:
+    def _evaluator(self, *points: PyTree) -> Evaluator | None:
         """None for points of other shapes too, which the program itself refuses."""
         if (frozen := self._frozen()) is None:
             return None
         program, point = frozen
-        # Equal programs would share a formula, though their rules and callbacks may differ.
+        # Equal programs would share an evaluator, though their rules and callbacks may differ.
         if program.rules - {"jax"} or program.calls_back:
             return None
         if any(show_shapes(own) != show_shapes(point) for own in points):
@@ -64,34 +64,34 @@ class _Written(Kernel):
         return False
 
     def _symmetric(self) -> bool:
-        return bool((formula := self._formula()) and formula.form.symmetric)
+        return bool((evaluator := self._evaluator()) and evaluator.form.symmetric)
 
     def _stationary(self) -> bool:
-        return bool((formula := self._formula()) and formula.form.stationary)
+        return bool((evaluator := self._evaluator()) and evaluator.form.stationary)
 
     def _features(self, X: PyTree, reference: PyTree) -> PyTree:
-        if formula := self._formula(row_spec(X)):
-            return formula.features(jax.tree.leaves(self), X, reference)
-        if self._formula():
+        if evaluator := self._evaluator(row_spec(X)):
+            return evaluator.features(jax.tree.leaves(self), X, reference)
+        if self._evaluator():
             jax.vmap(self._as_written)(X, X)  # It raises.
         return X
 
     def _matrix(self, A: PyTree, B: PyTree, careful: bool) -> Array:
-        if formula := self._formula():
-            return formula.matrix(jax.tree.leaves(self), A, B, careful)
+        if evaluator := self._evaluator():
+            return evaluator.matrix(jax.tree.leaves(self), A, B, careful)
         return super()._matrix(A, B, careful)
 
     def _cancels(self, A: PyTree, B: PyTree, skip: Skip) -> Array | None:
-        return formula.cancels(A, B, skip) if (formula := self._formula()) else None
+        return evaluator.cancels(A, B, skip) if (evaluator := self._evaluator()) else None
 
     def _width(self, features: PyTree) -> int:
-        return formula.form.width if (formula := self._formula()) else super()._width(features)
+        return evaluator.form.width if (evaluator := self._evaluator()) else super()._width(features)
 
 
 @by_shapes
-def _read(kernel: _Written, point: PyTree) -> Formula | None:
+def _read(kernel: _Written, point: PyTree) -> Evaluator | None:
     form = read_form(type(kernel)._as_written, kernel, point)
-    return Formula(form) if form else None
+    return Evaluator(form) if form else None
 
 
 class UserKernel(_Written):

@@ -85,7 +85,7 @@ def read_form(fn: Callable[..., Any], parameters: PyTree, point: PyTree) -> Form
     if any(
         node.op in ("add", "sub") and not node.shape and any(map(_is_side, node.operands)) for node in pairs
     ):
-        # A sum of products may be meant to cancel such a term exactly at x = z, as a matrix product would not.
+        # A sum of products may be meant to cancel such a term exactly at x = z, unlike a matrix product.
         folds = [fold for fold in folds if not (fold.is_product and fold.node.op == "reduce_sum")]
     rest = list(filter(is_pair, cone([output], {fold.node for fold in folds})))
     sides = (own for node in pairs for own in node.operands if _is_side(own))
@@ -143,7 +143,7 @@ def _degree(nodes: list[Node], base: Node) -> float:
 
 
 def _jumps(nodes: list[Node], distance: Node) -> bool:
-    """Whether k may jump as the distance moves, other than at 0. An error in the distance could then flip it."""
+    """Whether k may jump as the distance moves, other than at 0. Rounding could then flip it."""
     after, multiples = {distance}, {distance}
     for node in nodes:
         if after.isdisjoint(node.operands):

@@ -1,7 +1,7 @@
 """The graph of k(parameters, x, z), in which each node has a twin with x and z swapped.
 
-It is put in a normal form, so that the many spellings of a squared distance become one. A rule changes at most
-the rounding, or makes a derivative finite at x = z. An operation that has no rule stays as it is.
+It is put in a normal form, so that the many spellings of a squared distance become one. A rule changes at
+most the rounding, or makes a derivative finite at x = z. An operation that has no rule stays as it is.
 """
 
 from collections.abc import Callable, Sequence

@@ -13,6 +13,7 @@ import jaxrkhs as rk
 from tests.helpers import rbf, sample, squared
 
 gaussian = lambda x, z: jnp.exp(-jnp.sum((x - z) ** 2) / 2e4)
+dot = lambda x, z: x @ z
 TIMES = 1.7e9 + np.array([0, 30, 60])
 
 
@@ -21,6 +22,7 @@ TIMES = 1.7e9 + np.array([0, 30, 60])
 def test_timestamps_keep_their_digits(times):
     assert_allclose(rk.gram(rk.RBF(30.0), times)[0], [1, 0.606531, 0.135335], atol=1e-6)
     assert_allclose(rk.gram(2 * rk.RBF(30.0), times[1:], times[:1])[:, 0], [1.213061, 0.270671], atol=1e-6)
+    assert_allclose(rk.gram(gaussian, times)[0], [1, 0.955997, 0.835270], atol=1e-6)
 
 
 def test_a_fit_on_timestamps_predicts_between_them():
@@ -31,7 +33,7 @@ def test_a_fit_on_timestamps_predicts_between_them():
     assert_allclose(jax.jit(lambda sol: sol([1.7e9 + 45]))(sol), expected, rtol=1e-5)
 
 
-@pytest.mark.parametrize(("k", "X"), [(gaussian, TIMES), (rk.Linear(), TIMES), (rk.RBF(30.0), [0, *TIMES])])
+@pytest.mark.parametrize(("k", "X"), [(dot, TIMES), (rk.Linear(), TIMES), (rk.RBF(30.0), [0, *TIMES])])
 def test_a_cast_that_must_merge_points_warns(k, X):
     with pytest.warns(rk.PrecisionWarning, match="Subtract an offset") as caught:
         rk.gram(k, X)
@@ -188,7 +190,8 @@ def test_timestamps_keep_their_digits_under_transformations():
     with pytest.warns(rk.PrecisionWarning):
         jax.jit(f)(TIMES)
     with pytest.warns(rk.PrecisionWarning):
-        jax.jit(lambda: rk.gram(gaussian, TIMES))()
+        jax.jit(lambda: rk.gram(dot, TIMES))()
+    assert_allclose(jax.jit(lambda: rk.gram(gaussian, TIMES))()[0], [1, 0.955997, 0.835270], atol=1e-6)
 
 
 def test_nanoseconds_keep_their_digits_in_float64(float64):

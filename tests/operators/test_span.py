@@ -77,10 +77,11 @@ def test_asymmetry_and_bad_gradients_are_refused():
     X = sample()[0]
     with pytest.raises(ValueError, match="not symmetric"):
         rk.check_kernel(lambda x, z: x @ z + 0.1 * x[0], X)
+    exponential = lambda x, z, scale: jnp.exp(-jnp.linalg.norm((x - z) / scale))
+    rk.check_kernel(rk.kernel(exponential, scale=1.0), X)
+    unread = lambda x, z, scale: jnp.exp(-jnp.linalg.norm(jnp.cumsum(x - z) / scale))
     with pytest.raises(ValueError, match="nan or inf gradient in scale and X"):
-        rk.check_kernel(
-            rk.kernel(lambda x, z, scale: jnp.exp(-jnp.linalg.norm((x - z) / scale)), scale=1.0), X
-        )
+        rk.check_kernel(rk.kernel(unread, scale=1.0), X)
 
 
 def test_overflow_suggests_scaling():

@@ -13,12 +13,12 @@ from ..reading.forms import REDUCTIONS, Fold, Form
 from ..reading.graph import Node
 from ..reading.replay import run
 from .base import Skip
-from .distances import FEW_FEATURES, Centred, about_centre, cancels, expanded, fold_features
+from .distances import FEW_FEATURES, Normed, about_centre, cancels, expanded, fold_features
 
 Values = dict[Node, Array]
 
 # A block of up to this many terms is computed pair by pair, which is the quickest to compile.
-_FEW_TERMS = 2**21
+_FEW_TERMS = 2**22
 # Where a profile's slope is measured. Its argument may be in any unit, so they span the range of float32.
 _PLACES = np.append(0, 2.0 ** np.arange(-125, 127, 0.5))
 
@@ -29,7 +29,7 @@ class _Expansion(NamedTuple):
     Only w has the parameters' derivatives. Like all features, the last two are repeated for each point.
     """
 
-    centred: Centred  # Times s.
+    centred: Normed  # Times s.
     weighted: Array  # Times w too.
     sign: Array  # 0 if there are terms of both signs, which can cancel wherever the points lie.
     steepness: Array
@@ -40,7 +40,7 @@ class _Features(NamedTuple):
     expansions: list[_Expansion]
 
 
-class Formula:
+class Evaluator:
     """Its methods are those of a `Kernel`, and take that kernel's leaves first."""
 
     def __init__(self, form: Form) -> None:
@@ -70,7 +70,7 @@ class Formula:
             i = self.form.kept.index(fold.rows[0])
             points = about_centre(_flat(fold, kept[i]), _flat(fold, keep(reference)[i])) * scale[None]
             weighted, repeated = weights[None] * points, (jnp.full(len(points), own) for own in numbers)
-            expansions.append(_Expansion(Centred(points, jnp.sum(weighted * points, 1)), weighted, *repeated))
+            expansions.append(_Expansion(Normed(points, jnp.sum(weighted * points, 1)), weighted, *repeated))
         return _Features(kept, expansions)
 
     def _weigh(self, given: Values, fold: Fold) -> tuple[Array, Array, Array, Scalar]:
@@ -118,7 +118,7 @@ class Formula:
 
 
 def _steepness(profiles: list[Node], distance: Node, sign: Array, given: Values) -> Array:
-    """The largest slope of a profile in the distance, over the profile's size. It is inf if that is unclear."""
+    """The largest slope of a profile in the distance, over the profile's size; or inf if that is unclear."""
     at = lambda r2: [own.ravel() for own in run(profiles, given | {distance: r2.reshape(distance.shape)})]
     places = _PLACES.astype(sign.dtype)
     values = jnp.concatenate(jax.vmap(at)(sign * places), 1)
