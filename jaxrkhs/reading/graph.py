@@ -106,7 +106,8 @@ def by_shapes(fn: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(fn)
     def call(*args: PyTree) -> Any:
         leaves, structure = jax.tree.flatten(args)
-        shapes = tuple((leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype, True)) for leaf in leaves)
+        arrays = (leaf if hasattr(leaf, "shape") else np.asarray(leaf) for leaf in leaves)
+        shapes = tuple((leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype, True)) for leaf in arrays)
         return remembered(structure, shapes, working_dtype())
 
     return call
