@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..core import PyTree, count_rows, take_rows, working_dtype
+from ..core import PyTree, count_rows, take_rows
 from ..kernels import Kernel, Points
 from ..kernels.points import resolve, resolve_pair
 from ..linalg.blocks import GROUP, block_entries, sweep_rows
@@ -17,8 +17,8 @@ from ..linalg.blocks import GROUP, block_entries, sweep_rows
 # Up to this much work, the careful formula takes a few milliseconds. Small fits go on to the last digits of
 # K, and their gaps assume that those are right.
 _LITTLE_WORK = 2**23
-# A user's kernel compiles anew at each edit. Up to this much work in float64, as in a fit to a few thousand
-# rows, a second formula would take longer to compile than it saves.
+# A user's kernel compiles anew at each edit. Up to this much work, a second formula would take longer to
+# compile than it saves.
 _USERS_WORK = 2**28
 
 
@@ -69,8 +69,7 @@ def block(grid: Grid, index: Array, finish: Callable[[Array], PyTree] = lambda K
         return finish(kernel._matrix(A, B, careful=True))
 
     work = count_rows(grid.rows) * sum(leaf.size for leaf in jax.tree.leaves(B))
-    little = _LITTLE_WORK if kernel._proven() or working_dtype() == jnp.float32 else _USERS_WORK
-    if grid.offset is None and work <= little:
+    if grid.offset is None and work <= (_LITTLE_WORK if kernel._proven() else _USERS_WORK):
         return careful()
     cancels = jax.lax.stop_gradient(kernel)._cancels(*jax.lax.stop_gradient((A, B)), on_diagonal)
     return careful() if cancels is None else jax.lax.cond(cancels, careful, fast)

@@ -21,6 +21,11 @@ KERNELS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _expand_small_matrices(monkeypatch):
+    monkeypatch.setattr("jaxrkhs.operators.grid._USERS_WORK", 0)
+
+
 def points(spread=1.0):
     """Some pairs coincide, and some are close."""
     X, Z = (spread * np.random.default_rng(0).normal(size=(2, N, D))).astype(np.float32)
