@@ -17,6 +17,9 @@ from ..linalg.blocks import GROUP, block_entries, sweep_rows
 # Up to this much work, the careful formula takes a few milliseconds. Small fits go on to the last digits of
 # K, and their gaps assume that those are right.
 _LITTLE_WORK = 2**23
+# A user's kernel compiles anew at each edit. Up to this much work, a second formula would take longer to
+# compile than it saves.
+_USERS_WORK = 2**28
 
 
 class Grid(NamedTuple):
@@ -65,11 +68,11 @@ def block(grid: Grid, index: Array, finish: Callable[[Array], PyTree] = lambda K
     def careful() -> Any:
         return finish(kernel._matrix(A, B, careful=True))
 
-    cancels = jax.lax.stop_gradient(kernel)._cancels(*jax.lax.stop_gradient((A, B)), on_diagonal)
     work = count_rows(grid.rows) * sum(leaf.size for leaf in jax.tree.leaves(B))
-    if cancels is None or (grid.offset is None and work <= _LITTLE_WORK):
+    if grid.offset is None and work <= (_LITTLE_WORK if kernel._proven() else _USERS_WORK):
         return careful()
-    return jax.lax.cond(cancels, careful, fast)
+    cancels = jax.lax.stop_gradient(kernel)._cancels(*jax.lax.stop_gradient((A, B)), on_diagonal)
+    return careful() if cancels is None else jax.lax.cond(cancels, careful, fast)
 
 
 def block_rows(grid: Grid) -> int:
