@@ -28,7 +28,7 @@ class LossFormula(NamedTuple):
     def values(self, leaves: list[Any], rows: Any) -> Values:
         """Of the known nodes, on those rows."""
         given = {
-            node: take_rows(to_host(leaf), None if i < self.shared else rows)
+            node: to_host(leaf)[None] if i < self.shared else take_rows(to_host(leaf), rows)
             for i, (node, leaf) in enumerate(zip(self.inputs, leaves, strict=True))
             if is_known(node)
         }
