@@ -11,7 +11,7 @@ import optax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from .aliases import Tensor
-from .tracing import is_traced
+from .tracing import eagerly, is_traced
 
 Atom = Any  # A `Var` or a `Literal`.
 Traced = Any  # A `Jaxpr`, or a closed one. Recent JAX has one class for both.
@@ -103,7 +103,7 @@ def content(constant: Tensor) -> Hashable:
     if is_traced(constant):
         return id(constant)
     is_key = isinstance(constant, jax.Array) and jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key)
-    return np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes()
+    return np.asarray(eagerly(jax.random.key_data)(constant) if is_key else constant).tobytes()
 
 
 def literals(jaxpr: Jaxpr) -> list[Any]:

@@ -32,7 +32,7 @@ def varies(node: Node) -> bool:
 class Formula(Builder):
     def __init__(self) -> None:
         super().__init__()
-        self._mixed: dict[Node, np.ndarray] = {}  # Which elements vary, where only some do.
+        self.mixed: dict[Node, np.ndarray] = {}  # Which elements vary, where only some do.
 
     def fresh(self, kind: int, like: Any) -> Node:
         return self.add("input", (), like, argument=kind, leaf=-len(self.nodes))
@@ -70,6 +70,8 @@ class Formula(Builder):
             return self.op("exp", self.op("mul", self.op("log", u), v))
         if op == "log" and u.op == "exp":
             return u.operands[0]
+        if op in ("eq", "ge") and u is v:
+            return self.op("defined", u)
         if op in COMPARISONS and number(v) != 0:
             return self.op(op, self.op("sub", u, v), 0)
         return self.add(op, us, _floats(np.broadcast_shapes(*(own.shape for own in us))))
@@ -87,21 +89,24 @@ class Formula(Builder):
         if op == "cond":
             cases = zip(*(self.call(part, operands[1:]) for part in inner_programs(equation)), strict=True)
             return [self.add("select_n", (operands[0], *own), own[0]) for own in cases]
+        if equation.effects or any(0 in own.shape for own in operands):  # It may read a mutable array.
+            variables = [own for own in self.nodes.values() if own.op == "input" and varies(own)]
+            return [self.add("opaque", variables, own.aval, id=len(self.nodes)) for own in equation.outvars]
         if known or not like:
             return super().step(jaxpr, equation, operands)
         u, real = operands[0], like.dtype in (np.float32, np.float64)
         if op in ("name", "copy", "copy_p") or (op == "stop_gradient" and not varies(u)):
             return [u]
         if any(own.aval.dtype in (np.complex64, np.complex128) for own in equation.invars):
-            return [self.add("complex", operands, own.aval, id=id(own)) for own in equation.outvars]
+            return [self.add("opaque", operands, own.aval, id=len(self.nodes)) for own in equation.outvars]
         if op == "convert_element_type" and (real or equation.invars[0].aval.dtype == bool):
             return [u]
         if op == "integer_pow":
-            return [self.op("pow", u, params["y"])]
+            return [self._like(operands, self.op("pow", u, params["y"]))]
         if op in ("and", "or", "not") and like.dtype != bool:
             return super().step(jaxpr, equation, operands)
         if (op in _SPELLINGS or op in ELEMENTWISE) and (real or like.dtype == bool or op == "select_n"):
-            return [self.op(op, *operands)]
+            return [self._like(operands, self.op(op, *operands))]
         if op in (*MOVING, "reduce_sum", "reduce_max") and len(operands) == 1 == math.prod(u.shape):
             return [self.add("copy", [u], own.aval) for own in equation.outvars]
         over = lambda op, u: self.add(op, [u], like, **params)
@@ -115,11 +120,23 @@ class Formula(Builder):
 
     def _unmixed(self, node: Node) -> Node:
         """What is put into an array beside the variable, and taken out again, does not vary."""
-        if node.op in MOVING and any(own in self._mixed or not varies(own) for own in node.operands):
-            masks = {own: self._mixed.get(own, np.array([varies(own)])) for own in node.operands}
-            self._mixed[node] = evaluate([node], masks)[node]
-            return node if self._mixed[node].any() else self.fresh(TRACED, node)
+        if (
+            node.op in MOVING
+            and varies(node)
+            and any(own in self.mixed or not varies(own) for own in node.operands)
+        ):
+            self.mixed[node] = evaluate([node], {own: self._mask(own) for own in node.operands})[node] != 0
+            return node if self.mixed[node].any() else self.fresh(TRACED, node)
         return node
+
+    def _mask(self, node: Node) -> np.ndarray:
+        return self.mixed.get(node, np.array([varies(node)]))
+
+    def _like(self, operands: list[Node], result: Node) -> Node:
+        """An elementwise result, which varies only where they do."""
+        if varies(result) and any(own in self.mixed for own in operands):
+            self.mixed[result] = np.any([filled(self._mask(own), result) for own in operands], 0)
+        return result
 
     def without_shifts(self, output: Node) -> Node:
         """With 0 for each m that cancels, as in m + log Σ exp(f − m)."""
@@ -136,10 +153,17 @@ class Formula(Builder):
 def _special(equation: Any) -> str | None:
     """The name of a function of JAX's whose guards against overflow would hide its shape."""
     name = (source(called := called_program(equation)) or "").partition(" at ")[0]
+    if name not in ("hypot", "logaddexp", "log_ndtr"):
+        return None
+    ranks = {own.aval.ndim for own in (*equation.invars, *equation.outvars)} - {0}
+    if len(ranks) > 1 or any(
+        own.primitive.name == "transpose" for own in opened(called).eqns
+    ):  # As under vmap.
+        return None
     if name == "hypot" and len(equation.invars) == 2:  # The parts of its derivative have that name too.
         model = jax.make_jaxpr(jnp.hypot)(*(own.aval for own in opened(called).invars)).eqns[-1]
         return name if form(called) == form(called_program(model)) else None
-    return name if name in ("logaddexp", "log_ndtr") and rule(equation) == "jax" else None
+    return name if name != "hypot" and rule(equation) == "jax" else None
 
 
 def _cancels(m: Node, output: Node) -> bool:
@@ -193,13 +217,16 @@ def _is_norm(node: Node) -> bool:
 
 
 def _subtract(op: Callable[..., Node], a: Node, b: Node) -> Node:
-    """a − n/(c + e) is a − n/c + (n/c)/(1 + c/e). So log(1 − sigmoid(f)) is plainly concave."""
+    """a − n/(c + e) is (ac − n)/(c + e) + a/(1 + c/e). So log(1 − sigmoid(f)) is plainly concave."""
     *top, inverse = sorted(b.operands, key=varies) if b.op == "mul" else [b]
     if inverse.op == "pow" and number(inverse.operands[1]) == -1 and inverse.operands[0].op == "add":
         c, e = sorted(inverse.operands[0].operands, key=varies)
         if e.op == "exp" and varies(e) and not any(map(varies, (a, c, *top))):
-            height, flipped = op("div", top[0] if top else 1, c), op("exp", op("neg", e.operands[0]))
-            return op("add", op("sub", a, height), op("div", height, op("add", 1, op("mul", c, flipped))))
+            rest, flipped = (
+                op("sub", op("mul", a, c), top[0] if top else 1),
+                op("exp", op("neg", e.operands[0])),
+            )
+            return op("add", op("mul", rest, inverse), op("div", a, op("add", 1, op("mul", c, flipped))))
     return op("add", a, op("neg", b))
 
 

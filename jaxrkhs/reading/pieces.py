@@ -44,7 +44,7 @@ def part_of(node: Node) -> tuple[Node, ...]:
         front, switched = front - {last} | set(filter(varies, last.operands)), switched or is_switch(last)
         if switched and len(front) == 1:
             part, switched = (*front, *passed[::-1]), False
-    return part if any(map(is_curved, part[1:])) else ()
+    return part if any(map(is_curved, part[1:])) and all(own.op != "defined" for own in part[1:]) else ()
 
 
 def by_pieces(part: tuple[Node, ...], traits: dict[Node, Traits], eps: float) -> Traits:
@@ -52,7 +52,10 @@ def by_pieces(part: tuple[Node, ...], traits: dict[Node, Traits], eps: float) ->
     given = (traits[u] for u in (part[0], *others))
     ranges = (np.reshape(np.broadcast_arrays(g.value.lo, g.value.hi, g.nan), (3, -1)) for g in given)
     table = np.array(np.broadcast_arrays(*ranges), float)
-    return chain(traits[part[0]], _of_its_root(part, others, table.tobytes(), eps))
+    found = chain(root := traits[part[0]], _of_its_root(part, others, table.tobytes(), eps))
+    # A test of a root that is NaN gives a number, of which the pieces know nothing.
+    tested = any(own.op in COMPARISONS for own in part[1:])
+    return choose(tested & (root.nan != NO), Traits(), found)
 
 
 def _cuts(nodes: list[Node], root: Node, given: dict[Node, Traits], span: Interval) -> np.ndarray:

@@ -121,7 +121,7 @@ def _log(_: Node, u: Traits) -> Traits:
     return g._replace(bend=_signed(g.bend, positive & (u.order == np.inf), positive & u.log_concave))
 
 
-def _pow(_: Node, u: Traits, exponent: Traits) -> Traits:
+def _pow(node: Node, u: Traits, exponent: Traits) -> Traits:
     p, t = exponent.value, u.value
     nan = np.maximum(np.where(p.is_whole, NO, _outside(u)), exponent.nan)
     h = _smooth(t**p, p * t ** (p - ONE), p * (p - ONE) * t ** (p - ONE - ONE), nan)
@@ -130,7 +130,7 @@ def _pow(_: Node, u: Traits, exponent: Traits) -> Traits:
     inverse = either((p.hi < 0) & u.log_concave, np.inf, 0)
     order = np.where(p.lo > 0, u.order * p.lo, inverse)
     tip = (p.lo < 1) & (abs(t).lo == 0) & (order < np.inf)
-    return chain(
+    g = chain(
         u,
         h._replace(
             degree=either(p.is_whole & (p.lo >= 0), p.lo, either(p.lo == p.hi, np.inf, UNKNOWN)),
@@ -139,6 +139,9 @@ def _pow(_: Node, u: Traits, exponent: Traits) -> Traits:
             log_concave=((p.lo > 0) & u.log_concave) | ((p.hi < 0) & (u.order == np.inf)),
         ),
     )
+    # Among several exponents, a whole one would be defined where the others are NaN.
+    mixed = (t.lo < 0) & (p.lo < p.hi) & (np.floor(p.hi) >= p.lo)
+    return choose(mixed | (exponent.degree > 0), _unknown(node, u, exponent), g)
 
 
 def _abs(node: Node, u: Traits) -> Traits:
@@ -187,7 +190,7 @@ def _mul(_: Node, u: Traits, v: Traits) -> Traits:
         u.value * v.value,
         slope,
         bend + cross + cross,
-        u.degree + v.degree,
+        np.where((u.value.is_zero | v.value.is_zero) & (nan == NO), 0, u.degree + v.degree),
         np.where(scaled, kinked, np.minimum(kinked, PERHAPS)),
         nan,
         np.where(scaled | (least == np.inf), least, 0),
@@ -222,6 +225,12 @@ def _compare(node: Node, u: Traits, _: Traits) -> Traits:
     )
 
 
+def _defined(_: Node, u: Traits) -> Traits:
+    return choose(
+        u.nan == PERHAPS, Traits(ZERO | ONE, degree=np.inf, nan=NO), constant(spanning(u.nan == NO))
+    )
+
+
 def _select(_: Node, which: Traits, *cases: Traits) -> Traits:
     found, first, last = cases[0], np.minimum(which.value.lo, len(cases) - 1), which.value.hi
     for k, case in enumerate(cases[1:], 1):
@@ -233,9 +242,9 @@ def _select(_: Node, which: Traits, *cases: Traits) -> Traits:
 def _moved(node: Node, *operands: Traits, data: slice = slice(None)) -> Traits:
     """Each element is one of those of the `data`. The other operands say which."""
     indices = [u.degree == 0 for i, u in enumerate(operands) if i not in range(len(operands))[data]]
-    return choose(
-        reduce(np.logical_and, indices, True), reduce(hull, operands[data]), _unknown(node, *operands)
-    )
+    found, fill = reduce(hull, operands[data]), node.params.get("fill_value")
+    found = found if fill is None or fill != fill else hull(found, constant(spanning(fill)))
+    return choose(reduce(np.logical_and, indices, True), found, _unknown(node, *operands))
 
 
 def _summed(node: Node, u: Traits, count: Interval | None = None) -> Traits:
@@ -268,6 +277,7 @@ RULES: dict[str, Callable[..., Traits]] = {
     "max": _max,
     "log_ndtr": _log_ndtr,
     "lgamma": _lgamma,
+    "defined": _defined,
     "select_n": _select,
     **dict.fromkeys(["gt", "ge", "eq"], _compare),
     **dict.fromkeys(["sin", "cos", "tanh", "erf"], partial(_curve, -1.0, 1.0)),

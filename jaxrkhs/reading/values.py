@@ -31,6 +31,7 @@ def _elementwise(xp: Any, special: Any) -> dict[str, Callable[..., Any]]:
         **{op: getattr(xp, name) for op, name in (_RENAMED | {op: op for op in _SAME.split()}).items()},
         **{op: getattr(special, name) for op, name in _SPECIAL.items()},
         "select_n": lambda i, *cases: xp.select([i == k for k in range(len(cases))], list(cases)),
+        "defined": lambda u: u == u,
         "copy": lambda u: u,  # Of one number, into any shape.
         "custom": lambda u: u,  # With a derivative of the user's own.
     }
@@ -92,10 +93,10 @@ def evaluate(nodes: Iterable[Node], given: Values, exact: bool = False) -> Value
         traced = is_traced(operands := [known[own] for own in node.operands])
         own = jax.dtypes.canonicalize_dtype(node.dtype) if traced and _is_numeric(node) else node.dtype
         fn = _is_numeric(node) and (MOVING.get(node.op) or _OTHERS.get(node.op))
+        if _is_numeric(node) and (fn or node.op in ELEMENTWISE):
+            operands = _as_traced(node, operands, exact)
         if node.op in ELEMENTWISE and _is_numeric(node) and not (node.op == "div" and own.kind != "f"):
             operands = [u.ravel() for u in operands] if node.op == "copy" else operands
-            if own.kind == "f":
-                operands = [u.astype(own if exact else float, copy=False) for u in operands]
             rank = max(u.ndim for u in operands)
             aligned = (u.reshape(*u.shape, *[1] * (rank - u.ndim)) for u in operands)
             found = (_TRACED if traced else ELEMENTWISE)[node.op](*aligned)
@@ -109,6 +110,13 @@ def evaluate(nodes: Iterable[Node], given: Values, exact: bool = False) -> Value
             found = np.full(1, np.nan)
         known[node] = found.astype(own, copy=False) if exact and _is_numeric(node) else found
     return known
+
+
+def _as_traced(node: Node, operands: list[Any], exact: bool) -> list[Any]:
+    """With the dtypes that its equation had, since a formula drops casts. Unless `exact`, floats are wide."""
+    dtypes = [atom.aval.dtype for atom in node.source[1].invars] if node.source else [float] * len(operands)
+    wide = (float if np.dtype(own).kind == "f" and not exact else own for own in dtypes)
+    return [u.astype(own, copy=False) for u, own in zip(operands, wide, strict=True)]
 
 
 def _is_numeric(node: Node) -> bool:

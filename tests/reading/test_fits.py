@@ -7,12 +7,15 @@ import pytest
 
 import jaxrkhs as rk
 from bench import proofs
+from jaxrkhs.kernels import prepare
 from jaxrkhs.objectives.probe.places import row_places
 from jaxrkhs.objectives.recording import record_loss
+from jaxrkhs.operators.observed.switches import switching_points
 
-from ..helpers import CASES, fit_quietly, jit, sample, squared
+from ..helpers import CASES, fit_quietly, jit, rbf, sample, squared
 
 X, Y, _ = sample()
+KEY = jax.random.key(0)
 mse = lambda e: jnp.mean(e**2)
 
 
@@ -70,6 +73,30 @@ def test_a_convex_loss_without_a_proof_keeps_its_gap():
 def test_an_observation_that_bends_anywhere_is_refused(observe):
     with pytest.raises(ValueError, match="not linear"):
         rk.fit(rk.RBF(), X, 5e4 * Y, loss=squared, observe=observe, penalty=1e-2)
+
+
+@pytest.mark.parametrize(
+    "observe",
+    [
+        lambda f, x: (s := 2 * jnp.array([f(x), x[0]]))[0] * jnp.cos(s[1]),
+        lambda f, x: (s := x.at[0].set(f(x)))[0] * jnp.cos(s[1]),
+        lambda f, x: jax.jvp(lambda t: jnp.sin(x[0] + t * f(x)), (0.0,), (1.0,))[1],
+        lambda f, x: f(x) * jax.random.uniform(KEY) * jnp.nanmean(x),
+    ],
+)
+def test_what_bends_only_the_point_is_linear(observe):
+    sol = rk.fit(rk.RBF(), X, Y, loss=squared, observe=observe, penalty=1e-2)
+    w = np.array([observe(lambda _: 1.0, jnp.asarray(x)) for x in X], float)
+    alpha = np.linalg.solve(np.outer(w, w) * rbf(X) + 1e-2 * len(X) * np.eye(len(X)), Y)
+    np.testing.assert_allclose(sol(X), rbf(X) @ (w * alpha), atol=1e-3)
+
+
+def test_a_map_need_be_smooth_only_between_the_points():
+    ordered = np.sort(X, 1)
+    for transform in (lambda x: jnp.log(x[1:] - x[:1]), lambda x: jnp.abs(x[1:] - x[:1])):
+        assert switching_points(prepare(rk.RBF().after(transform), X)[0], ordered) is None
+        places = switching_points(prepare(rk.RBF().after(transform), X)[0], X)
+        np.testing.assert_allclose(*places.T, atol=1e-5)
 
 
 def shaped(transform, constraint, x):

@@ -8,10 +8,11 @@ import pytest
 from jax.nn import log_sigmoid, log_softmax, logsumexp, relu, sigmoid, softmax, softplus
 from jax.numpy import exp, log, log1p, maximum, minimum, sqrt, where
 from jax.scipy.special import gammaln, log_ndtr
-from jax.scipy.stats import norm
+from jax.scipy.stats import norm, poisson
 
 import jaxrkhs as rk
 from bench import proofs
+from jaxrkhs.objectives.probe.places import row_places
 from jaxrkhs.objectives.probe.reading import is_quadratic, read_loss
 from jaxrkhs.objectives.recording import record_loss
 from jaxrkhs.reading.rules import NO
@@ -73,6 +74,7 @@ SMOOTH = {
     "counts": [
         L.Poisson(),
         lambda y, f: exp(f) - y * f + gammaln(y + 1),
+        lambda y, f: -poisson.logpmf(y, exp(f)),
         lambda y, f: -y * exp(-0.5 * f) / -0.5 + exp(0.5 * f) / 0.5,  # Tweedie.
         lambda y, f: (y + 2) * jnp.logaddexp(log(2.0), f) - y * f,  # Negative binomial.
     ],
@@ -130,6 +132,13 @@ def _wrongly_sloped(e):
 
 _wrongly_sloped.defjvp(lambda e, t: (e[0] ** 2, -2 * e[0] * t[0]))
 
+
+def _through_a_reference(e):
+    reference = jax.new_ref(jnp.zeros_like(e))
+    reference[...] = e
+    return e**2 - 2 * reference[...] ** 2
+
+
 UNPROVED = {
     "real": [
         lambda y, f: log1p((y - f) ** 2),
@@ -145,6 +154,14 @@ UNPROVED = {
         lambda y, f: (y - f.astype(int)) ** 2,
         lambda y, f: (y - f) * jax.lax.stop_gradient(y - f),
         lambda y, f: _wrongly_sloped(y - f),
+        lambda y, f: _through_a_reference(y - f),
+        lambda y, f: (y - f) ** where(y > 0, 2.0, 3.0),
+        lambda y, f: jnp.nansum(f - log(f)),
+        lambda y, f: jnp.fmax(y, -log(f)),
+        lambda y, f: (y - 1 / (0.0 + exp(f))) ** 2,
+        lambda y, f: (1 - abs(1j * (y + 9))) * f**2,
+        lambda y, f: (y - f) ** 2 - 2 ** f.astype(jnp.float16),
+        lambda y, f: (y - f) ** 2 + abs((f > y).astype(int) - (f < y).astype(int)),
         lambda y, f: jax.scipy.special.i0(y - f),  # It has no rule.
         lambda y, f: jax.lax.fori_loop(0, 3, lambda _, u: jnp.sin(u), y - f),
     ],
@@ -156,7 +173,16 @@ UNPROVED = {
     ],
     "bits": [lambda y, f: (y - sigmoid(f)) ** 2, lambda y, f: optax.sigmoid_focal_loss(f, y)],
     "classes": [lambda y, f: 1 - softmax(f)[y], lambda y, f: logsumexp(f - f.max())],
-    "vectors": [lambda y, f: jnp.min((y - f) ** 2), lambda y, f: (y[0] - f[0] * f[1]) ** 2],
+    "vectors": [
+        lambda y, f: jnp.min((y - f) ** 2),
+        lambda y, f: (y[0] - f[0] * f[1]) ** 2,
+        lambda y, f: jnp.sum((y - f) ** jnp.arange(2, 5)),
+        lambda y, f: where(jnp.sum(log(f)) > 0, 0, -jnp.sum(log(f))),
+        lambda y, f: jnp.sum(exp(f).at[np.array([0, 5])].get(mode="fill", fill_value=-1e3)) ** 2,
+        lambda y, f: jnp.sum(jnp.sin(jax.vmap(lambda a: jnp.logaddexp(a, f))(f[:2]))),
+        lambda y, f: jnp.median(abs(y - f)),
+        lambda y, f: jnp.sin(jnp.max(f[:0], initial=0) + f[0]),
+    ],
 }
 
 
@@ -185,7 +211,10 @@ def test_kinks_come_from_the_formula(targets, loss):
 
 @each(UNPROVED)
 def test_other_losses_are_not_proved(targets, loss):
-    assert read_loss(term(loss, targets)).proved is False
+    own = term(loss, targets)
+    assert read_loss(own).proved is False
+    rows, places = row_places(own)
+    assert places.shape == (*rows.shape, *own.shape[1:]) and np.isfinite(places).all()
 
 
 @pytest.mark.smoke

@@ -32,7 +32,7 @@ def check_smoothness(kernels: tuple[Kernel, ...], L: Functionals) -> Any:
         for order in sorted(sites.points.keys() - {0}):
             points = sites.points[order]
             tests: dict[str, PyTree] = {"at x = z": None} if order >= kernel._smoothness() else {}
-            if (places := switching_points(kernel, points.fullest, sites.directions)) is not None:
+            if (places := switching_points(kernel, points.fullest)) is not None:
                 tests["where a map or a formula of your own switches"] = places
             for where, own in tests.items():
                 smooth = fetch(_is_continuous(kernel, points, own, sites.directions, order=order))[1]
@@ -61,7 +61,7 @@ def _is_continuous(
 ) -> Array:
     """Along each direction, at the `places`; or with None, at a few of the points."""
     X = resolve(kernel, points, points)
-    if places is None:
+    if not (between := places is not None):
         places = take_rows(X, np.linspace(0, count_rows(X) - 1, _SITES).astype(np.int32))
 
     def along(v: PyTree, x: PyTree) -> Array:
@@ -79,7 +79,8 @@ def _is_continuous(
         # Each of the others may change as the next one says, and by its rounding.
         smooth = 4 * steps[2] * jnp.max(jnp.abs(table[1:]), 1) + epsilon(size) ** 0.5 * scale[:-1]
         allowed = jnp.append(smooth, _JUMP * scale[-1]) + epsilon(size) * jnp.max(scale)
-        return jnp.all(jnp.abs(table - table[:, :1]) <= allowed[:, None])
+        outside = between & ~jnp.isfinite(table[0]).all()  # The kernel's domain may end between the points.
+        return outside | jnp.all(jnp.abs(table - table[:, :1]) <= allowed[:, None])
 
     return jax.lax.map(lambda v: jax.vmap(partial(along, v))(places).all(), directions)
 

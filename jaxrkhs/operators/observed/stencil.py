@@ -38,7 +38,7 @@ from ...core.named import Columns, call_on_rows
 from ...core.padding import crop, repeat_rows, size_for
 from ...core.tracing import eagerly
 from ...core.userfunction import explain_tracing, with_fewest_integers
-from ...reading.formula import TRACED, VARIABLE, Formula
+from ...reading.formula import TRACED, VARIABLE, Formula, varies
 from ...reading.graph import Node
 from ...reading.interpreter import degree
 
@@ -196,9 +196,15 @@ class _Marked(Formula):
     """Its variables are the values at the marks."""
 
     def step(self, jaxpr: Traced, equation: Any, operands: list[Node]) -> list[Node]:
-        if not _is_mark(equation):
-            return super().step(jaxpr, equation, operands)
-        return [self.op("add", self.fresh(VARIABLE, operands[0]), operands[0])]
+        if _is_mark(equation):
+            return [self.op("add", self.fresh(VARIABLE, operands[0]), operands[0])]
+        # Where it is unclear which elements hold f, the trials alone decide.
+        name, results = equation.primitive.name, super().step(jaxpr, equation, operands)
+        mixed = any(u in self.mixed for u in operands) and not called_program(equation)
+        unclear = mixed or name.startswith(("scatter", "dynamic_update", "pad"))
+        return [
+            self.fresh(TRACED, u) if unclear and varies(u) and u not in self.mixed else u for u in results
+        ]
 
 
 def _is_bent(closed: Traced, row: PyTree) -> bool:

@@ -1,4 +1,4 @@
-"""Where a user's map or kernel changes its formula, within the range of some points."""
+"""Where a user's map or kernel changes its formula, between some points."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from ...reading.places import find_places, is_switch
 from ...reading.values import to_host
 
 _PLACES = 32
-_LINES = 4  # In each direction.
+_COLUMNS, _PAIRS = 64, 16
 _GRID = np.append(0, np.linspace(0, 1, 128))
 
 
@@ -36,43 +36,31 @@ def _is_guarded(node: Node) -> bool:
     return node.op == "eq" or (quotient and node.operands[0].op == "select_n")
 
 
-def switching_points(kernel: Kernel, X: PyTree, axes: PyTree) -> PyTree | None:
-    """Points on both sides of such places, along the axes."""
+def switching_points(kernel: Kernel, X: PyTree) -> PyTree | None:
+    """Points on both sides of such places. They are sought between columns' extremes, and other pairs."""
     if not _holds_code(kernel) or not (found := _switches(kernel, row_spec(X)))[1]:
         return None
-    (graph, nodes), (leaves, structure) = found, jax.tree.flatten(X)
-    ends = np.cumsum([leaf.size // len(leaf) for leaf in leaves])
-
-    def joined(tree: PyTree) -> Any:
-        xp, own = fetch(jax.tree.leaves(frozen(tree)))
-        return xp.hstack([leaf.reshape(len(leaf), -1) for leaf in own]).astype(float)
+    (graph, nodes), (xp, leaves), rng = found, fetch(jax.tree.leaves(frozen(X))), np.random.default_rng(0)
+    parameters = [to_host(own)[None] for own in jax.tree.leaves(frozen(kernel))]
+    table = xp.hstack([leaf.reshape(len(leaf), -1) for leaf in leaves]).astype(float)
+    first, last = (
+        table[xp.append(end(table[:, :_COLUMNS], 0), rng.choice(len(table), _PAIRS))]
+        for end in (xp.argmin, xp.argmax)
+    )
 
     def split(table: Any) -> list[Any]:
-        parts = zip(namespace(table).split(table, ends[:-1], 1), leaves, strict=True)
-        return [own.reshape(-1, *like.shape[1:]) for own, like in parts]
+        parts = namespace(table).split(table, np.cumsum([leaf.size // len(leaf) for leaf in leaves])[:-1], 1)
+        return [own.reshape(-1, *like.shape[1:]) for own, like in zip(parts, leaves, strict=True)]
 
-    parameters, table, V = (
-        [to_host(own)[None] for own in jax.tree.leaves(frozen(kernel))],
-        joined(X),
-        joined(axes),
-    )
-    through = table[np.linspace(0, len(table) - 1, _LINES).astype(int).repeat(len(V))]
-    V, low, high = V[np.tile(np.arange(len(V)), _LINES)], table.min(0)[None], table.max(0)[None]
-
-    def at(line: Any, t: Any) -> Any:
-        moving, start = take_rows((V, through), line)
-        return namespace(t, V, table).where(moving != 0, low + t[:, None] * (high - low), start)
-
+    at = lambda line, t: take_rows(first, line) + t[:, None] * take_rows(last - first, line)
     along = lambda line, t: dict(zip(graph.inputs, [*parameters, *split(at(line, t))], strict=True))
-    line, t = find_places(nodes, along, len(V), _GRID, peaks=False, size=_PLACES)
+    line, t = find_places(nodes, along, len(first), _GRID, peaks=False, size=_PLACES)
     if not line.size:
         return None
-    line, t = take_rows((line, t), np.resize(np.random.default_rng(0).permutation(len(line)), _PLACES))
-    places, aside = (
-        at(line, t),
-        4 * np.finfo(working_dtype()).eps * abs(table).max(0)[None] * take_rows(V, line),
-    )
-    both = split(namespace(places, aside).vstack([places - aside, places + aside]))
+    line, t = take_rows((line, t), np.resize(rng.permutation(len(line)), _PLACES))
+    places, aside = at(line, t), 4 * np.finfo(working_dtype()).eps * abs(table).max(0)[None]
+    aside = aside * namespace(line, table).sign(take_rows(last - first, line))
+    both = split(namespace(places).vstack([places - aside, places + aside]))
     return jax.tree.unflatten(
-        structure, [to_device(own, like.dtype) for own, like in zip(both, leaves, strict=True)]
+        jax.tree.structure(X), list(map(to_device, both, (own.dtype for own in leaves)))
     )
