@@ -119,7 +119,14 @@ def test_a_rough_map_under_a_derivative_is_refused(transform, constraint):
 
 
 @pytest.mark.parametrize(
-    ("transform", "start"), [(jnp.abs, 0.1), (jax.nn.elu, -2.1), (jax.nn.softplus, -2.1), (jnp.sinc, -0.9)]
+    ("transform", "start"),
+    [
+        (jnp.abs, 0.1),
+        (jax.nn.elu, -2.1),
+        (jax.nn.softplus, -2.1),
+        (jnp.sinc, -0.9),
+        (lambda x: jax.scipy.stats.norm.logcdf(5 * x), -2.1),
+    ],
 )
 def test_a_map_need_be_smooth_only_as_far_as_it_is_used(transform, start):
     assert shaped(transform, rk.constraints.Increasing, np.linspace(start, 2.3, 24)).converged

@@ -22,6 +22,7 @@ from .switches import switching_points
 
 _SITES = 8  # That are tested, for each order.
 _STEP = 16  # In roundings of the points.
+_SEAM = 1e-3  # By this share, two approximations to one smooth function may differ where they meet.
 _JUMP = 1e-2  # Over that step, the highest derivative may change by this share of its size.
 
 
@@ -77,7 +78,8 @@ def _is_continuous(
         own = jnp.sqrt(jnp.abs(table[::2, 0]))
         scale = own[np.arange(len(table)) // 2] * own[(np.arange(len(table)) + 1) // 2]
         # Each of the others may change as the next one says, and by its rounding.
-        smooth = 4 * steps[2] * jnp.max(jnp.abs(table[1:]), 1) + epsilon(size) ** 0.5 * scale[:-1]
+        slack = _SEAM if between else epsilon(size) ** 0.5
+        smooth = 4 * steps[2] * jnp.max(jnp.abs(table[1:]), 1) + slack * scale[:-1]
         allowed = jnp.append(smooth, _JUMP * scale[-1]) + epsilon(size) * jnp.max(scale)
         outside = between & ~jnp.isfinite(table[0]).all()  # The kernel's domain may end between the points.
         return outside | jnp.all(jnp.abs(table - table[:, :1]) <= allowed[:, None])
