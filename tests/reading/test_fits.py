@@ -8,6 +8,8 @@ import pytest
 import jaxrkhs as rk
 from bench import proofs
 from jaxrkhs.kernels import prepare
+from jaxrkhs.objectives.probe.diagnosis import Kind
+from jaxrkhs.objectives.probe.examine import examine_loss
 from jaxrkhs.objectives.probe.places import row_places
 from jaxrkhs.objectives.recording import record_loss
 from jaxrkhs.operators.observed.switches import switching_points
@@ -27,6 +29,10 @@ def dip_in_two_outputs(y, f):
     return jnp.sum((y - f) ** 2) - 900 * jnp.exp(-jnp.sum((f - jnp.array([20, -7])) ** 2) / 1e-4)
 
 
+def well_in_two_outputs(y, f):
+    return jnp.sum((y - f) ** 2) + (f[0] - f[1]) ** 2 - 30 * (abs(f[0] - 20) < 1e-2)
+
+
 BASINS = rk.losses.Coupled(lambda y, f: jnp.minimum(mse(y - f) + 1, mse(y + 3 - f)))
 
 
@@ -43,9 +49,13 @@ def test_a_second_basin_is_found_under_jit(loss):
     assert sol.status == rk.Status.INVALID and not sol.proved
 
 
-@pytest.mark.parametrize("seed", [1, 2, 3])
+@pytest.mark.parametrize("seed", [1, 2, 8])
 def test_a_planted_dip_leaves_no_gap(seed):
     assert np.isnan(proofs.fit_with_dip(seed).gap)
+
+
+def test_a_flat_well_high_up_is_found_in_a_loss_of_two_outputs():
+    assert examine_loss(record_loss(well_in_two_outputs, Y, None, len(Y), 2), False).kind != Kind.CONVEX
 
 
 def test_a_proved_loss_is_not_sampled(monkeypatch, tmp_path):

@@ -153,7 +153,9 @@ def faults(loss: ScalarTerm, centre: Array, scales: Array | None = None) -> tupl
         mismatch = jnp.maximum(last.slope * step - rise, rise - slope * step)
         allowed = 0.1 * (jnp.abs(rise) + steep * step) + rounding + 1e-3 * jnp.abs(at_zero) * (steep > 0)
         jumps = mismatch > allowed
-        jumps &= jnp.minimum(value, last.value) <= at_zero
+        # High up, a jump is more likely rounding, unless it is at the centre itself.
+        central = jnp.abs(offset) <= 64 * eps * (1 + jnp.abs(centre)) + _DISTANCES[0]
+        jumps &= (jnp.minimum(value, last.value) <= at_zero) | central
         fault = jnp.where(valid, jnp.where(last.left_domain, _HOLE, _DENT * (bends | jumps)), 0)
 
         tops = jnp.fmax(slope, last.top_slope), jnp.fmax((rise - rounding) / step, last.top_secant)

@@ -78,7 +78,8 @@ def _probe(loss: VectorTerm, centre: Array, halvings: Array, *draws: Array) -> A
         below = jnp.maximum(dot(slope[0], step) - rise, rise - dot(slope[1], step))
         turn, slack = dot(slope[1] - slope[0], step), 256 * eps * dot(steep, jnp.abs(step))
         jumps = below > 0.1 * jnp.abs(rise) + 1e-2 * size(origin.value)
-        jumps &= jnp.min(value[:2]) <= origin.value[index]
+        central = jnp.max(jnp.abs(step)) < 1e-4 * (1 + jnp.max(jnp.abs(u)))
+        jumps &= (jnp.min(value[:2]) <= origin.value[index]) | central
         nonconvex = (below > rounding) & ((turn < -slack) | jumps)
 
         # Close in on the sharpest turn, or on the end of the domain, down to neighbouring floats.
