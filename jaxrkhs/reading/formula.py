@@ -152,14 +152,12 @@ class Formula(Builder):
 
 def _special(equation: Any) -> str | None:
     """The name of a function of JAX's whose guards against overflow would hide its shape."""
-    name = (source(called := called_program(equation)) or "").partition(" at ")[0]
+    name = (source(called := called_program(equation)) or "").partition(" at ")[0].lstrip("_")
     if name not in ("hypot", "logaddexp", "log_ndtr"):
         return None
     ranks = {own.aval.ndim for own in (*equation.invars, *equation.outvars)} - {0}
-    if len(ranks) > 1 or any(
-        own.primitive.name == "transpose" for own in opened(called).eqns
-    ):  # As under vmap.
-        return None
+    if len(ranks) > 1 or any(own.primitive.name == "transpose" for own in opened(called).eqns):
+        return None  # Under vmap, it has to align its arguments.
     if name == "hypot" and len(equation.invars) == 2:  # The parts of its derivative have that name too.
         model = jax.make_jaxpr(jnp.hypot)(*(own.aval for own in opened(called).invars)).eqns[-1]
         return name if form(called) == form(called_program(model)) else None
