@@ -50,9 +50,14 @@ def _watched(node: Node, known: Values) -> list[Any]:
 
 @np.errstate(all="ignore")
 def find_places(
-    nodes: Sequence[Node], along: Along, lines: int, grid: Any = GRID, peaks: bool = True, size: int = 0
+    nodes: Sequence[Node],
+    along: Along,
+    lines: int,
+    grid: Any = GRID,
+    peaks: bool = True,
+    size: int | None = None,
 ) -> tuple[Any, Any]:
-    """The line and the distance of each place. If traced, there are `size`, and some may be idle."""
+    """The line and the distance of up to `size` places. If traced, idle ones make up that number."""
     needed: list[Node] = []
 
     def watch(line: Any, t: Any) -> Any:
@@ -78,9 +83,8 @@ def find_places(
     crossing, crossed = (s[..., 1:-1] * xp.sign(own) < 0 for own in (s[..., 2:], s[..., :-2]))
     low = (clear * middle < xp.minimum(left, right)) & ~crossing & ~crossed
     chosen = (high | low | crossing)[..., near := np.argsort(np.abs(grid[1:-1]))]
-    line, which, i = xp.nonzero(
-        chosen & (xp.cumsum(chosen, -1) <= _MOST), **{} if xp is np else {"size": size}
-    )
+    chosen &= xp.cumsum(chosen, -1) <= _MOST
+    line, which, i = np.argwhere(chosen)[:size].T if xp is np else xp.nonzero(chosen, size=size)
     if not line.size:
         return line, np.zeros(0)
     i, rows, grid = xp.asarray(near)[i], np.arange(len(line)), xp.asarray(grid)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core import by_row, frozen, namespace, take_rows
+from ...core import by_row, frozen, is_traced, namespace, take_rows
 from ...reading.graph import cone
 from ...reading.places import find_places, is_curved
 from ...reading.values import Values, to_host
@@ -46,7 +46,9 @@ def row_places(term: RowTerm) -> tuple[Any, Any]:
     # Each output in turn moves to its own places, so a feature that needs several to move is found too.
     axes: Any = np.eye(outputs[0])[:_OUTPUTS, None] if outputs else np.ones(1)
     for i, axis in enumerate(axes, 1):
-        line, t = find_places(curved, partial(along, axis), len(cases), size=_PLACES)
+        line, t = find_places(
+            curved, partial(along, axis), len(cases), size=_PLACES if is_traced(term) else None
+        )
         xp, found = namespace(t, points), along(axis, line, t)[formula.f]
         cases, points = xp.append(cases, take_rows(cases, line)), xp.concatenate([points, found])
         cases, points = take_rows(

@@ -54,7 +54,7 @@ def switching_points(kernel: Kernel, X: PyTree) -> PyTree | None:
 
     at = lambda line, t: take_rows(first, line) + t[:, None] * take_rows(last - first, line)
     along = lambda line, t: dict(zip(graph.inputs, [*parameters, *split(at(line, t))], strict=True))
-    line, t = find_places(nodes, along, len(first), _GRID, peaks=False, size=_PLACES)
+    line, t = find_places(nodes, along, len(first), _GRID, peaks=False, size=8 * _PLACES)
     if not line.size:
         return None
     line, t = take_rows((line, t), np.resize(rng.permutation(len(line)), _PLACES))
