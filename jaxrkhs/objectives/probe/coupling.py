@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ...core import PyTree, dot, epsilon, fetch, is_traced, jit_briefly
+from ...core import PyTree, dot, epsilon, fetch, jit_briefly
 from ..term import VectorTerm
+from .formula import live_rows
 
 _SCALES = 2.0 ** np.concatenate([np.arange(-24, -4), np.arange(-4, 4, 0.25), np.arange(4, 25)])
 _ROWS = 256
@@ -33,8 +34,7 @@ def probe_outputs(loss: VectorTerm, centre: np.ndarray | Array, kinks: bool = Fa
     The search for kinks is most of the work, so `kinked` and `walled` mean nothing unless `kinks` asks.
     """
     rng, dtype = np.random.default_rng(0), loss.share.dtype
-    live = np.arange(len(loss.share)) if is_traced(loss.share) else np.flatnonzero(np.asarray(loss.share))
-    rows = np.resize(rng.permutation(live), (len(_SCALES), _ROWS)).astype(np.int32)
+    rows = np.resize(rng.permutation(live_rows(loss.share)), (len(_SCALES), _ROWS)).astype(np.int32)
     shape = (*rows.shape, loss.outputs)
     # Outputs may have different units, so half of the rows stretch each of them by its own factor.
     stretch = np.exp(3 * rng.normal(size=shape) * (rng.random((*rows.shape, 1)) < 0.5))

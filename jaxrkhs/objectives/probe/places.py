@@ -22,21 +22,15 @@ _WORK = 2**16  # A coupled loss's size, in elements, times the number of its nod
 def row_places(term: RowTerm) -> tuple[Any, Any]:
     """Rows, and a place for each, in batches of the term's own size."""
     (formula, leaves), (n, *outputs) = formula_of(term := frozen(term), lambda _: False), term.shape
-    rng, live, curved = (
-        np.random.default_rng(0),
-        live_rows(term.share),
-        [*filter(is_curved, cone([formula.loss]))],
-    )
+    rng, live = np.random.default_rng(0), live_rows(term.share)
+    curved = list(filter(is_curved, cone([formula.loss])))
     curved, rows = curved[:: 1 + len(curved) // _NODES], np.zeros(1, int)
     if live.size and (columns := [own.reshape(n, -1)[live, 0] for own in formula.columns(leaves)]):
         ends = [end for own in columns for end in (own.argmin(), own.argmax())]
         drawn = rng.choice(len(live), min(len(live), _ROWS, 4 * _NODES // (1 + len(curved))), replace=False)
         rows = take_rows(live, namespace(ends).array([*ends, *drawn]))
-    values, cases, points = (
-        formula.values(leaves, rows),
-        np.arange(len(rows)),
-        np.zeros((len(rows), *outputs)),
-    )
+    values = formula.values(leaves, rows)
+    cases, points = np.arange(len(rows)), np.zeros((len(rows), *outputs))
 
     def along(axis: Any, line: Any, t: Any) -> Values:
         case, point = take_rows((cases, points), line)
