@@ -78,6 +78,7 @@ def test_a_convex_loss_without_a_proof_keeps_its_gap():
         lambda f, x: jnp.clip(f(x), -2e4, 2e4),
         lambda f, x: jnp.where((f(x) > 2) & (f(x) < 4), 2, f(x)),
         lambda f, x: jnp.minimum(jax.grad(f)(x)[0], 1e9),
+        lambda f, x: jax.lax.fori_loop(0, 2, lambda i, total: total + jnp.minimum(f(x + i), 1e9), 0.0),
     ],
 )
 def test_an_observation_that_bends_anywhere_is_refused(observe):
@@ -91,6 +92,7 @@ def test_an_observation_that_bends_anywhere_is_refused(observe):
         lambda f, x: (s := 2 * jnp.array([f(x), x[0]]))[0] * jnp.cos(s[1]),
         lambda f, x: (s := x.at[0].set(f(x)))[0] * jnp.cos(s[1]),
         lambda f, x: jax.jvp(lambda t: jnp.sin(x[0] + t * f(x)), (0.0,), (1.0,))[1],
+        lambda f, x: jax.lax.fori_loop(0, 2, lambda i, total: total + f(x) * jnp.cos(x[i]), 0.0),
         lambda f, x: f(x) * jax.random.uniform(KEY) * jnp.nanmean(x),
     ],
 )

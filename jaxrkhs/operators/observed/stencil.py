@@ -198,6 +198,11 @@ class _Marked(Formula):
     def step(self, jaxpr: Traced, equation: Any, operands: list[Node]) -> list[Node]:
         if _is_mark(equation):
             return [self.op("add", self.fresh(VARIABLE, operands[0]), operands[0])]
+        if equation.primitive.name == "scan":  # Its first turn is read.
+            (body,) = inner_programs(equation)
+            kinds = (VARIABLE if varies(u) and u not in self.mixed else TRACED for u in operands)
+            found = self.call(body, list(map(self.fresh, kinds, (own.aval for own in opened(body).invars))))
+            return [self.add("opaque", [u], own.aval) for u, own in zip(found, equation.outvars, strict=True)]
         # Where it is unclear which elements hold f, the trials alone decide.
         name, results = equation.primitive.name, super().step(jaxpr, equation, operands)
         mixed = any(u in self.mixed for u in operands) and not called_program(equation)
